@@ -1,0 +1,185 @@
+"""Turns a record's bytes back into lines. Types and fields that it does not know are skipped."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import orjson
+
+from rankprof import schema
+from rankprof.schema import Detail, End, Fact, Group, Header, Heartbeat, Incident, Iteration, Line, Row, StepPlan
+
+T = TypeVar("T")
+
+UNKNOWN_KIND = "unknown"
+
+
+class RecordError(ValueError):
+    """Input that cannot be read. Its message is one line, and names the file."""
+
+
+class Malformed(Exception):
+    pass
+
+
+def _is(kind: type[T], value: Any) -> T:
+    if type(value) is not kind:
+        raise Malformed
+    return value
+
+
+def _maybe(kind: type[T], value: Any) -> T | None:
+    return None if value is None else _is(kind, value)
+
+
+def _size(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise Malformed
+    return value
+
+
+def _maybe_size(value: Any) -> int | None:
+    return None if value is None else _size(value)
+
+
+def _index(value: Any, limit: int) -> int | None:
+    if value is not None and _size(value) >= limit:
+        raise Malformed
+    return _maybe(int, value)
+
+
+def decode_header(raw: bytes, path: object) -> Header:
+    if not raw:
+        raise RecordError(f"{path} is empty")
+    try:
+        fields = orjson.loads(raw)
+    except orjson.JSONDecodeError:
+        if raw.startswith(b'{"type":"header"'):
+            raise RecordError(f"{path} has a damaged header") from None
+        fields = None
+    if not isinstance(fields, dict) or fields.get("format") != schema.FORMAT:
+        raise RecordError(f"{path} is not a rankprof record")
+    try:
+        version = _is(int, fields["version"])
+        if version > schema.FORMAT_VERSION:
+            raise RecordError(
+                f"{path} has format version {version}, and this rankprof reads up to {schema.FORMAT_VERSION}; "
+                "upgrade rankprof"
+            )
+        kinds = str, int, int, str, int, str, dict, dict, int
+        values: list[Any] = [_is(kind, fields[name]) for kind, name in zip(kinds, Header._fields)]
+        header = Header(*values)
+        if not 0 <= header.rank < header.world_size <= schema.MAX_RANKS:
+            raise Malformed
+    except (KeyError, Malformed):
+        raise RecordError(f"{path} has a damaged header") from None
+    return header
+
+
+class Decoder:
+    """For the lines after the header, in order."""
+
+    def __init__(self) -> None:
+        self._tables: dict[str, dict[int, Any]] = {"phase": {}, "name": {}, "group": {}, "schedule": {}}
+
+    def decode(self, raw: bytes) -> Line | None:
+        """None for a line that only defines something, or is of an unknown type. Raises `Malformed`."""
+        try:
+            fields = orjson.loads(raw)
+            decode = _DECODERS.get(_is(str, fields["type"]))
+            return None if decode is None else decode(self, fields)
+        except (ValueError, LookupError, TypeError):
+            raise Malformed from None
+
+    def _look_up(self, table: str, number: Any) -> Any:
+        return None if number is None else self._tables[table][number]
+
+    def _define(self, fields: dict[str, Any]) -> Line | None:
+        table, value = fields["of"], fields["value"]
+        if table == "fact":
+            return Fact(_is(str, fields["id"]), value)
+        if table == "group":
+            value = Group(_is(str, value["name"]), tuple(map(_size, value["ranks"])))
+        elif table == "schedule":
+            value = tuple(map(_step_plan, _is(list, value)))
+        elif table in self._tables:
+            _is(str, value)
+        else:
+            return None
+        self._tables[table][_size(fields["id"])] = value
+        return None
+
+    def _iteration(self, fields: dict[str, Any]) -> Line:
+        times, memory = fields["ns"], fields["mem"]
+        return Iteration(
+            self._tables["phase"][fields["p"]],
+            _size(fields["i"]),
+            _is(int, times[0]),
+            _size(times[1]),
+            _maybe_size(times[2]),
+            _size(fields["f"]),
+            _maybe_size(memory[0]),
+            _maybe_size(memory[1]),
+            _maybe_size(memory[2]),
+        )
+
+    def _detail(self, fields: dict[str, Any]) -> Line:
+        rows = [self._row(cells, position) for position, cells in enumerate(_is(list, fields["rows"]))]
+        return Detail(self._tables["phase"][fields["p"]], _size(fields["i"]), rows, _size(fields["dropped"]))
+
+    def _row(self, cells: list[Any], position: int) -> Row:
+        kind = schema.KINDS[cells[0]] if _size(cells[0]) < len(schema.KINDS) else UNKNOWN_KIND
+        row = Row(
+            kind,
+            self._tables["name"][cells[1]],
+            _index(cells[2], position),
+            _maybe(int, cells[3]),
+            _is(int, cells[4]),
+            _maybe_size(cells[5]),
+            _maybe(int, cells[6]),
+            _maybe_size(cells[7]),
+        )
+        if kind == schema.WAIT:
+            return row._replace(transfer=_index(cells[8], position))
+        if kind == schema.TRANSFER:
+            return row._replace(
+                transfer=_index(cells[8], position + 1),
+                group=self._look_up("group", cells[9]),
+                sequence=_maybe_size(cells[10]),
+                peer=_maybe_size(cells[11]),
+                size_bytes=_maybe_size(cells[12]),
+                payload=self._look_up("name", cells[13]),
+            )
+        if kind == schema.RING:
+            return row._replace(schedule=self._look_up("schedule", cells[8]), recomputed=bool(cells[9]))
+        return row
+
+    def _heartbeat(self, fields: dict[str, Any]) -> Line:
+        names = [_is(str, name) for name in _is(list, fields["open"])]
+        issued = {group: _size(count) for group, count in _is(dict, fields["issued"]).items()}
+        return Heartbeat(_is(int, fields["at_ns"]), _size(fields["idle_ns"]), names, issued)
+
+    def _incident(self, fields: dict[str, Any]) -> Line:
+        return Incident(_is(int, fields["at_ns"]), _is(str, fields["kind"]), _is(str, fields["message"]))
+
+    def _end(self, fields: dict[str, Any]) -> Line:
+        return End(_is(int, fields["at_ns"]), _is(str, fields["status"]), _maybe_size(fields["peak_bytes"]))
+
+
+_DECODERS = {
+    "define": Decoder._define,
+    "iteration": Decoder._iteration,
+    "detail": Decoder._detail,
+    "heartbeat": Decoder._heartbeat,
+    "incident": Decoder._incident,
+    "end": Decoder._end,
+}
+
+
+def _step_plan(value: Any) -> StepPlan:
+    communication, computation, parts = value[:3]
+    return StepPlan(
+        tuple((_is(str, payload), _size(count)) for payload, count in communication),
+        tuple((_is(int, query), _is(int, key_value)) for query, key_value in computation),
+        tuple((tuple(_is(str, payload) for payload in payloads), _size(blocks)) for payloads, blocks in parts),
+    )

@@ -1,0 +1,80 @@
+"""Finds the records that some paths stand for, and sorts them into runs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from rankprof.analysis.decoder import RecordError
+from rankprof.analysis.record import Record, read_header
+from rankprof.analysis.run import Run
+from rankprof.schema import LATEST_LINK, RECORD_PATTERN, Header
+
+
+class Found(NamedTuple):
+    runs: list[Run]
+    errors: list[str]  # one line for each path or file that could not be used
+
+
+def find_runs(paths: Iterable[str | os.PathLike[str]]) -> Found:
+    """Files join one run only if their run ids and world sizes are the same, whichever folders they are in."""
+    errors: list[str] = []
+    by_run: dict[tuple[str, int], dict[int, tuple[Path, Header]]] = {}
+    for given in paths:
+        try:
+            files = _files(Path(given))
+        except RecordError as error:
+            errors.append(str(error))
+            continue
+        except OSError as error:
+            errors.append(f"{given} cannot be read: {error.strerror}")
+            continue
+        for path in files:
+            try:
+                header = read_header(path)
+                _add(by_run.setdefault((header.run_id, header.world_size), {}), path, header)
+            except RecordError as error:
+                errors.append(str(error))
+    runs = [Run([Record(*ranks[rank]) for rank in sorted(ranks)]) for ranks in by_run.values()]
+    return Found(runs, errors)
+
+
+def _add(ranks: dict[int, tuple[Path, Header]], path: Path, header: Header) -> None:
+    if header.rank in ranks:
+        other_path, other = ranks[header.rank]
+        if other != header:
+            raise RecordError(f"{path} is left out: {other_path} is another record of rank {header.rank} in its run")
+        if other_path.stat().st_size >= path.stat().st_size:  # two copies, taken at different times
+            return
+    ranks[header.rank] = path, header
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise RecordError(f"{path} does not exist")
+    if not path.is_dir():
+        return [path]
+    files = _records_in(path) or _records_in(path / LATEST_LINK) or _newest_run(path)
+    if not files:
+        raise RecordError(f"{path} holds no rankprof record ({RECORD_PATTERN}), and no folder of them")
+    return files
+
+
+def _records_in(folder: Path) -> list[Path]:
+    return sorted((folder.resolve() if folder.is_symlink() else folder).glob(RECORD_PATTERN))
+
+
+def _newest_run(root: Path) -> list[Path]:
+    """For a folder that has lost its link, as copies often do."""
+
+    def started_ns(files: list[Path]) -> int:
+        for file in files:
+            with contextlib.suppress(RecordError):
+                return read_header(file).wall_ns
+        return 0
+
+    runs = [files for folder in sorted(root.iterdir()) if folder.is_dir() and (files := _records_in(folder))]
+    return max(runs, key=started_ns, default=[])

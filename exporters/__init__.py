@@ -1,0 +1,1 @@
+"""One file for each output format. They format figures, and work none out."""

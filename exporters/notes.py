@@ -1,0 +1,115 @@
+"""Says what a run's files leave out, and why."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+
+from rankprof.analysis.results import Results
+from rankprof.analysis.ring import StepTimes
+from rankprof.exporters.ring_profile import file_stem
+from rankprof.exporters.wording import counted, listed, numbered, ranks
+from rankprof.schema import FINISHED, UNFINISHED, WARMUP
+
+_HOW_TO_MARK = "loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()"
+_MOST_ALIKE = 6
+
+
+def notes(results: Results) -> list[str]:
+    return [*_about_ranks(results), *_about_iterations(results), *_about_detail(results), *_about_rings(results)]
+
+
+def _by_ranks(pairs: Iterable[tuple[int, str]]) -> Iterator[str]:
+    """Says each thing once, with the ranks that it holds for."""
+    grouped = collections.defaultdict(list)
+    for rank, text in pairs:
+        grouped[text].append(rank)
+    said = list(grouped.items())
+    for text, numbers in said[:_MOST_ALIKE]:
+        yield f"{ranks(numbers)}: {text}"
+    if len(said) > _MOST_ALIKE:
+        yield f"{ranks(rank for _, numbers in said[_MOST_ALIKE:] for rank in numbers)}: more of the like"
+
+
+def _about_ranks(results: Results) -> Iterator[str]:
+    run = results.run
+    if run.missing_ranks:
+        yield f"no record of {ranks(run.missing_ranks)}; the figures cover {len(run.records)} of {run.world_size} ranks"
+    if run.status != FINISHED:
+        yield f"the run's status is {run.status}; the figures cover what was recorded"
+    yield from (f"{record.path} ends in a torn line, which is left out" for record in run.records if record.torn)
+    yield from _by_ranks((record.rank, each.message) for record in run.records for each in record.incidents)
+    yield from _by_ranks((record.rank, "peak memory is unknown") for record in run.records if record.peak_bytes is None)
+    yield from _by_ranks((record.rank, limit) for record in run.records for limit in record.texts("limits"))
+
+
+def _about_iterations(results: Results) -> Iterator[str]:
+    records = results.run.records
+    if not results.phases:
+        cause = f"; {_HOW_TO_MARK}" if results.run.status == FINISHED else ""
+        yield f"no iteration was recorded, so there are no timings{cause}"
+        if outside := max(record.fact("outside_iterations", int) or 0 for record in records):
+            yield f"spans and ring passes are timed only inside iterations, and {outside} were outside"
+    for phase in results.phases:
+        counts = collections.defaultdict(list)
+        for record in records:
+            counts[phase.counts.get(record.rank, 0)].append(record.rank)
+        if len(counts) > 1:
+            shares = listed([f"{count} on {ranks(numbers)}" for count, numbers in sorted(counts.items())])
+            yield f"{phase.name}: ranks timed different numbers of iterations ({shares})"
+        elif not phase.slowest_ns:
+            yield f"{phase.name}: no iteration was timed after warm-up; run more, or lower RANKPROF_WARMUP"
+    for record_note in (_unfinished, _untimed):
+        yield from _by_ranks(record_note(results))
+
+
+def _unfinished(results: Results) -> Iterator[tuple[int, str]]:
+    for record in results.run.records:
+        if count := sum(each.flags & (UNFINISHED | WARMUP) == UNFINISHED for each in record.iterations):
+            yield record.rank, f"left out {counted(count, 'iteration')} that ended in a break or an exception"
+
+
+def _untimed(results: Results) -> Iterator[tuple[int, str]]:
+    for record in results.run.records:
+        if count := sum(each.device_ns is None for each in record.iterations):
+            yield record.rank, f"left out {counted(count, 'iteration')} whose device time could not be read"
+
+
+def _about_detail(results: Results) -> Iterator[str]:
+    details = results.details
+    yield from _by_ranks(
+        (each.rank, f"dropped {each.dropped} intervals and ring passes, for lack of events or room")
+        for each in details
+        if each.dropped
+    )
+    yield from _by_ranks(
+        (each.rank, f"not timed, as they were not called or ran inside fused or compiled code: {listed(names)}")
+        for each in details
+        if (names := each.never_called)
+    )
+
+
+def _about_rings(results: Results) -> Iterator[str]:
+    details = results.details
+    yield from _by_ranks(
+        (each.rank, "no ring pass was timed after warm-up") for each in details if each.saw_ring and not each.ring_means
+    )
+    yield from _by_ranks(
+        (each.rank, "left out some ring passes, as there were too many different schedules")
+        for each in details
+        if each.unscheduled
+    )
+    if sampled := [each for each in details if each.ring_iterations < each.ring_iterations_possible]:
+        fewest = min(sampled, key=lambda each: each.ring_iterations)
+        share = f"{fewest.ring_iterations} of {fewest.ring_iterations_possible}"
+        yield f"ring times are means over a sample of the iterations, as few as {share}"
+    for profile in results.rings:
+        if profile.place or profile.recomputed:
+            kind = "recomputed passes" if profile.recomputed else "passes of another schedule or phase"
+            yield f"{file_stem(profile)} holds {kind} ({listed(sorted({mean.phase for mean in profile.means}))})"
+        yield from _by_ranks(
+            (mean.rank, f"{mean.direction} {field.removesuffix('_ns')} was not measured in {numbered('step', steps)}")
+            for mean in profile.means
+            for field in StepTimes._fields
+            if (steps := [step for step, times in enumerate(mean.steps) if getattr(times, field) is None])
+        )

@@ -1,0 +1,49 @@
+"""The few lines that a job prints at its end."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rankprof.analysis.results import Results
+from rankprof.analysis.ring import StepTimes
+from rankprof.exporters.wording import counted
+
+_MOST_PHASES = 6
+
+
+def summary(results: Results) -> list[str]:
+    run = results.run
+    devices = " and ".join(sorted({record.device.partition(":")[0] for record in run.records}))
+    lines = [*_phases(results), *_memory(results), *_rings(results)]
+    return [f"{run.config}, {counted(run.world_size, 'rank')} on {devices}, {run.status}", *(f"  {x}" for x in lines)]
+
+
+def _phases(results: Results) -> Iterator[str]:
+    for phase in results.phases[:_MOST_PHASES]:
+        if phase.slowest_mean is not None:
+            rank, mean_ns = phase.slowest_mean
+            iterations = counted(phase.counts[rank], "iteration")
+            yield f"{phase.name}: {mean_ns / 1e6:.2f} ms per iteration on the slowest rank ({rank}), over {iterations}"
+
+
+def _memory(results: Results) -> Iterator[str]:
+    peaks = results.peak_bytes
+    if peaks:
+        highest, lowest = max(peaks, key=peaks.__getitem__), min(peaks, key=peaks.__getitem__)
+        spread = f", down to {peaks[lowest] / 2**20:.1f} MiB on rank {lowest}" if lowest != highest else ""
+        yield f"peak memory: {peaks[highest] / 2**20:.1f} MiB on rank {highest}{spread}"
+
+
+def _rings(results: Results) -> Iterator[str]:
+    means = results.rings[0].means if results.rings else []
+    for direction in ("fwd", "bwd"):
+        passes = [(mean, mean.whole_pass) for mean in means if mean.direction == direction]
+        if passes:
+            mean, times = max(passes, key=lambda pair: pair[1].wait_ns or 0)
+            figures = ", ".join(
+                f"{field.removesuffix('_ns')} {ns / 1e6:.2f}"
+                for field, ns in zip(StepTimes._fields, times)
+                if ns is not None
+            )
+            steps = counted(len(mean.steps), "step")
+            yield f"ring {direction}, {steps}: {figures} ms per pass on rank {mean.rank}, which waits most"

@@ -1,0 +1,33 @@
+"""Counts and lists, as a sentence gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+_MOST_LISTED = 8
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: list[str]) -> str:
+    rest = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-5, 8`."""
+    ordered = sorted(set(numbers))
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {listed(texts)}"
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    return numbered("rank", numbers)

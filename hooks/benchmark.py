@@ -1,0 +1,116 @@
+"""Times a function between barriers. This is the only place where rankprof calls a collective."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Callable
+
+import torch
+import torch.distributed as dist
+
+from rankprof.hooks.devices import accelerator_in_use
+from rankprof.hooks.devices.accelerator import Accelerator
+from rankprof.hooks.devices.base import Device
+from rankprof.hooks.devices.cpu import Cpu
+from rankprof.hooks.groups import backend_of
+from rankprof.hooks.identity import distributed
+from rankprof.hooks.loop import Loop, Turn
+from rankprof.hooks.ranges import start_range
+from rankprof.hooks.timeline import Timeline
+from rankprof.schema import GATED, WARMUP
+
+
+def measure(
+    function: Callable[[], object], phase: str, warmup: int, repeat: int, loop: Loop | None, announce: bool
+) -> list[int]:
+    """Returns the slowest rank's nanoseconds for each repeat.
+
+    It makes the same collectives whether or not this rank is recording, since other ranks may be.
+    """
+    for _ in range(warmup):
+        with _iteration(loop, phase, WARMUP):
+            function()
+    _barrier()  # NCCL's makes a context, so the device is looked for after it
+    device = accelerator_in_use() or Cpu()
+    vendor = device if announce else Cpu()
+    times_ns = []
+    device.synchronize()
+    with _collecting(vendor), _range(vendor, f"{phase}_measure"):
+        for index in range(repeat):
+            _barrier()
+            device.synchronize()
+            with _range(vendor, f"{phase}_iter_{index}"), _iteration(loop, phase, GATED) as turn:
+                stopwatch = Timeline(device, detailed=False)
+                function()
+                stopwatch.finish()
+            if not device.asynchronous:  # with no warm-up, the function may have been the first to use one
+                device = accelerator_in_use() or device
+            device.synchronize()
+            _barrier()
+            times_ns.append(_read(stopwatch, loop, turn))
+    return _slowest(times_ns, device)
+
+
+def _read(stopwatch: Timeline, loop: Loop | None, turn: Turn | None) -> int:
+    """The record's figure, where there is one, so that the caller and the files agree."""
+    stopwatch.read()
+    stopwatch.release()
+    if loop is not None and turn is not None:
+        loop.collect_now()
+        if turn.device_ns is not None:
+            return turn.device_ns
+    host_ns, device_ns = stopwatch.durations()
+    return host_ns if device_ns is None else device_ns
+
+
+@contextlib.contextmanager
+def _iteration(loop: Loop | None, phase: str, flags: int) -> Iterator[Turn | None]:
+    if loop is None:
+        yield None
+        return
+    owner, finished = object(), False
+    try:
+        yield loop.begin(owner, phase, flags)
+        finished = True
+    finally:
+        loop.end(owner, finished)
+
+
+@contextlib.contextmanager
+def _range(device: Device, name: str) -> Iterator[None]:
+    vendor_range = start_range(device, name)
+    try:
+        yield
+    finally:
+        if vendor_range is not None:
+            vendor_range.end()
+
+
+@contextlib.contextmanager
+def _collecting(device: Device) -> Iterator[None]:
+    device.vendor_profiler(True)
+    try:
+        yield
+    finally:
+        device.vendor_profiler(False)
+
+
+def _barrier() -> None:
+    if not distributed():
+        return
+    device = accelerator_in_use()
+    if device is not None and dist.get_backend() == "nccl":
+        dist.barrier(device_ids=[device.index])  # or NCCL guesses the device from the rank
+    else:
+        dist.barrier()
+
+
+def _slowest(times_ns: list[int], device: Device) -> list[int]:
+    if not distributed():
+        return times_ns
+    on_host = not isinstance(device, Accelerator) or backend_of(dist.group.WORLD, torch.device("cpu")) is not None
+    # Integers, because HCCL cannot reduce float64 and float32 would round them.
+    times = torch.tensor(times_ns, dtype=torch.int64, device="cpu" if on_host else device.label)
+    dist.all_reduce(times, op=dist.ReduceOp.MAX)
+    return times.tolist()

@@ -1,0 +1,126 @@
+"""What CUDA and Ascend share: pooled events, streams, and a caching allocator."""
+
+from __future__ import annotations
+
+import abc
+import os
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+from rankprof.hooks.devices.base import Device, Memory
+
+# torch deals streams from a pool of 32. Past that, ours would be the job's.
+_MAX_SIDE_STREAMS = 8
+
+
+class Accelerator(Device):
+    asynchronous = True
+    kind: ClassVar[str]
+    backend: ClassVar[str]  # the class of its process groups
+    blocking_wait_variables: ClassVar[tuple[str, ...]]
+    max_events: ClassVar[int]
+    side_stream_priority: ClassVar[int] = 0
+    # Waiting on a send or receive lets the allocator reuse its buffers at once.
+    wait_releases_buffers: ClassVar[bool] = False
+    # Work starts in the host's order across all streams.
+    one_queue = False
+
+    @staticmethod
+    @abc.abstractmethod
+    def api() -> Any:
+        """`torch.cuda` or its like, or None if the job has not loaded it."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def native() -> Any:
+        """The extension module under `api`."""
+
+    @classmethod
+    def initialized(cls) -> bool:
+        api = cls.api()
+        return api is not None and bool(api.is_initialized())
+
+    @classmethod
+    def index_in_use(cls) -> int | None:
+        api = cls.api()
+        current: int = api.current_device()
+        if cls.memory_of(current).reserved_bytes:
+            return current
+        # A job may name its device in every call, and never make it the current one.
+        reserved, index = max((cls.memory_of(index).reserved_bytes or 0, index) for index in range(api.device_count()))
+        if reserved:
+            return index
+        has_context = getattr(cls.native(), f"_{cls.kind}_hasPrimaryContext", None)
+        return current if has_context is None or has_context(current) else None
+
+    @classmethod
+    def memory_of(cls, index: int) -> Memory:
+        try:
+            stats = getattr(cls.native(), f"_{cls.kind}_memoryStats")(index)
+        except RuntimeError:  # a pluggable allocator keeps no statistics
+            return Memory(None, None, None)
+        allocated = stats["allocated_bytes"]["all"]
+        return Memory(allocated["peak"], allocated["current"], stats["reserved_bytes"]["all"]["current"])
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.label = f"{self.kind}:{index}"
+        self.blocking_wait = any(
+            os.environ.get(name, "").lower() not in ("", "0", "n", "no", "f", "false")
+            for name in self.blocking_wait_variables
+        )
+        self._api = self.api()
+        self._stream_ids = getattr(self.native(), f"_{self.kind}_getCurrentStream")
+        self._capturing = getattr(self._api, "is_current_stream_capturing", lambda: False)
+        self._streams: dict[int, tuple[Any, int]] = {}
+        self._side_streams: dict[Hashable, Any] = {}
+        self._free: list[Any] = []
+        self._made = 0
+
+    def memory(self, fresh: bool = False) -> Memory:
+        return self.memory_of(self.index)
+
+    def capturing(self) -> bool:
+        return bool(self._capturing())
+
+    def synchronize(self) -> None:
+        self._api.synchronize(self.index)
+
+    def events_left(self) -> int:
+        return self.max_events - self._made + len(self._free)
+
+    def current_stream(self) -> tuple[Any, int]:
+        """The calling thread's stream, and a small number for it."""
+        # Building a stream object is slow, and on Ascend hashing one drains the task queue.
+        stream_id = self._stream_ids(self.index)[0]
+        known = self._streams.get(stream_id)
+        if known is None:
+            known = self._streams[stream_id] = self._api.current_stream(self.index), len(self._streams)
+        return known
+
+    def record(self, stream: Any) -> Any:
+        """Records a pooled event. None if the pool is empty."""
+        try:
+            event = self._free.pop()
+        except IndexError:
+            if self._made >= self.max_events:
+                return None
+            self._made += 1
+            event = self._api.Event(enable_timing=True)
+        event.record(stream)
+        return event
+
+    def release(self, event: Any) -> None:
+        self._free.append(event)
+
+    def side_stream(self, lane: Hashable) -> Any:
+        """A stream of our own for each lane of transfers. None if there are too many lanes."""
+        if lane not in self._side_streams and len(self._side_streams) < _MAX_SIDE_STREAMS:
+            self._side_streams[lane] = self._api.Stream(self.index, priority=self.side_stream_priority)
+        return self._side_streams.get(lane)
+
+    def is_current(self) -> bool:
+        return bool(self._api.current_device() == self.index)
+
+    def set_stream(self, stream: Any) -> None:
+        self._api.set_stream(stream)

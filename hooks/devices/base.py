@@ -1,0 +1,42 @@
+"""The device interface. Its defaults suit a device whose work is the host's own."""
+
+from __future__ import annotations
+
+import abc
+import sys
+from typing import Any, NamedTuple
+
+
+class Memory(NamedTuple):
+    peak_bytes: int | None  # since the counter was last reset
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+
+
+class Device(abc.ABC):
+    label: str  # as torch spells it
+    asynchronous = False  # work is queued, so it must be timed by events
+
+    @abc.abstractmethod
+    def memory(self, fresh: bool = False) -> Memory:
+        """Unless `fresh`, a reading that is slow to take may be a few milliseconds old."""
+
+    def events_left(self) -> int:
+        return sys.maxsize
+
+    def capturing(self) -> bool:
+        """Whether a graph is being captured, during which no event may be recorded or read."""
+        return False
+
+    def synchronize(self) -> None:  # noqa: B027
+        pass
+
+    def range_start(self, name: str) -> Any:
+        """Opens a range for the vendor's profiler. None means that there is nothing to end."""
+        return None
+
+    def range_end(self, handle: Any) -> None:  # noqa: B027
+        pass
+
+    def vendor_profiler(self, on: bool) -> None:  # noqa: B027
+        """Tells a vendor's profiler that the job runs under to start or stop collecting."""

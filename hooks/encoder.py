@@ -1,0 +1,104 @@
+"""Turns a record's lines into bytes. Names, groups and schedules are written once, and then by number."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, Callable
+
+import orjson
+
+from rankprof import schema
+from rankprof.schema import Detail, End, Fact, Group, Header, Heartbeat, Incident, Iteration, Line, Row, StepPlan
+from rankprof.text import encodable
+
+MAX_NAMES = 20_000
+MAX_NAME_LENGTH = 1000
+MAX_SCHEDULES = 1000
+OTHER_NAMES = "(other names)"
+
+_KIND_NUMBERS = {kind: number for number, kind in enumerate(schema.KINDS)}
+
+
+def _text(text: str) -> str:
+    return encodable(text[:MAX_NAME_LENGTH])
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return encodable(value)
+    if isinstance(value, dict):
+        return {encodable(key): _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, (list, tuple)) else value
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self._numbers: dict[str, dict[Hashable, int]] = {"phase": {}, "name": {}, "group": {}, "schedule": {}}
+        self._out: list[bytes] = []
+
+    def encode(self, line: Line) -> bytes:
+        """The line, after the definitions that it is the first to use."""
+        self._put(self._fields(line))
+        encoded = b"".join(self._out)
+        self._out.clear()
+        return encoded
+
+    def _put(self, fields: dict[str, Any]) -> None:
+        self._out.append(orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE))
+
+    def _fields(self, line: Line) -> dict[str, Any]:
+        if isinstance(line, Iteration):
+            return self._iteration(line)
+        if isinstance(line, Detail):
+            phase, rows = self._number("phase", line.phase, _text), [self._row(row) for row in line.rows]
+            return {"type": "detail", "p": phase, "i": line.number, "dropped": line.dropped, "rows": rows}
+        if isinstance(line, Fact):
+            return {"type": "define", "of": "fact", "id": line.key, "value": _plain(line.value)}
+        fields = _plain(line._asdict())
+        if isinstance(line, Header):
+            return {"type": "header", "format": schema.FORMAT, "version": schema.FORMAT_VERSION, **fields}
+        return {"type": {Heartbeat: "heartbeat", Incident: "incident", End: "end"}[type(line)], **fields}
+
+    def _iteration(self, line: Iteration) -> dict[str, Any]:
+        return {
+            "type": "iteration",
+            "p": self._number("phase", line.phase, _text),
+            "i": line.number,
+            "f": line.flags,
+            "ns": [line.at_ns, line.host_ns, line.device_ns],
+            "mem": [line.peak_bytes, line.allocated_bytes, line.reserved_bytes],
+        }
+
+    def _row(self, row: Row) -> list[Any]:
+        cells = [_KIND_NUMBERS[row.kind], self._name(row.name), *row[2:8]]
+        if row.kind == schema.WAIT:
+            cells.append(row.transfer)
+        elif row.kind == schema.TRANSFER:
+            group = None if row.group is None else self._number("group", row.group, _group)
+            payload = None if row.payload is None else self._name(row.payload)
+            cells += row.transfer, group, row.sequence, row.peer, row.size_bytes, payload
+        elif row.kind == schema.RING:
+            cells += self._schedule(row.schedule), int(row.recomputed)
+        return cells
+
+    def _name(self, name: str) -> int:
+        names = self._numbers["name"]
+        return self._number("name", name if name in names or len(names) < MAX_NAMES else OTHER_NAMES, _text)
+
+    def _schedule(self, schedule: tuple[StepPlan, ...] | None) -> int | None:
+        known = self._numbers["schedule"]
+        if schedule is None or (len(known) >= MAX_SCHEDULES and schedule not in known):
+            return None
+        return self._number("schedule", schedule, _plain)
+
+    def _number(self, table: str, key: Hashable, value: Callable[[Any], Any]) -> int:
+        numbers = self._numbers[table]
+        number = numbers.get(key)
+        if number is None:
+            number = numbers[key] = len(numbers)
+            self._put({"type": "define", "of": table, "id": number, "value": value(key)})
+        return number
+
+
+def _group(group: Group) -> dict[str, Any]:
+    return {"name": _text(group.name), "ranks": group.ranks}

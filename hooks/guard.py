@@ -1,0 +1,90 @@
+"""The one door between a job and rankprof. Our errors stop here, and Dynamo never comes through."""
+
+from __future__ import annotations
+
+import functools
+import os
+import traceback
+from typing import Any, Callable, TypeVar, cast
+
+import torch
+
+from rankprof.text import say
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_eval_frame: Any = torch._C._dynamo.eval_frame
+_set_eval_frame = _eval_frame.set_eval_frame
+compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+class Guard:
+    def __init__(self) -> None:
+        self.shut = False  # the hooks do nothing: one of them failed, or this is a forked child
+        self.warned = False
+        self.on_failure: Callable[[str], None] | None = None
+
+    def reset(self) -> None:
+        self.shut = self.warned = False
+        self.on_failure = None
+
+    def fail(self, error: Exception) -> None:
+        if os.environ.get("_RANKPROF_RAISE"):  # set by our tests
+            raise error
+        # What the failed hook left half done could give wrong numbers, so nothing more is measured.
+        self.shut = True
+        if self.warned:
+            return
+        self.warned = True
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({os.path.basename(where.filename)}:{where.lineno})"
+        say(f"recording has stopped and the job goes on, after {cause}")
+        if self.on_failure is not None:
+            guarded_cleanup(self.on_failure)(cause)
+
+
+guard = Guard()
+
+
+def hidden(function: F) -> F:
+    """Keeps Dynamo from compiling this function's own frame. What it calls is compiled as usual."""
+    if hasattr(_eval_frame, "set_code_exec_strategy"):
+        action = _eval_frame._FrameAction
+        strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        _eval_frame.skip_code(function.__code__)
+    return function
+
+
+def guarded(function: F) -> F:
+    """For each hook that a job calls. It returns None if it fails, after any has failed, and while compiling."""
+
+    @functools.wraps(function)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if compiling() or guard.shut:
+            return None
+        dynamo = _set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:  # noqa: BLE001
+            guard.fail(error)
+            return None
+        finally:
+            _set_eval_frame(dynamo)
+
+    return cast(F, hidden(entry))
+
+
+def guarded_cleanup(function: F) -> F:
+    """For what must run even after a failure."""
+
+    @functools.wraps(function)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:  # noqa: BLE001
+            guard.fail(error)
+            return None
+
+    return cast(F, entry)

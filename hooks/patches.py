@@ -1,0 +1,54 @@
+"""Every change that we make to torch goes through here, so that it can be undone."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+from rankprof.hooks.guard import hidden
+from rankprof.text import say_once
+
+Function = Callable[..., Any]
+_ABSENT = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._wrapped: set[tuple[int, str]] = set()
+
+    def wrap(self, owner: Any, name: str, make: Callable[[Function], Function], needed_for: str | None) -> None:
+        """Replaces a function of a class or module by `make(function)`, once.
+
+        If it is missing, a warning names what it was `needed_for`. With None, it may well be missing.
+        """
+        if (id(owner), name) in self._wrapped:
+            return
+        original = getattr(owner, name, None)
+        if original is None:
+            if needed_for is not None:
+                say_once(f"not recording {needed_for}: this version of PyTorch has moved what rankprof wraps")
+            return
+        self._wrapped.add((id(owner), name))
+        stored = vars(owner).get(name, _ABSENT)
+        wrapper: Any = hidden(functools.wraps(original)(make(original)))
+        if isinstance(stored, staticmethod):
+            wrapper = staticmethod(wrapper)
+        setattr(owner, name, wrapper)
+
+        def undo() -> None:
+            # If someone has wrapped ours since, it stays under theirs, and passes calls through.
+            if vars(owner).get(name) is wrapper:
+                if stored is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, stored)
+
+        self._undo.append(undo)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()

@@ -1,0 +1,105 @@
+"""A rank's record as the hooks see it: the device it is about, and where its lines go."""
+
+from __future__ import annotations
+
+import os
+import platform
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+from rankprof.hooks.devices import accelerator_in_use
+from rankprof.hooks.devices.base import Device
+from rankprof.hooks.devices.cpu import Cpu
+from rankprof.hooks.identity import Place, agree_on_run_id, distributed, find_place
+from rankprof.hooks.memory import PeakMemory
+from rankprof.hooks.patches import Patches
+from rankprof.hooks.writer import Writer
+from rankprof.schema import Fact, Header, Incident, Line
+from rankprof.settings import Settings
+from rankprof.version import VERSION
+
+
+class Recorder:
+    """Rank and device are settled at the first iteration: a profile may start before the job has either."""
+
+    opened_in_process = False
+
+    def __init__(self, settings: Settings, patches: Patches, heartbeat: Callable[[], Line | None]) -> None:
+        self.settings = settings
+        self.device: Device = Cpu()
+        self.memory = PeakMemory(patches)
+        self.on_device: list[Callable[[], None]] = [self.memory.follow_resets]
+        self.header: Header | None = None
+        self.writer: Writer | None = None
+        self.origin_ns, self._wall_ns = time.perf_counter_ns(), time.time_ns()
+        self._root = Path(os.path.abspath(settings.dir))  # the job may change directory
+        self._heartbeat = heartbeat
+        self._facts: dict[str, Any] = {"config": settings.config, "meta": dict(settings.meta)}
+        self._limits: list[str] = []
+        self._early_place = find_place() if distributed() else None
+        if Recorder.opened_in_process:
+            self.memory.follow_earlier_profile(accelerator_in_use() or self.device)
+
+    def now_ns(self) -> int:
+        return time.perf_counter_ns() - self.origin_ns
+
+    def start_writer(self) -> Writer:
+        if self.writer is None:
+            self.writer = Writer(self._root, self._heartbeat)
+        return self.writer
+
+    def find_device(self) -> None:
+        """Until the job uses an accelerator, its device is the CPU."""
+        if not self.device.asynchronous and (accelerator := accelerator_in_use()) is not None:
+            self.device = accelerator
+            for action in self.on_device:
+                action()
+            self.state("device", accelerator.label)
+
+    def open(self) -> Place:
+        Recorder.opened_in_process = True
+        self.find_device()
+        # With no iteration, the record opens at the profile's end, when the process group may be gone.
+        place = self._early_place if self._early_place is not None and not distributed() else find_place()
+        self._early_place = None
+        modules = {name: sys.modules.get(name) for name in ("torch", "torch_npu")}
+        versions = {name: str(module.__version__) for name, module in modules.items() if module is not None}
+        header = Header(
+            run_id=agree_on_run_id(place, self.settings.config),
+            rank=place.rank,
+            world_size=place.world_size,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            device=self.device.label,
+            versions={"rankprof": VERSION, "python": platform.python_version(), **versions},
+            settings={key: value for key, value in self.settings._asdict().items() if key not in self._facts},
+            wall_ns=self._wall_ns,
+        )
+        writer = self.start_writer()
+        writer.write(header)
+        for key, value in self._facts.items():
+            writer.write(Fact(key, value))
+        self.header = header
+        return place
+
+    def write(self, line: Line) -> None:
+        if self.header is not None and self.writer is not None:
+            self.writer.write(line)
+
+    def state(self, key: str, value: Any) -> None:
+        """Records a fact, if it is new."""
+        if self._facts.get(key) != value:
+            self._facts[key] = value
+            self.write(Fact(key, value))
+
+    def limit(self, reason: str) -> None:
+        """Records why something is not measured."""
+        if reason not in self._limits:
+            self._limits.append(reason)
+            self.state("limits", list(self._limits))
+
+    def incident(self, kind: str, message: str) -> None:
+        self.write(Incident(self.now_ns(), kind, message[:2000]))

@@ -1,0 +1,137 @@
+"""One profile in one process: it puts the hooks together, and takes them apart again."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from rankprof.hooks.guard import guard, guarded, guarded_cleanup
+from rankprof.hooks.heartbeat import Pulse
+from rankprof.hooks.loop import Loop
+from rankprof.hooks.modules import Modules
+from rankprof.hooks.patches import Patches
+from rankprof.hooks.recorder import Recorder
+from rankprof.hooks.ring import Rings
+from rankprof.hooks.spans import Spans
+from rankprof.hooks.threads import Threads
+from rankprof.schema import CRASHED, FINISHED, OUT_OF_MEMORY, STOPPED, End, Heartbeat
+from rankprof.settings import Settings
+
+# How long the end of a profile waits for a device that finishes nothing, beyond two iterations' time.
+_PATIENCE_S = 1.5
+_PATIENCE_AFTER_ERROR_S = 0.2
+
+
+class Closed(NamedTuple):
+    folder: Path
+    rank: int
+    world_size: int
+    status: str
+
+
+class Session:
+    def __init__(self, settings: Settings, patches: Patches) -> None:
+        self._patches = patches
+        self.recorder = Recorder(settings, patches, self._heartbeat)
+        self.loop = Loop(self.recorder, Threads())
+        self.spans = Spans(self.loop)
+        self.modules = Modules(self.loop, self.spans, patches)
+        self.rings = Rings(self.loop)
+        self._pulse = Pulse(self.loop, None)
+        if dist.is_available() and settings.ring:
+            self._follow_transfers()
+
+    def _follow_transfers(self) -> None:
+        # These need a PyTorch that was built with its distributed package.
+        from rankprof.hooks.comms import wrap_comms
+        from rankprof.hooks.transfers import Transfers
+
+        transfers = Transfers(self.loop)
+        self._pulse = Pulse(self.loop, transfers.groups)
+        self._patches.on_undo(transfers.helpers.stop)
+        wrap_comms(transfers, self._patches)
+        self.recorder.on_device.append(lambda: wrap_comms(transfers, self._patches))
+
+    def _heartbeat(self) -> Heartbeat | None:
+        return None if guard.shut else self._pulse.beat()
+
+    def failed(self, cause: str) -> None:
+        self.recorder.incident("profiler_error", f"recording stopped early, after {cause}")
+        self.loop.leave_barrier()
+
+    def disown(self) -> None:
+        """For a forked child, in which every hook must only pass calls through."""
+        guard.shut = True
+        self.loop.closed = True
+
+    def close(self, error: BaseException | None, keep_empty: bool) -> Closed | None:
+        """Returns None if this rank has no whole record on disk."""
+        status = _status(error)
+        try:
+            self.loop.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S)
+            if self.recorder.header is not None or keep_empty:
+                self._write_end(status, error)
+        finally:
+            self._patches.undo()
+            guard.on_failure = None
+            writer, header = self.recorder.writer, self.recorder.header
+            written = writer is not None and writer.close()
+        if not written or writer is None or writer.folder is None or header is None:
+            return None
+        return Closed(writer.folder, header.rank, header.world_size, status)
+
+    def _write_end(self, status: str, error: BaseException | None) -> None:
+        recorder = self.recorder
+        if recorder.header is None:
+            recorder.open()
+        peak_bytes = self._final_peak()
+        if status != FINISHED:
+            recorder.incident("exception", f"{type(error).__name__}: {error}")
+        if self.loop.outside:
+            recorder.state("outside_iterations", self.loop.outside)
+        if recorder.writer is not None and recorder.writer.dropped:
+            recorder.incident("dropped", f"{recorder.writer.dropped} lines were dropped, as the disk fell behind")
+        recorder.write(End(recorder.now_ns(), status, peak_bytes))
+
+    @guarded
+    def _final_peak(self) -> int | None:
+        recorder = self.recorder
+        recorder.find_device()
+        peak_bytes = recorder.memory.read(recorder.device, fresh=True).peak_bytes
+        if recorder.memory.hidden(recorder.device):
+            recorder.limit("an earlier profile in the same process had a higher peak; run one process per config")
+        return peak_bytes
+
+
+@guarded_cleanup
+def open_session(settings: Settings, check_folder: bool) -> Session | None:
+    """Returns None, after a warning, if it fails."""
+    guard.reset()
+    patches, session = Patches(), None
+    try:
+        session = Session(settings, patches)
+    finally:
+        if session is None:
+            patches.undo()
+    guard.on_failure = session.failed
+    if check_folder:
+        session.recorder.start_writer().await_check()
+    return session
+
+
+def _status(error: BaseException | None) -> str:
+    if error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
+        return FINISHED
+    if isinstance(error, KeyboardInterrupt):
+        return STOPPED
+    return OUT_OF_MEMORY if is_out_of_memory(error) else CRASHED
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    # Older torch-npu builds, and torch's CPU allocator, raise a plain RuntimeError.
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)

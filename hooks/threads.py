@@ -1,0 +1,53 @@
+"""What each of the job's threads has open. On accelerators, backward runs on a thread of its own."""
+
+from __future__ import annotations
+
+import threading
+from typing import TYPE_CHECKING, NamedTuple
+
+from rankprof.hooks.ranges import Range
+from rankprof.hooks.timeline import Interval, Timeline
+
+if TYPE_CHECKING:
+    from rankprof.hooks.ring import Pass
+    from rankprof.hooks.transfers import Issue
+
+
+class Scope(NamedTuple):
+    """An open span or module call."""
+
+    owner: object
+    kind: str
+    name: str
+    timeline: Timeline | None
+    interval: Interval | None  # None unless it is being timed
+    vendor_range: Range | None
+
+
+class ThreadState:
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
+        self.ring: Pass | None = None
+        self.batch: Issue | None = None
+
+    def parent_in(self, timeline: Timeline) -> Interval | None:
+        return self.scopes[-1].interval if self.scopes and self.scopes[-1].timeline is timeline else None
+
+    def abandon_above(self, depth: int) -> None:
+        """Forgets scopes that were never closed. Their rows keep no duration."""
+        while len(self.scopes) > depth:
+            vendor_range = self.scopes.pop().vendor_range
+            if vendor_range is not None:
+                vendor_range.end()
+
+
+class Threads:
+    def __init__(self) -> None:
+        # Not a `threading.local`, because the heartbeat reads every thread's.
+        self.states: dict[int, ThreadState] = {}
+
+    def mine(self) -> ThreadState:
+        try:
+            return self.states[threading.get_ident()]
+        except KeyError:
+            return self.states.setdefault(threading.get_ident(), ThreadState())

@@ -1,0 +1,252 @@
+"""One iteration in flight: marks that are placed as the host goes, and read once the device has passed them."""
+
+from __future__ import annotations
+
+import threading
+from time import perf_counter_ns
+from typing import Any, cast
+
+import torch
+
+from rankprof.hooks.devices.accelerator import Accelerator
+from rankprof.hooks.devices.base import Device
+from rankprof.schema import COMPUTE, Row
+
+MAX_INTERVALS = 200_000
+# Detail stops when only this many events are left, so that iterations can still be timed.
+RESERVED_EVENTS = 4096
+# Two events in a row are never this far apart unless the stream was held between them.
+_HELD_NS = 20_000
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Mark:
+    """A moment on the host, and on the device if it has an event or borrows another mark's."""
+
+    __slots__ = ("borrowed", "device_ns", "event", "host_ns", "stream")
+
+    def __init__(self, host_ns: int, device_ns: int | None = None) -> None:
+        self.host_ns = host_ns
+        self.device_ns = device_ns
+        self.event: Any = None
+        self.stream: int | None = None
+        self.borrowed: Mark | None = None
+
+    def on_device(self) -> int | None:
+        return (self.borrowed or self).device_ns
+
+
+def device_ns_between(start: Mark, end: Mark | None) -> int | None:
+    start_ns, end_ns = start.on_device(), None if end is None else end.on_device()
+    return None if start_ns is None or end_ns is None or end_ns < start_ns else end_ns - start_ns
+
+
+class Interval:
+    __slots__ = ("discarded", "end", "ended_by", "extra", "kind", "name", "parent", "start", "transfer")
+
+    def __init__(self, kind: str, name: str, parent: Interval | None, start: Mark) -> None:
+        self.kind, self.name, self.parent, self.start = kind, name, parent, start
+        self.end: Mark | None = None
+        self.transfer: Interval | None = None
+        # A wait whose end is also this transfer's, if it turns out that the stream was held there.
+        self.ended_by: Interval | None = None
+        self.extra: dict[str, Any] | None = None  # further fields of its row
+        self.discarded = False  # with all that is under it
+
+
+class Timeline:
+    def __init__(self, device: Device, detailed: bool) -> None:
+        self.device = device
+        self.detailed = detailed
+        self.intervals: list[Interval] = []
+        self.dropped = 0
+        self.full = False
+        self.held: list[Any] = []  # kept alive until every event has been passed
+        self.end: Mark | None = None
+        self._thread = threading.get_ident()
+        self._unread: list[Mark] = []
+        # With one work queue: the mark before transfers that no computation follows yet, and when the last was issued.
+        self._before_issue: Mark | None = None
+        self._issued_ns = 0
+        # Time spent in other iterations inside this one.
+        self._pauses: list[tuple[Mark, Mark]] = []
+        self._paused_at: Mark | None = None
+        self._paused_host_ns = 0
+        self._paused_device_ns: int | None = 0
+        self.start = self.mark()
+
+    # Marks
+
+    def reaches_device(self) -> bool:
+        """Whether this thread may record an event now. A device call from a new thread would land on device 0."""
+        return (
+            self.end is None
+            and (threading.get_ident() == self._thread or in_backward())
+            and not self.device.capturing()
+        )
+
+    def mark(self) -> Mark:
+        """Marks the calling thread's current stream."""
+        now = perf_counter_ns()
+        if not self.device.asynchronous:
+            return Mark(now, now)
+        mark = Mark(now)
+        if self.reaches_device():
+            device = cast(Accelerator, self.device)
+            stream, mark.stream = device.current_stream()
+            mark.event = device.record(stream)
+            if mark.event is not None:
+                self._unread.append(mark)
+        return mark
+
+    def start_mark(self) -> Mark:
+        """Marks the start of some work.
+
+        With one work queue, an event between a transfer and the computation that hides it can put them in series.
+        The event before the transfer then stands in.
+        """
+        if self._before_issue is None:
+            return self.mark()
+        mark = Mark(perf_counter_ns())
+        mark.borrowed, mark.stream = self._before_issue, self._before_issue.stream
+        return mark
+
+    def end_mark(self, start: Mark, computed: bool = False) -> Mark:
+        """Marks the end of work that began at `start`. It has no device time if it would come just after an issue."""
+        if self._before_issue is not None:
+            if not computed and start.host_ns < self._issued_ns:
+                return Mark(perf_counter_ns())
+            self._before_issue = None
+        return self.mark()
+
+    def note_issue(self, before: Mark) -> None:
+        """Says that a transfer has joined the device's one work queue."""
+        self._before_issue, self._issued_ns = before.borrowed or before, perf_counter_ns()
+
+    def note_wait(self) -> None:
+        """Says that the job has stopped to wait, so no overlap is left to lose."""
+        self._before_issue = None
+
+    @property
+    def just_issued(self) -> bool:
+        return self._before_issue is not None
+
+    # Intervals
+
+    def has_room(self) -> bool:
+        if not self.full:
+            self.full = len(self.intervals) >= MAX_INTERVALS or self.device.events_left() <= RESERVED_EVENTS
+        return not self.full
+
+    def open(self, kind: str, name: str, parent: Interval | None, start: Mark | None = None) -> Interval | None:
+        """Begins an interval. Once there has been no room for one, the rest are only counted."""
+        if not self.has_room():
+            self.dropped += 1
+            return None
+        interval = Interval(kind, name, parent, start or self.start_mark())
+        self.intervals.append(interval)
+        return interval
+
+    def close(self, interval: Interval) -> None:
+        if self.end is None:
+            interval.end = self.end_mark(interval.start, computed=interval.kind == COMPUTE)
+
+    # The iteration itself
+
+    def pause(self) -> None:
+        self._paused_at = self.mark()
+
+    def resume(self) -> None:
+        if self._paused_at is not None:
+            self._pauses.append((self._paused_at, self.mark()))
+            self._paused_at = None
+
+    def finish(self) -> None:
+        self.resume()
+        self.end = self.mark()
+
+    def read(self) -> bool:
+        """Reads the events that the device has passed, without waiting. True if that was all of them."""
+        if self._unread:
+            self._read_events()
+        while self._pauses and self._pauses[0][1].event is None:
+            start, end = self._pauses.pop(0)
+            self._paused_host_ns += end.host_ns - start.host_ns
+            paused_ns, before_ns = device_ns_between(start, end), self._paused_device_ns
+            self._paused_device_ns = None if paused_ns is None or before_ns is None else before_ns + paused_ns
+        return not self._unread
+
+    def _read_events(self) -> None:
+        # On Ascend each reading drains the host's task queue, so an ended iteration is read in one burst.
+        if self.end is not None and self.end.event is not None and not self.end.event.query():
+            return
+        device, anchor, count = cast(Accelerator, self.device), self.start.event, 0
+        for mark in self._unread:
+            if not mark.event.query():  # `elapsed_time` would raise on CUDA, and block on Ascend
+                break
+            count += 1
+            if mark is self.start:
+                mark.device_ns = 0
+                continue
+            if anchor is not None:
+                mark.device_ns = round(anchor.elapsed_time(mark.event) * 1e6)
+            device.release(mark.event)
+            mark.event = None
+        del self._unread[:count]
+
+    def release(self) -> None:
+        """Returns the events to the pool. Those that are still unread leave their marks without a device time."""
+        for mark in (self.start, *self._unread):
+            if mark.event is not None:
+                cast(Accelerator, self.device).release(mark.event)
+                mark.event = None
+        self._unread.clear()
+        self.held.clear()
+        self.read()
+
+    def durations(self) -> tuple[int, int | None]:
+        """The iteration's time on the host and on the device."""
+        assert self.end is not None
+        device_ns, paused_ns = device_ns_between(self.start, self.end), self._paused_device_ns
+        return (
+            self.end.host_ns - self.start.host_ns - self._paused_host_ns,
+            None if device_ns is None or paused_ns is None else max(0, device_ns - paused_ns),
+        )
+
+    def rows(self) -> list[Row]:
+        rows: list[Row] = []
+        positions: dict[Interval | None, int] = {}
+        for interval in self.intervals:
+            if interval.discarded or (interval.parent is not None and interval.parent.discarded):
+                interval.discarded = True
+                continue
+            positions[interval] = len(rows)
+            start, end = interval.start, interval.end or _end_seen_by(interval.ended_by)
+            row = Row(
+                interval.kind,
+                interval.name,
+                positions.get(interval.parent),
+                start.stream,
+                start.host_ns - self.start.host_ns,
+                None if end is None else end.host_ns - start.host_ns,
+                _difference(start.on_device(), self.start.device_ns),
+                device_ns_between(start, end),
+                positions.get(interval.transfer),
+            )
+            rows.append(row._replace(**interval.extra) if interval.extra else row)
+        return rows
+
+
+def _difference(later: int | None, earlier: int | None) -> int | None:
+    return None if later is None or earlier is None else later - earlier
+
+
+def _end_seen_by(wait: Interval | None) -> Mark | None:
+    """The end of a wait that held its stream. On an idle device, events are as far apart as the host made them."""
+    if wait is None or wait.end is None:
+        return None
+    waited_ns = device_ns_between(wait.start, wait.end) or 0
+    return wait.end if waited_ns > wait.end.host_ns - wait.start.host_ns + _HELD_NS else None

@@ -1,0 +1,11 @@
+"""A profiler for distributed PyTorch training. Only the names in `__all__` are public.
+
+Importing this package loads the standard library alone.
+"""
+
+from rankprof.api import benchmark, iterate, iteration, load, profile, span, watch
+from rankprof.ring_markers import ring_pass
+from rankprof.version import VERSION
+
+__version__ = VERSION
+__all__ = ["benchmark", "iterate", "iteration", "load", "profile", "ring_pass", "span", "watch"]

@@ -1,0 +1,5 @@
+import sys
+
+from rankprof.cli import main
+
+sys.exit(main())

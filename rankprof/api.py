@@ -1,0 +1,185 @@
+"""The calls that a script makes. They check their arguments and hand over to the running session."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, cast
+
+from rankprof import lifecycle
+from rankprof.lifecycle import state
+from rankprof.settings import DEFAULT_DIR, Settings, check_count, check_flag, check_meta, check_text, switch
+
+if TYPE_CHECKING:
+    from rankprof.analysis.run import Run
+    from rankprof.hooks.session import Session
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class profile:
+    """Records the block that it wraps, as one run in a new folder inside `dir`.
+
+    Args:
+        dir: The folder in which runs are kept.
+        config: The label of the parallel layout, such as `dp2-tp1-pp1-cp2-noRC`.
+        warmup: Iterations of each phase that are recorded but left out of timings.
+        barrier: Synchronise the device and meet the other ranks before and after each iteration.
+        meta: Facts to keep with the run. They head the timings file.
+        ring: Observe ring attention.
+        module_depth: How far below a watched model its modules are timed. 0 is the model alone.
+        markers: Emit NVTX or MSTX ranges.
+
+    A `RANKPROF_*` variable wins over its argument, and `RANKPROF=0` turns the profile off.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str] | None = None,
+        *,
+        config: str | None = None,
+        warmup: int = 2,
+        barrier: bool = False,
+        meta: Mapping[str, Any] | None = None,
+        ring: bool = True,
+        module_depth: int = 0,
+        markers: bool = False,
+    ) -> None:
+        self._settings = Settings(
+            dir=DEFAULT_DIR if dir is None else check_text("dir", os.fspath(dir)),
+            config=None if config is None else check_text("config", config),
+            warmup=check_count("warmup", warmup),
+            barrier=check_flag("barrier", barrier),
+            ring=check_flag("ring", ring),
+            module_depth=check_count("module_depth", module_depth),
+            markers=check_flag("markers", markers),
+            meta={} if meta is None else check_meta(meta),
+        )
+        self._sessions: list[Session | None] = []
+
+    def __enter__(self) -> None:
+        self._sessions.append(lifecycle.start(self._settings))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        lifecycle.stop(self._sessions.pop(), error)
+
+
+class iteration:
+    """Marks one pass of a loop. Each phase has its own count, warm-up and timings."""
+
+    __slots__ = ("_phase",)
+
+    def __init__(self, phase: str = "train") -> None:
+        self._phase = check_text("phase", phase)
+
+    def __enter__(self) -> None:
+        session = lifecycle.current()
+        if session is not None:
+            session.loop.begin(self, self._phase)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        session = state.session
+        if session is not None:
+            session.loop.end(self, finished=kind is None)
+
+
+class _Iterations(Generic[T]):
+    """Can be looped over as often as its source can, or stepped with `next`."""
+
+    def __init__(self, source: Iterable[T], phase: str) -> None:
+        self._source, self._phase = source, phase
+        self._stepped: Iterator[T] | None = None
+
+    def __iter__(self) -> Iterator[T]:
+        return self._stepped or lifecycle.each_iteration(self._source, self._phase)
+
+    def __next__(self) -> T:
+        self._stepped = iter(self)
+        return next(self._stepped)
+
+
+class _SizedIterations(_Iterations[T]):
+    def __len__(self) -> int:
+        return len(cast(Sized, self._source))
+
+
+def iterate(iterable: Iterable[T], phase: str = "train") -> Iterable[T]:
+    """Yields the items of `iterable`. Fetching an item and the loop's body for it are one iteration."""
+    if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
+        raise TypeError(f"iterate needs an iterable, not {type(iterable).__name__}")
+    wrapper = _SizedIterations if isinstance(iterable, Sized) else _Iterations
+    return wrapper(iterable, check_text("phase", phase))
+
+
+class span:
+    """Names an interval inside an iteration. It is a context manager and a decorator."""
+
+    __slots__ = ("_name",)
+
+    def __init__(self, name: str) -> None:
+        self._name = name if type(name) is str and name else check_text("a span's name", name)
+
+    def __enter__(self) -> None:
+        session = state.session
+        if session is not None:
+            session.spans.open(self, self._name)
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        session = state.session
+        if session is not None:
+            session.spans.close(self)
+
+    def __call__(self, function: F) -> F:
+        name = self._name
+
+        @functools.wraps(function)
+        def spanned(*args: Any, **kwargs: Any) -> Any:
+            with span(name):
+                return function(*args, **kwargs)
+
+        return cast(F, spanned)
+
+
+def watch(model: T, name: str | None = None) -> T:
+    """Times the forward, backward and recomputation of a module, and returns it.
+
+    `name` stands for the model in the results. It defaults to the name of its class.
+    """
+    if not hasattr(model, "named_children") or not callable(model):
+        raise TypeError(f"watch needs a torch.nn.Module, not {type(model).__name__}")
+    lifecycle.watch(model, None if name is None else check_text("name", name))
+    return model
+
+
+class Timings(NamedTuple):
+    slowest_ms: list[float]  # the slowest rank's time, for each repeat
+
+
+def benchmark(
+    function: Callable[[], object], phase: str = "benchmark", *, warmup: int = 10, repeat: int = 3
+) -> Timings:
+    """Times `function` between barriers, inside a profile or not. Every rank must call it."""
+    if not callable(function):
+        raise TypeError(f"benchmark needs a function to call, not {type(function).__name__}")
+    phase, warmup = check_text("phase", phase), check_count("warmup", warmup)
+    repeat = check_count("repeat", repeat, least=1)
+    from rankprof.hooks.benchmark import measure
+
+    session = lifecycle.current()
+    loop = None if session is None else session.loop
+    slowest_ns = measure(function, phase, warmup, repeat, loop, announce=switch() is not False)
+    return Timings([ns / 1e6 for ns in slowest_ns])
+
+
+def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Run:
+    """Opens a run, without torch.
+
+    `path` is a run's folder, or the folder that holds runs, which means its latest. If the nodes shared no disk,
+    give each node's folder. Raises `ValueError` if nothing can be read, and warns about each file that cannot be
+    read whole.
+    """
+    from rankprof.loading import load_one
+
+    return load_one([path, *more])

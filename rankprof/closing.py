@@ -1,0 +1,65 @@
+"""The end of a run. With no collective, one rank writes the exports and prints the summary."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rankprof.hooks.guard import guarded_cleanup
+from rankprof.schema import FINISHED, RECORD_PATTERN
+from rankprof.text import say
+
+if TYPE_CHECKING:
+    from rankprof.hooks.session import Session
+
+CLAIM_WAIT_S = 1.0
+# Reading this much takes well under a second. More would hold up the job's exit.
+MAX_EXPORTED_BYTES = 8 << 20
+MAX_EXPORTED_RANKS = 1024
+
+
+@guarded_cleanup
+def close(session: Session, error: BaseException | None, quiet_if_empty: bool) -> None:
+    closed = session.close(error, keep_empty=not quiet_if_empty)
+    if closed is None:
+        return
+    folder, rank, world_size, status = closed
+    command = f"rankprof export {shlex.quote(str(folder))}"
+    if status != FINISHED or world_size > MAX_EXPORTED_RANKS:
+        if rank == 0:
+            say(f"{status.replace('_', ' ')}. For the results, run: {command}")
+    elif not _claim(folder, rank, world_size):
+        if rank == 0 and not _claimed_soon(folder):
+            say(f"other ranks have not closed their records in this folder. When they have ended, run: {command}")
+    elif sum(path.stat().st_size for path in folder.glob(RECORD_PATTERN)) > MAX_EXPORTED_BYTES:
+        say(f"the record is too large to export inside the job. For the results, run: {command}")
+    else:
+        from rankprof.export import export_closed_run
+
+        say(*export_closed_run(folder))
+
+
+def _claim(folder: Path, rank: int, world_size: int) -> bool:
+    """Says that this rank has closed. True for the one rank that finds all closed and is first to claim it."""
+    closed = folder / ".closed"
+    closed.mkdir(exist_ok=True)
+    (closed / str(rank)).touch()
+    if len(os.listdir(closed)) < world_size:
+        return False
+    try:
+        (folder / ".claimed").touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _claimed_soon(folder: Path) -> bool:
+    deadline = time.monotonic() + CLAIM_WAIT_S
+    while not (folder / ".claimed").exists():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.01)
+    return True

@@ -1,0 +1,1 @@
+"""`rankprof demo`: a small causal transformer, trained with ring attention."""

@@ -1,0 +1,48 @@
+"""Starts the demo's ranks, and shows what they recorded."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from rankprof.analysis.folders import find_runs
+from rankprof.analysis.results import results_of
+from rankprof.settings import Settings, switch, with_variables
+from rankprof.text import say
+
+RANKS = 4
+
+
+def launch(output: str | None) -> int:
+    if importlib.util.find_spec("torch") is None:
+        say("error: the demo needs PyTorch; install it with: pip install torch")
+        return 2
+    if switch() is False:
+        say("error: RANKPROF=0 turns profiling off, so the demo would show nothing; unset it")
+        return 2
+    root = Path(output or with_variables(Settings()).dir)
+    from rankprof.hooks.run_folder import check_writable
+
+    try:
+        check_writable(root)
+    except OSError as error:
+        say(f"error: cannot write in {root}: {error.strerror}; choose a folder with -o")
+        return 2
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--local-addr=127.0.0.1"]
+    command += "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "rankprof.demo.train"
+    environment = {"OMP_NUM_THREADS": "1", **os.environ, "RANKPROF_DIR": str(root)}
+    if status := subprocess.run(command, env=environment, check=False).returncode:
+        say(f"error: the demo's job ended with status {status}")
+        return 1
+    for run in find_runs([root]).runs:
+        for profile in results_of(run).rings[:1]:
+            print("\nThe forward ring's steps, in ms. It is causal, so early ranks compute less and wait more.")
+            print(f"{'rank':>4} {'step':>4} {'comm':>8} {'compute':>8} {'wait':>8} {'total':>8}")
+            for mean in sorted((mean for mean in profile.means if mean.direction == "fwd"), key=lambda mean: mean.rank):
+                for step, times in enumerate(mean.steps):
+                    cells = " ".join(f"{'-':>8}" if ns is None else f"{ns / 1e6:8.2f}" for ns in times)
+                    print(f"{mean.rank:4} {step:4} {cells}")
+    return 0

@@ -1,0 +1,109 @@
+"""Joins the stages: reads runs, decides where each file goes, and writes them."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from rankprof.analysis.folders import find_runs
+from rankprof.analysis.results import Results, results_of
+from rankprof.exporters import peak_memory, ring_profile, step_time, timings
+from rankprof.exporters.notes import notes
+from rankprof.exporters.summary import summary
+
+# Formats with rows from every run, and formats with files for each run.
+TABLES = (peak_memory, step_time)
+PER_RUN = (timings.render, ring_profile.render)
+
+_MOST_NOTES_IN_A_JOB = 8
+
+
+class Layout(NamedTuple):
+    files: dict[Path, str]
+    notes: list[str]
+
+
+def lay_out(runs: list[Results]) -> Layout:
+    """Runs join one table unless they share a label. A run whose files would collide with another's gets a folder."""
+    own = [{name: text for render in PER_RUN for name, text in render(each).items()} for each in runs]
+    labels = collections.Counter(each.run.config for each in runs)
+    joined = [each for each in runs if labels[each.run.config] == 1]
+    names = collections.Counter(
+        name for each, files in zip(runs, own) if labels[each.run.config] == 1 for name in files
+    )
+    layout = Layout({Path(name): text for name, text in _tables(joined).items()}, [])
+    for each, files, subfolder in zip(runs, own, _subfolders(runs)):
+        folder, config = Path(subfolder), each.run.config
+        if labels[config] > 1:
+            files.update(_tables([each]))
+            layout.notes.append(f"run {each.run.id} shares the label {config} with another, so it is in {folder}/")
+        elif any(names[name] > 1 for name in files):
+            layout.notes.append(f"{config} has file names in common with another run, so those are in {folder}/")
+        else:
+            folder = Path()
+        layout.files.update({folder / name: text for name, text in files.items()})
+    return layout
+
+
+def _tables(runs: list[Results]) -> dict[str, str]:
+    return {table.NAME: text for table in TABLES if (text := table.render(runs)) is not None}
+
+
+def _subfolders(runs: list[Results]) -> list[str]:
+    """The label, with as little added as tells the runs apart, even where a file system ignores case."""
+    names = [_file_name(each.run.config) for each in runs]
+    for suffixes in (
+        [_file_name(str(each.run.meta["dtype"])) if "dtype" in each.run.meta else "" for each in runs],
+        [_file_name(each.run.id) for each in runs],
+        [str(number + 1) for number in range(len(runs))],
+    ):
+        counts = collections.Counter(name.casefold() for name in names)
+        names = [
+            f"{name}-{suffix}" if suffix and counts[name.casefold()] > 1 else name
+            for name, suffix in zip(names, suffixes)
+        ]
+    return names
+
+
+def _file_name(text: str) -> str:
+    """Has no dot, so it is neither `..` nor the name of one of our files."""
+    return re.sub(r"[^\w-]+", "_", text).strip("_-").encode()[:64].decode(errors="ignore") or "run"
+
+
+def write(files: dict[Path, str], folder: Path) -> list[str]:
+    """Each file appears whole, by rename. One that is already there, and differs, is kept under another name."""
+    kept = []
+    for relative, text in files.items():
+        path, content = folder / relative, text.encode()
+        if path.is_file() and path.read_bytes() == content:
+            continue
+        path.parent.mkdir(parents=True, exist_ok=True)
+        staged = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+        try:
+            staged.write_bytes(content)
+            if os.path.lexists(path):
+                spares = (path.with_name(f"{path.name}.old{number}") for number in itertools.count(1))
+                spare = next(spare for spare in spares if not os.path.lexists(spare))
+                path.rename(spare)
+                kept.append(f"the earlier {path} is kept as {spare.name}")
+            staged.rename(path)
+        finally:
+            staged.unlink(missing_ok=True)
+    return kept
+
+
+def export_closed_run(folder: Path) -> list[str]:
+    """Writes a run's files beside its records, and returns the summary."""
+    runs, errors = find_runs([folder])
+    if len(runs) != 1:
+        return [f"cannot export {folder}, which holds {len(runs)} readable runs", *errors]
+    results = results_of(runs[0])
+    write(lay_out([results]).files, folder)
+    said = [*errors, *notes(results)]
+    if len(said) > _MOST_NOTES_IN_A_JOB:
+        said[_MOST_NOTES_IN_A_JOB:] = ["rankprof export gives more notes"]
+    return [*summary(results), *(f"  note: {note}" for note in said), f"  files: {folder}"]

@@ -1,0 +1,120 @@
+"""Which session is running in this process: one from `profile()`, one from `RANKPROF=1`, or none."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from rankprof.settings import Settings, switch, with_variables
+from rankprof.text import say_once
+
+if TYPE_CHECKING:
+    from rankprof.hooks.session import Session
+
+T = TypeVar("T")
+
+
+class State:
+    def __init__(self) -> None:
+        self.session: Session | None = None
+        self.automatic = False  # the session came from the variable
+        self.wanted: bool | None = None  # whether the variable asks for a session; None until it is read
+        # Models that were given to `watch` outside a `profile()`. Every later session watches them.
+        self.models: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+
+
+state = State()
+
+
+def current() -> Session | None:
+    """The running session. Under `RANKPROF=1`, one is started if there is none."""
+    if state.session is None and state.wanted is not False:
+        state.wanted = bool(switch()) and _open(Settings(), automatic=True) is not None
+    return state.session
+
+
+def start(settings: Settings) -> Session | None:
+    if switch() is False:
+        return None
+    if state.session is not None and not state.automatic:
+        say_once("ignoring a profile() inside another; the outer one goes on")
+        return None
+    if state.session is not None:
+        stop(state.session, None, quiet_if_empty=True)
+    return _open(settings, automatic=False)
+
+
+def _open(settings: Settings, automatic: bool) -> Session | None:
+    try:
+        from rankprof.hooks.session import open_session
+    except ImportError as error:
+        say_once(f"not profiling: {error}")
+        return None
+    session = state.session = open_session(with_variables(settings), check_folder=not automatic)
+    state.automatic = automatic
+    if session is not None:
+        for model, name in list(state.models.items()):
+            session.modules.watch(model, name)
+        # Handlers run last in, first out. This one must run before those that take the devices down.
+        atexit.unregister(_stop_at_exit)
+        atexit.register(_stop_at_exit)
+    return session
+
+
+def stop(session: Session | None, error: BaseException | None, quiet_if_empty: bool = False) -> None:
+    if session is None or session is not state.session:
+        return
+    from rankprof.closing import close
+
+    state.session = None
+    close(session, error, quiet_if_empty)
+
+
+def _stop_at_exit() -> None:
+    # The interpreter leaves an uncaught exception here.
+    stop(state.session, None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+
+def _forget_in_child() -> None:
+    """A forked child has the session's objects without its threads, and must not write its record."""
+    if state.session is not None:
+        state.session.disown()
+        state.session, state.wanted = None, False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def watch(model: Any, name: str | None) -> None:
+    session = current()
+    if session is None or state.automatic:
+        state.models[model] = name
+    if session is not None:
+        session.modules.watch(model, name)
+
+
+def each_iteration(source: Iterable[T], phase: str) -> Iterator[T]:
+    session = current()
+    if session is None:
+        yield from source
+        return
+    owner, loop = object(), session.loop
+    try:
+        loop.begin(owner, phase)
+        # The item is handed over without a reference left here, so it is freed when it would be without us.
+        items, fetched = iter(source), []
+        while True:
+            try:
+                fetched.append(next(items))
+            except StopIteration:
+                loop.cancel(owner)
+                return
+            yield fetched.pop()
+            loop.advance(owner)
+    finally:
+        loop.end(owner, finished=False)

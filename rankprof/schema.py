@@ -1,0 +1,127 @@
+"""What a rank's record holds. `docs/record.md` gives its form on disk.
+
+This is all that the code which writes records shares with the code which reads them.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, Union
+
+FORMAT = "rankprof"
+FORMAT_VERSION = 1
+
+LATEST_LINK = "latest"
+RECORD_PATTERN = "rank-*.jsonl"
+
+MAX_RANKS = 1_000_000
+MAX_LINE_BYTES = 64 << 20
+
+SPAN, FORWARD, BACKWARD, RECOMPUTE = "span", "forward", "backward", "recompute"
+RING, STEP, COMPUTE, TRANSFER, WAIT = "ring", "step", "compute", "transfer", "wait"
+# A kind is written as its position here, so new kinds go at the end.
+KINDS = (SPAN, FORWARD, BACKWARD, RECOMPUTE, RING, STEP, COMPUTE, TRANSFER, WAIT)
+
+# The bits of an iteration's flags.
+WARMUP, GATED, UNFINISHED = 1, 2, 4
+
+FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"
+RUNNING, HUNG = "running", "hung"
+
+
+def record_name(rank: int) -> str:
+    return f"rank-{rank:05d}.jsonl"
+
+
+class Header(NamedTuple):
+    run_id: str
+    rank: int
+    world_size: int
+    host: str
+    pid: int
+    device: str
+    versions: dict[str, str]
+    settings: dict[str, Any]
+    wall_ns: int  # Unix time at which the record's own clock, which is monotonic, read zero
+
+
+class Fact(NamedTuple):
+    """Something that may be learnt late, such as the config label. The last value of a key wins."""
+
+    key: str
+    value: Any
+
+
+class Iteration(NamedTuple):
+    phase: str
+    number: int  # from 0 within the phase, warm-up included
+    at_ns: int
+    host_ns: int
+    device_ns: int | None
+    flags: int = 0
+    peak_bytes: int | None = None  # so far
+    allocated_bytes: int | None = None
+    reserved_bytes: int | None = None
+
+
+class Group(NamedTuple):
+    name: str
+    ranks: tuple[int, ...]
+
+
+class StepPlan(NamedTuple):
+    """One step of a ring schedule."""
+
+    communication: tuple[tuple[str, int], ...]  # payload, count
+    computation: tuple[tuple[int, int], ...]  # query block, key-value block
+    parts: tuple[tuple[tuple[str, ...], int], ...]  # payloads sent together, blocks computed meanwhile
+
+
+class Row(NamedTuple):
+    """An interval. Starts count from the iteration's start, on the host's clock and on the device's."""
+
+    kind: str
+    name: str
+    parent: int | None  # an earlier row of the same iteration
+    stream: int | None
+    host_start_ns: int
+    host_ns: int | None  # None if it never ended
+    device_start_ns: int | None
+    device_ns: int | None
+    # A wait's transfer. For a transfer, the first of the batch that it was issued in.
+    transfer: int | None = None
+    group: Group | None = None
+    sequence: int | None = None  # counts this rank's sends to the peer, or its receives from it, in the group
+    peer: int | None = None  # a global rank
+    size_bytes: int | None = None
+    payload: str | None = None
+    schedule: tuple[StepPlan, ...] | None = None
+    recomputed: bool = False
+
+
+class Detail(NamedTuple):
+    phase: str
+    number: int
+    rows: list[Row]
+    dropped: int = 0  # intervals and ring passes that there was no room for
+
+
+class Heartbeat(NamedTuple):
+    at_ns: int
+    idle_ns: int  # since an iteration last ended
+    open: list[str]  # the open iterations, then the open spans
+    issued: dict[str, int]  # operations so far, by group name
+
+
+class Incident(NamedTuple):
+    at_ns: int
+    kind: str
+    message: str
+
+
+class End(NamedTuple):
+    at_ns: int
+    status: str
+    peak_bytes: int | None
+
+
+Line = Union[Header, Fact, Iteration, Detail, Heartbeat, Incident, End]
