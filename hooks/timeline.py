@@ -36,7 +36,7 @@ class Mark:
         self.borrowed: Mark | None = None
 
     def on_device(self) -> int | None:
-        return (self.borrowed or self).device_ns
+        return self.borrowed.device_ns if self.device_ns is None and self.borrowed is not None else self.device_ns
 
 
 def device_ns_between(start: Mark, end: Mark | None) -> int | None:
@@ -71,6 +71,8 @@ class Timeline:
         # With one work queue: the mark before transfers that no computation follows yet, and when the last was issued.
         self._before_issue: Mark | None = None
         self._issued_ns = 0
+        self._after_idle: list[Mark] = []  # borrowed marks whose event the device had passed already
+        self._least_lag_ns: int | None = None  # of the device's clock against the host's, over the events read
         # Time spent in other iterations inside this one.
         self._pauses: list[tuple[Mark, Mark]] = []
         self._paused_at: Mark | None = None
@@ -112,6 +114,9 @@ class Timeline:
             return self.mark()
         mark = Mark(perf_counter_ns())
         mark.borrowed, mark.stream = self._before_issue, self._before_issue.stream
+        event = self._before_issue.event
+        if event is not None and self.reaches_device() and event.query():
+            self._after_idle.append(mark)
         return mark
 
     def end_mark(self, start: Mark, computed: bool = False) -> Mark:
@@ -188,14 +193,22 @@ class Timeline:
             if not mark.event.query():  # `elapsed_time` would raise on CUDA, and block on Ascend
                 break
             count += 1
-            if mark is self.start:
-                mark.device_ns = 0
-                continue
             if anchor is not None:
-                mark.device_ns = round(anchor.elapsed_time(mark.event) * 1e6)
-            device.release(mark.event)
-            mark.event = None
+                mark.device_ns = 0 if mark is self.start else round(anchor.elapsed_time(mark.event) * 1e6)
+                lag_ns = mark.device_ns - mark.host_ns
+                if self._least_lag_ns is None or lag_ns < self._least_lag_ns:
+                    self._least_lag_ns = lag_ns
+            if mark is not self.start:
+                device.release(mark.event)
+                mark.event = None
         del self._unread[:count]
+
+    def _place_after_idle(self) -> None:
+        """An idle device starts work when the host queues it. The event that lagged least ties the two clocks."""
+        for mark in self._after_idle:
+            borrowed_ns = mark.on_device()
+            if borrowed_ns is not None and self._least_lag_ns is not None:
+                mark.device_ns = max(borrowed_ns, mark.host_ns + self._least_lag_ns)
 
     def release(self) -> None:
         """Returns the events to the pool. Those that are still unread leave their marks without a device time."""
@@ -205,6 +218,7 @@ class Timeline:
                 mark.event = None
         self._unread.clear()
         self.held.clear()
+        self._place_after_idle()
         self.read()
 
     def durations(self) -> tuple[int, int | None]:

@@ -1,0 +1,103 @@
+"""The event pool, graph capture, vendor ranges, and finding the device."""
+
+import os
+
+import pytest
+from harness import (
+    DEVICES,
+    KIND,
+    SIMULATED,
+    median,
+    needs_accelerator,
+    needs_ascend,
+    needs_cuda,
+    needs_simulator,
+    planted,
+    python,
+    rows,
+)
+
+import rankprof
+
+pytestmark = needs_accelerator
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    scenarios = ["pooled", "few_events", "far_ahead", *["markers"] * SIMULATED, *["graph"] * (KIND == "cuda")]
+    env = {"LD_PRELOAD": os.environ["DEVSIM_MSTX"]} if "DEVSIM_MSTX" in os.environ else {}
+    return python("one_device.py", *scenarios, folder=tmp_path_factory.mktemp("one-device"), env=env)
+
+
+def test_the_device_is_found_even_if_the_job_never_makes_it_current(job):
+    (record,) = rankprof.load(job.folder / "unset-device").records
+    assert (record.device, record.peak_bytes) == (job.facts[0]["device"], job.facts[0]["peak_bytes"])
+    assert None not in [iteration.device_ns for iteration in record.iterations]
+    if SIMULATED and KIND == "cuda":  # on Ascend, such a job makes a context on device 0 by itself
+        assert job.facts[0]["device_mask"] == 1 << (DEVICES - 1)
+
+
+@needs_simulator
+def test_events_are_reused(job):
+    early, late = job.facts[0]["live"]
+    assert 0 < early <= late <= early + 10
+
+
+def test_when_events_run_low_whole_ring_passes_are_dropped_and_counted(job):
+    run = rankprof.load(job.folder / "few-events")
+    _, detail = next(run.records[0].details())
+    steps = rows(run, "ring_steps", iteration=0)
+    kept = len({row["ring_pass"] for row in steps})
+    assert 0 < kept < 10
+    assert (len(steps), len(detail.rows), detail.dropped) == (5 * kept, 11 * kept, 10 - kept)
+    assert None not in [row["total_ms"] for row in steps] + run.table("iterations")["time_ms"]
+    assert "for lack of events" in job.stderr
+
+
+def test_a_host_that_runs_too_far_ahead_loses_device_times_and_never_waits(job):
+    times = rankprof.load(job.folder / "far-ahead").table("iterations")["time_ms"]
+    assert [ms is None for ms in times] == [True] * 6 + [False] * 4
+    assert not job.facts[0]["far_ahead_syncs"]
+    assert "left out 6 iterations whose device time could not be read" in job.stderr
+
+
+@needs_simulator
+def test_ranges_reach_the_vendors_library_when_markers_are_on_and_in_a_benchmark(job):
+    assert job.facts[0]["ranges"] == [
+        *("+train_iter_0", "+a\\nspan", "+Identity forward", "-Identity forward"),
+        *("+ring_fwd", "+step_0", "-step_0", "+step_1", "-step_1", "-ring_fwd", "-a\\nspan", "-train_iter_0"),
+        *("+decode_measure", "+decode_iter_0", "-decode_iter_0", "+decode_iter_1", "-decode_iter_1", "-decode_measure"),
+    ]
+
+
+@needs_cuda
+def test_a_graph_capture_is_not_spoilt_and_its_replays_are_timed(job):
+    run = rankprof.load(job.folder / "graph")
+    assert [row["time_ms"] for row in rows(run, "spans", name="captured")] == [None]
+    assert median(run, "iterations", "time_ms", phase="train") == planted(10)
+
+
+@needs_ascend
+@pytest.mark.parametrize("first", ["rankprof", "transfer_to_npu"])
+def test_ascend_is_detected_when_it_answers_as_cuda(first):
+    job = python(
+        """
+        import sys
+        if sys.argv[1] == "rankprof":
+            import rankprof.hooks.session
+        import torch
+        from torch_npu.contrib import transfer_to_npu
+        import rankprof
+
+        assert torch.cuda.is_available()
+        torch.cuda.set_device(0)
+        with rankprof.profile("runs"):
+            for size in rankprof.iterate([1 << 22, 1, 1]):
+                torch.empty(size, device="cuda")
+                print(torch.cuda.max_memory_allocated())
+                torch.cuda.reset_peak_memory_stats()
+        """,
+        first,
+    )
+    (record,) = rankprof.load("runs").records
+    assert (record.device, record.peak_bytes) == ("npu:0", int(job.stdout.split()[-3]))

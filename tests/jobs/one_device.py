@@ -1,0 +1,102 @@
+"""Scenarios for one process on one accelerator, which is not device 0."""
+
+import contextlib
+import sys
+
+import planted
+import torch
+
+import rankprof
+from rankprof.hooks import loop, timeline
+from rankprof.hooks.devices import ACCELERATORS
+
+api = planted.accelerator
+device = torch.device(planted.KIND, api.device_count() - 1)
+
+
+def unset_device():
+    """The job names its device in every call, and never makes it the current one."""
+    with rankprof.profile("unset-device"):
+        block = torch.empty(1 << 20, device=device)
+        for _ in rankprof.iterate(range(3)):
+            block.zero_()
+    planted.tell(device=str(device), peak_bytes=api.max_memory_allocated(device))
+
+
+def ring(steps):
+    with rankprof.ring_pass() as ring:
+        for index in range(steps):
+            with ring.step() as step, step.compute((0, index)):
+                planted.work(0.01)
+
+
+def markers():
+    model = torch.nn.Identity()
+    for on in (False, True):
+        with rankprof.profile("markers", markers=on):
+            rankprof.watch(model)
+            with rankprof.iteration(), rankprof.span("a\nspan"):
+                model(None)
+                ring(2)
+    rankprof.benchmark(lambda: None, "decode", warmup=1, repeat=2)
+    planted.tell(ranges=planted.ranges())
+
+
+def pooled():
+    live = []
+    with rankprof.profile("pooled"):
+        for number in rankprof.iterate(range(600)):
+            with rankprof.span("work"):
+                planted.work(0.01)
+            for _ in rankprof.iterate(range(2), "eval"):
+                pass
+            api.synchronize()
+            if number in (30, 599):
+                live.append(planted.counter("events_live"))
+    planted.tell(live=live)
+
+
+@contextlib.contextmanager
+def limited(owner, name, value):
+    usual = getattr(owner, name)
+    setattr(owner, name, value)
+    yield
+    setattr(owner, name, usual)
+
+
+def few_events():
+    family = next(family for family in ACCELERATORS if family.kind == planted.KIND)
+    with limited(family, "max_events", timeline.RESERVED_EVENTS + 100), rankprof.profile("few-events", warmup=0):
+        for _ in rankprof.iterate(range(2)):
+            for _ in range(10):
+                ring(5)
+            api.synchronize()
+
+
+def far_ahead():
+    with limited(loop, "MAX_PENDING", 4), rankprof.profile("far-ahead", warmup=0):
+        syncs = planted.counter("host_syncs")
+        for number in rankprof.iterate(range(10)):
+            planted.work(900 if number == 0 else 1)
+    planted.tell(far_ahead_syncs=syncs is not None and planted.counter("host_syncs") - syncs)
+
+
+def graph():
+    model, x, captured = torch.nn.Linear(16, 16).to(device), torch.ones(4, 16, device=device), api.CUDAGraph()
+    model(x)
+    with rankprof.profile("graph", warmup=1):
+        rankprof.watch(model)
+        with rankprof.iteration(), api.graph(captured), rankprof.span("captured"), torch.no_grad():
+            model(x)
+            with rankprof.iteration("inside"):
+                planted.work(10)
+        for _ in rankprof.iterate(range(5)):
+            captured.replay()
+
+
+unset_device()
+api.set_device(device)
+for scenario in sys.argv[1:]:
+    globals()[scenario]()
+    api.synchronize()
+planted.tell(device_mask=planted.counter("device_mask"))

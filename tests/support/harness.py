@@ -1,0 +1,133 @@
+"""Runs real jobs, and reads what they leave."""
+
+import json
+import os
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[2]
+JOBS = ROOT / "tests" / "jobs"
+KIND = "npu" if hasattr(torch, "npu") else "cuda" if torch.cuda.is_available() else "cpu"
+DEVICES = 0 if KIND == "cpu" else getattr(torch, KIND).device_count()
+SIMULATED = "DEVSIM_LIBRARY" in os.environ
+# Makes a job use the CPU and gloo, whatever this machine has.
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
+
+needs_accelerator = pytest.mark.skipif(KIND == "cpu", reason="needs an accelerator, real or simulated")
+needs_cuda = pytest.mark.skipif(KIND != "cuda", reason="needs CUDA, real or simulated")
+needs_ascend = pytest.mark.skipif(KIND != "npu", reason="needs Ascend, real or simulated")
+needs_simulator = pytest.mark.skipif(not SIMULATED, reason="reads the simulator's counters")
+
+
+class Job(NamedTuple):
+    status: int
+    stdout: str
+    stderr: str
+    folder: Path
+
+    @property
+    def facts(self):
+        """What each rank printed with `planted.tell`, by rank."""
+        facts = {}
+        for line in self.stdout.splitlines():
+            if line.startswith("FACTS "):
+                told = json.loads(line[6:])
+                facts.setdefault(told.pop("rank"), {}).update(told)
+        return dict(sorted(facts.items()))
+
+    @property
+    def said(self):
+        """The first line of each of rankprof's messages."""
+        return [line for line in self.stderr.splitlines() if line.startswith("rankprof: ")]
+
+
+def start(command, folder, env=None):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    environment = {**os.environ, "PYTHONPATH": str(JOBS), **(env or {})}
+    return subprocess.Popen(
+        [str(part) for part in command],
+        cwd=folder,
+        env={name: str(value) for name, value in environment.items() if value is not None},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, folder, check=True, timeout=240):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.send_signal(signal.SIGTERM)  # torchrun passes it on to its workers
+        try:
+            stdout, stderr = process.communicate(timeout=40)
+        finally:
+            process.kill()
+        pytest.fail(f"the job hung:\n{stdout}\n{stderr}")
+    assert not check or process.returncode == 0, f"{stdout}\n{stderr}"
+    return Job(process.returncode, stdout, stderr, Path(folder))
+
+
+def run(command, folder=".", env=None, check=True):
+    return finish(start(command, folder, env), folder, check)
+
+
+def script(source, folder="."):
+    """A job's path: a file in `tests/jobs`, any path, or source text, which is saved in `folder`."""
+    if "\n" not in str(source):
+        return JOBS / source
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    path = Path(folder, "job.py").resolve()
+    path.write_text(textwrap.dedent(source))
+    return path
+
+
+def python(source, *arguments, folder=".", env=None, check=True):
+    return run([sys.executable, script(source, folder), *arguments], folder, env, check)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def torchrun_command(ranks, *options, port=0):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    return [*launcher, "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", *options]
+
+
+def torchrun(ranks, source, *arguments, folder=".", env=None, check=True, options=()):
+    if KIND != "cpu" and ranks > DEVICES and not (env or {}).items() >= ON_CPU.items():
+        pytest.skip(f"needs {ranks} devices")
+    return run([*torchrun_command(ranks, *options), script(source, folder), *arguments], folder, env, check)
+
+
+def rows(run, table, **where):
+    """A table's rows as dicts, less those that differ from `where`."""
+    columns = run.table(table)
+    every = (dict(zip(columns, values)) for values in zip(*columns.values()))
+    return [row for row in every if all(row[name] == value for name, value in where.items())]
+
+
+def median(run, table, column, **where):
+    """After warm-up. A host that loses its core delays the device, so planted times are compared with medians."""
+    values = [row[column] for row in rows(run, table, warmup=False, **where)]
+    assert values and None not in values, (table, column, where, values)
+    return statistics.median(values)
+
+
+def planted(ms, kind=KIND):
+    """A planted time, within what the device allows: a simulator keeps exact time, and a sleeping host does not."""
+    if kind == "cpu":
+        return pytest.approx(ms, rel=0.1, abs=4)
+    return pytest.approx(ms, rel=0.02 if SIMULATED else 0.1, abs=0.3)
