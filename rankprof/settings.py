@@ -82,7 +82,7 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def _parse_flag(text: str) -> bool:
-    word = text.strip().lower()
+    word = text.lower()
     if word in _TRUTH:
         return _TRUTH[word]
     close = difflib.get_close_matches(word, _TRUTH, n=1, cutoff=0.5)
@@ -103,7 +103,7 @@ def _parse_count(text: str) -> int:
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "dir": os.path.expanduser,
-    "config": str.strip,
+    "config": str,
     "warmup": _parse_count,
     "barrier": _parse_flag,
     "ring": _parse_flag,
@@ -115,8 +115,8 @@ VARIABLES = {f"{SWITCH}_{field.upper()}": field for field in _PARSERS}
 
 def _read(variable: str, parse: Callable[[str], Any]) -> Any:
     """Returns None for a variable that is unset, blank or bad."""
-    text = os.environ.get(variable, "")
-    if not text.strip():
+    text = os.environ.get(variable, "").strip()  # a launch script saved on Windows leaves a carriage return
+    if not text:
         return None
     try:
         return parse(text)

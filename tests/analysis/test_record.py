@@ -1,0 +1,173 @@
+"""Whatever the writer writes, the reader reads; and bad input gives a result or a clear error."""
+
+import json
+import os
+import random
+import socket
+import time
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from records import export, iterations, ring_iteration, ring_schedule, write_rank
+
+import rankprof
+from rankprof import schema
+from rankprof.analysis.decoder import Decoder
+from rankprof.hooks.encoder import MAX_NAMES, OTHER_NAMES, Encoder
+from rankprof.schema import Detail, End, Fact, Group, Heartbeat, Incident, Iteration, Row, StepPlan
+
+sizes = st.integers(0, 2**62)
+maybe = st.none() | sizes
+names = st.text(max_size=12)
+plans = st.builds(
+    StepPlan,
+    st.lists(st.tuples(names, sizes), max_size=2).map(tuple),
+    st.lists(st.tuples(st.integers(-9, 9), sizes), max_size=2).map(tuple),
+    st.lists(st.tuples(st.lists(names, max_size=2).map(tuple), sizes), max_size=2).map(tuple),
+)
+
+
+@st.composite
+def row_lists(draw):
+    rows = []
+    for position, kind in enumerate(draw(st.lists(st.sampled_from(schema.KINDS), max_size=6))):
+        earlier = st.sampled_from([None, *range(position)])
+        row = Row(kind, *draw(st.tuples(names, earlier, maybe, sizes, maybe, maybe, maybe)))
+        if kind == schema.WAIT:
+            row = row._replace(transfer=draw(earlier))
+        elif kind == schema.TRANSFER:
+            groups = st.none() | st.builds(Group, names, st.lists(sizes, max_size=3).map(tuple))
+            row = Row(*row[:8], position, *draw(st.tuples(groups, maybe, maybe, maybe, st.none() | names)))
+        elif kind == schema.RING:
+            row = row._replace(schedule=tuple(draw(st.lists(plans, max_size=2))), recomputed=draw(st.booleans()))
+        rows.append(row)
+    return rows
+
+
+lines = st.one_of(
+    st.builds(Iteration, names, sizes, sizes, sizes, maybe, st.integers(0, 7), maybe, maybe, maybe),
+    st.builds(Detail, names, sizes, row_lists(), sizes),
+    st.builds(Fact, names, st.none() | names | st.dictionaries(names, st.lists(sizes, max_size=2), max_size=2)),
+    st.builds(Heartbeat, sizes, sizes, st.lists(names, max_size=2), st.dictionaries(names, sizes, max_size=2)),
+    st.builds(Incident, sizes, names, names),
+    st.builds(End, sizes, names, maybe),
+)
+
+
+def read_back(written):
+    encoder, decoder = Encoder(), Decoder()
+    raw = b"".join(map(encoder.encode, written))
+    return [line for line in map(decoder.decode, raw.split(b"\n")[:-1]) if line is not None]
+
+
+@given(st.lists(lines, max_size=5))
+def test_lines_read_back_as_they_were_written(written):
+    assert read_back(written) == written
+
+
+def test_endless_names_share_one_entry():
+    rows = [Row(schema.SPAN, f"batch {number}", None, None, 0, 1, 0, 1) for number in range(MAX_NAMES + 5)]
+    (detail,) = read_back([Detail("train", 0, rows)])
+    assert [row.name for row in detail.rows[-6:]] == [f"batch {MAX_NAMES - 1}"] + [OTHER_NAMES] * 5
+
+
+def test_an_iterations_line_takes_at_most_250_bytes():
+    year_ns, hour_ns, terabyte = 366 * 86400 * 10**9, 3600 * 10**9, 10**12 - 1
+    worst = Iteration("a long name for a phase" * 20, 10**9, year_ns, hour_ns, hour_ns, 7, terabyte, terabyte, terabyte)
+    assert len(Encoder().encode(worst).splitlines(keepends=True)[-1]) <= 250
+
+
+@pytest.fixture
+def record():
+    passes = [("fwd", ring_schedule(2), [(1, 1, 1, 2)] * 2)]
+    return write_rank("runs", [line for number in range(3) for line in ring_iteration(number, passes)])
+
+
+def test_every_prefix_opens_and_a_torn_line_loses_only_itself(record):
+    whole = record.read_bytes()
+    for length in range(whole.index(b"\n"), len(whole)):
+        record.write_bytes(whole[:length])
+        kept = whole[: whole.rindex(b"\n", 0, length + 1)]
+        run = rankprof.load("runs")
+        assert len(run.table("iterations")["rank"]) == kept.count(b'"iteration"')
+        assert len(run.table("ring_steps")["rank"]) == 2 * kept.count(b'"detail"')
+        assert run.records[0].damage is None
+
+
+def test_unknown_types_fields_and_kinds_are_skipped(record):
+    before = rankprof.load("runs").table("ring_steps")
+    edited = [json.loads(line) for line in record.read_text().splitlines()]
+    for line in edited:
+        line["from the future"] = [1]
+        for row in line.get("rows", []):
+            row.append("more")
+        line.get("rows", []).append([99, 0, None, 0, 0, 1, 0, 1])
+    edited[2:2] = {"type": "weather"}, {"type": "define", "of": "colour", "id": 0, "value": 1}
+    record.write_text("\r\n".join(map(json.dumps, edited)) + "\r\n\r\n")
+    run = rankprof.load("runs")
+    assert (run.table("ring_steps"), run.records[0].damage) == (before, None)
+
+
+def test_a_mangled_record_gives_a_result_or_a_clear_error(record, capsys):
+    chance, originals = random.Random(0), record.read_text().splitlines()
+
+    def mangle(value):
+        if isinstance(value, (list, dict)) and value and chance.random() < 0.85:
+            key = chance.choice(range(len(value)) if isinstance(value, list) else list(value))
+            value[key] = mangle(value[key])
+            return value
+        return chance.choice([None, -1, 0, 5, 2**63, 1.5, "", "x", [], [[]], {}, True])
+
+    statuses = set()
+    for attempt in range(600):
+        edited, which = list(originals), chance.randrange(len(originals))
+        edited[which] = json.dumps(mangle(json.loads(edited[which])))
+        record.write_text("\n".join(edited) + "\n")
+        status = export(record, "-o", f"out{attempt}")
+        assert (status == 2) == (f"error: {record}" in capsys.readouterr().err)
+        statuses.add(status)
+    assert statuses == {0, 2}
+
+
+def test_a_recorded_run_of_format_1_opens_whole(tmp_path):
+    recorded = Path(__file__).parents[1] / "recorded" / "format-1"
+    assert export(recorded, "-o", tmp_path) == 0
+    expected = {path.name: path.read_bytes() for path in (recorded / "exports").iterdir()}
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == expected
+    assert len(expected) == 5
+
+
+def beat(idle_s):
+    return Heartbeat(100 * 10**9, idle_s * 10**9, [], {})
+
+
+@pytest.mark.parametrize(
+    ("ends", "lines", "age_s", "status"),
+    [
+        (["finished", "finished"], [], 0, "finished"),
+        (["finished", "crashed"], [], 0, "crashed"),
+        (["stopped", "stopped"], [], 0, "stopped"),
+        (["crashed", "out_of_memory"], [], 0, "out_of_memory"),
+        (["finished", None], [*iterations([5]), beat(3)], 0, "running"),
+        ([None, None], [*iterations([5]), beat(40)], 0, "hung"),
+        ([None, None], [*iterations([9000]), beat(40)], 0, "running"),
+        ([None, None], [beat(99)], 0, "running"),
+        ([None, None], [*iterations([5]), beat(3)], 600, "crashed"),
+    ],
+)
+def test_status_follows_from_the_ranks_ends_and_signs_of_life(ends, lines, age_s, status):
+    for rank, end in enumerate(ends):
+        began = time.time_ns() - (100 + age_s) * 10**9
+        write_rank(
+            "runs",
+            lines,
+            rank=rank,
+            world_size=2,
+            status=end,
+            wall_ns=began,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+        )
+    assert rankprof.load("runs").status == status

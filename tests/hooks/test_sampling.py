@@ -1,0 +1,42 @@
+from pathlib import Path
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rankprof
+from rankprof.hooks.sampling import Sampler
+
+
+def sample(rate, count=5000):
+    sampler = Sampler()
+    sampler.rate = rate
+    return {number for number in range(count) if sampler.wants(number)}
+
+
+@given(st.floats(0, 1), st.floats(0, 1))
+def test_ranks_at_different_rates_share_a_sample_of_the_right_size(one, other):
+    low, high = sorted((one, other))
+    assert set(range(32)) <= sample(low) <= sample(high)
+    assert abs(len(sample(low)) - 32 - low * (5000 - 32)) < 10
+
+
+def test_fast_iterations_all_get_a_summary_and_few_get_detail():
+    with rankprof.profile("runs"):
+        for _ in rankprof.iterate(range(3000)):
+            with rankprof.span("work"):
+                pass
+    run = rankprof.load("runs")
+    detailed = run.table("spans")["iteration"]
+    assert run.table("iterations")["iteration"] == list(range(3000))
+    assert detailed[:32] == list(range(32))
+    assert len(detailed) < 100
+    lines = Path("runs/latest/rank-00000.jsonl").read_bytes().splitlines(keepends=True)
+    assert max(len(line) for line in lines if b'"iteration"' in line) <= 250
+
+
+def test_barrier_mode_details_every_iteration():
+    with rankprof.profile("runs", barrier=True):
+        for _ in rankprof.iterate(range(200)):
+            with rankprof.span("work"):
+                pass
+    assert len(rankprof.load("runs").table("spans")["name"]) == 200

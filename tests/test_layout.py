@@ -1,0 +1,70 @@
+"""Data flows one way: hooks, record files, analysis, exporters."""
+
+import ast
+import re
+
+import pytest
+from harness import ROOT, python
+
+import rankprof
+from rankprof.analysis.tables import TABLES
+from rankprof.settings import VARIABLES
+
+ALLOWED = {
+    "hooks": {"hooks", "schema", "settings", "text", "version"},
+    "analysis": {"analysis", "schema"},
+    "exporters": {"exporters", "analysis", "schema", "text"},
+}
+
+
+def imports(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("stage", ALLOWED)
+def test_a_stage_imports_only_what_comes_before_it(stage):
+    names = [name.split(".") for name in imports(stage)]
+    assert {stage} <= {parts[1] for parts in names if parts[0] == "rankprof"} <= ALLOWED[stage]
+    assert any(parts[0] == "torch" for parts in names) == (stage == "hooks")
+
+
+def test_the_package_imports_only_the_standard_library_and_reading_needs_only_orjson():
+    job = python(
+        f"""
+        import sys
+        before = set(sys.modules)
+
+        def installed():
+            new = (sys.modules[name] for name in set(sys.modules) - before)
+            tops = {{each.__name__.split(".")[0] for each in new if "-packages" in str(vars(each).get("__file__"))}}
+            return sorted(tops - {{"rankprof"}})
+
+        import rankprof
+        first = installed()
+        from rankprof.cli import main
+        main(["export", {str(ROOT / "tests/recorded/format-1")!r}, "-o", "out"])
+        print(first, installed())
+        """
+    )
+    assert job.stdout.splitlines()[-1] == "[] ['orjson']"
+
+
+def test_the_docs_name_every_call_variable_table_and_column():
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    columns = [column for names, _ in TABLES.values() for column in names]
+    assert [name for name in (*rankprof.__all__, *VARIABLES, *TABLES, *columns) if f"`{name}" not in manual] == []
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in (ROOT / "README.md", ROOT / "tests/devsim/README.md", *(ROOT / "docs").glob("*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page, target)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
