@@ -1,11 +1,25 @@
-"""Installs the top-level stages as subpackages of rankprof. The metadata is in pyproject.toml."""
+"""Installs the top-level stages as subpackages of rankprof, and the start-up file. The rest is in pyproject.toml."""
+
+import os
 
 from setuptools import setup
+from setuptools.command.build_py import build_py
 
 STAGES = ["hooks", "analysis", "exporters"]
+SUBPACKAGES = [*STAGES, "demo", "hooks.devices", "hooks.frameworks"]
+
+
+class BuildWithStartup(build_py):
+    def run(self) -> None:
+        super().run()
+        folder = self.get_finalized_command("install").install_lib if self.editable_mode else self.build_lib
+        self.mkpath(folder)
+        self.copy_file("rankprof.pth", os.path.join(folder, "rankprof.pth"))
+
 
 setup(
-    packages=["rankprof", "rankprof.demo", "rankprof.hooks.devices", *(f"rankprof.{stage}" for stage in STAGES)],
+    packages=["rankprof", *(f"rankprof.{name}" for name in SUBPACKAGES)],
     package_dir={"rankprof": "rankprof", **{f"rankprof.{stage}": stage for stage in STAGES}},
     package_data={"rankprof": ["py.typed"]},
+    cmdclass={"build_py": BuildWithStartup},
 )

@@ -110,17 +110,25 @@ class Decoder:
         return None
 
     def _iteration(self, fields: dict[str, Any]) -> Line:
-        times, memory = fields["ns"], fields["mem"]
+        phase, number, flags, at_us, host_ns, device_ns, *memory, parts_us, waiting_us, tokens, flops = fields["v"][:13]
+        if len(memory) != 3 or not (flops is None or (type(flops) in (int, float) and flops >= 0)):
+            raise Malformed
+        if parts_us is not None and len(_is(list, parts_us)) < len(schema.PARTS):
+            raise Malformed
         return Iteration(
-            self._tables["phase"][fields["p"]],
-            _size(fields["i"]),
-            _is(int, times[0]),
-            _size(times[1]),
-            _maybe_size(times[2]),
-            _size(fields["f"]),
+            self._tables["phase"][phase],
+            _size(number),
+            _is(int, at_us) * 1000,
+            _size(host_ns),
+            _maybe_size(device_ns),
+            _size(flags),
             _maybe_size(memory[0]),
             _maybe_size(memory[1]),
             _maybe_size(memory[2]),
+            None if parts_us is None else tuple(_size(us) * 1000 for us in parts_us[: len(schema.PARTS)]),
+            None if waiting_us is None else _size(waiting_us) * 1000,
+            _maybe_size(tokens),
+            flops,
         )
 
     def _detail(self, fields: dict[str, Any]) -> Line:
@@ -141,6 +149,8 @@ class Decoder:
         )
         if kind == schema.WAIT:
             return row._replace(transfer=_index(cells[8], position))
+        if kind == schema.FORWARD:
+            return row._replace(size_bytes=_maybe(int, cells[8]))
         if kind == schema.TRANSFER:
             return row._replace(
                 transfer=_index(cells[8], position + 1),

@@ -15,6 +15,7 @@ class ModuleTimes(NamedTuple):
     forward_ns: int | None
     backward_ns: int | None
     recompute_ns: int | None
+    kept_bytes: int | None  # allocated by its forward and not yet freed, for the call that kept most
 
 
 def module_times(rows: list[Row]) -> list[ModuleTimes]:
@@ -31,6 +32,7 @@ def module_times(rows: list[Row]) -> list[ModuleTimes]:
             forward_ns=covered_ns(own[FORWARD]),
             backward_ns=covered_apart_from_ns(own[BACKWARD], recomputed) if own[BACKWARD] else None,
             recompute_ns=covered_ns(own[RECOMPUTE]),
+            kept_bytes=max((row.size_bytes for row in own[FORWARD] if row.size_bytes is not None), default=None),
         )
         for name, own in by_name.items()
     ]

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from typing import NamedTuple
 
 from rankprof.analysis.record import Record, timed
 from rankprof.analysis.ring import RingMean, RingProfile, passes_in, profiles
 from rankprof.analysis.run import Run
+from rankprof.analysis.throughput import Throughput, throughput_of
 from rankprof.analysis.timings import PhaseTimings, main_phase, phase_timings
 from rankprof.schema import FORWARD, RING
 
@@ -30,6 +30,7 @@ class Results(NamedTuple):
     peak_bytes: dict[int, int]  # by rank
     phases: list[PhaseTimings]
     iteration_ns: float | None  # the largest of the ranks' means in the main phase
+    throughput: dict[str, Throughput]  # by phase
     pp_size: int
     rings: list[RingProfile]
     details: list[DetailFacts]
@@ -45,6 +46,7 @@ def results_of(run: Run) -> Results:
         peak_bytes={record.rank: record.peak_bytes for record in run.records if record.peak_bytes is not None},
         phases=phases,
         iteration_ns=None if slowest is None else slowest[1],
+        throughput={phase.name: throughput_of(run.records, run.label, phase.name) for phase in phases},
         pp_size=_pp_size(run),
         rings=profiles([mean for facts in details for mean in facts.ring_means]),
         details=details,
@@ -55,8 +57,7 @@ def _pp_size(run: Run) -> int:
     given = run.meta.get("pp_size")
     if type(given) is int and given > 0:
         return given
-    labelled = re.search(r"(?:^|[^a-z])pp([1-9][0-9]{0,8})(?![0-9])", run.config.lower())
-    return int(labelled[1]) if labelled else 1
+    return run.label.sizes.get("pp", 1)
 
 
 def _detail_facts(record: Record) -> DetailFacts:

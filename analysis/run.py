@@ -4,26 +4,39 @@ from __future__ import annotations
 
 from typing import Any
 
+from rankprof.analysis.label import label_of
 from rankprof.analysis.record import Record
 from rankprof.analysis.status import status_of
 from rankprof.analysis.tables import TABLES
+from rankprof.analysis.throughput import throughput_of
 
 
 class Run:
-    """Its public parts are `config`, `meta`, `world_size`, `missing_ranks`, `status` and `table`."""
+    """`docs/api.md` says which of its attributes are public."""
 
     def __init__(self, records: list[Record]) -> None:
         self.records = records
         self.id = records[0].header.run_id
         self.world_size = records[0].header.world_size
-        labels = (record.fact("config", str) for record in records)
-        self.config: str = next(filter(None, labels), f"world{self.world_size}")
-        self.meta: dict[str, Any] = records[0].fact("meta", dict) or {}
+        self.label = label_of(records)
+        self.config, self.assumed = self.label.text, self.label.assumed
+        self.given_meta: dict[str, Any] = records[0].fact("meta", dict) or {}
+        detected = next(filter(None, (record.fact("model", dict) for record in records)), {})
+        self.meta = {**{key: value for key, value in detected.items() if value is not None}, **self.given_meta}
         self.status = status_of(records)
 
     @property
     def missing_ranks(self) -> list[int]:
         return sorted(set(range(self.world_size)) - {record.rank for record in self.records})
+
+    @property
+    def throughput(self) -> dict[str, dict[str, float | None]]:
+        """For each phase, the whole job's `tokens_per_s` and `flops_per_s`."""
+        phases = dict.fromkeys(iteration.phase for record in self.records for iteration in record.iterations)
+        rates = {phase: throughput_of(self.records, self.label, phase) for phase in phases}
+        return {
+            phase: {"tokens_per_s": each.tokens_per_s, "flops_per_s": each.flops_per_s} for phase, each in rates.items()
+        }
 
     def table(self, name: str) -> dict[str, list[Any]]:
         """A dict of equally long columns, ready for `pandas.DataFrame`. What was not measured is None."""

@@ -5,9 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from rankprof.analysis.record import Record, timed
-from rankprof.schema import GATED, WARMUP, Iteration
-
-MAIN_PHASE = "train"
+from rankprof.schema import GATED, OTHER, PARTS, TRAIN, WARMUP, Iteration
 
 
 class PhaseTimings(NamedTuple):
@@ -16,6 +14,7 @@ class PhaseTimings(NamedTuple):
     slowest_ns: dict[int, int]
     gated: int  # how many of those were gated on every rank
     mean_ns: dict[int, float]  # by rank
+    parts_ns: dict[str, float]  # the means of the rank with the largest mean
     counts: dict[int, int]  # timed iterations, by rank; ranks that never ran the phase are absent
 
     @property
@@ -52,9 +51,20 @@ def _timings(name: str, by_rank: dict[int, list[Iteration]]) -> PhaseTimings:
         for rank, iterations in measured.items()
         if iterations
     }
-    return PhaseTimings(name, slowest_ns, gated, mean_ns, {rank: len(each) for rank, each in measured.items()})
+    slowest = measured[max(mean_ns, key=mean_ns.__getitem__)].values() if mean_ns else []
+    split = [parts for iteration in slowest if (parts := parts_of(iteration))]
+    parts_ns = {part: sum(parts[part] for parts in split) / len(split) for part in (split[0] if split else ())}
+    counts = {rank: len(each) for rank, each in measured.items()}
+    return PhaseTimings(name, slowest_ns, gated, mean_ns, parts_ns, counts)
+
+
+def parts_of(iteration: Iteration) -> dict[str, int]:
+    """They add up to the iteration's time. Empty if they are unknown."""
+    if iteration.parts_ns is None or iteration.device_ns is None:
+        return {}
+    return {**dict(zip(PARTS, iteration.parts_ns)), OTHER: iteration.device_ns - sum(iteration.parts_ns)}
 
 
 def main_phase(phases: list[PhaseTimings]) -> PhaseTimings | None:
     """`train` if there is one, and otherwise the phase that took most time."""
-    return max(phases, key=lambda phase: (phase.name == MAIN_PHASE, sum(phase.slowest_ns.values())), default=None)
+    return max(phases, key=lambda phase: (phase.name == TRAIN, sum(phase.slowest_ns.values())), default=None)

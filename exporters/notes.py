@@ -5,18 +5,24 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterable, Iterator
 
+from rankprof.analysis.memory import steady_growth_bytes
 from rankprof.analysis.results import Results
 from rankprof.analysis.ring import StepTimes
+from rankprof.exporters.memory_text import running_out, size_text
 from rankprof.exporters.ring_profile import file_stem
 from rankprof.exporters.wording import counted, listed, numbered, ranks
 from rankprof.schema import FINISHED, UNFINISHED, WARMUP
 
-_HOW_TO_MARK = "loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()"
+_HOW_TO_LABEL = "RANKPROF_CONFIG sets it"
+_HOW_TO_MARK = (
+    "no optimizer stepped, so loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()"
+)
 _MOST_ALIKE = 6
 
 
 def notes(results: Results) -> list[str]:
-    return [*_about_ranks(results), *_about_iterations(results), *_about_detail(results), *_about_rings(results)]
+    topics = _about_ranks, _about_memory, _about_label, _about_iterations, _about_detail, _about_rings
+    return [note for topic in topics for note in topic(results)]
 
 
 def _by_ranks(pairs: Iterable[tuple[int, str]]) -> Iterator[str]:
@@ -41,6 +47,28 @@ def _about_ranks(results: Results) -> Iterator[str]:
     yield from _by_ranks((record.rank, each.message) for record in run.records for each in record.incidents)
     yield from _by_ranks((record.rank, "peak memory is unknown") for record in run.records if record.peak_bytes is None)
     yield from _by_ranks((record.rank, limit) for record in run.records for limit in record.texts("limits"))
+
+
+def _about_memory(results: Results) -> Iterator[str]:
+    records = results.run.records
+    yield from _by_ranks((record.rank, text) for record in records if (text := running_out(record)))
+    if retries := {record.rank: count for record in records if (count := record.fact("allocator_retries", int))}:
+        times = counted(max(retries.values()), "time")
+        yield f"{ranks(retries)}: the allocator emptied its cache to go on, up to {times}"
+    if growth := {record.rank: size for record in records if (size := steady_growth_bytes(record))}:
+        yield f"{ranks(growth)}: memory grows with each iteration, by up to {size_text(max(growth.values()))}"
+
+
+def _about_label(results: Results) -> Iterator[str]:
+    label = results.run.label
+    if label.assumed:
+        sources = " and ".join(label.sources) or "what ran"
+        yield f"the label comes from {sources}; assumed: {', '.join(label.assumed)}. {_HOW_TO_LABEL}"
+    elif label.unexplained:
+        yield f"the layout that was detected does not account for {results.run.world_size} ranks. {_HOW_TO_LABEL}"
+    for phase, rates in results.throughput.items():
+        if rates.caveat is not None:
+            yield f"{phase}: {rates.caveat}"
 
 
 def _about_iterations(results: Results) -> Iterator[str]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from rankprof.analysis.memory import picture_of
 from rankprof.analysis.results import Results
 from rankprof.analysis.ring import StepTimes
+from rankprof.exporters.memory_text import contents, place
 from rankprof.exporters.wording import counted
 
 _MOST_PHASES = 6
@@ -24,6 +26,14 @@ def _phases(results: Results) -> Iterator[str]:
             rank, mean_ns = phase.slowest_mean
             iterations = counted(phase.counts[rank], "iteration")
             yield f"{phase.name}: {mean_ns / 1e6:.2f} ms per iteration on the slowest rank ({rank}), over {iterations}"
+            shares = [f"{part} {ns / 1e6:.2f}" for part, ns in phase.parts_ns.items() if ns >= 5000]
+            if len(shares) > 1:
+                yield f"  {', '.join(shares)}"
+            rates = results.throughput[phase.name]
+            tokens = [] if rates.tokens_per_s is None else [f"{rates.tokens_per_s:,.0f} tokens/s"]
+            flops = [] if rates.flops_per_s is None else [f"{rates.flops_per_s:.3g} model FLOP/s"]
+            if tokens or flops:
+                yield f"  {' and '.join(tokens + flops)} for the job"
 
 
 def _memory(results: Results) -> Iterator[str]:
@@ -32,6 +42,9 @@ def _memory(results: Results) -> Iterator[str]:
         highest, lowest = max(peaks, key=peaks.__getitem__), min(peaks, key=peaks.__getitem__)
         spread = f", down to {peaks[lowest] / 2**20:.1f} MiB on rank {lowest}" if lowest != highest else ""
         yield f"peak memory: {peaks[highest] / 2**20:.1f} MiB on rank {highest}{spread}"
+        record = next(record for record in results.run.records if record.rank == highest)
+        if (picture := picture_of(record, "peak")) is not None:
+            yield f"  {place(picture)}: {contents(picture)}"
 
 
 def _rings(results: Results) -> Iterator[str]:

@@ -13,7 +13,8 @@ def render(results: Results) -> dict[str, str]:
     if not phases:
         return {}
     sizes = {"world_size": results.run.world_size, "pp_size": results.pp_size}
-    facts = {**sizes, **{key: value for key, value in results.run.meta.items() if key not in sizes}}
+    meta = results.run.given_meta or results.run.meta
+    facts = {**sizes, **{key: value for key, value in meta.items() if key not in sizes}}
     lines = [
         "# " + one_line(" ".join(f"{key}={_value(value)}" for key, value in facts.items())),
         "# 'slow' = max over ranks per iter "

@@ -6,22 +6,18 @@ runs, and is over when anything older runs: an input's node, or the backward of 
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
 from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
+from rankprof.hooks.tensors import tensors_in
 from rankprof.hooks.timeline import Interval, Timeline
 from rankprof.schema import BACKWARD
-
-_MAX_NESTING = 4
-_MAX_ITEMS = 256
 
 
 class Call:
@@ -70,8 +66,10 @@ class Backward:
         for other in self._running[::-1]:
             if other.task == task and other.entered > call.left:
                 self._end(other)
+        self._loop.peaks.at_module_edge()
         call.interval = timeline.open(BACKWARD, call.name, None)
         self._running.append(call)
+        self._name_innermost()
         engine: Any = torch.autograd.Variable._execution_engine
         engine.queue_callback(functools.partial(self._end, call))
 
@@ -81,6 +79,7 @@ class Backward:
             # An output that is only a view of an input must not start a backward that is already over.
             call.task = torch._C._current_graph_task_id()
             return
+        self._loop.peaks.at_module_edge()
         # What this call had called is over too.
         for other in self._running[::-1]:
             if call.entered <= other.entered and other.left <= call.left:
@@ -88,6 +87,11 @@ class Backward:
                 timeline = other.timeline()
                 if timeline is not None and other.interval is not None:
                     timeline.close(other.interval)
+        self._name_innermost()
+
+    def _name_innermost(self) -> None:
+        innermost = max(self._running, key=lambda call: (call.task, call.entered), default=None)
+        self._loop.peaks.backward_module = None if innermost is None else innermost.name
 
 
 def _nodes(value: Any) -> list[Any]:
@@ -106,21 +110,3 @@ def _node_of(tensor: torch.Tensor) -> Any:
         return tensor.grad_fn
     except RuntimeError:  # a view whose base was changed in a way that autograd cannot follow
         return None
-
-
-def tensors_in(value: Any, nesting: int = 0) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-        return
-    items: Any = ()
-    if isinstance(value, (tuple, list)):
-        items = value
-    elif isinstance(value, Mapping):
-        items = value.values()
-    elif dataclasses.is_dataclass(value):
-        items = (getattr(value, field.name, None) for field in dataclasses.fields(value))
-    elif type(value).__module__ != "builtins" and not callable(value):
-        items = getattr(value, "__dict__", {}).values()
-    if nesting < _MAX_NESTING:
-        for item in itertools.islice(items, _MAX_ITEMS):
-            yield from tensors_in(item, nesting + 1)

@@ -23,6 +23,11 @@ def _text(text: str) -> str:
     return encodable(text[:MAX_NAME_LENGTH])
 
 
+def _short_float(value: float) -> float | int:
+    rounded = float(f"{value:.7g}")
+    return int(rounded) if rounded.is_integer() and rounded < 1e16 else rounded
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, str):
         return encodable(value)
@@ -60,19 +65,27 @@ class Encoder:
         return {"type": {Heartbeat: "heartbeat", Incident: "incident", End: "end"}[type(line)], **fields}
 
     def _iteration(self, line: Iteration) -> dict[str, Any]:
-        return {
-            "type": "iteration",
-            "p": self._number("phase", line.phase, _text),
-            "i": line.number,
-            "f": line.flags,
-            "ns": [line.at_ns, line.host_ns, line.device_ns],
-            "mem": [line.peak_bytes, line.allocated_bytes, line.reserved_bytes],
-        }
+        """One list, with microseconds where they will do, keeps the line within its 250 bytes."""
+        values = [
+            self._number("phase", line.phase, _text),
+            line.number,
+            line.flags,
+            line.at_ns // 1000,
+            *line[3:5],
+            *line[6:9],
+            None if line.parts_ns is None else [ns // 1000 for ns in line.parts_ns],
+            None if line.waiting_ns is None else line.waiting_ns // 1000,
+            line.tokens,
+            None if line.flops is None else _short_float(line.flops),
+        ]
+        return {"type": "iteration", "v": values}
 
     def _row(self, row: Row) -> list[Any]:
         cells = [_KIND_NUMBERS[row.kind], self._name(row.name), *row[2:8]]
         if row.kind == schema.WAIT:
             cells.append(row.transfer)
+        elif row.kind == schema.FORWARD:
+            cells.append(row.size_bytes)
         elif row.kind == schema.TRANSFER:
             group = None if row.group is None else self._number("group", row.group, _group)
             payload = None if row.payload is None else self._name(row.payload)

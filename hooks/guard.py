@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
+import sys
 import traceback
+from collections.abc import Iterator
 from typing import Any, Callable, TypeVar, cast
 
 import torch
 
-from rankprof.text import say
+from rankprof.text import say, say_once
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -74,6 +77,28 @@ def guarded(function: F) -> F:
             _set_eval_frame(dynamo)
 
     return cast(F, hidden(entry))
+
+
+_GUARDED_CODE = guarded(print).__code__
+
+
+def inside_hook() -> bool:
+    """Whether this thread is inside a guarded call. It walks the stack, so it is for rare callers."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_code is not _GUARDED_CODE:
+        frame = frame.f_back
+    return frame is not None
+
+
+@contextlib.contextmanager
+def tolerating(what: str) -> Iterator[None]:
+    """For code that leans on another library's insides. If they have moved, all else is still recorded."""
+    try:
+        yield
+    except (AttributeError, ImportError, LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+        if os.environ.get("_RANKPROF_RAISE"):
+            raise
+        say_once(f"not recording {what}, as this version is not one that rankprof knows ({type(error).__name__})")
 
 
 def guarded_cleanup(function: F) -> F:

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import collections
 import time
+from typing import Callable, NamedTuple
+
+from torch.utils.data import get_worker_info
 
 from rankprof.hooks.barrier import AFTER, BEFORE, Barrier
+from rankprof.hooks.counts import Counts
 from rankprof.hooks.devices.base import Memory
 from rankprof.hooks.guard import guarded
+from rankprof.hooks.models import Models
+from rankprof.hooks.peaks import Peaks
 from rankprof.hooks.ranges import Range, start_range
 from rankprof.hooks.recorder import Recorder
 from rankprof.hooks.sampling import Sampler
 from rankprof.hooks.threads import Threads, ThreadState
-from rankprof.hooks.timeline import Timeline
-from rankprof.schema import GATED, UNFINISHED, WARMUP, Detail, Iteration
+from rankprof.hooks.timeline import Mark, Timeline
+from rankprof.schema import GATED, TOKENS_SEEN, TRAIN, UNFINISHED, WARMUP, Detail, Iteration
 from rankprof.text import say_once
 
 MAX_PHASES = 256
@@ -36,10 +42,20 @@ class Turn:
         self.owner, self.phase, self.flags, self.timeline = owner, phase, flags, timeline
         self.number = phase.count
         self.thread, self.depth = thread, len(thread.scopes)
-        self.gating = False
+        self.detected = self.gating = False
+        self.worked = self.updated = False  # it has had a training forward or a backward; an optimizer's step
+        self.counts = Counts()
         self.vendor_range: Range | None = None
         self.memory = Memory(None, None, None)
         self.device_ns: int | None = None
+
+
+class Cut(NamedTuple):
+    """Where a detected iteration ends, unless it turns out to go on."""
+
+    end: Mark
+    following: Timeline
+    counted: bool  # the script had called `count` by then
 
 
 class Loop:
@@ -47,25 +63,36 @@ class Loop:
 
     def __init__(self, recorder: Recorder, threads: Threads) -> None:
         self.recorder, self.threads = recorder, threads
+        self.models = Models()
+        self.peaks = Peaks(self)
         self.open: list[Turn] = []
         self.timeline: Timeline | None = None  # the innermost open iteration's
         self.detail: Timeline | None = None  # the same, if it has detail
+        self.cut: Cut | None = None
+        self.detecting = True  # until the script marks its own training
         self.ended = 0
         self.outside = 0  # spans and ring passes that were in no iteration
         self.closed = False
+        self.after_iteration: Callable[[], None] = lambda: None
+        self.before_close: Callable[[], None] = lambda: None
         self._phases: dict[str, Phase] = {}
         self._pending: collections.deque[Turn] = collections.deque()
         self._barrier: Barrier | None = None
         self._last_device_ns = 0
+        self._early_counts = Counts()
+
+    # Iterations that the script marks
 
     @guarded
     def begin(self, owner: object, phase_name: str, flags: int | None = None) -> Turn | None:
         """With `flags`, the caller does its own warm-up and gating, and the iteration has detail."""
-        if self.closed:
+        if self.closed or get_worker_info() is not None:
             return None
-        if self.recorder.header is None:
-            self._first_iteration()
-        phase = self._phases.get(phase_name) or self._new_phase(phase_name)
+        self.open_record()
+        if self.open and self.open[-1].detected:
+            self._yield_to_script(phase_name)
+        self.detecting &= phase_name != TRAIN
+        phase = self._phase(phase_name)
         for turn in self.open:
             if turn.phase is phase:
                 say_once(f"a {phase_name!r} iteration began inside another, which is left out of the timings")
@@ -75,10 +102,21 @@ class Loop:
             self.open[-1].timeline.pause()
         return self._begin(owner, phase, flags)
 
+    def _yield_to_script(self, phase_name: str) -> None:
+        self.before_close()
+        self.split()
+        if phase_name == TRAIN:
+            self.cancel(self.open[-1].owner)
+
     @guarded
     def end(self, owner: object, finished: bool = True) -> None:
         if self._end(owner, finished) is not None:
             self._return_to_outer()
+
+    @guarded
+    def leave(self, owner: object) -> None:
+        """For a loop that was left early. The iteration is whole if it got as far as its update."""
+        self.end(owner, finished=any(turn.owner is owner and turn.updated for turn in self.open))
 
     @guarded
     def advance(self, owner: object) -> None:
@@ -89,26 +127,101 @@ class Loop:
 
     @guarded
     def cancel(self, owner: object) -> None:
-        """Takes back an iteration that found no more data."""
+        """Takes back an iteration that turned out not to be one."""
         turn = self._end(owner, finished=False, keep=False)
         if turn is not None:
             turn.phase.count -= 1
             self._return_to_outer()
 
-    def _first_iteration(self) -> None:
-        place = self.recorder.open()
-        assert self.recorder.header is not None
-        if self.recorder.settings.barrier:
-            self._barrier = Barrier(place, self.recorder.header.run_id)
+    # Iterations that are detected
 
-    def _new_phase(self, name: str) -> Phase:
-        name = name if len(self._phases) < MAX_PHASES else OTHER_PHASES
-        return self._phases.setdefault(name, Phase(name))
+    def begin_detected(self, owner: object, phase_name: str) -> None:
+        if self.closed or get_worker_info() is not None:
+            return
+        if self.open:
+            self.open[-1].timeline.pause()
+        turn = self._begin(owner, self._phase(phase_name), None, detected=True)
+        if len(self.open) == 1:
+            turn.counts, self._early_counts = self._early_counts, Counts()
 
-    def _begin(self, owner: object, phase: Phase, given_flags: int | None) -> Turn:
-        recorder = self.recorder
+    def place_cut(self) -> None:
+        self.drop_cut()
+        turn = self.open[-1]
+        if turn.phase.name == TRAIN and self._barrier is not None and self._barrier.on:
+            self._end(turn.owner, finished=True)  # a barrier cannot be placed after the fact
+            self._begin(turn.owner, turn.phase, None, detected=True)
+        else:
+            end = turn.timeline.mark()
+            self.cut = Cut(end, Timeline(self.recorder.device, False, turn.thread.part), turn.counts.given)
+
+    def drop_cut(self) -> None:
+        if self.cut is not None:
+            self.open[-1].timeline.absorb(self.cut.following)
+            self.cut = None
+
+    def split(self) -> None:
+        """Ends the iteration at its cut, if it has one, and goes on with the next."""
+        if self.cut is not None:
+            turn, following = self.open[-1], self.cut.following
+            self._end(turn.owner, finished=True, goes_on=True)
+            self._begin(turn.owner, turn.phase, None, detected=True, timeline=following)
+
+    def settle(self) -> None:
+        """Call this before recording an interval. After an update, it belongs to the next iteration."""
+        if self.cut is not None and self.open[-1].phase.name == TRAIN and self.open[-1].timeline.on_own_thread():
+            self.split()
+
+    # Work
+
+    @guarded
+    def count(self, tokens: int | None, flops: float | None) -> None:
+        # A script that counts before its update is now counting for the next.
+        if self.cut is not None and self.cut.counted:
+            self.settle()
+        if self.open:
+            self.open[-1].counts.add(tokens, flops)
+        else:
+            self._early_counts = Counts()
+            self._early_counts.add(tokens, flops)
+
+    def saw_tokens(self, tokens: int, with_gradients: bool) -> None:
+        """Tokens that a model was given. In training, a forward without gradients sees some again."""
+        if self.open and (with_gradients or self.open[-1].phase.name != TRAIN):
+            self.open[-1].counts.in_inputs += tokens
+
+    def framework_tokens(self, tokens: int) -> None:
+        self.settle()
+        if self.open:
+            self.open[-1].counts.from_framework += tokens
+
+    # Any iteration
+
+    def open_record(self) -> None:
+        if self.recorder.header is None:
+            place = self.recorder.open()
+            assert self.recorder.header is not None
+            if self.recorder.settings.barrier:
+                self._barrier = Barrier(place, self.recorder.header.run_id)
+
+    def _phase(self, name: str) -> Phase:
+        if name not in self._phases:
+            name = name if len(self._phases) < MAX_PHASES else OTHER_PHASES
+            self._phases.setdefault(name, Phase(name))
+        return self._phases[name]
+
+    def _begin(
+        self,
+        owner: object,
+        phase: Phase,
+        given_flags: int | None,
+        detected: bool = False,
+        timeline: Timeline | None = None,
+    ) -> Turn:
+        recorder, thread = self.recorder, self.threads.mine()
         recorder.find_device()
-        gating = given_flags is None and self._barrier is not None and self._barrier.on
+        # Ranks need not all evaluate, so detected evaluation is never gated.
+        gates = given_flags is None and timeline is None and not (detected and phase.name != TRAIN)
+        gating = gates and self._barrier is not None and self._barrier.on
         flags = given_flags if given_flags is not None else WARMUP if phase.count < recorder.settings.warmup else 0
         if gating and self._gate(BEFORE):
             flags |= GATED
@@ -116,22 +229,27 @@ class Loop:
         if recorder.settings.markers and given_flags is None:
             vendor_range = start_range(recorder.device, f"{phase.name}_iter_{phase.count}")
         detailed = gating or given_flags is not None or phase.sampler.wants(phase.count)
-        turn = Turn(owner, phase, flags, Timeline(recorder.device, detailed), self.threads.mine())
-        turn.gating, turn.vendor_range = gating, vendor_range
+        self.peaks.begin(detailed)
+        turn = Turn(owner, phase, flags, timeline or Timeline(recorder.device, False, thread.part), thread)
+        turn.timeline.detailed = detailed
+        turn.detected, turn.gating, turn.vendor_range = detected, gating, vendor_range
         phase.count += 1
         self.open.append(turn)
         self._point_at(turn.timeline)
         return turn
 
-    def _end(self, owner: object, finished: bool, keep: bool = True) -> Turn | None:
+    def _end(self, owner: object, finished: bool, keep: bool = True, goes_on: bool = False) -> Turn | None:
         if not self.open or (self.open[-1].owner is not owner and all(turn.owner is not owner for turn in self.open)):
             return None
         while self.open[-1].owner is not owner:
             self._end(self.open[-1].owner, finished=False)
-        turn = self.open.pop()
-        turn.timeline.finish()
+        turn, cut, self.cut = self.open.pop(), self.cut, None
+        turn.timeline.finish(None if cut is None else cut.end)
+        if cut is not None and not goes_on:
+            cut.following.release()
         self._point_at(None)
-        turn.thread.abandon_above(turn.depth)
+        if not turn.detected:  # a span may well be open where a detected iteration ends
+            turn.thread.abandon_above(turn.depth)
         if turn.vendor_range is not None:
             turn.vendor_range.end()
         if turn.gating and not self._gate(AFTER, wait=finished):
@@ -141,8 +259,10 @@ class Loop:
         if keep:
             self.recorder.find_device()
             turn.memory = self.recorder.memory.read(self.recorder.device)
+            self.peaks.end(turn, turn.memory)
             self._pending.append(turn)
             self.ended += 1
+            self.after_iteration()
         else:
             turn.timeline.release()
         self.collect()
@@ -154,11 +274,9 @@ class Loop:
 
     def _return_to_outer(self) -> None:
         if self.open:
-            timeline = self.open[-1].timeline
-            if not self.recorder.device.capturing():
-                timeline.read()  # or a long inner loop would use up the events
-            timeline.resume()
-            self._point_at(timeline)
+            turn = self.open[-1]
+            turn.timeline.switch(turn.thread.part)
+            self._point_at(turn.timeline)
 
     def _gate(self, which: str, wait: bool = True) -> bool:
         assert self._barrier is not None
@@ -177,12 +295,22 @@ class Loop:
     collect_now = guarded(collect)
 
     def _write(self, turn: Turn) -> None:
-        timeline, phase = turn.timeline, turn.phase
+        timeline, phase, counts = turn.timeline, turn.phase, turn.counts
         timeline.release()
         host_ns, turn.device_ns = timeline.durations()
         self._last_device_ns = turn.device_ns or self._last_device_ns
-        at_ns = timeline.start.host_ns - self.recorder.origin_ns
-        line = Iteration(phase.name, turn.number, at_ns, host_ns, turn.device_ns, turn.flags, *turn.memory)
+        line = Iteration(
+            phase.name,
+            turn.number,
+            timeline.start.host_ns - self.recorder.origin_ns,
+            host_ns,
+            turn.device_ns,
+            turn.flags | (TOKENS_SEEN if counts.tokens_were_seen else 0),
+            *turn.memory[:3],
+            parts_ns=None if turn.device_ns is None else timeline.parts_ns(),
+            tokens=counts.tokens,
+            flops=counts.flops,
+        )
         self.recorder.write(line)
         if timeline.detailed:
             rows = timeline.rows()
@@ -195,11 +323,15 @@ class Loop:
             self._barrier.leave()
 
     @guarded
-    def close(self, patience_s: float) -> None:
+    def close(self, patience_s: float, failed: bool) -> None:
         """Waits for the device for as long as it keeps finishing iterations. It may never finish another."""
         self.leave_barrier()
+        self.before_close()
+        self.split()
         if self.open:
-            self._end(self.open[0].owner, finished=False)
+            # What follows the last update is no iteration, unless the job died in it.
+            first = self.open[0]
+            self._end(first.owner, finished=False, keep=not first.detected or (failed and first.worked))
         self.closed = True
         progress_at = time.monotonic()
         while self._pending and time.monotonic() - progress_at < patience_s + 2 * self._last_device_ns / 1e9:

@@ -51,7 +51,7 @@ class PeakMemory:
             self._note(label, family.memory_of(index))
 
     def follow_earlier_profile(self, device: Device) -> None:
-        peak_bytes, allocated_bytes, _ = device.memory(fresh=True)
+        peak_bytes, allocated_bytes = device.memory(fresh=True)[:2]
         if peak_bytes is not None and peak_bytes != allocated_bytes:
             self._floors[device.label] = peak_bytes
 

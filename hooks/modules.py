@@ -1,143 +1,147 @@
-"""Times the calls of watched modules.
-
-We add no module hook. Hooks are pickled and copied with a model, and turn off fused paths. Instead we fill the slot
-that `Module.compile` uses, `_compiled_call_impl`, which torch calls if it is set and leaves out of a module's state.
-"""
+"""Modules' calls. The outermost is the iteration's forward part, and those of watched modules are timed."""
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
+import torch
 from torch import nn
 
 from rankprof.hooks.backward import Backward, Call
-from rankprof.hooks.guard import compiling, guarded, hidden
+from rankprof.hooks.detection import Detection
+from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.patches import Function, Patches
-from rankprof.hooks.recompute import follow_recomputation
+from rankprof.hooks.models import Model, dtype_in_use, first_matrix_layer, unwrapped, wrappers
+from rankprof.hooks.parts import Parts
+from rankprof.hooks.patches import Patches
+from rankprof.hooks.probes import Probe, Probes
 from rankprof.hooks.spans import Spans
 from rankprof.hooks.timeline import in_backward
-from rankprof.schema import FORWARD, RECOMPUTE
+from rankprof.schema import FORWARD, OPTIMIZER, RECOMPUTE
 
-_SLOT = "_compiled_call_impl"
-# The only child of DDP, FSDP, a checkpoint wrapper or a compiled module.
-_WRAPPED = ("module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+MAX_WATCHED = 10_000
 
 
-class Probe:
-    """Stands in a module's slot."""
-
-    def __init__(self, modules: Modules, module: nn.Module, name: str) -> None:
-        self.modules, self.name = modules, name
-        self.module = weakref.ref(module)  # a cycle would keep a deleted model's memory until the next collection
-        self.compiled = vars(module).get(_SLOT)
-
-    @hidden
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self.module()
-        forward = module._call_impl if self.compiled is None else self.compiled
-        if compiling():
-            return forward(*args, **kwargs)
-        call = self.modules.enter(self, args, kwargs)
-        output = None
-        try:
-            output = forward(*args, **kwargs)
-            return output
-        finally:
-            self.modules.leave(self, call, output)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Some modules, such as RNNs, copy their whole `__dict__`. The copy's slot gets None."""
-        return type(None), ()
-
-    def remove(self, module: nn.Module) -> None:
-        if vars(module).get(_SLOT) is self:
-            del vars(module)[_SLOT]
-            if self.compiled is not None:
-                vars(module)[_SLOT] = self.compiled
+class Entered(NamedTuple):
+    outermost: bool
+    timed: bool
+    call: Call | None
 
 
 class Modules:
-    def __init__(self, loop: Loop, spans: Spans, patches: Patches) -> None:
-        self._loop, self._spans, self._patches = loop, spans, patches
+    def __init__(self, loop: Loop, spans: Spans, parts: Parts, detection: Detection, patches: Patches) -> None:
+        self.on_new_model: Callable[[], None] = lambda: None
+        self._loop, self._spans, self._parts, self._detection = loop, spans, parts, detection
         self._backward = Backward(loop)
-        self._probes: weakref.WeakKeyDictionary[nn.Module, Probe] = weakref.WeakKeyDictionary()
-        self._names: list[str] = []
-        patches.on_undo(self._remove_probes)
+        self._probes = Probes(self, patches)
+        self._names: dict[str, None] = {}
+        self._told_which = False  # once the script has called `watch`, we choose no model ourselves
+        self._token_source: Model | None = None
 
     @guarded
     def watch(self, model: nn.Module, name: str | None) -> None:
-        if model in self._probes:
+        self._told_which = True
+        self._watch(model, name)
+
+    def _watch(self, model: nn.Module, name: str | None) -> None:
+        if len(self._names) >= MAX_WATCHED or self._probes.of(model).name is not None:
             return
-        follow_recomputation(self._loop, self._spans, self._patches)
-        self._patches.wrap(nn.Module, "_replicate_for_data_parallel", _without_probe, None)
-        self._patches.wrap(nn.Module, "compile", self._keeping_probe, None)
-        name = base = name or type(_unwrapped(model)).__name__
+        inner = self._probes.of(unwrapped(model))
+        if inner.name is not None and not self._told_which:  # the job has put a wrapper round it since
+            self._probes.of(model).name = inner.name
+            return
+        name = base = name or type(unwrapped(model)).__name__
         copies = 1
         while name in self._names:
             copies += 1
             name = f"{base}#{copies}"
         for module_name, module in _to_depth(model, name, self._loop.recorder.settings.module_depth):
-            if module not in self._probes:
-                self._insert(module, module_name)
-                self._names.append(module_name)
+            probe = self._probes.of(module)
+            if probe.name is None:
+                probe.name = module_name
+                self._names[module_name] = None
+        if not self._told_which:  # a job may evaluate the model without the wrappers that it trains it in
+            inner.name = name
         self._loop.recorder.state("watched", list(self._names))
 
-    def _insert(self, module: nn.Module, name: str) -> None:
-        vars(module)[_SLOT] = self._probes[module] = Probe(self, module, name)
-
-    def _keeping_probe(self, original: Function) -> Function:
-        def compile(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            result = original(module, *args, **kwargs)
-            if module in self._probes:
-                self._insert(module, self._probes[module].name)
-            return result
-
-        return compile
-
-    def _remove_probes(self) -> None:
-        for module, probe in list(self._probes.items()):
-            probe.remove(module)
-        self._probes.clear()
+    def _outermost(self) -> bool:
+        # An optimizer's step may hold the whole forward, in its closure.
+        return not in_backward() and all(part == OPTIMIZER for _, part in self._loop.threads.mine().parts)
 
     @guarded
-    def enter(self, probe: Probe, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-        self._spans.push(probe, RECOMPUTE if in_backward() else FORWARD, probe.name)
-        return self._backward.before_forward(probe.name, (args, kwargs))
+    def meet(self, module: nn.Module) -> Probe | None:
+        if self._outermost():
+            return self._probes.of(module)
+        self._probes.pass_over(module)
+        return None
+
+    def _adopt(self, probe: Probe, module: nn.Module) -> None:
+        probe.adopted = True
+        if next(module.parameters(), None) is not None:
+            model = probe.model = self._loop.models.get(module)
+            for wrapper in wrappers(module):
+                self._probes.of(wrapper)
+            if not self._told_which:
+                self._watch(module, None)
+            if model.dtype is None:
+                layer = first_matrix_layer(module)
+                model.dtype = dtype_in_use(module if layer is None else layer)
+                if layer is not None:  # autocast and FSDP's casts may begin inside the model
+                    self._probes.of(layer).shows_dtype_of = model
+            self.on_new_model()
+        # All at once, so that what Dynamo finds in their slots never changes.
+        for submodule in module.modules():
+            self._probes.pass_over(submodule)
 
     @guarded
-    def leave(self, probe: Probe, call: Call | None, output: Any) -> None:
-        self._spans.pop(probe)
-        if call is not None:
-            self._backward.after_forward(call, output)
+    def enter(self, probe: Probe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
+        outermost = self._outermost()
+        if outermost:
+            self._begin_forward(probe, module, args, kwargs)
+        if probe.shows_dtype_of is not None:
+            probe.shows_dtype_of.dtype, probe.shows_dtype_of = dtype_in_use(module), None
+        name, scopes = probe.name, self._loop.threads.mine().scopes
+        kind = RECOMPUTE if in_backward() else FORWARD
+        if name is None or any(scope.name == name and scope.kind == kind for scope in scopes):
+            return Entered(True, False, None) if outermost else None
+        self._spans.push(probe, kind, name)
+        return Entered(outermost, True, self._backward.before_forward(name, (args, kwargs)))
 
+    def _begin_forward(self, probe: Probe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not probe.adopted:
+            self._adopt(probe, module)
+        model, with_gradients = probe.model, torch.is_grad_enabled()
+        if model is not None and not self._loop.recorder.device.capturing():
+            self._detection.forward_begins(model, with_gradients)
+            tokens = model.tokens_in(args, kwargs)
+            # Several models may be given the same tokens, so one model's are counted.
+            if tokens is not None and (self._token_source is None or model.trained > self._token_source.trained):
+                self._token_source = model
+            if tokens is not None and model is self._token_source:
+                self._loop.saw_tokens(tokens, with_gradients)
+        self._parts.push(probe, FORWARD)
 
-def _without_probe(original: Function) -> Function:
-    """`DataParallel` copies a module's `__dict__`, and a replica must not call the module that it came from."""
-
-    def replicate(module: nn.Module) -> Any:
-        replica = original(module)
-        probe = vars(replica).get(_SLOT)
-        if isinstance(probe, Probe):
-            probe.remove(replica)
-        return replica
-
-    return replicate
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    children = list(module.named_children())
-    return _unwrapped(children[0][1]) if len(children) == 1 and children[0][0] in _WRAPPED else module
+    @guarded
+    def leave(self, probe: Probe, entered: Entered, output: Any, error: BaseException | None) -> None:
+        if error is not None:
+            self._loop.peaks.saw_error(error)
+        if entered.timed:
+            self._spans.pop(probe)
+        if entered.call is not None:
+            self._backward.after_forward(entered.call, output)
+        if entered.outermost:
+            self._parts.pop(probe)
+            if probe.model is not None:
+                self._detection.forward_ended()
 
 
 def _to_depth(module: nn.Module, name: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
     """Wrappers, and lists of modules, which are never called, do not count as a level."""
-    container = type(module).forward is nn.Module.forward and isinstance(module, (nn.ModuleList, nn.ModuleDict))
+    container = isinstance(module, (nn.ModuleList, nn.ModuleDict)) and type(module).forward is nn.Module.forward
     if not container:
         yield name, module
         depth -= 1
     if container or depth >= 0:
-        for child_name, child in _unwrapped(module).named_children():
+        for child_name, child in unwrapped(module).named_children():
             yield from _to_depth(child, f"{name}.{child_name}", depth)

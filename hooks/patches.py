@@ -30,15 +30,16 @@ class Patches:
                 say_once(f"not recording {needed_for}: this version of PyTorch has moved what rankprof wraps")
             return
         self._wrapped.add((id(owner), name))
-        stored = vars(owner).get(name, _ABSENT)
         wrapper: Any = hidden(functools.wraps(original)(make(original)))
-        if isinstance(stored, staticmethod):
-            wrapper = staticmethod(wrapper)
-        setattr(owner, name, wrapper)
+        self.replace(owner, name, staticmethod(wrapper) if isinstance(vars(owner).get(name), staticmethod) else wrapper)
+
+    def replace(self, owner: Any, name: str, value: object) -> None:
+        stored = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
 
         def undo() -> None:
             # If someone has wrapped ours since, it stays under theirs, and passes calls through.
-            if vars(owner).get(name) is wrapper:
+            if vars(owner).get(name) is value:
                 if stored is _ABSENT:
                     delattr(owner, name)
                 else:

@@ -8,59 +8,62 @@ import torch.utils.checkpoint
 
 from rankprof.hooks.guard import guarded, hidden
 from rankprof.hooks.loop import Loop
+from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Function, Patches
 from rankprof.hooks.spans import Spans
 from rankprof.schema import RECOMPUTE, SPAN
 
-_NEEDED_FOR = "recomputation inside watched modules"
+_NEEDED_FOR = "recomputation"
 
 
 class Recomputation:
-    """Stands in for the function that a checkpoint will run again."""
+    def __init__(self, loop: Loop, spans: Spans, parts: Parts, patches: Patches) -> None:
+        self.seen = False
+        self._loop, self._spans, self._parts, self._patches = loop, spans, parts, patches
+        checkpoint = torch.utils.checkpoint
+        self.follow(getattr(checkpoint, "CheckpointFunction", None), "forward", "run_function")
+        self.follow(getattr(checkpoint, "_CheckpointFrame", None), "__init__", "recompute_fn")
 
-    def __init__(self, function: Function, spans: Spans, names: list[str]) -> None:
-        self._function, self._spans, self._names = function, spans, names
-
-    @hidden
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._enter()
-        try:
-            return self._function(*args, **kwargs)
-        finally:  # the non-reentrant kind stops early, with an exception
-            self._leave()
-
-    @guarded
-    def _enter(self) -> None:
-        for name in self._names:
-            self._spans.push(self, RECOMPUTE, name)
-
-    @guarded
-    def _leave(self) -> None:
-        for _ in self._names:
-            self._spans.pop(self)
-
-
-def follow_recomputation(loop: Loop, spans: Spans, patches: Patches) -> None:
-    @guarded
-    def follow(holder: Any, attribute: str) -> None:
-        if loop.detail is not None:
-            names = [scope.name for scope in loop.threads.mine().scopes if scope.kind != SPAN]
-            if names:
-                setattr(holder, attribute, Recomputation(getattr(holder, attribute), spans, names))
-
-    def keeps(attribute: str) -> Function:
-        """For a function that leaves what is to be run again in an attribute of its first argument."""
+    def follow(self, owner: Any, method: str, attribute: str) -> None:
+        """For a method that leaves the function to be run again in an attribute of its first argument."""
 
         def make(original: Function) -> Function:
             def keep(holder: Any, *args: Any, **kwargs: Any) -> Any:
                 result = original(holder, *args, **kwargs)
-                follow(holder, attribute)
+                self._stand_in(holder, attribute)
                 return result
 
             return keep
 
-        return make
+        self._patches.wrap(owner, method, make, _NEEDED_FOR)
 
-    checkpoint = torch.utils.checkpoint
-    patches.wrap(getattr(checkpoint, "CheckpointFunction", None), "forward", keeps("run_function"), _NEEDED_FOR)
-    patches.wrap(getattr(checkpoint, "_CheckpointFrame", None), "__init__", keeps("recompute_fn"), _NEEDED_FOR)
+    @guarded
+    def _stand_in(self, holder: Any, attribute: str) -> None:
+        function = getattr(holder, attribute, None)
+        if function is None or self._loop.timeline is None:
+            return
+        names = [scope.name for scope in self._loop.threads.mine().scopes if scope.kind != SPAN]
+
+        @hidden
+        def again(*args: Any, **kwargs: Any) -> Any:
+            owner = self._enter(names)
+            try:
+                return function(*args, **kwargs)
+            finally:  # the non-reentrant kind stops early, with an exception
+                self._leave(owner, names)
+
+        setattr(holder, attribute, again)
+
+    @guarded
+    def _enter(self, names: list[str]) -> object:
+        self.seen, owner = True, object()
+        self._parts.push(owner, RECOMPUTE)
+        for name in names:
+            self._spans.push(owner, RECOMPUTE, name)
+        return owner
+
+    @guarded
+    def _leave(self, owner: object, names: list[str]) -> None:
+        for _ in names:
+            self._spans.pop(owner)
+        self._parts.pop(owner)

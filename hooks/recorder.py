@@ -32,6 +32,7 @@ class Recorder:
         self.device: Device = Cpu()
         self.memory = PeakMemory(patches)
         self.on_device: list[Callable[[], None]] = [self.memory.follow_resets]
+        self.on_open: list[Callable[[], None]] = []
         self.header: Header | None = None
         self.writer: Writer | None = None
         self.origin_ns, self._wall_ns = time.perf_counter_ns(), time.time_ns()
@@ -65,8 +66,8 @@ class Recorder:
         # With no iteration, the record opens at the profile's end, when the process group may be gone.
         place = self._early_place if self._early_place is not None and not distributed() else find_place()
         self._early_place = None
-        modules = {name: sys.modules.get(name) for name in ("torch", "torch_npu")}
-        versions = {name: str(module.__version__) for name, module in modules.items() if module is not None}
+        modules: dict[str, Any] = {name: sys.modules.get(name) for name in ("torch", "torch_npu")}
+        versions = {name: str(module.__version__) for name, module in modules.items() if hasattr(module, "__version__")}
         header = Header(
             run_id=agree_on_run_id(place, self.settings.config),
             rank=place.rank,
@@ -83,11 +84,17 @@ class Recorder:
         for key, value in self._facts.items():
             writer.write(Fact(key, value))
         self.header = header
+        for action in self.on_open:
+            action()
         return place
 
     def write(self, line: Line) -> None:
         if self.header is not None and self.writer is not None:
             self.writer.write(line)
+
+    def flush(self) -> None:
+        if self.header is not None and self.writer is not None:
+            self.writer.flush()
 
     def state(self, key: str, value: Any) -> None:
         """Records a fact, if it is new."""

@@ -24,6 +24,7 @@ class Rings:
         loop = self._loop
         if not loop.recorder.settings.ring:
             return None
+        loop.settle()
         if loop.timeline is None:
             loop.outside += 1
         timeline = loop.detail

@@ -6,15 +6,24 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
+from rankprof.hooks.detection import Detection
+from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.guard import guard, guarded, guarded_cleanup
 from rankprof.hooks.heartbeat import Pulse
+from rankprof.hooks.identity import find_place
+from rankprof.hooks.layout import Layout
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.modules import Modules
+from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Patches
+from rankprof.hooks.peaks import is_out_of_memory
+from rankprof.hooks.recompute import Recomputation
 from rankprof.hooks.recorder import Recorder
 from rankprof.hooks.ring import Rings
 from rankprof.hooks.spans import Spans
+from rankprof.hooks.taps import Taps
 from rankprof.hooks.threads import Threads
 from rankprof.schema import CRASHED, FINISHED, OUT_OF_MEMORY, STOPPED, End, Heartbeat
 from rankprof.settings import Settings
@@ -37,7 +46,18 @@ class Session:
         self.recorder = Recorder(settings, patches, self._heartbeat)
         self.loop = Loop(self.recorder, Threads())
         self.spans = Spans(self.loop)
-        self.modules = Modules(self.loop, self.spans, patches)
+        self.parts = Parts(self.loop, patches)
+        detection = Detection(self.loop)
+        self.modules = Modules(self.loop, self.spans, self.parts, detection, patches)
+        taps = Taps(self.loop, self.parts, detection, patches)
+        recomputation = Recomputation(self.loop, self.spans, self.parts, patches)
+        self._layout = Layout(
+            self.recorder, Job(taps, recomputation, self.loop.models, patches, self.loop.framework_tokens)
+        )
+        self.modules.on_new_model = self._layout.attach
+        self.loop.after_iteration = self._layout.iteration_ended
+        # A framework's first step must be wrapped before it is called, and its answers asked for before it is gone.
+        self.recorder.on_open += self._layout.attach, self._layout.describe
         self.rings = Rings(self.loop)
         self._pulse = Pulse(self.loop, None)
         if dist.is_available() and settings.ring:
@@ -61,6 +81,15 @@ class Session:
         self.recorder.incident("profiler_error", f"recording stopped early, after {cause}")
         self.loop.leave_barrier()
 
+    @property
+    def idle(self) -> bool:
+        """It has no record and no iteration, so a forked child can take it as its own."""
+        return self.recorder.writer is None and not self.loop.open
+
+    @property
+    def ran_a_model(self) -> bool:
+        return self.loop.models.any_called and get_worker_info() is None and find_place().rank == 0
+
     def disown(self) -> None:
         """For a forked child, in which every hook must only pass calls through."""
         guard.shut = True
@@ -70,8 +99,10 @@ class Session:
         """Returns None if this rank has no whole record on disk."""
         status = _status(error)
         try:
-            self.loop.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S)
-            if self.recorder.header is not None or keep_empty:
+            if error is not None:
+                guarded(self.loop.peaks.saw_error)(error)
+            self.loop.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S, status != FINISHED)
+            if self.recorder.header is not None or keep_empty or status == OUT_OF_MEMORY:
                 self._write_end(status, error)
         finally:
             self._patches.undo()
@@ -99,10 +130,12 @@ class Session:
     def _final_peak(self) -> int | None:
         recorder = self.recorder
         recorder.find_device()
-        peak_bytes = recorder.memory.read(recorder.device, fresh=True).peak_bytes
+        reading = recorder.memory.read(recorder.device, fresh=True)
+        self.loop.peaks.close(reading)
+        self._layout.describe()
         if recorder.memory.hidden(recorder.device):
             recorder.limit("an earlier profile in the same process had a higher peak; run one process per config")
-        return peak_bytes
+        return reading.peak_bytes
 
 
 @guarded_cleanup
@@ -127,11 +160,3 @@ def _status(error: BaseException | None) -> str:
     if isinstance(error, KeyboardInterrupt):
         return STOPPED
     return OUT_OF_MEMORY if is_out_of_memory(error) else CRASHED
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return True
-    # Older torch-npu builds, and torch's CPU allocator, raise a plain RuntimeError.
-    phrases = ("out of memory", "can't allocate memory")
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)

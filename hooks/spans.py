@@ -19,6 +19,7 @@ class Spans:
 
     @guarded
     def open(self, owner: object, name: str) -> None:
+        self._loop.settle()
         if self._loop.timeline is None:
             self._loop.outside += 1
         self.push(owner, SPAN, name)
@@ -29,8 +30,9 @@ class Spans:
             return
         label = name if kind == SPAN else f"{name} {kind}"
         vendor_range = start_range(self._loop.recorder.device, label) if self._markers else None
+        allocated_bytes = None if kind == SPAN else self._loop.peaks.at_module_edge()
         interval = None if timeline is None else timeline.open(kind, name, thread.parent_in(timeline))
-        thread.scopes.append(Scope(owner, kind, name, timeline, interval, vendor_range))
+        thread.scopes.append(Scope(owner, kind, name, timeline, interval, vendor_range, allocated_bytes))
 
     def pop(self, owner: object) -> None:
         """Closes the owner's innermost scope, and abandons any that were left open inside it."""
@@ -40,6 +42,9 @@ class Spans:
             if scope.owner is owner:
                 if scope.timeline is not None and scope.interval is not None:
                     scope.timeline.close(scope.interval)
+                allocated_bytes = None if scope.kind == SPAN else self._loop.peaks.at_module_edge()
+                if scope.interval is not None and allocated_bytes is not None and scope.allocated_bytes is not None:
+                    scope.interval.extra = {"size_bytes": allocated_bytes - scope.allocated_bytes}
                 thread.abandon_above(depth)
                 return
 

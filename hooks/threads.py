@@ -6,7 +6,8 @@ import threading
 from typing import TYPE_CHECKING, NamedTuple
 
 from rankprof.hooks.ranges import Range
-from rankprof.hooks.timeline import Interval, Timeline
+from rankprof.hooks.timeline import Interval, Timeline, in_backward
+from rankprof.schema import BACKWARD, OTHER
 
 if TYPE_CHECKING:
     from rankprof.hooks.ring import Pass
@@ -22,13 +23,19 @@ class Scope(NamedTuple):
     timeline: Timeline | None
     interval: Interval | None  # None unless it is being timed
     vendor_range: Range | None
+    allocated_bytes: int | None  # when a module's call began
 
 
 class ThreadState:
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
+        self.parts: list[tuple[object, str]] = []  # each with its owner
         self.ring: Pass | None = None
         self.batch: Issue | None = None
+
+    @property
+    def part(self) -> str:
+        return self.parts[-1][1] if self.parts else BACKWARD if in_backward() else OTHER
 
     def parent_in(self, timeline: Timeline) -> Interval | None:
         return self.scopes[-1].interval if self.scopes and self.scopes[-1].timeline is timeline else None

@@ -10,13 +10,17 @@ import torch
 
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
-from rankprof.schema import COMPUTE, Row
+from rankprof.schema import COMPUTE, OTHER, PARTS, Row
 
 MAX_INTERVALS = 200_000
 # Detail stops when only this many events are left, so that iterations can still be timed.
 RESERVED_EVENTS = 4096
 # Two events in a row are never this far apart unless the stream was held between them.
 _HELD_NS = 20_000
+# In an iteration that goes on and on, events are read once there are this many edges.
+_MANY_EDGES = 512
+# In place of a part: the time belongs to another iteration inside this one.
+_PAUSED = "paused"
 
 
 def in_backward() -> bool:
@@ -57,8 +61,17 @@ class Interval:
         self.discarded = False  # with all that is under it
 
 
+class Edge:
+    """Where a part begins. It lasts until the next edge."""
+
+    __slots__ = ("mark", "part")
+
+    def __init__(self, mark: Mark, part: str) -> None:
+        self.mark, self.part = mark, part
+
+
 class Timeline:
-    def __init__(self, device: Device, detailed: bool) -> None:
+    def __init__(self, device: Device, detailed: bool, part: str = OTHER) -> None:
         self.device = device
         self.detailed = detailed
         self.intervals: list[Interval] = []
@@ -66,28 +79,29 @@ class Timeline:
         self.full = False
         self.held: list[Any] = []  # kept alive until every event has been passed
         self.end: Mark | None = None
-        self._thread = threading.get_ident()
+        self.thread = threading.get_ident()
         self._unread: list[Mark] = []
         # With one work queue: the mark before transfers that no computation follows yet, and when the last was issued.
         self._before_issue: Mark | None = None
         self._issued_ns = 0
         self._after_idle: list[Mark] = []  # borrowed marks whose event the device had passed already
         self._least_lag_ns: int | None = None  # of the device's clock against the host's, over the events read
-        # Time spent in other iterations inside this one.
-        self._pauses: list[tuple[Mark, Mark]] = []
-        self._paused_at: Mark | None = None
-        self._paused_host_ns = 0
-        self._paused_device_ns: int | None = 0
         self.start = self.mark()
+        self._edges = [Edge(self.start, part)]
+        # What the edges that have been read add up to.
+        self._parts_ns: dict[str, int] = {}
+        self._unknown_parts: set[str] = set()
+        self._paused_host_ns = 0
 
     # Marks
+
+    def on_own_thread(self) -> bool:
+        return threading.get_ident() == self.thread
 
     def reaches_device(self) -> bool:
         """Whether this thread may record an event now. A device call from a new thread would land on device 0."""
         return (
-            self.end is None
-            and (threading.get_ident() == self._thread or in_backward())
-            and not self.device.capturing()
+            self.end is None and (threading.get_ident() == self.thread or in_backward()) and not self.device.capturing()
         )
 
     def mark(self) -> Mark:
@@ -159,29 +173,73 @@ class Timeline:
         if self.end is None:
             interval.end = self.end_mark(interval.start, computed=interval.kind == COMPUTE)
 
+    # Parts
+
+    @property
+    def part(self) -> str:
+        return self._edges[-1].part
+
+    def switch(self, part: str, starts_work: bool = False) -> Edge:
+        if len(self._edges) % _MANY_EDGES == 0 and self.reaches_device():
+            self.read()
+        edge = Edge(self.start_mark() if starts_work else self.mark(), part)
+        if not starts_work:
+            self._before_issue = None
+        self._edges.append(edge)
+        return edge
+
+    def pause(self) -> Edge:
+        if self.reaches_device():
+            self.read()  # or a long inner loop would hold many events
+        return self.switch(_PAUSED)
+
+    def pause_since(self, first: Edge | None) -> None:
+        """For time that turns out to have been another iteration's."""
+        if first is not None and first in self._edges:
+            for edge in self._edges[self._edges.index(first) :]:
+                edge.part = _PAUSED
+
+    def absorb(self, following: Timeline) -> None:
+        """Takes over a timeline that was begun after this one, and holds only edges."""
+        self._unread += following._unread
+        self._edges += following._edges
+
+    def _add_up_parts(self) -> None:
+        edges, count = self._edges, 0
+        while count + 1 < len(edges) and self._is_read(edges[count].mark) and self._is_read(edges[count + 1].mark):
+            edge, end = edges[count], edges[count + 1].mark
+            start_ns, end_ns = edge.mark.on_device(), end.on_device()
+            if start_ns is None or end_ns is None:
+                self._unknown_parts.add(edge.part)
+            else:
+                self._parts_ns[edge.part] = self._parts_ns.get(edge.part, 0) + end_ns - start_ns
+            if edge.part is _PAUSED:
+                self._paused_host_ns += end.host_ns - edge.mark.host_ns
+            count += 1
+        del edges[:count]
+
+    def _is_read(self, mark: Mark) -> bool:
+        source = mark.borrowed or mark
+        return source.event is None or source.device_ns is not None
+
+    def parts_ns(self) -> tuple[int, ...] | None:
+        """None if any is unknown, or if marks on different streams have come out of order."""
+        if self._unknown_parts or min(self._parts_ns.values(), default=0) < 0:
+            return None
+        return tuple([self._parts_ns.get(part, 0) for part in PARTS])
+
     # The iteration itself
 
-    def pause(self) -> None:
-        self._paused_at = self.mark()
-
-    def resume(self) -> None:
-        if self._paused_at is not None:
-            self._pauses.append((self._paused_at, self.mark()))
-            self._paused_at = None
-
-    def finish(self) -> None:
-        self.resume()
-        self.end = self.mark()
+    def finish(self, end: Mark | None = None) -> None:
+        self.end = end or self.mark()
+        self._edges.append(Edge(self.end, OTHER))
 
     def read(self) -> bool:
         """Reads the events that the device has passed, without waiting. True if that was all of them."""
         if self._unread:
             self._read_events()
-        while self._pauses and self._pauses[0][1].event is None:
-            start, end = self._pauses.pop(0)
-            self._paused_host_ns += end.host_ns - start.host_ns
-            paused_ns, before_ns = device_ns_between(start, end), self._paused_device_ns
-            self._paused_device_ns = None if paused_ns is None or before_ns is None else before_ns + paused_ns
+        if self.end is None:
+            self._add_up_parts()
         return not self._unread
 
     def _read_events(self) -> None:
@@ -219,12 +277,13 @@ class Timeline:
         self._unread.clear()
         self.held.clear()
         self._place_after_idle()
-        self.read()
+        self._add_up_parts()
 
     def durations(self) -> tuple[int, int | None]:
         """The iteration's time on the host and on the device."""
         assert self.end is not None
-        device_ns, paused_ns = device_ns_between(self.start, self.end), self._paused_device_ns
+        device_ns = device_ns_between(self.start, self.end)
+        paused_ns = None if _PAUSED in self._unknown_parts else self._parts_ns.get(_PAUSED, 0)
         return (
             self.end.host_ns - self.start.host_ns - self._paused_host_ns,
             None if device_ns is None or paused_ns is None else max(0, device_ns - paused_ns),

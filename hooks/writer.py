@@ -39,7 +39,8 @@ class Writer:
         self._unwritten = bytearray()
         self._file: int | None = None
         self._warned = self._failing = False
-        self._checked, self._closing = threading.Event(), threading.Event()
+        self._closing = False
+        self._checked, self._wake, self._flushed = threading.Event(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankprof-writer", daemon=True)
         self._thread.start()
 
@@ -55,9 +56,16 @@ class Writer:
         self._given += _weight(line)
         self._lines.append(line)
 
+    def flush(self) -> None:
+        """Waits a moment for what has been given so far to reach the file."""
+        self._flushed.clear()
+        self._wake.set()
+        self._flushed.wait(FLUSH_EVERY_S)
+
     def close(self) -> bool:
         """Returns whether the whole record reached its file. It gives up on a disk that has stalled."""
-        self._closing.set()
+        self._closing = True
+        self._wake.set()
         taken = -1
         while self._thread.is_alive() and taken != self._taken:
             taken = self._taken
@@ -76,8 +84,11 @@ class Writer:
     def _run(self) -> None:
         self._attempt(lambda: check_writable(self._root))
         self._checked.set()
-        while not self._closing.wait(FLUSH_EVERY_S):
+        while not self._closing:
+            self._wake.wait(FLUSH_EVERY_S)
+            self._wake.clear()
             self._attempt(self._flush)
+            self._flushed.set()
         self._attempt(self._flush)
         if self._file is not None:
             file = self._file
@@ -106,7 +117,7 @@ class Writer:
             self._taken += _weight(line)
             if len(self._unwritten) >= _CHUNK_BYTES:
                 self._drain()
-        if not self._closing.is_set() and (beat := self._heartbeat()) is not None:
+        if not self._closing and (beat := self._heartbeat()) is not None:
             self._unwritten += self._encoder.encode(beat)
         self._drain()
         assert self._file is not None

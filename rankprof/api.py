@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, c
 
 from rankprof import lifecycle
 from rankprof.lifecycle import state
-from rankprof.settings import DEFAULT_DIR, Settings, check_count, check_flag, check_meta, check_text, switch
+from rankprof.settings import (
+    DEFAULT_DIR,
+    Settings,
+    check_amount,
+    check_count,
+    check_flag,
+    check_meta,
+    check_text,
+    switch,
+)
 
 if TYPE_CHECKING:
     from rankprof.analysis.run import Run
@@ -151,6 +160,15 @@ def watch(model: T, name: str | None = None) -> T:
         raise TypeError(f"watch needs a torch.nn.Module, not {type(model).__name__}")
     lifecycle.watch(model, None if name is None else check_text("name", name))
     return model
+
+
+def count(*, tokens: int | None = None, flops: float | None = None) -> None:
+    """Adds to this rank's work in the current iteration. Give plain numbers: reading a tensor would synchronise."""
+    tokens = None if tokens is None else check_count("tokens", check_amount("tokens", tokens))
+    flops = None if flops is None else float(check_amount("flops", flops))
+    session = state.session
+    if session is not None:
+        session.loop.count(tokens, flops)
 
 
 class Timings(NamedTuple):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rankprof.hooks.guard import guarded_cleanup
-from rankprof.schema import FINISHED, RECORD_PATTERN
+from rankprof.schema import FINISHED, OUT_OF_MEMORY, RECORD_PATTERN
 from rankprof.text import say
 
 if TYPE_CHECKING:
@@ -19,16 +19,27 @@ CLAIM_WAIT_S = 1.0
 # Reading this much takes well under a second. More would hold up the job's exit.
 MAX_EXPORTED_BYTES = 8 << 20
 MAX_EXPORTED_RANKS = 1024
+_NEVER_TRAINED = (
+    "nothing was recorded, because this script ran a model but never trained it. To profile inference, put each "
+    'pass in `with rankprof.iteration("decode"):`, or loop over `rankprof.iterate(batches, "decode")`'
+)
 
 
 @guarded_cleanup
-def close(session: Session, error: BaseException | None, quiet_if_empty: bool) -> None:
-    closed = session.close(error, keep_empty=not quiet_if_empty)
+def close(session: Session, error: BaseException | None, automatic: bool, taken_over: bool) -> None:
+    """Under the variable, a process that never trained leaves no record: it may be a launcher or a helper."""
+    closed = session.close(error, keep_empty=not automatic)
     if closed is None:
+        if session.idle and error is None and not taken_over and session.ran_a_model:
+            say(_NEVER_TRAINED)
         return
     folder, rank, world_size, status = closed
     command = f"rankprof export {shlex.quote(str(folder))}"
-    if status != FINISHED or world_size > MAX_EXPORTED_RANKS:
+    if status == OUT_OF_MEMORY and (picture := session.loop.peaks.failure) is not None:
+        from rankprof.exporters.memory_text import failed_request
+
+        say(f"rank {rank} ran out of memory {failed_request(picture)}", f"  for the results, run: {command}")
+    elif status != FINISHED or world_size > MAX_EXPORTED_RANKS:
         if rank == 0:
             say(f"{status.replace('_', ' ')}. For the results, run: {command}")
     elif not _claim(folder, rank, world_size):

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from rankprof.schema import DATA
 from rankprof.settings import Settings, switch, with_variables
 from rankprof.text import say_once
 
@@ -24,7 +25,7 @@ class State:
         self.automatic = False  # the session came from the variable
         self.wanted: bool | None = None  # whether the variable asks for a session; None until it is read
         # Models that were given to `watch` outside a `profile()`. Every later session watches them.
-        self.models: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
+        self.models: list[tuple[weakref.ref[Any], str | None]] = []
 
 
 state = State()
@@ -37,14 +38,19 @@ def current() -> Session | None:
     return state.session
 
 
+def torch_imported() -> None:
+    # It may be our own import that brought torch in.
+    if not any(name.startswith("rankprof.hooks.") for name in list(sys.modules)):
+        current()
+
+
 def start(settings: Settings) -> Session | None:
     if switch() is False:
         return None
     if state.session is not None and not state.automatic:
         say_once("ignoring a profile() inside another; the outer one goes on")
         return None
-    if state.session is not None:
-        stop(state.session, None, quiet_if_empty=True)
+    stop(state.session, None, taken_over=True)
     return _open(settings, automatic=False)
 
 
@@ -57,31 +63,44 @@ def _open(settings: Settings, automatic: bool) -> Session | None:
     session = state.session = open_session(with_variables(settings), check_folder=not automatic)
     state.automatic = automatic
     if session is not None:
-        for model, name in list(state.models.items()):
-            session.modules.watch(model, name)
-        # Handlers run last in, first out. This one must run before those that take the devices down.
-        atexit.unregister(_stop_at_exit)
-        atexit.register(_stop_at_exit)
+        for reference, name in state.models:
+            if (model := reference()) is not None:
+                session.modules.watch(model, name)
+        _stop_on_exit()
+        session.recorder.on_open.append(_stop_on_exit)
     return session
 
 
-def stop(session: Session | None, error: BaseException | None, quiet_if_empty: bool = False) -> None:
+def stop(session: Session | None, error: BaseException | None, taken_over: bool = False) -> None:
     if session is None or session is not state.session:
         return
     from rankprof.closing import close
 
     state.session = None
-    close(session, error, quiet_if_empty)
+    close(session, error, state.automatic, taken_over)
+
+
+def _stop_on_exit() -> None:
+    # Handlers run last in, first out. This one must run before those that take the devices down.
+    atexit.unregister(_stop_at_exit)
+    atexit.register(_stop_at_exit)
+    # A process that `multiprocessing` started may leave without running them.
+    multiprocessing = sys.modules.get("multiprocessing.util")
+    if multiprocessing is not None and multiprocessing.process.parent_process() is not None:
+        multiprocessing.Finalize(None, _stop_at_exit, exitpriority=100)
 
 
 def _stop_at_exit() -> None:
-    # The interpreter leaves an uncaught exception here.
-    stop(state.session, None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    # The interpreter leaves an uncaught exception in `last_value`. In a `multiprocessing` child it is still in flight.
+    error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+    while isinstance(error, SystemExit) and error.code and error.__context__ is not None:
+        error = error.__context__
+    stop(state.session, error)
 
 
 def _forget_in_child() -> None:
     """A forked child has the session's objects without its threads, and must not write its record."""
-    if state.session is not None:
+    if state.session is not None and not (state.automatic and state.session.idle):
         state.session.disown()
         state.session, state.wanted = None, False
 
@@ -93,7 +112,8 @@ if hasattr(os, "register_at_fork"):
 def watch(model: Any, name: str | None) -> None:
     session = current()
     if session is None or state.automatic:
-        state.models[model] = name
+        state.models = [pair for pair in state.models if pair[0]() is not None and pair[0]() is not model]
+        state.models.append((weakref.ref(model), name))
     if session is not None:
         session.modules.watch(model, name)
 
@@ -107,14 +127,18 @@ def each_iteration(source: Iterable[T], phase: str) -> Iterator[T]:
     try:
         loop.begin(owner, phase)
         # The item is handed over without a reference left here, so it is freed when it would be without us.
-        items, fetched = iter(source), []
+        items, fetched = None, []
         while True:
+            session.parts.enter(owner, DATA)
             try:
+                items = iter(source) if items is None else items
                 fetched.append(next(items))
             except StopIteration:
-                loop.cancel(owner)
-                return
+                break
+            finally:
+                session.parts.leave(owner)
             yield fetched.pop()
             loop.advance(owner)
+        loop.cancel(owner)
     finally:
-        loop.end(owner, finished=False)
+        loop.leave(owner)

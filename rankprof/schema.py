@@ -23,6 +23,13 @@ KINDS = (SPAN, FORWARD, BACKWARD, RECOMPUTE, RING, STEP, COMPUTE, TRANSFER, WAIT
 
 # The bits of an iteration's flags.
 WARMUP, GATED, UNFINISHED = 1, 2, 4
+TOKENS_SEEN = 8  # its tokens were filled in, and not counted by the script
+
+TRAIN, EVAL = "train", "eval"
+
+DATA, OPTIMIZER, CHECKPOINT, GC, GRAPH, OTHER = "data", "optimizer", "checkpoint", "gc", "graph", "other"
+# An iteration holds these in this order. The rest of its time is `OTHER`.
+PARTS = (DATA, FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, CHECKPOINT, GC, GRAPH)
 
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"
 RUNNING, HUNG = "running", "hung"
@@ -61,6 +68,29 @@ class Iteration(NamedTuple):
     peak_bytes: int | None = None  # so far
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
+    parts_ns: tuple[int, ...] | None = None
+    waiting_ns: int | None = None  # for transfers and collectives
+    tokens: int | None = None
+    flops: float | None = None
+
+
+class Picture(NamedTuple):
+    """Memory at one moment. The facts `peak` and `out_of_memory` hold one each, as an object."""
+
+    phase: str | None  # None outside iterations
+    iteration: int | None
+    part: str | None
+    module: str | None
+    allocated_bytes: int | None
+    reserved_bytes: int | None
+    parameter_bytes: int | None = None
+    gradient_bytes: int | None = None
+    optimizer_bytes: int | None = None
+    activation_bytes: int | None = None
+    other_bytes: int | None = None
+    device_used_bytes: int | None = None  # by every process and library
+    device_total_bytes: int | None = None
+    request_bytes: int | None = None  # that failed
 
 
 class Group(NamedTuple):
@@ -92,7 +122,7 @@ class Row(NamedTuple):
     group: Group | None = None
     sequence: int | None = None  # counts this rank's sends to the peer, or its receives from it, in the group
     peer: int | None = None  # a global rank
-    size_bytes: int | None = None
+    size_bytes: int | None = None  # a transfer's; or by how much a module's forward changed the allocated bytes
     payload: str | None = None
     schedule: tuple[StepPlan, ...] | None = None
     recomputed: bool = False

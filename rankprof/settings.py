@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
+import numbers
 import operator
 import os
 from collections.abc import Mapping
@@ -45,6 +46,15 @@ def check_count(name: str, value: Any, least: int = 0) -> int:
     if not least <= value <= _MAX_COUNT:
         raise ValueError(f"{name} must be from {least} to {_MAX_COUNT:.0e}, not {value!r}")
     return operator.index(value)
+
+
+def check_amount(name: str, value: Any) -> Any:
+    """Whole floats, such as 8e3, become integers."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    if not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value!r}")
+    return int(float(value)) if float(value).is_integer() else value
 
 
 def check_flag(name: str, value: object) -> bool:

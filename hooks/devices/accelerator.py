@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import os
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from typing import Any, Callable, ClassVar
 
 from rankprof.hooks.devices.base import Device, Memory
 
@@ -60,7 +60,8 @@ class Accelerator(Device):
         except RuntimeError:  # a pluggable allocator keeps no statistics
             return Memory(None, None, None)
         allocated = stats["allocated_bytes"]["all"]
-        return Memory(allocated["peak"], allocated["current"], stats["reserved_bytes"]["all"]["current"])
+        reserved_bytes = stats["reserved_bytes"]["all"]["current"]
+        return Memory(allocated["peak"], allocated["current"], reserved_bytes, stats.get("num_alloc_retries"))
 
     def __init__(self, index: int) -> None:
         self.index = index
@@ -79,6 +80,22 @@ class Accelerator(Device):
 
     def memory(self, fresh: bool = False) -> Memory:
         return self.memory_of(self.index)
+
+    def whole_memory(self) -> tuple[int | None, int | None]:
+        if not hasattr(self._api, "mem_get_info") or self.capturing():
+            return None, None
+        free_bytes, total_bytes = self._api.mem_get_info(self.index)
+        return total_bytes - free_bytes, total_bytes
+
+    def observe_failed_requests(self, observer: Callable[..., None]) -> bool:
+        attach = getattr(self.native(), f"_{self.kind}_attach_out_of_memory_observer", None)
+        if attach is None:
+            return False
+        try:
+            attach(observer)
+        except RuntimeError:  # only torch's own allocator takes one
+            return False
+        return True
 
     def capturing(self) -> bool:
         return bool(self._capturing())

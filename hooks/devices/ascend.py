@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+import torch
+
 from rankprof.hooks.devices.accelerator import Accelerator
 
 
@@ -18,7 +20,7 @@ class Ascend(Accelerator):
 
     @staticmethod
     def api() -> Any:
-        return getattr(sys.modules.get("torch_npu"), "npu", None)
+        return vars(torch).get("npu")
 
     @staticmethod
     def native() -> Any:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import abc
 import sys
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 
 class Memory(NamedTuple):
     peak_bytes: int | None  # since the counter was last reset
     allocated_bytes: int | None
     reserved_bytes: int | None
+    retries: int | None = None  # times that the allocator had to empty its cache to go on
 
 
 class Device(abc.ABC):
@@ -20,6 +21,14 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def memory(self, fresh: bool = False) -> Memory:
         """Unless `fresh`, a reading that is slow to take may be a few milliseconds old."""
+
+    def whole_memory(self) -> tuple[int | None, int | None]:
+        """The bytes that everything on the device uses, and its size."""
+        return None, None
+
+    def observe_failed_requests(self, observer: Callable[..., None]) -> bool:
+        """Has the allocator call `observer(index, bytes, ...)` before it raises. Returns whether it can."""
+        return False
 
     def events_left(self) -> int:
         return sys.maxsize

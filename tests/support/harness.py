@@ -112,6 +112,19 @@ def torchrun(ranks, source, *arguments, folder=".", env=None, check=True, option
     return run([*torchrun_command(ranks, *options), script(source, folder), *arguments], folder, env, check)
 
 
+def environment(name):
+    """The bin folder of one of `scripts/environment`'s."""
+    return Path(finish(start([ROOT / "scripts/environment", name], ROOT), ROOT, timeout=1800).stdout.strip())
+
+
+def run_in(name, command, simulator=None, env=None):
+    """Runs a command whose first word is a program in that environment."""
+    folder = environment(name)
+    prefix = [] if simulator is None else [ROOT / "tests/devsim/run", simulator]
+    variables = {"PATH": f"{folder}:{os.environ['PATH']}", **(env or {})}
+    return finish(start([*prefix, folder / command[0], *command[1:]], ".", variables), ".", timeout=600)
+
+
 def rows(run, table, **where):
     """A table's rows as dicts, less those that differ from `where`."""
     columns = run.table(table)

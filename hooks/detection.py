@@ -1,0 +1,151 @@
+"""Finds the iterations of a script that marks none.
+
+A training iteration ends at the last optimizer step before the next training forward. We learn that a step was the last
+only later, so each step places a cut, and the next thing that belongs to a new iteration makes the cut final.
+Evaluation is found in the same way, with a cut after each forward.
+"""
+
+from __future__ import annotations
+
+import threading
+
+from rankprof.hooks.loop import Loop, Turn
+from rankprof.hooks.models import Model
+from rankprof.hooks.timeline import Edge
+from rankprof.schema import EVAL, OTHER, TRAIN
+
+_MAX_DATASETS = 1000
+
+
+class Detection:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._training, self._evaluating = object(), object()  # the owners of our iterations
+        self._feeds: dict[int, str] = {}  # the phase that each dataset feeds, by its id
+        # The datasets that gave the latest batch, each with the edge at which it was first asked.
+        self._batch: dict[int, Edge | None] = {}
+        self._batch_used = False
+        self._evaluated: list[Model] = []
+        self._after_evaluation: Edge | None = None
+        loop.before_close = self._leave_evaluation
+
+    def _turn(self) -> Turn | None:
+        """The innermost iteration, if it is ours and this thread's."""
+        turn = self._loop.open[-1] if self._loop.open else None
+        return turn if turn is not None and turn.detected and turn.timeline.thread == threading.get_ident() else None
+
+    def _in_evaluation(self) -> bool:
+        return bool(self._loop.open) and self._loop.open[-1].owner is self._evaluating
+
+    # Data
+
+    def fetch_begins(self, dataset: int) -> None:
+        if self._batch_used:
+            self._batch, self._batch_used = {}, False
+        if self._turn() is not None:
+            if self._feeds.get(dataset) == EVAL:
+                self._evaluate(None)
+            else:
+                self.next_work()
+
+    def fetched(self, dataset: int, began: Edge | None, exhausted: bool) -> None:
+        if exhausted and self._feeds.get(dataset) == EVAL:
+            self._batch.pop(dataset, None)
+        elif len(self._batch) < _MAX_DATASETS:
+            self._batch[dataset] = self._batch.pop(dataset, began)
+
+    def _feed(self, datasets: list[int], phase: str) -> None:
+        if len(self._feeds) > _MAX_DATASETS:
+            self._feeds.clear()
+        for dataset in datasets:
+            if phase == TRAIN or dataset not in self._feeds:
+                self._feeds[dataset] = phase
+
+    # Forward
+
+    def forward_begins(self, model: Model, with_gradients: bool) -> None:
+        if with_gradients and model.trainable:
+            model.trained = True
+            self._feed(list(self._batch), TRAIN)
+            self.next_work()
+            self.worked()
+        elif self._turn() is not None:
+            latest = next(reversed(self._batch), None)
+            new_data = latest is not None and self._feeds.get(latest) != TRAIN
+            # A teacher or a reference model also runs without gradients, but on the training batch.
+            if not with_gradients and (new_data or (model.trained and not model.in_training_mode)):
+                self._evaluate(model)
+            else:
+                self.next_work()
+        self._batch_used = True
+
+    def forward_ended(self) -> None:
+        if self._in_evaluation() and self._turn() is not None:
+            self._loop.place_cut()
+            self._after_evaluation = self._loop.open[-2].timeline.pause()
+
+    def _evaluate(self, model: Model | None) -> None:
+        loop = self._loop
+        if not self._in_evaluation():
+            loop.split()
+            latest = next(reversed(self._batch), None)
+            if model is not None and latest is not None and not self._batch_used:
+                self._feed([latest], EVAL)
+                loop.open[-1].timeline.pause_since(self._batch[latest])
+            loop.begin_detected(self._evaluating, EVAL)
+            self._evaluated = []
+        elif model is None or model in self._evaluated:
+            loop.split()
+            self._evaluated = []
+        else:  # another model runs on the same batch
+            loop.drop_cut()
+        if model is not None:
+            self._evaluated.append(model)
+
+    def _leave_evaluation(self) -> None:
+        if self._in_evaluation():
+            if self._loop.cut is None:
+                self._loop.cancel(self._evaluating)
+            else:
+                if self._after_evaluation is not None:
+                    self._after_evaluation.part = OTHER
+                self._loop.end(self._evaluating)
+
+    # Training
+
+    def next_work(self) -> None:
+        """Something begins that follows the last update and any evaluation."""
+        if self._turn() is not None:
+            self._leave_evaluation()
+            self._loop.split()
+
+    def worked(self) -> None:
+        """A training forward, or a backward, begins."""
+        loop = self._loop
+        if not loop.open and loop.detecting:
+            loop.begin_detected(self._training, TRAIN)
+        if loop.open:
+            loop.open[-1].worked = True
+
+    def backward_begins(self, forward_seen: bool) -> None:
+        """After an update, a backward with no forward of its own belongs to it, unless forwards cannot be seen."""
+        if self._turn() is not None:
+            self._leave_evaluation()
+            if forward_seen:
+                self._loop.drop_cut()
+            else:
+                self._loop.split()
+        self.worked()
+        if self._turn() is not None:
+            self._loop.open_record()
+
+    def updated(self) -> None:
+        """An optimizer's step has ended."""
+        if self._turn() is not None:
+            self._leave_evaluation()
+        turn = self._loop.open[-1] if self._loop.open else None
+        if turn is not None:
+            turn.updated = True
+            if turn.worked and turn is self._turn():
+                self._loop.open_record()
+                self._loop.place_cut()

@@ -1,0 +1,33 @@
+"""One small file for each framework, with two functions. Neither imports it.
+
+`attach(job)` wraps its calls, and `axes(job)` gives this rank's place on the axes of the layout that it knows.
+"""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from rankprof.hooks.frameworks import (
+    accelerate,
+    data_parallel,
+    deepspeed,
+    device_mesh,
+    lightning,
+    megatron,
+    pipelining,
+    torchtitan,
+    transformers,
+)
+
+# The first to give an axis wins, so those that know the whole layout come first.
+FRAMEWORKS: dict[str, ModuleType] = {
+    "Megatron": megatron,
+    "torchtitan": torchtitan,
+    "Accelerate": accelerate,
+    "DeepSpeed": deepspeed,
+    "pipelining": pipelining,
+    "DeviceMesh": device_mesh,
+    "DDP or FSDP": data_parallel,
+    "Transformers": transformers,
+    "Lightning": lightning,
+}

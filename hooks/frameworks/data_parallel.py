@@ -1,0 +1,22 @@
+"""`DistributedDataParallel` and `FullyShardedDataParallel`."""
+
+from __future__ import annotations
+
+from torch.nn.parallel import DistributedDataParallel
+
+from rankprof.hooks.frameworks.job import ALONE, Axis, Job, axis_of
+from rankprof.hooks.taps import loaded
+
+
+def attach(job: Job) -> None:
+    pass
+
+
+def axes(job: Job) -> dict[str, Axis]:
+    kinds = DistributedDataParallel, loaded("torch.distributed.fsdp", "FullyShardedDataParallel") or ()
+    for module in job.modules():
+        if isinstance(module, kinds):
+            inner, across = axis_of(module.process_group), vars(module).get("_inter_node_pg")  # hybrid sharding
+            outer = ALONE if across is None else axis_of(across)
+            return {"dp": Axis(outer.size * inner.size, (outer.position or 0) * inner.size + (inner.position or 0))}
+    return {}

@@ -1,0 +1,40 @@
+"""DeepSpeed."""
+
+from __future__ import annotations
+
+from rankprof.hooks.frameworks.job import ALONE, Axis, Job, axis_of
+from rankprof.hooks.taps import loaded
+
+
+def attach(job: Job) -> None:
+    engine = loaded("deepspeed.runtime.engine", "DeepSpeedEngine")
+    job.taps.step(engine, "_take_model_step")  # `step` is called for every microbatch
+    job.taps.saving(engine, "save_checkpoint")
+    checkpoint = loaded("deepspeed.runtime.activation_checkpointing.checkpointing", "CheckpointFunction")
+    if checkpoint is not None:
+        job.recomputation.follow(checkpoint, "forward", "run_function")
+
+
+def axes(job: Job) -> dict[str, Axis]:
+    kind = loaded("deepspeed.runtime.engine", "DeepSpeedEngine")
+    for module in [] if kind is None else job.modules():
+        # A pipeline's engine is never called; its module is.
+        grid = vars(module).get("_grid")
+        if hasattr(grid, "pipe_parallel_size") and grid is not None:
+            return {
+                "dp": Axis(grid.data_parallel_size, grid.get_data_parallel_rank()),
+                "tp": Axis(grid.slice_parallel_size, grid.get_slice_parallel_rank()),
+                "pp": Axis(grid.pipe_parallel_size, grid.get_stage_id()),
+            }
+        if isinstance(module, kind):
+            groups, state = loaded("deepspeed.utils.groups"), vars(module)
+            tp, cp = state["mp_world_size"], state.get("sequence_parallel_size", 1)
+            return {
+                "dp": axis_of(state["data_parallel_group"])
+                if cp == 1
+                else Axis(state["seq_dp_world_size"] // cp, None),
+                "tp": ALONE if tp == 1 else Axis(tp, groups._get_model_parallel_rank()),
+                "pp": ALONE,
+                "cp": ALONE if cp == 1 else Axis(cp, groups._get_sequence_parallel_rank()),
+            }
+    return {}

@@ -1,0 +1,69 @@
+"""The `DeviceMesh` of a model's parameters, as FSDP2 and tensor parallelism leave them."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from rankprof.hooks.frameworks.job import Axis, Job
+from rankprof.hooks.taps import loaded
+
+# The words in a dimension's name that say which axis it is.
+_WORDS = {
+    "dp": {"dp", "ddp", "fsdp", "hsdp", "data", "batch", "replicate", "shard"},
+    "tp": {"tp", "tensor"},
+    "pp": {"pp", "pipe", "pipeline"},
+    "cp": {"cp", "sp", "context", "sequence"},
+    "ep": {"ep", "expert"},
+}
+
+
+def attach(job: Job) -> None:
+    pass
+
+
+def axes_of_mesh(mesh: Any) -> dict[str, Axis]:
+    found: dict[str, Axis] = {}
+    for dimension, name in enumerate(mesh.mesh_dim_names or ()):
+        words = set(re.split(r"[^a-z]+", name.lower()))
+        meant = [axis for axis, known in _WORDS.items() if words & known]
+        if len(meant) == 1:
+            size, outer = mesh.size(dimension), found.get(meant[0], Axis(1, 0))
+            found[meant[0]] = Axis(outer.size * size, (outer.position or 0) * size + mesh.get_coordinate()[dimension])
+    return found
+
+
+def _root(mesh: Any) -> Any:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    root_of = loaded("torch.distributed.device_mesh", "_mesh_resources", "get_root_mesh")
+    return mesh if root_of is None else root_of(mesh)
+
+
+def axes(job: Job) -> dict[str, Axis]:
+    modules = list(job.modules())
+    meshes = [
+        each.device_mesh for module in modules for each in module.parameters(False) if hasattr(each, "device_mesh")
+    ]
+    # FSDP2 may be holding its parameters whole just now, as plain tensors.
+    sharded = [module._get_fsdp_state() for module in modules if hasattr(module, "_get_fsdp_state")]  # type: ignore[operator]
+    groups = [group for state in sharded for group in _parameter_groups(state)]
+    meshes += [group.mesh_info.mesh for group in groups]
+    if not meshes:
+        return {}
+    mesh = max(meshes, key=lambda mesh: int(mesh.size()))
+    found = axes_of_mesh(_root(mesh))
+    if found:
+        return found
+    # A mesh without names is FSDP2's if that is in use. Otherwise only tensor parallelism shards parameters.
+    if groups:
+        mesh = groups[0].mesh_info.mesh
+    elif mesh.ndim > 1:
+        return {}
+    ranks = mesh.mesh.flatten().tolist()
+    return {"dp" if groups else "tp": Axis(len(ranks), ranks.index(mesh.get_rank()))}
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    several = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if several is None else several))

@@ -1,0 +1,51 @@
+"""What a framework's file is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Callable, NamedTuple
+
+import torch.distributed as dist
+from torch import nn
+
+from rankprof.hooks.guard import guarded, tolerating
+from rankprof.hooks.models import Models
+from rankprof.hooks.patches import Patches
+from rankprof.hooks.recompute import Recomputation
+from rankprof.hooks.taps import Taps, between
+
+
+class Axis(NamedTuple):
+    size: int
+    position: int | None
+
+
+ALONE = Axis(1, 0)
+
+
+def axis_of(group: Any) -> Axis:
+    return Axis(dist.get_world_size(group), dist.get_rank(group))
+
+
+class Job:
+    def __init__(
+        self, taps: Taps, recomputation: Recomputation, models: Models, patches: Patches, tokens: Callable[[int], None]
+    ) -> None:
+        self.taps, self.recomputation, self.models, self.saw_tokens = taps, recomputation, models, tokens
+        self.says_it_recomputes = False
+        self.noted: dict[str, dict[str, Axis]] = {}  # for a framework to keep what it sees in a call
+        self._patches = patches
+
+    def modules(self) -> Iterator[nn.Module]:
+        for _, module in self.models.alive():
+            yield from module.modules()
+
+    def before(self, owner: Any, name: str, look: Callable[..., None]) -> None:
+        """Shows `look` the arguments of each call of a method."""
+
+        @guarded
+        def begin(*args: Any, **kwargs: Any) -> None:
+            with tolerating(f"what {name} is given"):
+                look(*args, **kwargs)
+
+        self._patches.wrap(owner, name, between(begin, lambda begun, error: None), None)

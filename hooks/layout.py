@@ -1,0 +1,70 @@
+"""Asks the frameworks that the job has loaded how it is laid out, and records what they say."""
+
+from __future__ import annotations
+
+import sys
+
+from rankprof.hooks.frameworks import FRAMEWORKS
+from rankprof.hooks.frameworks.job import Axis, Job
+from rankprof.hooks.guard import tolerating
+from rankprof.hooks.identity import distributed
+from rankprof.hooks.probes import compiled_in_place
+from rankprof.hooks.recorder import Recorder
+
+
+class Layout:
+    def __init__(self, recorder: Recorder, job: Job) -> None:
+        self._recorder, self._job = recorder, job
+        self._modules_loaded = 0
+        self._iterations = 0
+        self._recomputes = False
+        self._axes: dict[str, Axis] = {}
+        self._sources: list[str] = []
+
+    def attach(self) -> None:
+        """Wraps what the job has imported since the last call."""
+        if len(sys.modules) != self._modules_loaded:
+            self._modules_loaded = len(sys.modules)
+            self._job.taps.tap_loaded()
+            for name, framework in FRAMEWORKS.items():
+                with tolerating(f"the calls of {name}"):
+                    framework.attach(self._job)
+
+    def iteration_ended(self) -> None:
+        """A layout is settled early, so it is looked at ever more rarely."""
+        self.attach()
+        self._iterations += 1
+        if self._iterations & (self._iterations - 1) == 0 or self._job.recomputation.seen != self._recomputes:
+            self.describe()
+
+    def describe(self) -> None:
+        job, recorder = self._job, self._recorder
+        self._recomputes = job.recomputation.seen
+        # Once the process group is gone, so are the frameworks' answers.
+        if distributed():
+            self._ask_frameworks()
+        if self._axes or self._recomputes:
+            layout = {
+                "sizes": {name: axis.size for name, axis in self._axes.items()},
+                "coordinates": {name: axis.position for name, axis in self._axes.items()},
+                "recomputation": self._recomputes or job.says_it_recomputes,
+                "sources": list(self._sources),
+            }
+            recorder.state("layout", layout)
+        for model, module in job.models.alive()[:1]:
+            compiled = any(
+                type(each).__name__ == "OptimizedModule" or compiled_in_place(each) for each in module.modules()
+            )
+            recorder.state("model", {"dtype": model.dtype, "compile": compiled})
+
+    def _ask_frameworks(self) -> None:
+        axes: dict[str, Axis] = {}
+        sources = []
+        for name, framework in FRAMEWORKS.items():
+            with tolerating(f"the layout from {name}"):
+                new = {key: axis for key, axis in framework.axes(self._job).items() if key not in axes}
+                if new:
+                    axes.update(new)
+                    sources.append(name)
+        if len(axes) >= len(self._axes):
+            self._axes, self._sources = axes, sources

@@ -1,0 +1,120 @@
+"""What we know about each model that the job calls."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+# The only child of DDP, FSDP, DeepSpeed's engine, a checkpoint wrapper or a compiled module.
+_WRAPPED = ("module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+# Arguments of these names hold tokens for certain. Other integer inputs may be anything.
+_TOKEN_ARGUMENTS = ("input_ids", "tokens")
+_DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
+
+
+def wrappers(module: nn.Module) -> Iterator[nn.Module]:
+    """The module, what it wraps, and so on down to the model itself."""
+    yield module
+    children = list(module.named_children())
+    if len(children) == 1 and children[0][0] in _WRAPPED:
+        yield from wrappers(children[0][1])
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return list(wrappers(module))[-1]
+
+
+def first_matrix_layer(module: nn.Module) -> nn.Module | None:
+    """A layer that shows what the model computes in. Embeddings and norms often keep more precision."""
+    for layer in module.modules():
+        weight = vars(layer)["_parameters"].get("weight") if "_parameters" in vars(layer) else None
+        if weight is not None and weight.dim() != 1 and "Embedding" not in type(layer).__name__:
+            return layer
+    return None
+
+
+def dtype_in_use(layer: nn.Module) -> str | None:
+    """Under autocast, that is not the weights'."""
+    weight = next((each for each in layer.parameters() if each.is_floating_point()), None)
+    if weight is None:
+        return None
+    dtype, kind = weight.dtype, weight.device.type
+    if hasattr(torch, "get_autocast_dtype"):
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            dtype = torch.get_autocast_dtype(kind)
+    elif kind == "cpu" and torch.is_autocast_cpu_enabled():
+        dtype = torch.get_autocast_cpu_dtype()
+    elif kind == "cuda" and torch.is_autocast_enabled():
+        dtype = torch.get_autocast_gpu_dtype()
+    elif kind == "npu" and (api := getattr(torch, kind)).is_autocast_enabled():
+        dtype = api.get_autocast_dtype()
+    return _DTYPES.get(dtype, str(dtype).removeprefix("torch."))
+
+
+class Model:
+    """A module with parameters that the job calls from outside any other. It may be called through wrappers or not."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._inner = weakref.ref(unwrapped(module))
+        self.outer = weakref.ref(module)
+        self.trained = False
+        self.dtype: str | None = None
+        self._trainable = False
+        self._first_argument = ""
+        with contextlib.suppress(TypeError, ValueError, AttributeError):  # compiled code may have no signature
+            self._first_argument = next(iter(inspect.signature(unwrapped(module).forward).parameters), "")
+
+    @property
+    def module(self) -> nn.Module | None:
+        outer = self.outer()
+        return self._inner() if outer is None else outer
+
+    @property
+    def trainable(self) -> bool:
+        module = self.module
+        if not self._trainable and module is not None:
+            self._trainable = any(parameter.requires_grad for parameter in module.parameters())
+        return self._trainable
+
+    @property
+    def in_training_mode(self) -> bool:
+        return bool(getattr(self._inner(), "training", False))
+
+    def tokens_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+        named = {self._first_argument: args[0], **kwargs} if args else kwargs
+        for name in _TOKEN_ARGUMENTS:
+            value = named.get(name)
+            if type(value) is torch.Tensor and value.dtype in (torch.int32, torch.int64) and value.dim() in (1, 2):
+                return value.numel()
+        return None
+
+
+class Models:
+    def __init__(self) -> None:
+        self.any_called = False
+        self._known: dict[int, Model] = {}  # by the id of the innermost module
+        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def get(self, module: nn.Module) -> Model:
+        self.any_called, inner = True, unwrapped(module)
+        model = self._known.get(id(inner))
+        if model is None or model._inner() is not inner:
+            self._known = {key: known for key, known in self._known.items() if known._inner() is not None}
+            model = self._known[id(inner)] = Model(module)
+        outer = model.outer()
+        if outer is None or any(wrapper is outer for wrapper in wrappers(module)):
+            model.outer = weakref.ref(module)
+        return model
+
+    def alive(self) -> list[tuple[Model, nn.Module]]:
+        """Each model with its outermost wrapper. Those that have trained come first."""
+        pairs = [(model, model.module) for model in list(self._known.values())]
+        return sorted(
+            ((model, each) for model, each in pairs if each is not None), key=lambda pair: not pair[0].trained
+        )

@@ -1,0 +1,200 @@
+"""Explains the peak: where it came, and what the memory held. Running out of memory gets the same picture.
+
+The peak is charged to the interval in which the counter last rose. Reading the counter costs tens of microseconds, so
+it is read at parts' and modules' edges only in iterations that have detail, or that follow a rise.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from rankprof.hooks.census import Census, take_census
+from rankprof.hooks.devices.base import Memory
+from rankprof.hooks.guard import guarded
+from rankprof.hooks.timeline import in_backward
+from rankprof.schema import BACKWARD, SPAN, Picture
+
+if TYPE_CHECKING:
+    from rankprof.hooks.loop import Loop, Turn
+
+_WRITE_EVERY_NS = 10**9
+_MAX_FAILURES_WRITTEN = 20
+_UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
+_REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
+
+# An allocator's observer cannot be removed, so one is attached for the life of the process.
+_observed: set[str] = set()
+_listening: weakref.WeakSet[Peaks] = weakref.WeakSet()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    # Older torch-npu builds, NCCL and torch's CPU allocator raise a plain RuntimeError.
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
+def _on_failed_request(index: int, request_bytes: int, *_: int) -> None:
+    for peaks in list(_listening):
+        peaks.request_failed(request_bytes)
+
+
+class Peaks:
+    def __init__(self, loop: Loop) -> None:
+        self._loop, self._recorder = loop, loop.recorder
+        self.backward_module: str | None = None  # the innermost whose backward is running
+        self._following = False
+        self._peak_bytes = 0
+        self._picture: Picture | None = None
+        self._written: Picture | None = None
+        self._incomplete = self._rose = False
+        self._before_backward: tuple[int, Census] | None = None
+        self._resting_bytes = 0  # between iterations, outside the census
+        self._written_ns = -_WRITE_EVERY_NS
+        self._failures = 0
+        self.failure: Picture | None = None
+        self._last_error: int | None = None
+        self._unclaimed = False  # the observer saw a failure whose exception we have yet to meet
+        self._recorder.on_device.append(self._device_found)
+
+    def _device_found(self) -> None:
+        device = self._recorder.device
+        self._peak_bytes = self._resting_bytes = 0
+        self._picture = None
+        _listening.add(self)
+        if device.label not in _observed and device.observe_failed_requests(_on_failed_request):
+            _observed.add(device.label)
+
+    # Following the counter
+
+    def begin(self, detailed: bool) -> None:
+        self._following = detailed or self._rose
+        self._rose = False
+        self.backward_module = None
+        if self._following and not self._loop.open:
+            reading = self._recorder.memory.read(self._recorder.device, fresh=True)
+            census = self._census()
+            self._resting_bytes = max(0, (reading.allocated_bytes or 0) - sum(census))
+            if self._note(reading, None, None, None):  # it came before the first iteration, or between two
+                self._complete(census)
+
+    def at_module_edge(self) -> int | None:
+        """Call this before a module opens or closes. Returns the allocated bytes, where an allocator counts them."""
+        timeline = self._loop.timeline
+        if not self._following or timeline is None or not timeline.reaches_device():
+            return None
+        reading = self._recorder.memory.read(self._recorder.device, fresh=True)
+        self._note(reading, self._loop.open[-1], timeline.part, self._module())
+        return reading.allocated_bytes if self._recorder.device.asynchronous else None
+
+    def leave_part(self, part: str, following: str) -> None:
+        if not self._following or not self._loop.open:
+            return
+        reading = self._recorder.memory.read(self._recorder.device, fresh=True)
+        self._note(reading, self._loop.open[-1], part, self._module())
+        allocated_bytes, before = reading.allocated_bytes or 0, self._before_backward
+        if self._incomplete:
+            # Gradients grow all through a backward. The peak is nearer to whichever end of it held more.
+            self._complete(before[1] if before is not None and before[0] > allocated_bytes else None)
+        if following == BACKWARD and before is None:
+            self._before_backward = allocated_bytes, self._census()
+        elif part == BACKWARD and not in_backward():
+            self._before_backward = None
+
+    def end(self, turn: Turn, reading: Memory) -> None:
+        self._note(reading, turn, turn.timeline.part if self._following else None, None)
+        if self._incomplete:
+            self._complete(None)
+        self._before_backward = None
+        if self._recorder.now_ns() - self._written_ns >= _WRITE_EVERY_NS:
+            self._write(reading)
+
+    def _module(self) -> str | None:
+        scopes = self._loop.threads.mine().scopes
+        return next((scope.name for scope in reversed(scopes) if scope.kind != SPAN), self.backward_module)
+
+    def _census(self) -> Census:
+        return take_census(self._loop.models, self._recorder.device.label)
+
+    def _note(self, reading: Memory, turn: Turn | None, part: str | None, module: str | None) -> bool:
+        if reading.peak_bytes is None or reading.peak_bytes <= self._peak_bytes:
+            return False
+        # A process's resident memory creeps up by pages, which says nothing about where its peak is.
+        creep = not self._recorder.device.asynchronous and reading.peak_bytes < self._peak_bytes * 1.002
+        self._peak_bytes = reading.peak_bytes
+        if creep:
+            return False
+        self._picture = _picture(turn, part, module, reading.peak_bytes, reading)
+        self._incomplete = self._rose = True
+        return True
+
+    def _complete(self, census: Census | None) -> None:
+        assert self._picture is not None
+        self._picture = self._divided(self._picture, census or self._census())
+        self._incomplete = False
+
+    def _divided(self, picture: Picture, census: Census) -> Picture:
+        rest = max(0, (picture.allocated_bytes or 0) - sum(census))
+        other = min(rest, self._resting_bytes) if picture.iteration is not None else rest
+        return picture._replace(**census._asdict(), activation_bytes=rest - other, other_bytes=other)
+
+    def _write(self, reading: Memory) -> None:
+        recorder = self._recorder
+        self._written_ns = recorder.now_ns()
+        recorder.state("allocator_retries", reading.retries)
+        if self._picture is not None and self._picture is not self._written:
+            self._picture = self._written = self._with_device(self._picture)
+            recorder.state("peak", self._picture._asdict())
+
+    def _with_device(self, picture: Picture) -> Picture:
+        used_bytes, total_bytes = self._recorder.device.whole_memory()
+        return picture._replace(device_used_bytes=used_bytes, device_total_bytes=total_bytes)
+
+    def close(self, reading: Memory) -> None:
+        _listening.discard(self)
+        self._note(reading, None, None, None)
+        if self._incomplete:
+            self._complete(None)
+        self._write(reading)
+        self._write_failure()
+
+    # Running out
+
+    def saw_error(self, error: BaseException) -> None:
+        """For failures that no observer reports: on the CPU, in NCCL, and in older torch-npu."""
+        if id(error) == self._last_error or not is_out_of_memory(error):
+            return
+        self._last_error = id(error)
+        if not self._unclaimed:
+            self._recorder.find_device()
+            asked = _REQUEST.search(str(error))
+            self.request_failed(round(float(asked[1]) * 2 ** _UNITS[asked[2]]) if asked else None)
+        self._unclaimed = False
+
+    @guarded
+    def request_failed(self, request_bytes: int | None) -> None:
+        loop, recorder = self._loop, self._recorder
+        self._unclaimed = True
+        reading = recorder.memory.read(recorder.device, fresh=True)
+        turn = loop.open[-1] if loop.open else None
+        part = None if turn is None else loop.threads.mine().part
+        picture = _picture(turn, part, self._module(), reading.allocated_bytes, reading)
+        self.failure = self._with_device(self._divided(picture, self._census()))._replace(request_bytes=request_bytes)
+        self._failures += 1
+        if self._failures <= _MAX_FAILURES_WRITTEN and (turn is not None or recorder.header is not None):
+            loop.open_record()
+            self._write_failure()
+            recorder.flush()  # the launcher may kill this rank as soon as another has failed
+
+    def _write_failure(self) -> None:
+        if self.failure is not None:
+            fact: dict[str, Any] = {**self.failure._asdict(), "count": self._failures}
+            self._recorder.state("out_of_memory", fact)
+
+
+def _picture(turn: Turn | None, part: str | None, module: str | None, size: int | None, reading: Memory) -> Picture:
+    phase, number = (None, None) if turn is None else (turn.phase.name, turn.number)
+    return Picture(phase, number, part, module, size, reading.reserved_bytes)

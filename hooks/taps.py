@@ -1,0 +1,243 @@
+"""The calls that make up training: fetching data, backward, the optimizer's step, saving, and replaying a graph."""
+
+from __future__ import annotations
+
+import io
+import sys
+import weakref
+from typing import Any, Callable, NamedTuple
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import dataloader
+
+from rankprof.hooks.detection import Detection
+from rankprof.hooks.guard import guarded, hidden
+from rankprof.hooks.loop import Loop
+from rankprof.hooks.parts import Parts
+from rankprof.hooks.patches import Function, Patches
+from rankprof.hooks.timeline import Edge, in_backward
+from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER
+
+Begin = Callable[..., Any]
+End = Callable[[Any, "BaseException | None"], None]
+
+
+def between(begin: Begin, end: End) -> Callable[[Function], Function]:
+    """Makes a wrapper. `begin` gets the call's arguments, and unless it returns None, `end` gets what it returned."""
+
+    def make(original: Function) -> Function:
+        @hidden
+        def bracketed(*args: Any, **kwargs: Any) -> Any:
+            begun = begin(*args, **kwargs)
+            if begun is None:
+                return original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                end(begun, error)
+                raise
+            end(begun, None)
+            return result
+
+        return bracketed
+
+    return make
+
+
+def loaded(module: str, *attributes: str) -> Any:
+    """Something in a module that the job has imported, or None. We import no framework ourselves."""
+    found: Any = sys.modules.get(module)
+    for attribute in attributes:
+        found = getattr(found, attribute, None)
+    return found
+
+
+class Fetch(NamedTuple):
+    dataset: int
+    began: Edge | None
+
+
+class HookedStep(NamedTuple):
+    """A step that torch's hooks told us of. They do not tell us if it raises."""
+
+    optimizer: int
+
+
+def _steps_on_the_stack() -> int:
+    frame: Any = sys._getframe()
+    count = 0
+    while frame is not None:
+        count += frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        frame = frame.f_back
+    return count
+
+
+class Taps:
+    def __init__(self, loop: Loop, parts: Parts, detection: Detection, patches: Patches) -> None:
+        self._loop, self._parts, self._detection, self._patches = loop, parts, detection, patches
+        self._stepped_in_backward = self._stepped_in_capture = False
+        self._graphs_that_step: weakref.WeakSet[Any] = weakref.WeakSet()
+        fetching = between(self._begin_fetch, self._end_fetch)
+        patches.wrap(dataloader.DataLoader, "__iter__", fetching, "data loading")
+        patches.wrap(getattr(dataloader, "_BaseDataLoaderIter", None), "__next__", fetching, "data loading")
+        self._tap_engine()
+        patches.on_undo(register_optimizer_step_pre_hook(self._before_hooked_step).remove)
+        patches.on_undo(register_optimizer_step_post_hook(self._after_hooked_step).remove)
+        patches.wrap(torch, "save", between(self._begin_torch_save, self._end_part), "checkpoint saving")
+        self.tap_loaded()
+
+    def tap_loaded(self) -> None:
+        """Call this again when the job has imported more."""
+        for module in ("torch.amp", "torch.cuda.amp", "torch_npu.npu.amp"):
+            scaler = loaded(module, "GradScaler")
+            if scaler is not None and "step" in vars(scaler):
+                self.step(scaler, "step")  # it may skip the optimizer's
+        for graph in (loaded("torch.cuda", "CUDAGraph"), loaded("torch_npu.npu", "NPUGraph")):
+            self._patches.wrap(graph, "replay", between(self._begin_replay, self._end_replay), None)
+            self._patches.wrap(graph, "capture_end", between(self._end_capture, self._end_part), None)
+        for name in ("save", "async_save", "save_state_dict"):
+            self.saving(loaded("torch.distributed.checkpoint"), name)
+        self.saving(loaded("safetensors.torch"), "serialize_file")  # callers hold their own `save_file`
+
+    def step(self, owner: Any, name: str) -> None:
+        """Takes a method for one update of the model. Steps inside it are not counted again."""
+        self._patches.wrap(owner, name, between(self._begin_step, self._end_step), None)
+
+    def saving(self, owner: Any, name: str) -> None:
+        self._patches.wrap(owner, name, between(self._begin_save, self._end_part), None)
+
+    def _busy(self) -> bool:
+        """Whether this thread is in a part already. A step may hold any other, in its closure."""
+        parts = self._loop.threads.mine().parts
+        self._forget_failed_step(steps_running=0)
+        return in_backward() or any(part != OPTIMIZER for _, part in parts)
+
+    def _forget_failed_step(self, steps_running: int) -> None:
+        parts = self._loop.threads.mine().parts
+        if parts and isinstance(parts[0][0], HookedStep) and _steps_on_the_stack() <= steps_running:
+            self._parts.pop(parts[0][0])
+
+    @guarded
+    def _end_part(self, owner: object, error: BaseException | None) -> None:
+        if error is not None:
+            self._loop.peaks.saw_error(error)
+        self._parts.pop(owner)
+
+    # Data
+
+    @guarded
+    def _begin_fetch(self, source: Any) -> list[Fetch] | None:
+        timeline = self._loop.timeline
+        if self._busy() or (timeline is not None and not timeline.reaches_device()):
+            return None
+        dataset = id(vars(source).get("_dataset", vars(source).get("dataset")))
+        self._detection.fetch_begins(dataset)
+        owner: list[Fetch] = []
+        owner.append(Fetch(dataset, self._parts.push(owner, DATA)))
+        return owner
+
+    @guarded
+    def _end_fetch(self, owner: list[Fetch], error: BaseException | None) -> None:
+        self._parts.pop(owner)
+        self._detection.fetched(*owner[0], exhausted=error is not None)
+
+    # Backward
+
+    def _tap_engine(self) -> None:
+        """Every backward goes through this object, Megatron's too, which passes `torch.autograd.backward` by."""
+        engine: Any = type(torch.autograd.Variable._execution_engine)
+        run_backward = between(self._begin_backward, self._end_backward)(engine.run_backward)
+        tapped = type(engine.__name__, (engine,), {"run_backward": run_backward})
+        self._patches.replace(torch.autograd.Variable, "_execution_engine", tapped())
+
+    @guarded
+    def _begin_backward(self, *args: Any, **kwargs: Any) -> object:
+        if in_backward() or self._loop.recorder.device.capturing():
+            return None
+        if not self._busy():
+            self._detection.backward_begins(any(model.trained for model, _ in self._loop.models.alive()))
+        owner = object()
+        self._parts.push(owner, BACKWARD)
+        return owner
+
+    @guarded
+    def _end_backward(self, owner: object, error: BaseException | None) -> None:
+        self._end_part(owner, error)
+        if self._stepped_in_backward:
+            self._stepped_in_backward = False
+            self._detection.updated()
+
+    # The optimizer
+
+    @guarded
+    def _begin_step(self, *args: Any, **kwargs: Any) -> object:
+        owner = object()
+        self._parts.push(owner, OPTIMIZER)
+        return owner
+
+    @guarded
+    def _end_step(self, owner: object, error: BaseException | None) -> None:
+        self._end_part(owner, error)
+        if error is not None:
+            return
+        if self._loop.recorder.device.capturing():
+            self._stepped_in_capture = True
+        elif in_backward():
+            self._stepped_in_backward = True
+        elif not self._loop.threads.mine().parts:
+            self._detection.updated()
+
+    @guarded
+    def _before_hooked_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._loop.models.optimizers[id(optimizer)] = optimizer
+        self._forget_failed_step(steps_running=1)
+        self._parts.push(HookedStep(id(optimizer)), OPTIMIZER)
+
+    @guarded
+    def _after_hooked_step(self, optimizer: Any, args: object, kwargs: object) -> None:
+        for owner, _ in reversed(self._loop.threads.mine().parts):
+            if isinstance(owner, HookedStep) and owner.optimizer == id(optimizer):
+                self._end_step(owner, None)
+                return
+
+    # Saving
+
+    @guarded
+    def _begin_save(self, *args: Any, **kwargs: Any) -> object:
+        if self._busy():
+            return None
+        self._detection.next_work()
+        owner = object()
+        self._parts.push(owner, CHECKPOINT)
+        return owner
+
+    @guarded
+    def _begin_torch_save(self, value: object = None, f: object = None, *args: Any, **kwargs: Any) -> object:
+        # Pickling a tensor saves it to memory.
+        return None if isinstance(f, io.BytesIO) else self._begin_save()
+
+    # Graphs. A replay fires no hook, so its inside is unknown.
+
+    @guarded
+    def _end_capture(self, graph: Any) -> None:
+        if self._stepped_in_capture:
+            self._stepped_in_capture = False
+            self._graphs_that_step.add(graph)
+
+    @guarded
+    def _begin_replay(self, graph: Any) -> list[bool] | None:
+        if self._busy():
+            return None
+        owner = [graph in self._graphs_that_step]
+        self._detection.next_work()
+        if self._loop.open or owner[0]:
+            self._detection.worked()
+        self._parts.push(owner, GRAPH)
+        return owner
+
+    @guarded
+    def _end_replay(self, owner: list[bool], error: BaseException | None) -> None:
+        self._end_part(owner, error)
+        if owner[0] and error is None:
+            self._detection.updated()

@@ -1,0 +1,121 @@
+"""Real frameworks, unmodified, under `RANKPROF=1`. Each job makes eight updates."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from harness import JOBS, free_port, median, rows, run_in, torchrun_command
+
+import rankprof
+
+FRAMEWORKS = JOBS / "frameworks"
+ON = {"RANKPROF": 1}
+CHECKOUTS = pytest.mark.skipif(
+    not {"MINDSPEED_DIR", "MEGATRON_LM_DIR"} <= set(os.environ),
+    reason="MINDSPEED_DIR and MEGATRON_LM_DIR must name source checkouts",
+)
+
+
+def torchrun(ranks, job, *arguments):
+    return ["python", *torchrun_command(ranks)[1:], FRAMEWORKS / job, *arguments]
+
+
+def loaded(job, config, evaluations=0):
+    print(job.stderr[-2500:])
+    assert len(list(Path("rankprof-runs").glob("2*"))) == 1
+    run = rankprof.load("rankprof-runs")
+    assert job.said == [
+        f"rankprof: {config}, {run.world_size} ranks on {run.records[0].device[:4].strip(':')}, finished"
+    ]
+    for rank in range(run.world_size):
+        counts = [len(rows(run, "iterations", rank=rank, phase=phase, finished=True)) for phase in ("train", "eval")]
+        assert counts == [8, evaluations]
+    return run
+
+
+def on_and_off(command, env=None):
+    """On the CPU, where losses mean something."""
+    off, on = (run_in("frameworks", command(), env={**(env or {}), **switch}) for switch in ({}, ON))
+    assert on.facts == off.facts
+    assert [(facts["updates"], len(facts["losses"]) >= 8) for facts in on.facts.values()] == [(8, True)] * 2
+    return on
+
+
+def parts_seen(run, **where):
+    table = rows(run, "iterations", phase="train", **where)
+    names = "data", "forward", "backward", "recompute", "optimizer", "checkpoint", "graph"
+    return {name for name in names if any(row[f"{name}_ms"] for row in table)}
+
+
+TRAINING = {"forward", "backward", "optimizer"}
+
+
+def test_the_hugging_face_trainer():
+    run = loaded(on_and_off(lambda: torchrun(2, "hf_trainer.py")), "dp2-tp1-pp1-cp1-RC", evaluations=6)
+    assert parts_seen(run) == {*TRAINING, "data", "recompute", "checkpoint"}
+    assert median(run, "iterations", "tokens", phase="train") == 2 * 2 * 16
+    assert run.meta == {"dtype": "fp32", "compile": False}
+
+
+def test_lightning():
+    run = loaded(on_and_off(lambda: torchrun(2, "lightning_fit.py")), "dp2-tp1-pp1-cp1-noRC", evaluations=6)
+    assert parts_seen(run) == {*TRAINING, "data", "checkpoint"}
+
+
+def test_accelerate_launch():
+    def command():
+        options = ["--multi_gpu", "--num_processes", "2", "--num_machines", "1", "--mixed_precision", "no", "--dynamo_backend", "no"]
+        address = "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()
+        return ["accelerate", "launch", *options, *address, FRAMEWORKS / "accelerate_loop.py"]
+
+    run = loaded(on_and_off(command, {"ACCELERATE_USE_CPU": 1}), "dp2-tp1-pp1-cp1-noRC")
+    assert median(run, "modules", "calls") == 2
+
+
+def test_deepspeed_zero_under_its_launcher():
+    ports = []
+
+    def command():
+        ports.append(free_port())
+        address = "--master_addr", "127.0.0.1", "--master_port", ports[-1]
+        return ["deepspeed", "--num_gpus", 2, *address, FRAMEWORKS / "deepspeed_zero.py"]
+
+    try:
+        run = loaded(on_and_off(command, {"DS_ACCELERATOR": "cpu"}), "dp2-tp1-pp1-cp1-noRC")
+    finally:
+        for port in ports:
+            for buffer in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_127.0.0.1_{port}_*"):
+                buffer.unlink()
+    assert (run.assumed, median(run, "modules", "calls")) == ([], 2)
+
+
+def test_megatron_core_counts_each_token_once():
+    job = run_in("frameworks-cuda", torchrun(4, "megatron_core_gpt.py"), "cuda", ON)
+    run = loaded(job, "dp1-tp2-pp2-cp1-noRC")
+    assert [facts["updates"] for facts in job.facts.values()] == [8] * 4
+    assert [(row["tp"], row["pp"]) for row in rows(run, "ranks")] == [(0, 0), (1, 0), (0, 1), (1, 1)]
+    assert [parts_seen(run, rank=rank) for rank in (0, 3)] == [TRAINING] * 2
+    mean_s = float(Path("rankprof-runs/latest/step_time_summary.csv").read_text().split(",")[-1]) / 1e3
+    assert run.throughput["train"]["tokens_per_s"] == pytest.approx(4 * 2 * 32 / mean_s)
+
+
+def test_torchtitan_with_its_replayed_graphs():
+    job = run_in("frameworks-cuda", torchrun(2, "titan_debug.py"), "cuda", ON)
+    run = loaded(job, "dp2-tp1-pp1-cp1-RC")
+    assert re.search(r"step: +8", job.stdout + job.stderr)
+    assert parts_seen(run, warmup=False) == {"data", "graph", "optimizer"}
+    assert median(run, "iterations", "tokens") == 2 * 128
+
+
+@CHECKOUTS
+def test_pretrain_gpt_under_mindspeed():
+    options = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --eval-interval 5 --eval-iters 1"
+    options += " --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
+    command = torchrun(4, "mindspeed_gpt.py", *options.split())
+    job = run_in("mindspeed", command, "ascend", {**ON, "CUDA_DEVICE_MAX_CONNECTIONS": 1})
+    run = loaded(job, "dp1-tp2-pp2-cp1-RC", evaluations=3 * 4)
+    assert re.search(r"iteration +8/", job.stdout)
+    assert parts_seen(run, rank=0) == {*TRAINING, "data", "recompute"}
+    assert median(run, "iterations", "tokens", phase="train") == 4 * 2 * 64
+    assert len(Path("rankprof-runs/latest/peak_memory.csv").read_text().split()) == 1 + 4
