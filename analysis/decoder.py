@@ -110,7 +110,7 @@ class Decoder:
         return None
 
     def _iteration(self, fields: dict[str, Any]) -> Line:
-        phase, number, flags, at_us, host_ns, device_ns, *memory, parts_us, waiting_us, tokens, flops = fields["v"][:13]
+        phase, number, flags, at_us, host_ns, device_ns, *memory, parts_us, tokens, flops = fields["v"][:12]
         if len(memory) != 3 or not (flops is None or (type(flops) in (int, float) and flops >= 0)):
             raise Malformed
         if parts_us is not None and len(_is(list, parts_us)) < len(schema.PARTS):
@@ -126,7 +126,6 @@ class Decoder:
             _maybe_size(memory[1]),
             _maybe_size(memory[2]),
             None if parts_us is None else tuple(_size(us) * 1000 for us in parts_us[: len(schema.PARTS)]),
-            None if waiting_us is None else _size(waiting_us) * 1000,
             _maybe_size(tokens),
             flops,
         )

@@ -30,6 +30,10 @@ class Run:
         return sorted(set(range(self.world_size)) - {record.rank for record in self.records})
 
     @property
+    def damage(self) -> list[str]:
+        return [record.damage for record in self.records if record.damage is not None]
+
+    @property
     def throughput(self) -> dict[str, dict[str, float | None]]:
         """For each phase, the whole job's `tokens_per_s` and `flops_per_s`."""
         phases = dict.fromkeys(iteration.phase for record in self.records for iteration in record.iterations)

@@ -1,6 +1,6 @@
 """Data-parallel training with an evaluation phase. It has no `profile()`, so it records only when asked to.
 
-RANKPROF=1 RANKPROF_CONFIG=dp2-tp1-pp1-cp1-noRC torchrun --standalone --nproc-per-node 2 examples/ddp.py
+RANKPROF=1 torchrun --standalone --nproc-per-node 2 examples/ddp.py
 """
 
 import devices

@@ -74,7 +74,6 @@ class Encoder:
             *line[3:5],
             *line[6:9],
             None if line.parts_ns is None else [ns // 1000 for ns in line.parts_ns],
-            None if line.waiting_ns is None else line.waiting_ns // 1000,
             line.tokens,
             None if line.flops is None else _short_float(line.flops),
         ]

@@ -8,6 +8,7 @@ from rankprof.hooks.frameworks import FRAMEWORKS
 from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.guard import tolerating
 from rankprof.hooks.identity import distributed
+from rankprof.hooks.models import submodules
 from rankprof.hooks.probes import compiled_in_place
 from rankprof.hooks.recorder import Recorder
 
@@ -53,7 +54,7 @@ class Layout:
             recorder.state("layout", layout)
         for model, module in job.models.alive()[:1]:
             compiled = any(
-                type(each).__name__ == "OptimizedModule" or compiled_in_place(each) for each in module.modules()
+                type(each).__name__ == "OptimizedModule" or compiled_in_place(each) for each in submodules(module)
             )
             recorder.state("model", {"dtype": model.dtype, "compile": compiled})
 

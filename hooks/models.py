@@ -18,12 +18,36 @@ _TOKEN_ARGUMENTS = ("input_ids", "tokens")
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
 
 
+# Modules override the methods that list their contents, or even hide them: Megatron's DDP has a list called `buffers`.
+def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
+def submodules(module: nn.Module) -> Iterator[nn.Module]:
+    """The module and all that it holds, each once."""
+    seen, waiting = set(), [module]
+    while waiting:
+        each = waiting.pop()
+        if id(each) not in seen:
+            seen.add(id(each))
+            yield each
+            waiting += (child for _, child in reversed(children(each)))
+
+
+def parameters(module: nn.Module) -> Iterator[torch.Tensor]:
+    return (each for part in submodules(module) for each in part._parameters.values() if each is not None)
+
+
+def buffers(module: nn.Module) -> Iterator[torch.Tensor]:
+    return (each for part in submodules(module) for each in part._buffers.values() if each is not None)
+
+
 def wrappers(module: nn.Module) -> Iterator[nn.Module]:
     """The module, what it wraps, and so on down to the model itself."""
     yield module
-    children = list(module.named_children())
-    if len(children) == 1 and children[0][0] in _WRAPPED:
-        yield from wrappers(children[0][1])
+    held = children(module)
+    if len(held) == 1 and held[0][0] in _WRAPPED:
+        yield from wrappers(held[0][1])
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -32,16 +56,16 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 def first_matrix_layer(module: nn.Module) -> nn.Module | None:
     """A layer that shows what the model computes in. Embeddings and norms often keep more precision."""
-    for layer in module.modules():
-        weight = vars(layer)["_parameters"].get("weight") if "_parameters" in vars(layer) else None
-        if weight is not None and weight.dim() != 1 and "Embedding" not in type(layer).__name__:
+    for layer in submodules(module):
+        weight = dict(layer._parameters.items()).get("weight")
+        if weight is not None and weight.ndim != 1 and "Embedding" not in type(layer).__name__:
             return layer
     return None
 
 
 def dtype_in_use(layer: nn.Module) -> str | None:
     """Under autocast, that is not the weights'."""
-    weight = next((each for each in layer.parameters() if each.is_floating_point()), None)
+    weight = next((each for each in parameters(layer) if each.is_floating_point()), None)
     if weight is None:
         return None
     dtype, kind = weight.dtype, weight.device.type
@@ -79,7 +103,7 @@ class Model:
     def trainable(self) -> bool:
         module = self.module
         if not self._trainable and module is not None:
-            self._trainable = any(parameter.requires_grad for parameter in module.parameters())
+            self._trainable = any(parameter.requires_grad for parameter in parameters(module))
         return self._trainable
 
     @property

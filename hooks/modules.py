@@ -12,7 +12,16 @@ from rankprof.hooks.backward import Backward, Call
 from rankprof.hooks.detection import Detection
 from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.models import Model, dtype_in_use, first_matrix_layer, unwrapped, wrappers
+from rankprof.hooks.models import (
+    Model,
+    children,
+    dtype_in_use,
+    first_matrix_layer,
+    parameters,
+    submodules,
+    unwrapped,
+    wrappers,
+)
 from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Patches
 from rankprof.hooks.probes import Probe, Probes
@@ -78,7 +87,7 @@ class Modules:
 
     def _adopt(self, probe: Probe, module: nn.Module) -> None:
         probe.adopted = True
-        if next(module.parameters(), None) is not None:
+        if next(parameters(module), None) is not None:
             model = probe.model = self._loop.models.get(module)
             for wrapper in wrappers(module):
                 self._probes.of(wrapper)
@@ -91,7 +100,7 @@ class Modules:
                     self._probes.of(layer).shows_dtype_of = model
             self.on_new_model()
         # All at once, so that what Dynamo finds in their slots never changes.
-        for submodule in module.modules():
+        for submodule in submodules(module):
             self._probes.pass_over(submodule)
 
     @guarded
@@ -143,5 +152,5 @@ def _to_depth(module: nn.Module, name: str, depth: int) -> Iterator[tuple[str, n
         yield name, module
         depth -= 1
     if container or depth >= 0:
-        for child_name, child in unwrapped(module).named_children():
+        for child_name, child in children(unwrapped(module)):
             yield from _to_depth(child, f"{name}.{child_name}", depth)

@@ -156,7 +156,7 @@ def watch(model: T, name: str | None = None) -> T:
 
     `name` stands for the model in the results. It defaults to the name of its class.
     """
-    if not hasattr(model, "named_children") or not callable(model):
+    if not hasattr(model, "_modules") or not callable(model):
         raise TypeError(f"watch needs a torch.nn.Module, not {type(model).__name__}")
     lifecycle.watch(model, None if name is None else check_text("name", name))
     return model

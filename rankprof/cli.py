@@ -63,7 +63,7 @@ def _export(options: argparse.Namespace) -> int:
 
     runs, errors = find_runs(options.runs)
     results = [results_of(run) for run in runs]
-    errors += filter(None, (record.damage for run in runs for record in run.records))
+    errors += (damage for run in runs for damage in run.damage)
     for error in errors:
         say(f"error: {error}")
     if not runs:

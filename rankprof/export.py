@@ -103,7 +103,7 @@ def export_closed_run(folder: Path) -> list[str]:
         return [f"cannot export {folder}, which holds {len(runs)} readable runs", *errors]
     results = results_of(runs[0])
     write(lay_out([results]).files, folder)
-    said = [*errors, *notes(results)]
+    said = [*errors, *runs[0].damage, *notes(results)]
     if len(said) > _MOST_NOTES_IN_A_JOB:
         said[_MOST_NOTES_IN_A_JOB:] = ["rankprof export gives more notes"]
     return [*summary(results), *(f"  note: {note}" for note in said), f"  files: {folder}"]

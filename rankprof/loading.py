@@ -21,6 +21,6 @@ def load_one(paths: list[str | os.PathLike[str]]) -> Run:
         raise RecordError(one_line(f"these are {len(runs)} different runs, which are never merged: {named}"))
     run = runs[0]
     missing = [f"no record of {ranks(run.missing_ranks)}"] if run.missing_ranks else []
-    for problem in (*errors, *filter(None, (record.damage for record in run.records)), *missing):
+    for problem in (*errors, *run.damage, *missing):
         warnings.warn(one_line(problem), stacklevel=3)
     return run

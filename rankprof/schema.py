@@ -69,7 +69,6 @@ class Iteration(NamedTuple):
     allocated_bytes: int | None = None
     reserved_bytes: int | None = None
     parts_ns: tuple[int, ...] | None = None
-    waiting_ns: int | None = None  # for transfers and collectives
     tokens: int | None = None
     flops: float | None = None
 

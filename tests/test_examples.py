@@ -24,7 +24,7 @@ def test_the_plain_loop_has_the_same_loss_with_and_without_rankprof():
 def test_ddp_records_only_under_the_variable_and_its_losses_are_bit_identical():
     off = torchrun(2, EXAMPLES / "ddp.py", env=ON_CPU)
     assert not Path("rankprof-runs").exists()
-    on = torchrun(2, EXAMPLES / "ddp.py", env={**ON_CPU, "RANKPROF": 1, "RANKPROF_CONFIG": "dp2-tp1-pp1-cp1-noRC"})
+    on = torchrun(2, EXAMPLES / "ddp.py", env={**ON_CPU, "RANKPROF": 1})
     assert on.stdout == off.stdout != ""
     assert on.said == ["rankprof: dp2-tp1-pp1-cp1-noRC, 2 ranks on cpu, finished"]
     run = rankprof.load("rankprof-runs")

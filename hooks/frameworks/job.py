@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from rankprof.hooks.guard import guarded, tolerating
-from rankprof.hooks.models import Models
+from rankprof.hooks.models import Models, submodules
 from rankprof.hooks.patches import Patches
 from rankprof.hooks.recompute import Recomputation
 from rankprof.hooks.taps import Taps, between
@@ -38,7 +38,7 @@ class Job:
 
     def modules(self) -> Iterator[nn.Module]:
         for _, module in self.models.alive():
-            yield from module.modules()
+            yield from submodules(module)
 
     def before(self, owner: Any, name: str, look: Callable[..., None]) -> None:
         """Shows `look` the arguments of each call of a method."""

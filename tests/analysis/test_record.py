@@ -20,6 +20,7 @@ from rankprof.schema import Detail, End, Fact, Group, Heartbeat, Incident, Itera
 
 sizes = st.integers(0, 2**62)
 maybe = st.none() | sizes
+whole_us = st.integers(0, 2**50).map(lambda us: us * 1000)
 names = st.text(max_size=12)
 plans = st.builds(
     StepPlan,
@@ -37,6 +38,8 @@ def row_lists(draw):
         row = Row(kind, *draw(st.tuples(names, earlier, maybe, sizes, maybe, maybe, maybe)))
         if kind == schema.WAIT:
             row = row._replace(transfer=draw(earlier))
+        elif kind == schema.FORWARD:
+            row = row._replace(size_bytes=draw(st.none() | st.integers(-(2**40), 2**40)))
         elif kind == schema.TRANSFER:
             groups = st.none() | st.builds(Group, names, st.lists(sizes, max_size=3).map(tuple))
             row = Row(*row[:8], position, *draw(st.tuples(groups, maybe, maybe, maybe, st.none() | names)))
@@ -47,7 +50,12 @@ def row_lists(draw):
 
 
 lines = st.one_of(
-    st.builds(Iteration, names, sizes, sizes, sizes, maybe, st.integers(0, 7), maybe, maybe, maybe),
+    st.builds(
+        Iteration,
+        *(names, sizes, whole_us, sizes, maybe, st.integers(0, 15), maybe, maybe, maybe),
+        st.none() | st.tuples(*[whole_us] * len(schema.PARTS)),
+        *(maybe, st.sampled_from([None, 0.5, 3e14, 1.234567e20])),
+    ),
     st.builds(Detail, names, sizes, row_lists(), sizes),
     st.builds(Fact, names, st.none() | names | st.dictionaries(names, st.lists(sizes, max_size=2), max_size=2)),
     st.builds(Heartbeat, sizes, sizes, st.lists(names, max_size=2), st.dictionaries(names, sizes, max_size=2)),
@@ -75,7 +83,8 @@ def test_endless_names_share_one_entry():
 
 def test_an_iterations_line_takes_at_most_250_bytes():
     year_ns, hour_ns, terabyte = 366 * 86400 * 10**9, 3600 * 10**9, 10**12 - 1
-    worst = Iteration("a long name for a phase" * 20, 10**9, year_ns, hour_ns, hour_ns, 7, terabyte, terabyte, terabyte)
+    worst = Iteration("a long name for a phase" * 20, 10**8, year_ns, hour_ns, hour_ns, 15, *[terabyte] * 3)
+    worst = worst._replace(parts_ns=(hour_ns // 8,) * 8, tokens=10**9, flops=9.87654321e15)
     assert len(Encoder().encode(worst).splitlines(keepends=True)[-1]) <= 250
 
 

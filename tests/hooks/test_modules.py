@@ -104,7 +104,7 @@ def test_a_watched_model_saves_copies_and_pickles_without_rankprof():
             torch.save(model, "model.pt")
             pickled = pickle.dumps(model)
             for twin in (copy.deepcopy(model["rnn"]), copy.deepcopy(scaled), scaled._replicate_for_data_parallel()):
-                assert twin._compiled_call_impl is None
+                assert vars(twin).get("_compiled_call_impl") is None
     assert b"rankprof" not in pickled
     python(
         """

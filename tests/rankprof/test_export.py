@@ -80,7 +80,7 @@ def test_a_folder_of_runs_means_its_latest_even_without_the_link():
 
 
 def damage_a_line(raw):
-    return raw.replace(b'"i":1,', b"\xff\x00", 1)
+    return raw.replace(b'"v":[0,1,', b"\xff\x00", 1)
 
 
 @pytest.mark.parametrize(

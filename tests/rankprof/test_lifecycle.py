@@ -1,5 +1,6 @@
 """Starting, stopping and failing, in one process on the CPU."""
 
+import gc
 import os
 import signal
 import sys
@@ -89,7 +90,10 @@ def test_a_run_with_nothing_to_time_says_so_and_why(capsys):
     with rankprof.profile("runs"):
         double(1)
     said = capsys.readouterr().err
-    assert "no iteration was recorded, so there are no timings; loop over rankprof.iterate(loader)" in said
+    assert (
+        "no iteration was recorded, so there are no timings; no optimizer stepped, so loop over rankprof.iterate(loader)"
+        in said
+    )
     assert "only inside iterations, and 1 were outside" in said
     with rankprof.profile("runs"):
         list(rankprof.iterate(range(2)))
@@ -109,10 +113,13 @@ def test_the_end_of_a_profile_leaves_no_patch_hook_or_thread():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
     checkpoint = sys.modules["torch.utils.checkpoint"]
     owners = torch._C, dist.ProcessGroup, dist.Work, torch.nn.Module, model, model[0]
-    owners += checkpoint.CheckpointFunction, checkpoint._CheckpointFrame
+    owners += checkpoint.CheckpointFunction, checkpoint._CheckpointFrame, torch.autograd.Variable, torch.cuda.CUDAGraph
+    owners += torch.utils.data.DataLoader, torch.utils.data.dataloader._BaseDataLoaderIter
+    hooks = sys.modules["torch.optim.optimizer"]
 
     def snapshot():
-        return [dict(vars(owner)) for owner in owners], set(threading.enumerate())
+        callbacks = [*gc.callbacks, *hooks._global_optimizer_pre_hooks, *hooks._global_optimizer_post_hooks, torch.save]
+        return [dict(vars(owner)) for owner in owners], callbacks, set(threading.enumerate())
 
     before = snapshot()
     with rankprof.profile(module_depth=1):

@@ -65,7 +65,7 @@ def test_lightning():
 
 def test_accelerate_launch():
     def command():
-        options = ["--multi_gpu", "--num_processes", "2", "--num_machines", "1", "--mixed_precision", "no", "--dynamo_backend", "no"]
+        options = "--multi_gpu", "--num_processes=2", "--num_machines=1", "--mixed_precision=no", "--dynamo_backend=no"
         address = "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()
         return ["accelerate", "launch", *options, *address, FRAMEWORKS / "accelerate_loop.py"]
 

@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from harness import ON_CPU, ROOT, run
+from harness import JOBS, ON_CPU, ROOT, run
 
 
 @pytest.fixture(scope="module")
@@ -51,4 +51,6 @@ def test_an_install_exports_without_torch_and_runs_the_demo_with_it(sources, sou
     # This lends the new environment our torch. A folder named in a .pth file has its own .pth files ignored.
     next(Path("env").glob("lib/*/site-packages")).joinpath("torch.pth").write_text(site.getsitepackages()[0])
     assert str(Path("env").absolute()) in run([python, "-c", "import rankprof.hooks as h; print(h.__file__)"]).stdout
+    unmarked = run([python, JOBS / "unmarked.py", "memory"], env={**ON_CPU, "RANKPROF": 1})
+    assert unmarked.said == ["rankprof: world1, 1 rank on cpu, finished"]
     assert run([command, "demo"], env=ON_CPU).said == ["rankprof: dp1-tp1-pp1-cp4-noRC, 4 ranks on cpu, finished"]

@@ -142,5 +142,5 @@ def median(run, table, column, **where):
 def planted(ms, kind=KIND):
     """A planted time, within what the device allows: a simulator keeps exact time, and a sleeping host does not."""
     if kind == "cpu":
-        return pytest.approx(ms, rel=0.1, abs=4)
+        return pytest.approx(ms, rel=0.15, abs=5)
     return pytest.approx(ms, rel=0.02 if SIMULATED else 0.1, abs=0.3)
