@@ -6,7 +6,15 @@ from setuptools import setup
 from setuptools.command.build_py import build_py
 
 STAGES = ["hooks", "analysis", "exporters"]
-SUBPACKAGES = [*STAGES, "demo", "hooks.devices", "hooks.frameworks"]
+SUBPACKAGES = [
+    *STAGES,
+    "demo",
+    "hooks.comms",
+    "hooks.devices",
+    "hooks.rings",
+    "hooks.rings.libraries",
+    "hooks.frameworks",
+]
 
 
 class BuildWithStartup(build_py):

@@ -132,7 +132,8 @@ class Decoder:
 
     def _detail(self, fields: dict[str, Any]) -> Line:
         rows = [self._row(cells, position) for position, cells in enumerate(_is(list, fields["rows"]))]
-        return Detail(self._tables["phase"][fields["p"]], _size(fields["i"]), rows, _size(fields["dropped"]))
+        phase = self._tables["phase"][fields["p"]]
+        return Detail(phase, _size(fields["i"]), rows, _size(fields["dropped"]), _maybe(int, fields["stream"]))
 
     def _row(self, cells: list[Any], position: int) -> Row:
         kind = schema.KINDS[cells[0]] if _size(cells[0]) < len(schema.KINDS) else UNKNOWN_KIND
@@ -160,7 +161,8 @@ class Decoder:
                 payload=self._look_up("name", cells[13]),
             )
         if kind == schema.RING:
-            return row._replace(schedule=self._look_up("schedule", cells[8]), recomputed=bool(cells[9]))
+            schedule, method = self._look_up("schedule", cells[8]), self._tables["name"][cells[10]]
+            return row._replace(schedule=schedule, recomputed=bool(cells[9]), method=method)
         return row
 
     def _heartbeat(self, fields: dict[str, Any]) -> Line:
@@ -187,8 +189,11 @@ _DECODERS = {
 
 def _step_plan(value: Any) -> StepPlan:
     communication, computation, parts = value[:3]
+    sent = tuple((_is(str, payload), _size(count)) for payload, count in communication)
+    if computation is None or parts is None:
+        return StepPlan(sent, None, None)
     return StepPlan(
-        tuple((_is(str, payload), _size(count)) for payload, count in communication),
+        sent,
         tuple((_is(int, query), _is(int, key_value)) for query, key_value in computation),
         tuple((tuple(_is(str, payload) for payload in payloads), _size(blocks)) for payloads, blocks in parts),
     )

@@ -2,24 +2,48 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections.abc import Iterable
 
 from rankprof.schema import Row
 
 
-def covered_ns(rows: Iterable[Row]) -> int | None:
-    """The length of the rows' union. None if any of them has no device time."""
+def _union(rows: Iterable[Row]) -> list[tuple[int, int]] | None:
     intervals = []
     for row in rows:
         if row.device_start_ns is None or row.device_ns is None:
             return None
         intervals.append((row.device_start_ns, row.device_start_ns + row.device_ns))
-    total, reached = 0, None
+    merged: list[tuple[int, int]] = []
     for start, end in sorted(intervals):
-        if reached is None or end > reached:
-            total += end - (start if reached is None else max(start, reached))
-            reached = end
-    return total
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
+        else:
+            merged.append((start, end))
+    return merged
+
+
+def covered_ns(rows: Iterable[Row]) -> int | None:
+    """The length of the rows' union. None if any of them has no device time."""
+    merged = _union(rows)
+    return None if merged is None else sum(end - start for start, end in merged)
+
+
+class Coverage:
+    """How much of any interval some timed rows cover."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._merged = _union(rows) or []
+        self._starts = [start for start, _ in self._merged]
+        self._totals = list(itertools.accumulate(end - start for start, end in self._merged))
+
+    def _until(self, at: int) -> int:
+        last = bisect.bisect_right(self._starts, at) - 1
+        return 0 if last < 0 else self._totals[last] - max(0, self._merged[last][1] - at)
+
+    def within_ns(self, start: int, end: int) -> int:
+        return self._until(end) - self._until(start)
 
 
 def covered_apart_from_ns(rows: list[Row], others: list[Row]) -> int | None:

@@ -74,7 +74,7 @@ def _detail_facts(record: Record) -> DetailFacts:
             if each.schedule is None:
                 unscheduled += 1
                 continue
-            key = iteration.phase, each.direction, each.recomputed, each.schedule, len(each.steps)
+            key = iteration.phase, each.direction, each.recomputed, each.method, each.schedule, len(each.steps)
             if key not in means:
                 means[key] = RingMean(record.rank, iteration.phase, each)
             means[key].add(each)

@@ -22,6 +22,8 @@ class RingPass(NamedTuple):
     recomputed: bool
     schedule: tuple[StepPlan, ...] | None
     steps: list[StepTimes]
+    method: str
+    transfers: list[list[int]]  # for each step, the positions of their rows
 
 
 def passes_in(rows: list[Row]) -> Iterator[RingPass]:
@@ -36,17 +38,21 @@ def passes_in(rows: list[Row]) -> Iterator[RingPass]:
         inside = [[rows[child] for child in children[step]] for step in steps]
         # A step with no computation computed for no time, unless the loop marks none at all.
         marked = any(child.kind == COMPUTE for step_rows in inside for child in step_rows)
+        # A stream that only carries transfers also waits for them, at no cost to the job.
+        computing = {child.stream for step_rows in inside for child in step_rows if child.kind == COMPUTE}
+        computing.add(row.stream)
         times = [
             StepTimes(
                 comm_ns=_covered(step_rows, TRANSFER),
                 compute_ns=_covered(step_rows, COMPUTE) if marked else None,
-                wait_ns=_covered(step_rows, WAIT),
+                wait_ns=_covered([child for child in step_rows if child.stream in computing], WAIT),
                 total_ns=rows[step].device_ns,
             )
             for step, step_rows in zip(steps, inside)
         ]
         if times:
-            yield RingPass(row.name, row.recomputed, row.schedule, times)
+            transfers = [[child for child in children[step] if rows[child].kind == TRANSFER] for step in steps]
+            yield RingPass(row.name, row.recomputed, row.schedule, times, row.method, transfers)
 
 
 def _covered(rows: list[Row], kind: str) -> int | None:
@@ -59,6 +65,7 @@ class RingMean:
     def __init__(self, rank: int, phase: str, first: RingPass) -> None:
         self.rank, self.phase = rank, phase
         self.direction, self.recomputed, self.schedule = first.direction, first.recomputed, first.schedule or ()
+        self.method = first.method
         self.passes = 0
         self._sums: list[list[float | None]] = [[0] * len(StepTimes._fields) for _ in first.steps]
 
@@ -86,14 +93,14 @@ class RingProfile(NamedTuple):
     """At most one mean for each rank and direction."""
 
     recomputed: bool
-    place: int  # 0 for the schedules that took most time
+    place: int  # 0 for the schedules that took most time; a ring comes before the all-to-alls round it
     means: list[RingMean]
 
 
 def profiles(means: list[RingMean]) -> list[RingProfile]:
     taken: collections.Counter[tuple[int, str, bool]] = collections.Counter()
     grouped: dict[tuple[bool, int], list[RingMean]] = collections.defaultdict(list)
-    for mean in sorted(means, key=lambda mean: -mean.spent_ns):
+    for mean in sorted(means, key=lambda mean: (mean.method != RING, -mean.spent_ns)):
         key = mean.rank, mean.direction, mean.recomputed
         grouped[mean.recomputed, taken[key]].append(mean)
         taken[key] += 1

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+from rankprof.analysis.communication import Wire
 from rankprof.analysis.label import label_of
 from rankprof.analysis.record import Record
 from rankprof.analysis.status import status_of
@@ -48,8 +50,9 @@ class Run:
             raise ValueError(f"there is no table {name!r}; choose from {', '.join(TABLES)}")
         names, rows_of = TABLES[name]
         columns: dict[str, list[Any]] = {column: [] for column in ("rank", *names)}
+        wire = functools.cache(lambda: Wire(self.records))
         for record in self.records:
-            for row in rows_of(record):
+            for row in rows_of(record, wire):
                 for column, value in zip(columns.values(), (record.rank, *row)):
                     column.append(value)
         return columns

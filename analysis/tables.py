@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator
 from typing import Any, Callable
 
+from rankprof.analysis.communication import Wire, split_ns, waiting_ns
 from rankprof.analysis.label import AXES, coordinates_of
 from rankprof.analysis.memory import growth_bytes, picture_of
 from rankprof.analysis.modules import module_times
-from rankprof.analysis.record import Record
+from rankprof.analysis.record import Record, timed
 from rankprof.analysis.ring import passes_in
 from rankprof.analysis.timings import parts_of
-from rankprof.schema import GATED, OTHER, OUT_OF_MEMORY, PARTS, SPAN, UNFINISHED, WARMUP, Iteration, Picture, Row
+from rankprof.schema import GATED, OTHER, OUT_OF_MEMORY, PARTS, SPAN, UNFINISHED, WARMUP, Group, Iteration, Picture, Row
 
 Rows = Iterator[tuple[Any, ...]]
+LazyWire = Callable[[], Wire]  # it reads every rank's detail, and few tables need it
 
 _WHEN = ("phase", "iteration", "warmup")
 _PARTS = (*PARTS, OTHER)
@@ -27,31 +30,34 @@ def _ms(*times_ns: float | None) -> list[float | None]:
     return [None if ns is None else ns / 1e6 for ns in times_ns]
 
 
-def _iterations(record: Record) -> Rows:
+def _iterations(record: Record, wire: LazyWire) -> Rows:
+    waiting = {(iteration.phase, iteration.number): waiting_ns(detail) for iteration, detail in record.details()}
     for iteration in record.iterations:
+        waited_ns, time_ns = waiting.get((iteration.phase, iteration.number)), iteration.device_ns
+        shares = _ms(None, None) if waited_ns is None or time_ns is None else _ms(time_ns - waited_ns, waited_ns)
         flags = not iteration.flags & UNFINISHED, bool(iteration.flags & GATED)
         parts = parts_of(iteration)
         times = _ms(iteration.device_ns, iteration.host_ns, *(parts.get(part) for part in _PARTS))
-        yield *_when(iteration), *flags, *times, iteration.tokens, iteration.flops
+        yield *_when(iteration), *flags, *times, iteration.tokens, iteration.flops, *shares
 
 
-def _memory(record: Record) -> Rows:
+def _memory(record: Record, wire: LazyWire) -> Rows:
     for iteration in record.iterations:
         yield *_when(iteration), iteration.peak_bytes, iteration.allocated_bytes, iteration.reserved_bytes
 
 
-def _peaks(record: Record) -> Rows:
+def _peaks(record: Record, wire: LazyWire) -> Rows:
     for kind in ("peak", OUT_OF_MEMORY):
         if (picture := picture_of(record, kind)) is not None:
             yield kind, *picture
 
 
-def _ranks(record: Record) -> Rows:
+def _ranks(record: Record, wire: LazyWire) -> Rows:
     memory = record.peak_bytes, record.fact("allocator_retries", int), growth_bytes(record)
     yield record.header.host, record.device, *map(coordinates_of(record).get, AXES), *memory
 
 
-def _spans(record: Record) -> Rows:
+def _spans(record: Record, wire: LazyWire) -> Rows:
     for iteration, detail in record.details():
         for row in detail.rows:
             if row.kind == SPAN:
@@ -67,23 +73,68 @@ def _enclosing_span(row: Row, rows: list[Row]) -> str | None:
     return None
 
 
-def _modules(record: Record) -> Rows:
+def _modules(record: Record, wire: LazyWire) -> Rows:
     for iteration, detail in record.details():
         # With rows dropped, a module's sums would be too low.
         for name, calls, *times_ns, kept_bytes in [] if detail.dropped else module_times(detail.rows):
             yield *_when(iteration), name, calls, *_ms(*times_ns), kept_bytes
 
 
-def _ring_steps(record: Record) -> Rows:
+def _ring_steps(record: Record, wire: LazyWire) -> Rows:
     for iteration, detail in record.details():
-        for number, ring_pass in enumerate(passes_in(detail.rows)):
-            for step, times in enumerate(ring_pass.steps):
-                yield *_when(iteration), number, ring_pass.direction, ring_pass.recomputed, step, *_ms(*times)
+        transfers = wire().transfers(record.rank, detail)
+        for number, each in enumerate(passes_in(detail.rows)):
+            which = *_when(iteration), number, each.method, each.direction, each.recomputed
+            for step, (times, positions) in enumerate(zip(each.steps, each.transfers)):
+                own = [transfers[position] for position in positions if position in transfers]
+                seen = len(own) == len(positions)
+                sent = [transfer.row for transfer in own if not transfer.row.name.endswith("recv")]
+                peers = sorted({transfer.row.peer for transfer in own if transfer.row.peer is not None})
+                size_bytes = sum(row.size_bytes or 0 for row in sent) if seen else None
+                yield *which, step, *_ms(*times, *(split_ns(own) if seen else (None, None))), size_bytes, peers
 
 
-TABLES: dict[str, tuple[tuple[str, ...], Callable[[Record], Rows]]] = {
+def _transfers(record: Record, wire: LazyWire) -> Rows:
+    for iteration, detail in record.details():
+        for transfer in wire().transfers(record.rank, detail).values():
+            row = transfer.row
+            times = _ms(row.device_start_ns, row.device_ns, transfer.exposed_ns, *split_ns([transfer]))
+            yield *_when(iteration), row.name, *_group(row.group), row.sequence, row.peer, row.size_bytes, *times
+
+
+def _group(group: Group | None) -> tuple[str | None, list[int]]:
+    return (None, []) if group is None else (group.name, list(group.ranks))
+
+
+def _communication(record: Record, wire: LazyWire) -> Rows:
+    sampled: collections.Counter[str] = collections.Counter()
+    alike: dict[tuple[str, str, Group | None], list[tuple[Any, ...]]] = collections.defaultdict(list)
+    for iteration, detail in record.details():
+        if timed(iteration) and not detail.dropped:
+            sampled[iteration.phase] += 1
+            for each in wire().transfers(record.rank, detail).values():
+                figures = each.row.size_bytes, each.row.device_ns, each.exposed_ns, split_ns([each])[1]
+                alike[iteration.phase, each.row.name, each.row.group].append(figures)
+    for (phase, kind, group), figures_of in alike.items():
+        size, *times_ns = (None if None in column else sum(column) / sampled[phase] for column in zip(*figures_of))
+        speed = size / times_ns[2] if size and times_ns[2] else None  # bytes in a nanosecond are GB in a second
+        yield phase, kind, *_group(group), len(figures_of) / sampled[phase], size, *_ms(*times_ns), speed
+
+
+TABLES: dict[str, tuple[tuple[str, ...], Callable[[Record, LazyWire], Rows]]] = {
     "iterations": (
-        (*_WHEN, "finished", "gated", "time_ms", "host_ms", *(f"{part}_ms" for part in _PARTS), "tokens", "flops"),
+        (
+            *_WHEN,
+            "finished",
+            "gated",
+            "time_ms",
+            "host_ms",
+            *(f"{part}_ms" for part in _PARTS),
+            "tokens",
+            "flops",
+            "work_ms",
+            "waiting_ms",
+        ),
         _iterations,
     ),
     "memory": ((*_WHEN, "peak_bytes", "allocated_bytes", "reserved_bytes"), _memory),
@@ -92,7 +143,32 @@ TABLES: dict[str, tuple[tuple[str, ...], Callable[[Record], Rows]]] = {
     "spans": ((*_WHEN, "name", "parent", "start_ms", "time_ms", "host_ms"), _spans),
     "modules": ((*_WHEN, "module", "calls", "forward_ms", "backward_ms", "recompute_ms", "kept_bytes"), _modules),
     "ring_steps": (
-        (*_WHEN, "ring_pass", "direction", "recomputed", "step", "comm_ms", "compute_ms", "wait_ms", "total_ms"),
+        (
+            *(*_WHEN, "ring_pass", "method", "direction", "recomputed", "step"),
+            *("comm_ms", "compute_ms", "wait_ms", "total_ms", "peer_ms", "wire_ms", "size_bytes", "peers"),
+        ),
         _ring_steps,
+    ),
+    "transfers": (
+        (
+            *(*_WHEN, "kind", "group", "group_ranks", "sequence", "peer", "size_bytes"),
+            *("start_ms", "time_ms", "exposed_ms", "peer_ms", "wire_ms"),
+        ),
+        _transfers,
+    ),
+    "communication": (
+        (
+            "phase",
+            "kind",
+            "group",
+            "group_ranks",
+            "calls",
+            "size_bytes",
+            "time_ms",
+            "exposed_ms",
+            "wire_ms",
+            "gb_per_s",
+        ),
+        _communication,
     ),
 }

@@ -11,7 +11,7 @@ from rankprof.analysis.ring import StepTimes
 from rankprof.exporters.memory_text import running_out, size_text
 from rankprof.exporters.ring_profile import file_stem
 from rankprof.exporters.wording import counted, listed, numbered, ranks
-from rankprof.schema import FINISHED, UNFINISHED, WARMUP
+from rankprof.schema import FINISHED, RING, UNFINISHED, WARMUP
 
 _HOW_TO_LABEL = "RANKPROF_CONFIG sets it"
 _HOW_TO_MARK = (
@@ -132,6 +132,10 @@ def _about_rings(results: Results) -> Iterator[str]:
         share = f"{fewest.ring_iterations} of {fewest.ring_iterations_possible}"
         yield f"ring times are means over a sample of the iterations, as few as {share}"
     for profile in results.rings:
+        if methods := sorted({mean.method for mean in profile.means} - {RING}):
+            yield f"{file_stem(profile)} holds attention that uses no ring, but {' and '.join(methods)}"
+        if any(step.computation is None for mean in profile.means for step in mean.schedule):
+            yield f"{file_stem(profile)} gives no blocks, as they cannot be seen; rankprof.ring_pass() can name them"
         if profile.place or profile.recomputed:
             kind = "recomputed passes" if profile.recomputed else "passes of another schedule or phase"
             yield f"{file_stem(profile)} holds {kind} ({listed(sorted({mean.phase for mean in profile.means}))})"

@@ -40,8 +40,8 @@ def _document(profile: RingProfile, notation: Callable[[Schedule], str]) -> str:
 def _lists(step: StepPlan) -> dict[str, object]:
     return {
         "communication_list": list(step.communication),
-        "computation_list": list(step.computation),
-        "fine_grained_parts_list": [(list(payloads), blocks) for payloads, blocks in step.parts],
+        "computation_list": None if step.computation is None else list(step.computation),
+        "fine_grained_parts_list": None if step.parts is None else [(list(sent), n) for sent, n in step.parts],
     }
 
 

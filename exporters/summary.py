@@ -59,4 +59,4 @@ def _rings(results: Results) -> Iterator[str]:
                 if ns is not None
             )
             steps = counted(len(mean.steps), "step")
-            yield f"ring {direction}, {steps}: {figures} ms per pass on rank {mean.rank}, which waits most"
+            yield f"{mean.method} {direction}, {steps}: {figures} ms per pass on rank {mean.rank}, which waits most"

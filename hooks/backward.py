@@ -43,12 +43,12 @@ class Backward:
         if timeline is None or not torch.is_grad_enabled():
             return None
         # They are taken now, because an in-place operation gives its input a new node.
-        return Call(name, timeline, next(self._order), _nodes(inputs))
+        return Call(name, timeline, next(self._order), nodes_of(inputs))
 
     def after_forward(self, call: Call, output: Any) -> None:
         call.left = next(self._order)
         inputs, call.inputs = call.inputs, []
-        outputs = [node for node in _nodes(output) if not any(node is known for known in inputs)]
+        outputs = [node for node in nodes_of(output) if not any(node is known for known in inputs)]
         for node in outputs:
             node.register_prehook(functools.partial(self._begin, call))
         if outputs:
@@ -94,7 +94,7 @@ class Backward:
         self._loop.peaks.backward_module = None if innermost is None else innermost.name
 
 
-def _nodes(value: Any) -> list[Any]:
+def nodes_of(value: Any) -> list[Any]:
     """The nodes that made the tensors in a value. A view's own node is dropped if it is later changed in place."""
     nodes = {}
     for tensor in tensors_in(value):

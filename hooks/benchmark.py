@@ -9,11 +9,11 @@ from typing import Callable
 import torch
 import torch.distributed as dist
 
+from rankprof.hooks.comms.groups import backend_of
 from rankprof.hooks.devices import accelerator_in_use
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.devices.cpu import Cpu
-from rankprof.hooks.groups import backend_of
 from rankprof.hooks.identity import distributed
 from rankprof.hooks.loop import Loop, Turn
 from rankprof.hooks.ranges import start_range

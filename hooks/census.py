@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn import UninitializedBuffer, UninitializedParameter
 
 from rankprof.hooks.models import Models, buffers, parameters
 from rankprof.hooks.tensors import tensors_in
@@ -43,7 +43,7 @@ def _bytes(tensors: Iterable[Any], device: str, seen: set[int]) -> int:
         local = getattr(tensor, "_local_tensor", tensor)  # a DTensor's share
         if (
             isinstance(local, torch.Tensor)
-            and not isinstance(local, UninitializedTensorMixin)
+            and not isinstance(local, (UninitializedBuffer, UninitializedParameter))
             and local.device == wanted
         ):
             with contextlib.suppress(RuntimeError):  # sparse tensors and wrapper subclasses have no storage

@@ -56,7 +56,14 @@ class Encoder:
             return self._iteration(line)
         if isinstance(line, Detail):
             phase, rows = self._number("phase", line.phase, _text), [self._row(row) for row in line.rows]
-            return {"type": "detail", "p": phase, "i": line.number, "dropped": line.dropped, "rows": rows}
+            return {
+                "type": "detail",
+                "p": phase,
+                "i": line.number,
+                "dropped": line.dropped,
+                "stream": line.stream,
+                "rows": rows,
+            }
         if isinstance(line, Fact):
             return {"type": "define", "of": "fact", "id": line.key, "value": _plain(line.value)}
         fields = _plain(line._asdict())
@@ -90,7 +97,7 @@ class Encoder:
             payload = None if row.payload is None else self._name(row.payload)
             cells += row.transfer, group, row.sequence, row.peer, row.size_bytes, payload
         elif row.kind == schema.RING:
-            cells += self._schedule(row.schedule), int(row.recomputed)
+            cells += self._schedule(row.schedule), int(row.recomputed), self._name(row.method)
         return cells
 
     def _name(self, name: str) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankprof.hooks.groups import Groups
+from rankprof.hooks.comms.groups import Groups
 from rankprof.hooks.loop import Loop
 from rankprof.schema import Heartbeat
 

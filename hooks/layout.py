@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import Callable
 
 from rankprof.hooks.frameworks import FRAMEWORKS
 from rankprof.hooks.frameworks.job import Axis, Job
@@ -16,6 +17,7 @@ from rankprof.hooks.recorder import Recorder
 class Layout:
     def __init__(self, recorder: Recorder, job: Job) -> None:
         self._recorder, self._job = recorder, job
+        self.on_import: list[Callable[[], None]] = [job.taps.tap_loaded]
         self._modules_loaded = 0
         self._iterations = 0
         self._recomputes = False
@@ -26,7 +28,8 @@ class Layout:
         """Wraps what the job has imported since the last call."""
         if len(sys.modules) != self._modules_loaded:
             self._modules_loaded = len(sys.modules)
-            self._job.taps.tap_loaded()
+            for action in self.on_import:
+                action()
             for name, framework in FRAMEWORKS.items():
                 with tolerating(f"the calls of {name}"):
                     framework.attach(self._job)

@@ -72,6 +72,7 @@ class Loop:
         self.detecting = True  # until the script marks its own training
         self.ended = 0
         self.outside = 0  # spans and ring passes that were in no iteration
+        self.unsampled_issue_ns = 0  # when a send or receive was last issued outside detail, until a wait
         self.closed = False
         self.after_iteration: Callable[[], None] = lambda: None
         self.before_close: Callable[[], None] = lambda: None
@@ -167,8 +168,13 @@ class Loop:
             self._begin(turn.owner, turn.phase, None, detected=True, timeline=following)
 
     def settle(self) -> None:
-        """Call this before recording an interval. After an update, it belongs to the next iteration."""
-        if self.cut is not None and self.open[-1].phase.name == TRAIN and self.open[-1].timeline.on_own_thread():
+        """Call this before recording an interval. After an update it is the next iteration's, unless in a step."""
+        if (
+            self.cut is not None
+            and self.open[-1].phase.name == TRAIN
+            and self.open[-1].timeline.on_own_thread()
+            and not self.open[-1].thread.parts
+        ):
             self.split()
 
     # Work
@@ -315,7 +321,7 @@ class Loop:
         if timeline.detailed:
             rows = timeline.rows()
             if rows or timeline.dropped:
-                self.recorder.write(Detail(phase.name, turn.number, rows, timeline.dropped))
+                self.recorder.write(Detail(phase.name, turn.number, rows, timeline.dropped, timeline.start.stream))
             phase.sampler.learn(len(rows), turn.device_ns or host_ns, timeline.device.asynchronous)
 
     def leave_barrier(self) -> None:

@@ -46,7 +46,7 @@ class Parts:
             return None
         if GC not in (part, timeline.part):
             loop.peaks.leave_part(timeline.part, part)
-        return timeline.switch(part, starts_work)
+        return timeline.switch(part, starts_work, loop.unsampled_issue_ns)
 
     def _on_collection(self, stage: str, details: dict[str, Any]) -> None:
         # A collection can start anywhere, and inside one of our hooks the timeline may be half changed.

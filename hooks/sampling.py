@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 ALWAYS_DETAILED = 32
-TIME_BUDGET = 0.002  # of the iterations' time
+TIME_BUDGET = 0.001  # of the iterations' time
 BYTE_BUDGET_PER_S = 8e6 / 3600
 
 # Upper estimates of what one interval costs to mark, read and write.
 _ROW_BYTES = 72
-_ROW_NS = {False: 10_000, True: 50_000}  # by whether it needs events
+_ROW_NS = {False: 30_000, True: 50_000}  # by whether it needs events
 _DETAIL_ROWS = 2  # a detail line's own cost, in rows
 
 

@@ -21,7 +21,7 @@ from rankprof.hooks.patches import Patches
 from rankprof.hooks.peaks import is_out_of_memory
 from rankprof.hooks.recompute import Recomputation
 from rankprof.hooks.recorder import Recorder
-from rankprof.hooks.ring import Rings
+from rankprof.hooks.rings.marked import Rings
 from rankprof.hooks.spans import Spans
 from rankprof.hooks.taps import Taps
 from rankprof.hooks.threads import Threads
@@ -60,19 +60,28 @@ class Session:
         self.recorder.on_open += self._layout.attach, self._layout.describe
         self.rings = Rings(self.loop)
         self._pulse = Pulse(self.loop, None)
-        if dist.is_available() and settings.ring:
-            self._follow_transfers()
+        if dist.is_available():
+            self._follow_transfers(settings.ring)
 
-    def _follow_transfers(self) -> None:
+    def _follow_transfers(self, find_rings: bool) -> None:
         # These need a PyTorch that was built with its distributed package.
-        from rankprof.hooks.comms import wrap_comms
-        from rankprof.hooks.transfers import Transfers
+        from rankprof.hooks.comms.ddp import Ddp
+        from rankprof.hooks.comms.dispatcher import Dispatcher
+        from rankprof.hooks.comms.functional import Functional
+        from rankprof.hooks.comms.transfers import Transfers
+        from rankprof.hooks.comms.wrappers import wrap_comms
+        from rankprof.hooks.rings.finder import Finder
 
         transfers = Transfers(self.loop)
         self._pulse = Pulse(self.loop, transfers.groups)
         self._patches.on_undo(transfers.helpers.stop)
         wrap_comms(transfers, self._patches)
         self.recorder.on_device.append(lambda: wrap_comms(transfers, self._patches))
+        dispatcher = Dispatcher(transfers, self._patches)
+        Ddp(transfers, dispatcher, self._patches)
+        Functional(transfers, dispatcher, self._patches)
+        if find_rings:
+            self._layout.on_import.append(Finder(self.loop, self._patches).attach)
 
     def _heartbeat(self) -> Heartbeat | None:
         return None if guard.shut else self._pulse.beat()

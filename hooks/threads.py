@@ -10,8 +10,9 @@ from rankprof.hooks.timeline import Interval, Timeline, in_backward
 from rankprof.schema import BACKWARD, OTHER
 
 if TYPE_CHECKING:
-    from rankprof.hooks.ring import Pass
-    from rankprof.hooks.transfers import Issue
+    from rankprof.hooks.comms.issue import Issue
+    from rankprof.hooks.rings.call import Call
+    from rankprof.hooks.rings.marked import Pass
 
 
 class Scope(NamedTuple):
@@ -31,7 +32,9 @@ class ThreadState:
         self.scopes: list[Scope] = []
         self.parts: list[tuple[object, str]] = []  # each with its owner
         self.ring: Pass | None = None
+        self.calls: list[Call] = []  # that may be passes of attention
         self.batch: Issue | None = None
+        self.in_wrapper = False  # what the dispatcher sees now has been counted already
 
     @property
     def part(self) -> str:

@@ -17,6 +17,8 @@ MAX_INTERVALS = 200_000
 RESERVED_EVENTS = 4096
 # Two events in a row are never this far apart unless the stream was held between them.
 _HELD_NS = 20_000
+# A part that starts this soon after a send or receive is taken to be the computation that hides it.
+_JUST_NS = 1_000_000
 # In an iteration that goes on and on, events are read once there are this many edges.
 _MANY_EDGES = 512
 # In place of a part: the time belongs to another iteration inside this one.
@@ -78,6 +80,7 @@ class Timeline:
         self.dropped = 0
         self.full = False
         self.held: list[Any] = []  # kept alive until every event has been passed
+        self.transfer_streams: set[int | None] = set()  # on which transfers have been issued
         self.end: Mark | None = None
         self.thread = threading.get_ident()
         self._unread: list[Mark] = []
@@ -104,15 +107,15 @@ class Timeline:
             self.end is None and (threading.get_ident() == self.thread or in_backward()) and not self.device.capturing()
         )
 
-    def mark(self) -> Mark:
-        """Marks the calling thread's current stream."""
+    def mark(self, number: int | None = None) -> Mark:
+        """Marks the calling thread's current stream, or the one with that number."""
         now = perf_counter_ns()
         if not self.device.asynchronous:
             return Mark(now, now)
         mark = Mark(now)
         if self.reaches_device():
             device = cast(Accelerator, self.device)
-            stream, mark.stream = device.current_stream()
+            stream, mark.stream = device.current_stream() if number is None else device.numbered_stream(number)
             mark.event = device.record(stream)
             if mark.event is not None:
                 self._unread.append(mark)
@@ -179,12 +182,16 @@ class Timeline:
     def part(self) -> str:
         return self._edges[-1].part
 
-    def switch(self, part: str, starts_work: bool = False) -> Edge:
+    def switch(self, part: str, starts_work: bool = False, unsampled_issue_ns: int = 0) -> Edge:
         if len(self._edges) % _MANY_EDGES == 0 and self.reaches_device():
             self.read()
-        edge = Edge(self.start_mark() if starts_work else self.mark(), part)
-        if not starts_work:
+        now_ns = perf_counter_ns()
+        if not starts_work or now_ns - self._issued_ns > _JUST_NS:
             self._before_issue = None
+        if starts_work and now_ns - unsampled_issue_ns < _JUST_NS and self.device.one_queue:
+            edge = Edge(Mark(now_ns), part)  # outside detail there is no event before the issue to stand in
+        else:
+            edge = Edge(self.start_mark(), part)
         self._edges.append(edge)
         return edge
 
@@ -322,4 +329,5 @@ def _end_seen_by(wait: Interval | None) -> Mark | None:
     if wait is None or wait.end is None:
         return None
     waited_ns = device_ns_between(wait.start, wait.end) or 0
-    return wait.end if waited_ns > wait.end.host_ns - wait.start.host_ns + _HELD_NS else None
+    idle_ns = 0 if wait.start.stream is None else wait.end.host_ns - wait.start.host_ns  # the CPU has no stream
+    return wait.end if waited_ns > idle_ns + _HELD_NS else None

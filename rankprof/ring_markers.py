@@ -9,7 +9,7 @@ from rankprof.lifecycle import state
 from rankprof.settings import check_text
 
 if TYPE_CHECKING:
-    from rankprof.hooks.ring import Pass
+    from rankprof.hooks.rings.marked import Pass
 
 _DIRECTIONS = {"fwd": "fwd", "forward": "fwd", "bwd": "bwd", "backward": "bwd"}
 

@@ -21,6 +21,11 @@ RING, STEP, COMPUTE, TRANSFER, WAIT = "ring", "step", "compute", "transfer", "wa
 # A kind is written as its position here, so new kinds go at the end.
 KINDS = (SPAN, FORWARD, BACKWARD, RECOMPUTE, RING, STEP, COMPUTE, TRANSFER, WAIT)
 
+# The name of a wait that is for another stream, or for several transfers at once.
+STREAM_WAIT = "stream"
+# How a pass moves its data, if not round a `RING`.
+ALL_GATHER, ALL_TO_ALL = "all_gather", "all_to_all"
+
 # The bits of an iteration's flags.
 WARMUP, GATED, UNFINISHED = 1, 2, 4
 TOKENS_SEEN = 8  # its tokens were filled in, and not counted by the script
@@ -101,8 +106,9 @@ class StepPlan(NamedTuple):
     """One step of a ring schedule."""
 
     communication: tuple[tuple[str, int], ...]  # payload, count
-    computation: tuple[tuple[int, int], ...]  # query block, key-value block
-    parts: tuple[tuple[tuple[str, ...], int], ...]  # payloads sent together, blocks computed meanwhile
+    # These two are None if the blocks cannot be known.
+    computation: tuple[tuple[int, int], ...] | None  # query block, key-value block
+    parts: tuple[tuple[tuple[str, ...], int], ...] | None  # payloads sent together, blocks computed meanwhile
 
 
 class Row(NamedTuple):
@@ -119,12 +125,13 @@ class Row(NamedTuple):
     # A wait's transfer. For a transfer, the first of the batch that it was issued in.
     transfer: int | None = None
     group: Group | None = None
-    sequence: int | None = None  # counts this rank's sends to the peer, or its receives from it, in the group
+    sequence: int | None = None  # counts the group's collectives, or this rank's sends to the peer or receives from it
     peer: int | None = None  # a global rank
     size_bytes: int | None = None  # a transfer's; or by how much a module's forward changed the allocated bytes
     payload: str | None = None
     schedule: tuple[StepPlan, ...] | None = None
     recomputed: bool = False
+    method: str = RING
 
 
 class Detail(NamedTuple):
@@ -132,6 +139,7 @@ class Detail(NamedTuple):
     number: int
     rows: list[Row]
     dropped: int = 0  # intervals and ring passes that there was no room for
+    stream: int | None = None  # the compute stream
 
 
 class Heartbeat(NamedTuple):

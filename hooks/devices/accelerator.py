@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import os
 from collections.abc import Hashable
 from typing import Any, Callable, ClassVar
@@ -10,7 +11,7 @@ from typing import Any, Callable, ClassVar
 from rankprof.hooks.devices.base import Device, Memory
 
 # torch deals streams from a pool of 32. Past that, ours would be the job's.
-_MAX_SIDE_STREAMS = 8
+_MAX_SIDE_STREAMS = 12
 
 
 class Accelerator(Device):
@@ -20,10 +21,8 @@ class Accelerator(Device):
     blocking_wait_variables: ClassVar[tuple[str, ...]]
     max_events: ClassVar[int]
     side_stream_priority: ClassVar[int] = 0
-    # Waiting on a send or receive lets the allocator reuse its buffers at once.
-    wait_releases_buffers: ClassVar[bool] = False
-    # Work starts in the host's order across all streams.
-    one_queue = False
+    # Waiting on a Work tells the allocator that the backend's stream has finished with its buffers.
+    wait_ends_stream_use: ClassVar[bool] = False
 
     @staticmethod
     @abc.abstractmethod
@@ -97,6 +96,20 @@ class Accelerator(Device):
             return False
         return True
 
+    def allocations(self) -> int | None:
+        with contextlib.suppress(RuntimeError):
+            return int(
+                getattr(self.native(), f"_{self.kind}_memoryStats")(self.index)["allocation"]["all"]["allocated"]
+            )
+        return None
+
+    @property
+    def can_erase_streams(self) -> bool:
+        return False
+
+    def erase_stream(self, tensor: Any, stream: Any) -> None:
+        """Undoes `tensor.record_stream(stream)`, if the device `can_erase_streams`."""
+
     def capturing(self) -> bool:
         return bool(self._capturing())
 
@@ -114,6 +127,9 @@ class Accelerator(Device):
         if known is None:
             known = self._streams[stream_id] = self._api.current_stream(self.index), len(self._streams)
         return known
+
+    def numbered_stream(self, number: int) -> tuple[Any, int]:
+        return list(self._streams.values())[number]
 
     def record(self, stream: Any) -> Any:
         """Records a pooled event. None if the pool is empty."""

@@ -16,7 +16,7 @@ class Ascend(Accelerator):
     blocking_wait_variables = ("TORCH_HCCL_BLOCKING_WAIT", "HCCL_BLOCKING_WAIT")
     # A device has about 65,535, shared with the job, and at that limit recording stalls.
     max_events = 24_576
-    wait_releases_buffers = True
+    wait_ends_stream_use = True
 
     @staticmethod
     def api() -> Any:
@@ -25,6 +25,13 @@ class Ascend(Accelerator):
     @staticmethod
     def native() -> Any:
         return getattr(sys.modules.get("torch_npu"), "_C", None)
+
+    @property
+    def can_erase_streams(self) -> bool:
+        return hasattr(sys.modules["torch_npu"], "erase_stream")
+
+    def erase_stream(self, tensor: Any, stream: Any) -> None:
+        sys.modules["torch_npu"].erase_stream(tensor, stream)
 
     def range_start(self, name: str) -> Any:
         mstx = getattr(self._api, "mstx", None)

@@ -17,6 +17,7 @@ class Memory(NamedTuple):
 class Device(abc.ABC):
     label: str  # as torch spells it
     asynchronous = False  # work is queued, so it must be timed by events
+    one_queue = False  # work starts in the host's order across all streams
 
     @abc.abstractmethod
     def memory(self, fresh: bool = False) -> Memory:
@@ -29,6 +30,10 @@ class Device(abc.ABC):
     def observe_failed_requests(self, observer: Callable[..., None]) -> bool:
         """Has the allocator call `observer(index, bytes, ...)` before it raises. Returns whether it can."""
         return False
+
+    def allocations(self) -> int | None:
+        """How many the allocator has made."""
+        return None
 
     def events_left(self) -> int:
         return sys.maxsize

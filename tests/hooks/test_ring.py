@@ -8,7 +8,7 @@ from harness import ON_CPU, median, planted, torchrun
 from torch.utils.checkpoint import checkpoint
 
 import rankprof
-from rankprof.hooks.schedule import Communicate, Compute, Wait, plan
+from rankprof.hooks.rings.schedule import Communicate, Compute, Wait, plan
 
 Q, KV, EARLIER = object(), object(), object()
 q, kv, block = Communicate("q", [Q]), Communicate("kv", [KV]), Compute((0, 1))

@@ -90,10 +90,7 @@ def test_a_run_with_nothing_to_time_says_so_and_why(capsys):
     with rankprof.profile("runs"):
         double(1)
     said = capsys.readouterr().err
-    assert (
-        "no iteration was recorded, so there are no timings; no optimizer stepped, so loop over rankprof.iterate(loader)"
-        in said
-    )
+    assert "so there are no timings; no optimizer stepped, so loop over rankprof.iterate(loader)" in said
     assert "only inside iterations, and 1 were outside" in said
     with rankprof.profile("runs"):
         list(rankprof.iterate(range(2)))

@@ -8,7 +8,7 @@ from typing import Any
 from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.ranges import Range, start_range
-from rankprof.hooks.schedule import Communicate, Compute, Event, Wait, plan
+from rankprof.hooks.rings.schedule import Communicate, Compute, Event, Wait, plan
 from rankprof.hooks.timeline import Interval, Mark, Timeline, in_backward
 from rankprof.schema import COMPUTE, RING, STEP, TRANSFER, WAIT
 

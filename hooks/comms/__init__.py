@@ -1,0 +1,1 @@
+"""Sees every transfer and collective, and the job's waits for them."""

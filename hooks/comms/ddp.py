@@ -1,0 +1,99 @@
+"""DDP's gradient reductions. Its reducer issues them and waits for them from C++, at the end of backward.
+
+We never register a comm hook, which the job may need for itself.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from rankprof.hooks.backward import nodes_of
+from rankprof.hooks.comms.dispatcher import Dispatcher
+from rankprof.hooks.comms.groups import COLLECTIVE
+from rankprof.hooks.comms.issue import Issue, Operation, size_of
+from rankprof.hooks.comms.transfers import Transfers, Waiting
+from rankprof.hooks.guard import guarded, hidden
+from rankprof.hooks.patches import Function, Patches
+from rankprof.hooks.timeline import in_backward
+from rankprof.schema import STREAM_WAIT
+
+_NO_BUCKETS = "this PyTorch hides DDP's reductions, so only the wait for them at the end of backward is recorded"
+
+
+def _at_end_of_backward(callback: Callable[[], None]) -> None:
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+class Ddp:
+    def __init__(self, transfers: Transfers, dispatcher: Dispatcher, patches: Patches) -> None:
+        self._transfers, self._dispatcher, self._loop = transfers, dispatcher, transfers.loop
+        self._task = -1  # the backward whose end we are to time
+        self._buckets: list[Issue] = []
+        patches.wrap(DistributedDataParallel, "_post_forward", self._wrapper, "DDP's reductions")
+
+    def _wrapper(self, original: Function) -> Function:
+        def post_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+            output = original(model, *args, **kwargs)
+            self._after_forward(model, output)
+            return output
+
+        return post_forward
+
+    @guarded
+    def _after_forward(self, model: Any, output: Any) -> None:
+        if self._dispatcher.tap("allreduce_", self._tap):
+            self._transfers.dispatcher_is_tapped = True
+        else:
+            self._loop.recorder.limit(_NO_BUCKETS)
+        if self._loop.detail is not None and model.require_backward_grad_sync:
+            for node in nodes_of(output):
+                node.register_prehook(self._backward_begins)
+
+    @guarded
+    def _backward_begins(self, gradients: Any) -> None:
+        task = torch._C._current_graph_task_id()
+        if task != self._task:
+            self._task = task
+            _at_end_of_backward(self._before_reducer)
+
+    @guarded
+    def _before_reducer(self) -> None:
+        """Callbacks run in order. The reducer queued its own after this one, and ours for the end comes after that."""
+        waiting = self._transfers.before_wait(None, STREAM_WAIT)
+        if waiting is not None:
+            _at_end_of_backward(functools.partial(self._after_reducer, waiting))
+
+    @guarded
+    def _after_reducer(self, waiting: Waiting) -> None:
+        buckets, self._buckets = self._buckets, []
+        # Buckets are reduced in order, so this wait shows the end of the last.
+        self._transfers.after_wait(waiting._replace(issue=buckets[-1] if buckets else None))
+        for bucket in buckets:
+            self._transfers.after_wait(Waiting(None, None, bucket))
+
+    @hidden
+    def _tap(self, args: tuple[Any, ...], run: Callable[[], Any]) -> None:
+        pending = self._before(args)
+        work = run()
+        if pending is not None:
+            pending.inner_work = work
+            self._transfers.after(pending, work)
+
+    @guarded
+    def _before(self, args: tuple[Any, ...]) -> Issue | None:
+        if self._loop.threads.mine().in_wrapper:
+            return None
+        tensors, group = list(args[0]), dist.ProcessGroup.unbox(args[1])
+        sequence = self._transfers.groups.count(group, COLLECTIVE)
+        if not in_backward() or self._task == -1:
+            return None
+        issue = self._transfers.before(group, [Operation("all_reduce", tensors, size_of(tensors), sequence)])
+        if issue is not None:
+            self._buckets = [*(each for each in self._buckets if each.timeline is issue.timeline), issue]
+        return issue

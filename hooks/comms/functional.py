@@ -1,0 +1,130 @@
+"""Functional collectives, which DTensor, torch's context parallel and compiled code use.
+
+They pass the process group's Python methods by, and are waited for through their result. We wrap the function that each
+operator object calls, which costs far less than a kernel in the dispatcher.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable
+
+import torch
+import torch.distributed as dist
+
+from rankprof.hooks.comms.dispatcher import Dispatcher
+from rankprof.hooks.comms.groups import COLLECTIVE
+from rankprof.hooks.comms.issue import Issue, size_of
+from rankprof.hooks.comms.transfers import Transfers, Waiting
+from rankprof.hooks.comms.wrappers import collective_operations
+from rankprof.hooks.guard import compiling, guarded, hidden
+from rankprof.hooks.patches import Function, Patches
+from rankprof.hooks.tensors import tensors_in
+
+_OPERATORS = {
+    "all_reduce": ("all_reduce", "all_reduce_", "all_reduce_coalesced", "all_reduce_coalesced_"),
+    "all_gather": ("all_gather_into_tensor", "all_gather_into_tensor_out", "all_gather_into_tensor_coalesced"),
+    "reduce_scatter": ("reduce_scatter_tensor", "reduce_scatter_tensor_out", "reduce_scatter_tensor_coalesced"),
+    "all_to_all": ("all_to_all_single",),
+    "broadcast": ("broadcast", "broadcast_"),
+}
+# Inside attention it matters when a hidden transfer ends, and only the Work of the operator below can say.
+_BELOW = {"all_gather": "_allgather_base_", "all_to_all": "alltoall_base_"}
+_REAL = (torch.Tensor, torch.nn.Parameter)  # a subclass is being traced, or will call again with what it wraps
+
+
+def _storage(value: Any) -> Any:
+    """A wait may be given a view of the result. A storage's Python object lasts as long as the storage."""
+    tensor = next(tensors_in(value), None)
+    return tensor.untyped_storage() if tensor is not None and type(tensor) in _REAL else None
+
+
+class Functional:
+    def __init__(self, transfers: Transfers, dispatcher: Dispatcher, patches: Patches) -> None:
+        self._transfers, self._dispatcher, self._loop = transfers, dispatcher, transfers.loop
+        self._issuing: dict[int, Issue] = {}  # by the id of the thread's state
+        makers: dict[str, Callable[[Function], Function]] = {"wait_tensor": self._wait}
+        for kind, names in _OPERATORS.items():
+            makers.update(dict.fromkeys(names, functools.partial(self._collective, kind)))
+        for name, make in makers.items():
+            packet = getattr(torch.ops._c10d_functional, name, None)  # torch 2.1's call the Python methods
+            for operator in () if packet is None else (packet, packet.default):
+                patches.wrap(operator, "_op", make, "functional collectives")
+
+    def _collective(self, kind: str, original: Function) -> Function:
+        loop = self._loop
+
+        def issue(*args: Any, **kwargs: Any) -> Any:
+            first = args[0][0] if args and type(args[0]) is list and args[0] else args[0] if args else None
+            if type(first) not in _REAL or compiling():
+                return original(*args, **kwargs)
+            pending = self._before(kind, args, kwargs)
+            thread = loop.threads.mine()
+            thread.in_wrapper = True
+            try:
+                result = original(*args, **kwargs)
+            finally:
+                thread.in_wrapper = False
+                self._issuing.pop(id(thread), None)
+            if pending is not None:
+                self._after(pending, result)
+            return result
+
+        return issue
+
+    @guarded
+    def _before(self, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Issue | None:
+        group = kwargs.get("group_name", args[-1])
+        if isinstance(group, str):
+            group = torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        if not isinstance(group, dist.ProcessGroup):
+            return None
+        sequence = self._transfers.groups.count(group, COLLECTIVE)
+        if (self._loop.detail is None and self._loop.cut is None) or next(tensors_in(args[0])).is_meta:
+            return None
+        thread = self._loop.threads.mine()
+        issue = self._transfers.before(group, collective_operations(kind, [args[0]], args[1:3], sequence))
+        if issue is not None and kind in _BELOW and (thread.ring or (thread.calls and thread.calls[-1].kind.attends)):
+            self._dispatcher.tap(_BELOW[kind], self._tap)
+            self._issuing[id(thread)] = issue
+        return issue
+
+    @hidden
+    def _tap(self, args: tuple[Any, ...], run: Callable[[], Any]) -> None:
+        issue = self._inner_begins(args)
+        work = run()
+        if issue is not None:
+            issue.inner_work = work
+
+    @guarded
+    def _inner_begins(self, args: tuple[Any, ...]) -> Issue | None:
+        issue = self._issuing.get(id(self._loop.threads.mine()))
+        if issue is not None:  # the result has been allocated by now, and these are the tensors that travel
+            issue.tensors[:] = args[:2]
+            issue.allocations = issue.timeline.device.allocations()
+        return issue
+
+    @guarded
+    def _after(self, issue: Issue, result: Any) -> None:
+        extra = issue.rows[0].extra
+        if extra is not None and len(issue.rows) == 1:
+            extra["size_bytes"] = max(extra["size_bytes"], size_of(list(tensors_in(result))))
+        self._transfers.after(issue, issue.inner_work, stands_for=_storage(result))
+        issue.inner_work = None  # it holds the result, which would then never be freed if the job never waits
+
+    def _wait(self, original: Function) -> Function:
+        transfers = self._transfers
+
+        def wait(*args: Any, **kwargs: Any) -> Any:
+            waiting = self._before_wait(args) if transfers.unwaited else None
+            result = original(*args, **kwargs)
+            if waiting is not None:
+                transfers.after_wait(waiting)
+            return result
+
+        return wait
+
+    @guarded
+    def _before_wait(self, args: tuple[Any, ...]) -> Waiting | None:
+        storage = _storage(args)
+        return self._transfers.before_wait(storage) if id(storage) in self._transfers.unwaited else None

@@ -1,0 +1,51 @@
+"""Operations, and the issue that a batch of them makes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from rankprof.hooks.comms.groups import KnownGroup
+from rankprof.hooks.timeline import Interval, Mark, Timeline
+
+
+class Operation(NamedTuple):
+    name: str
+    tensors: list[torch.Tensor]  # all that it reads or writes
+    size_bytes: int
+    sequence: int
+    peer: int | None = None  # its rank in the group
+
+
+def size_of(tensors: list[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+class Issue:
+    """Operations that share one Work."""
+
+    def __init__(self, timeline: Timeline, batched: bool) -> None:
+        self.timeline, self.batched = timeline, batched
+        self.rows: list[Interval] = []
+        self.group: KnownGroup | None = None
+        self.backend: Any = None
+        self.lane: Hashable = None  # transfers in one lane run one after another
+        self.tensors: list[torch.Tensor] = []
+        self.point_to_point = True
+        self.synchronous = False  # the job waits for it at once
+        self.allocations: int | None = None  # the allocator's count as it was issued
+        self.may_wait_early = False
+        self.work: weakref.ref[Any] | None = None
+        self.inner_work: Any = None  # one that the job never sees in Python
+        self.end: Mark | None = None
+        self.end_from_wait = False  # nothing but a wait can show its end
+        self.settled = False  # the compute stream has waited for it
+        self.lent: list[tuple[weakref.ref[torch.Tensor], Any]] = []  # tensors, each with a stream that we lent it to
+
+    def end_at(self, mark: Mark) -> None:
+        self.end = mark
+        for row in self.rows:
+            row.end = mark

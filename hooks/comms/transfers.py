@@ -1,0 +1,271 @@
+"""Times transfers and collectives, and the job's waits for them, in iterations that have detail."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from datetime import timedelta
+from time import perf_counter_ns
+from typing import Any, Callable, NamedTuple
+
+from rankprof.hooks.comms.buffers import Buffers
+from rankprof.hooks.comms.gloo import Helpers
+from rankprof.hooks.comms.groups import Groups, backend_of
+from rankprof.hooks.comms.issue import Issue, Operation
+from rankprof.hooks.devices.accelerator import Accelerator
+from rankprof.hooks.guard import guarded, hidden
+from rankprof.hooks.loop import Loop
+from rankprof.hooks.timeline import Interval, Mark, Timeline
+from rankprof.schema import STREAM_WAIT, TRANSFER, WAIT
+
+_ONE_QUEUE = "with CUDA_DEVICE_MAX_CONNECTIONS=1, comm is known only where the job had to wait for the transfer"
+_BLOCKING = "with blocking waits, the end of a transfer cannot be seen"
+_UNFOLLOWED = "some transfers could not be followed safely, so their comm is known only where the job had to wait"
+
+
+class Waiting(NamedTuple):
+    timeline: Timeline | None
+    row: Interval | None
+    issue: Issue | None
+
+
+class Transfers:
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self.groups, self.helpers, self._buffers = Groups(), Helpers(), Buffers()
+        self.unwaited: dict[int, Issue] = {}  # by the id of the Work, or of what stands for it
+        self.dispatcher_is_tapped = False
+
+    def _timeline(self) -> Timeline | None:
+        timeline = self.loop.detail
+        return timeline if timeline is not None and timeline.reaches_device() else None
+
+    def _open(self, timeline: Timeline, kind: str, name: str, start: Mark | None = None) -> Interval | None:
+        thread = self.loop.threads.mine()
+        if thread.ring is not None and thread.ring.timeline is timeline:
+            return thread.ring.open(kind, name, start)
+        row = timeline.open(kind, name, thread.parent_in(timeline), start)
+        if row is None and thread.calls:
+            thread.calls[-1].incomplete = True
+        return row
+
+    # Issuing
+
+    @guarded
+    def start_batch(self) -> None:
+        self.loop.settle()
+        timeline = self._timeline()
+        self.loop.threads.mine().batch = None if timeline is None else Issue(timeline, batched=True)
+
+    @guarded
+    def end_batch(self) -> Issue | None:
+        thread = self.loop.threads.mine()
+        issue, thread.batch = thread.batch, None
+        return issue if issue is not None and issue.rows else None
+
+    def before(
+        self, group: Any, operations: list[Operation], batched: bool = False, synchronous: bool = False
+    ) -> Issue | None:
+        """Notes operations that are about to be issued. Returns their issue, unless a batch has yet to end."""
+        self.loop.settle()
+        timeline, thread = self._timeline(), self.loop.threads.mine()
+        if timeline is None or not operations:
+            return None
+        batch = thread.batch if thread.batch is not None and thread.batch.timeline is timeline else None
+        issue = batch or Issue(timeline, batched)
+        start = issue.rows[0].start if issue.rows else self._begin(issue, group, operations[0], synchronous)
+        assert issue.group is not None
+        for name, tensors, size_bytes, sequence, peer in operations:
+            row = self._open(timeline, TRANSFER, name, start)
+            if row is None:
+                return None
+            issue.rows.append(row)
+            issue.tensors += tensors
+            issue.point_to_point &= name in ("send", "recv")
+            row.transfer = issue.rows[0]
+            row.extra = {
+                "group": issue.group.group,
+                "sequence": sequence,
+                "peer": issue.group.global_rank(peer),
+                "size_bytes": size_bytes,
+                "payload": None if thread.ring is None else thread.ring.saw_transfer(issue.rows[0]),
+            }
+        return None if issue is batch else issue
+
+    def _begin(self, issue: Issue, group: Any, first: Operation, synchronous: bool) -> Mark:
+        timeline, device = issue.timeline, issue.timeline.device
+        issue.group, issue.synchronous = self.groups.get(group), synchronous and not issue.batched
+        issue.backend = backend_of(group, first.tensors[0].device) if first.tensors else None
+        alone = first.name in ("send", "recv") and not issue.batched
+        issue.lane = (issue.group.group, first.peer) if alone else issue.group.group
+        if isinstance(device, Accelerator):
+            self._buffers.release_finished()
+            if first.name not in ("send", "recv"):
+                issue.allocations = device.allocations()
+            if device.one_queue:
+                self._join_queue(issue, device)
+        if not timeline.has_room():
+            return Mark(perf_counter_ns())
+        return timeline.start_mark()
+
+    def _join_queue(self, issue: Issue, device: Accelerator) -> None:
+        """With one work queue, a transfer behind another in its lane holds up everything that is queued after it.
+
+        The job is then waiting, though it called no wait, and an event here costs it no overlap. We put that same wait
+        on the compute stream, where it can be timed and is not taken for computation.
+        """
+        timeline = issue.timeline
+        if issue.synchronous:
+            timeline.note_wait()
+        for earlier in list(self.unwaited.values()):
+            if earlier.lane == issue.lane and earlier.timeline is timeline and not earlier.settled:
+                timeline.note_wait()
+                work = earlier.inner_work or (earlier.work and earlier.work())
+                row = self._open(timeline, WAIT, "queued") if earlier.may_wait_early and work is not None else None
+                if row is not None:
+                    self._buffers.wait_early(earlier, work, device)
+                    earlier.settled = True
+                    self._end_wait(timeline, row, earlier, by_the_job=False)
+
+    @guarded
+    def after(self, issue: Issue, work: Any, stands_for: Any = None) -> Any:
+        """Follows an issue to its end. Returns a Work to give the job in place of its own, or None.
+
+        If the job will wait on something other than the Work, that is what it `stands_for`.
+        """
+        timeline, thread, stand_in = issue.timeline, self.loop.threads.mine(), None
+        backend, issue.backend = issue.backend, None
+        call = thread.calls[-1] if thread.calls and thread.ring is None else None
+        timeline.transfer_streams.add(issue.rows[0].start.stream)
+        if work is None and stands_for is None:
+            self._ran_in_stream(issue)
+            return None
+        if issue.synchronous:
+            issue.tensors.clear()
+        elif isinstance(timeline.device, Accelerator) and type(backend).__name__ == timeline.device.backend:
+            self._follow_on_device(issue, work, timeline.device, in_pass=thread.ring is not None or call is not None)
+        else:
+            stand_in = self._follow_on_host(issue, work, backend)
+        handle = next(each for each in (stands_for, stand_in, work) if each is not None)
+        key = id(handle)
+        issue.work = weakref.ref(handle, lambda _: self.unwaited.pop(key, None))
+        self.unwaited[key] = issue
+        if call is not None:
+            call.saw_issue(issue)
+        return stand_in
+
+    def _ran_in_stream(self, issue: Issue) -> None:
+        """Recent NCCL groups run a synchronous collective on the current stream, which waits for all of it."""
+        timeline, thread = issue.timeline, self.loop.threads.mine()
+        issue.tensors.clear()
+        if thread.calls and thread.ring is None:
+            thread.calls[-1].saw_issue(issue, issue.rows[0].start)
+        issue.synchronous = True
+        if thread.ring is not None:
+            thread.ring.saw_wait(issue.rows[0])
+        row = self._open(timeline, WAIT, "", issue.rows[0].start)
+        if row is not None:
+            self._end_wait(timeline, row, issue)
+
+    def _follow_on_host(self, issue: Issue, work: Any, backend: Any) -> Any:
+        def ended(ns: int) -> None:
+            issue.end_at(Mark(ns, ns))
+
+        issue.tensors.clear()
+        issue.end_from_wait = True
+        if type(backend).__name__ != "ProcessGroupGloo" or issue.timeline.device.asynchronous or work is None:
+            return None
+        if issue.point_to_point:
+            timeout = getattr(backend.options, "_timeout", timedelta(minutes=30))
+            return self.helpers.take(work, timeout, ended, self.around_wait)
+        with contextlib.suppress(RuntimeError):  # some of gloo's Works have no future
+            work.get_future().add_done_callback(lambda _: ended(perf_counter_ns()))
+        return None
+
+    def _follow_on_device(self, issue: Issue, work: Any, device: Accelerator, in_pass: bool) -> None:
+        timeline = issue.timeline
+        # A collective that allocated has inner buffers, which a wait would free and Python cannot hold.
+        plain = issue.point_to_point or (issue.allocations is not None and issue.allocations == device.allocations())
+        issue.may_wait_early = plain and work is not None and not device.blocking_wait
+        if device.one_queue and (in_pass or issue.point_to_point):
+            timeline.note_issue(issue.rows[0].start)
+        followed = issue.may_wait_early and not device.one_queue and device.is_current()
+        side = device.side_stream(issue.lane) if followed else None
+        if side is None:
+            reason = _BLOCKING if device.blocking_wait else _ONE_QUEUE if device.one_queue else _UNFOLLOWED
+            self.loop.recorder.limit(reason)
+            issue.end_from_wait = not device.blocking_wait
+            if issue.point_to_point or not (device.one_queue and issue.may_wait_early):
+                issue.tensors.clear()  # otherwise the backend holds them too, until a wait that may be ours
+            return
+        own, _ = device.current_stream()
+        device.set_stream(side)
+        try:
+            self._buffers.wait_early(issue, work, device)
+            issue.end_at(timeline.mark())
+        finally:
+            device.set_stream(own)
+
+    # Waiting
+
+    @hidden
+    def around_wait(self, handle: Any, wait: Callable[[], Any]) -> Any:
+        waiting = self.before_wait(handle)
+        result = wait()
+        if waiting is not None:
+            self.after_wait(waiting)
+        return result
+
+    @guarded
+    def before_wait(self, handle: Any, name: str = "") -> Waiting | None:
+        issue = self.unwaited.pop(id(handle), None)
+        self.loop.settle()
+        timeline, thread = self._timeline(), self.loop.threads.mine()
+        if timeline is None:
+            return Waiting(None, None, issue)
+        if issue is not None and issue.settled and timeline.just_issued:
+            # We have timed this wait already, and an event here would come between a transfer and what hides it.
+            start = timeline.start_mark()
+            if thread.calls and thread.ring is None:
+                thread.calls[-1].saw_moment(start, start, issue)
+            if thread.ring is not None:
+                thread.ring.saw_wait(issue.rows[0])
+            return Waiting(None, None, issue)
+        if thread.ring is not None:
+            thread.ring.saw_wait(None if issue is None else issue.rows[0])
+        timeline.note_wait()
+        return Waiting(timeline, self._open(timeline, WAIT, name), issue)
+
+    @guarded
+    def before_stream_wait(self, stream: Any) -> Waiting | None:
+        """FSDP issues its collectives on streams of its own, and then has the compute stream wait for those."""
+        timeline = self._timeline()
+        if timeline is None or not isinstance(timeline.device, Accelerator):
+            return None
+        current, number = timeline.device.current_stream()
+        if current.stream_id != stream.stream_id or number != timeline.start.stream:
+            return None
+        return self.before_wait(None, STREAM_WAIT) if timeline.transfer_streams - {number} else None
+
+    @guarded
+    def after_wait(self, waiting: Waiting) -> None:
+        timeline, row, issue = waiting
+        if timeline is not None and row is not None:
+            self._end_wait(timeline, row, issue)
+        if issue is not None:
+            issue.inner_work = None
+            self._buffers.release(issue)
+
+    def _end_wait(self, timeline: Timeline, row: Interval, issue: Issue | None, by_the_job: bool = True) -> None:
+        timeline.note_wait()
+        timeline.close(row)
+        if issue is not None and issue.timeline is timeline and row.end is not None:
+            row.transfer = issue.rows[0]
+            if issue.synchronous:
+                issue.end_at(row.end)
+            elif issue.end_from_wait and issue.rows[0].ended_by is None:
+                for each in issue.rows:
+                    each.ended_by = row
+        thread = self.loop.threads.mine()
+        if thread.calls and thread.ring is None:
+            thread.calls[-1].saw_wait(row, issue if by_the_job else None)

@@ -1,0 +1,194 @@
+"""The wrappers through which the process group's operations, and waits, are seen.
+
+They sit on the group's methods. `dist.isend` and `dist.irecv` must stay as they are: `P2POp` checks their identity, and
+callers hold their own references. Outside iterations that have detail, they only count.
+"""
+
+from __future__ import annotations
+
+import functools
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from rankprof.hooks.comms.groups import COLLECTIVE, group_of
+from rankprof.hooks.comms.issue import Issue, Operation, size_of
+from rankprof.hooks.comms.transfers import Transfers
+from rankprof.hooks.guard import guarded
+from rankprof.hooks.patches import Function, Patches
+from rankprof.hooks.taps import loaded
+from rankprof.hooks.tensors import tensors_in
+
+_NEEDED_FOR = "some transfers"
+# The methods for each kind of collective. No version of torch has them all.
+_COLLECTIVES = {
+    "all_reduce": ("allreduce", "allreduce_coalesced"),
+    "all_gather": (
+        *("allgather", "allgather_coalesced", "_allgather_base", "allgather_into_tensor_coalesced"),
+        *("all_gather_single", "all_gather_single_coalesced"),
+    ),
+    "reduce_scatter": (
+        *("reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"),
+        *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
+    ),
+    "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
+    **{name: (name,) for name in ("broadcast", "reduce", "gather", "scatter", "barrier")},
+}
+
+
+def wrap_comms(transfers: Transfers, patches: Patches) -> None:
+    """Call this again when a device is found: its extension may have been imported since."""
+    group, wrapper = dist.ProcessGroup, functools.partial
+    for method, name in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
+        patches.wrap(group, method, wrapper(_single, transfers, name, method == name), _NEEDED_FOR)
+    for name, methods in _COLLECTIVES.items():
+        for method in methods:
+            patches.wrap(
+                group, method, wrapper(_collective, transfers, name), _NEEDED_FOR if method == methods[0] else None
+            )
+    patches.wrap(group, "_start_coalescing", wrapper(_start_batch, transfers), _NEEDED_FOR)
+    patches.wrap(group, "_end_coalescing", wrapper(_end_batch, transfers), _NEEDED_FOR)
+    patches.wrap(dist.Work, "wait", wrapper(_wait, transfers), _NEEDED_FOR)
+    for stream in (torch.cuda.Stream, loaded("torch_npu.npu.streams", "Stream")):
+        patches.wrap(stream, "wait_event", wrapper(_stream_wait, transfers), None)
+    # Before CANN 9, and on some chips, torch-npu hands a whole batch to the backend.
+    hccl = loaded("torch_npu._C._distributed_c10d", "ProcessGroupHCCL")
+    patches.wrap(hccl, "batch_isend_irecv", wrapper(_hccl_batch, transfers), None)
+
+
+def _single(transfers: Transfers, name: str, has_peer: bool, original: Function) -> Function:
+    loop, count = transfers.loop, transfers.groups.count
+
+    @guarded
+    def before(group: Any, tensors: Any, peer: Any, sequence: int) -> Issue | None:
+        tensors = list(tensors_in(tensors))
+        peer = None if peer is None else int(peer)
+        return transfers.before(group, [Operation(name, tensors, size_of(tensors), sequence, peer)])
+
+    def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
+        peer = None if not has_peer else args[1] if len(args) > 1 else kwargs.get("dstRank", kwargs.get("srcRank"))
+        sequence = count(group, (name, peer))
+        if loop.detail is None and loop.cut is None:
+            loop.unsampled_issue_ns = perf_counter_ns()
+            return original(group, *args, **kwargs)
+        pending = before(group, args[0] if args else kwargs.get("tensors"), peer, sequence)
+        work = original(group, *args, **kwargs)
+        return work if pending is None else transfers.after(pending, work) or work
+
+    return issue
+
+
+def collective_operations(name: str, sides: list[Any], splits: Any, sequence: int) -> list[Operation]:
+    """Its size is that of its larger side. An all-to-all with one source and one target is a ring's exchange."""
+    each_side = [list(tensors_in(side)) for side in sides]
+    tensors = [tensor for side in each_side for tensor in side]
+    size_bytes = max(map(size_of, each_side), default=0)
+    if name == "all_to_all" and len(splits) == 2 and all(isinstance(each, (list, tuple)) for each in splits):
+        sources, targets = ([peer for peer, size in enumerate(each) if size] for each in splits)
+        if len(sources) == len(targets) == 1 and len(splits[0]) > 1:
+            return [
+                Operation("permute_send", tensors, size_bytes, sequence, targets[0]),
+                Operation("permute_recv", [], size_bytes, sequence, sources[0]),
+            ]
+    return [Operation(name, tensors, size_bytes, sequence)]
+
+
+def _collective(transfers: Transfers, name: str, original: Function) -> Function:
+    loop, count = transfers.loop, transfers.groups.count
+
+    @guarded
+    def before(group: Any, args: tuple[Any, ...], sequence: int) -> Issue | None:
+        sides = [each for each in args[:2] if isinstance(each, (torch.Tensor, list, tuple))]
+        synchronous = name == "barrier" or (bool(args) and getattr(args[-1], "asyncOp", True) is False)
+        return transfers.before(group, collective_operations(name, sides, args[2:4], sequence), False, synchronous)
+
+    def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
+        sequence = count(group, COLLECTIVE)
+        if loop.detail is None and loop.cut is None and not transfers.dispatcher_is_tapped:
+            return original(group, *args, **kwargs)
+        pending = before(group, (*args, *kwargs.values()), sequence)
+        thread = loop.threads.mine()
+        thread.in_wrapper = True
+        try:
+            work = original(group, *args, **kwargs)
+        finally:
+            thread.in_wrapper = False
+        if pending is not None:
+            transfers.after(pending, work)
+        return work
+
+    return issue
+
+
+def _start_batch(transfers: Transfers, original: Function) -> Function:
+    loop = transfers.loop
+
+    def start(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        if loop.detail is not None or loop.cut is not None:
+            transfers.start_batch()
+        return result
+
+    return start
+
+
+def _end_batch(transfers: Transfers, original: Function) -> Function:
+    loop = transfers.loop
+
+    def end(*args: Any, **kwargs: Any) -> Any:
+        pending = None if loop.detail is None else transfers.end_batch()
+        work = original(*args, **kwargs)
+        if pending is not None:
+            transfers.after(pending, work)
+        return work
+
+    return end
+
+
+def _hccl_batch(transfers: Transfers, original: Function) -> Function:
+    @guarded
+    def before(backend: Any, names: list[str], tensors: list[Any], peers: list[int]) -> Issue | None:
+        group = group_of(backend, tensors[0].device) if tensors else None
+        if group is None:
+            return None
+        operations = [
+            Operation(name, [tensor], size_of([tensor]), transfers.groups.count(group, (name, peer)), peer)
+            for name, tensor, peer in zip((name.removeprefix("i") for name in names), tensors, peers)
+        ]
+        return transfers.before(group, operations, batched=True)
+
+    def issue(*args: Any, **kwargs: Any) -> Any:
+        pending = before(*args, **kwargs)
+        work = original(*args, **kwargs)
+        if pending is not None:
+            transfers.after(pending, work)
+        return work
+
+    return issue
+
+
+def _wait(transfers: Transfers, original: Function) -> Function:
+    loop = transfers.loop
+
+    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+        if loop.detail is None and not transfers.unwaited:
+            loop.unsampled_issue_ns = 0
+            return original(work, *args, **kwargs)
+        return transfers.around_wait(work, functools.partial(original, work, *args, **kwargs))
+
+    return wait
+
+
+def _stream_wait(transfers: Transfers, original: Function) -> Function:
+    loop = transfers.loop
+
+    def wait_event(stream: Any, *args: Any, **kwargs: Any) -> Any:
+        waiting = None if loop.detail is None else transfers.before_stream_wait(stream)
+        result = original(stream, *args, **kwargs)
+        if waiting is not None:
+            transfers.after_wait(waiting)
+        return result
+
+    return wait_event

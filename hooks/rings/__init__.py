@@ -1,0 +1,1 @@
+"""Ring passes and their steps: from markers, or from the transfers that a call makes."""

@@ -1,0 +1,181 @@
+"""One call that may turn out to be a pass of attention, and the rows that it gets if it is."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Hashable
+from typing import Any, Callable
+
+from rankprof.hooks.comms.issue import Issue
+from rankprof.hooks.rings import steps
+from rankprof.hooks.rings.libraries import library_of
+from rankprof.hooks.rings.libraries.library import Observed
+from rankprof.hooks.rings.schedule import Communicate, Compute, Event, plan
+from rankprof.hooks.rings.steps import Moment, Round
+from rankprof.hooks.timeline import Interval, Mark, Timeline
+from rankprof.schema import ALL_GATHER, ALL_TO_ALL, COMPUTE, RING, STEP, StepPlan
+
+_ATTENTION = re.compile(r"(?i:attn|attention)|Ring|(?<![a-z])ring(?![a-z])")
+_ALL_TO_ALL = re.compile(r"all_?(to|2)_?all|a2a", re.IGNORECASE)
+_MAX_SITE_FRAMES = 32
+
+
+class Kind:
+    """What we have learnt about one `autograd.Function`, or a library's loop."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self.name, self.library = name, library_of(module)
+        self.attends = bool(_ATTENTION.search(name))  # by its name, or since it has been seen to hold a ring
+        self.all_to_all = bool(_ALL_TO_ALL.search(name))
+        self.kv_sites = 1  # how many places in its forward exchange keys and values
+        self.forward_steps = 0
+        self.swaps = 0  # how many all-to-alls one attention takes
+
+
+class Call:
+    def __init__(self, kind: Kind, direction: str, timeline: Timeline, argument: Callable[[str], Any]) -> None:
+        self.kind, self.direction, self.timeline, self.argument = kind, direction, timeline, argument
+        self.recomputed = self.incomplete = False
+        self.moments: list[Moment] = []
+        self.hints: list[int] = []
+        self.entry: Mark | None = None
+        self.position = len(timeline.intervals)
+        self.parent: Interval | None = None
+
+    def saw_issue(self, issue: Issue, end: Mark | None = None) -> None:
+        exchanges = any(row.extra and row.extra["peer"] is not None for row in issue.rows)
+        if issue.timeline is self.timeline and (exchanges or self.kind.attends or self.kind.all_to_all):
+            end = end or self.timeline.start_mark()
+            self.moments.append(Moment(issue.rows[0].start, end, issue.rows, issue, _site()))
+
+    def saw_wait(self, row: Interval, issue: Issue | None) -> None:
+        if self.moments and row.end is not None:
+            self.moments.append(Moment(row.start, row.end, [row], issue))
+
+    def saw_moment(self, start: Mark, end: Mark, issue: Issue | None) -> None:
+        self.moments.append(Moment(start, end, [], issue))
+
+    def hint_step_end(self) -> None:
+        self.hints.append(len(self.moments))
+        mark = self.timeline.start_mark()
+        self.saw_moment(mark, mark, None)
+
+    def finish(self) -> None:
+        """Makes it a pass, if it is one."""
+        moments, kind = self.moments, self.kind
+        exchanges, gathers = steps.exchanges(moments), steps.gathers(moments) if kind.attends else []
+        if gathers:
+            kv = steps.rounds(moments, gathers, "kv")
+            others = steps.rounds(moments, steps.scatters(moments), "dkv") + steps.rounds(moments, exchanges, "dkv")
+            if self.hints:
+                self._add_rows(ALL_GATHER, kv + others, self.hints)
+            else:
+                self._add_rows(ALL_GATHER, kv + others, steps.gather_boundaries(moments, kv), ends_before=True)
+        elif exchanges and self._is_ring(exchanges):
+            self._finish_ring(exchanges)
+
+    def _is_ring(self, exchanges: list[steps.Exchange]) -> bool:
+        """It sends the same way again and again. A ring of two sends only once in forward, as a halo exchange does."""
+        routes = {each.route for each in exchanges}
+        repeated = len(steps.rounds(self.moments, exchanges, "")) > len(routes)
+        return (self.kind.attends or repeated) and all(len(route) == 1 for route in routes)
+
+    def _finish_ring(self, exchanges: list[steps.Exchange]) -> None:
+        kind, forward = self.kind, self.direction == "fwd"
+        kind.attends = True
+        sites = list(dict.fromkeys(each.site for each in exchanges))
+        kv_sites = sites if forward or kind.library.one_lane else sites[: kind.kv_sites]
+        kv = steps.rounds(self.moments, [each for each in exchanges if each.site in kv_sites], "kv")
+        gradients = steps.rounds(self.moments, [each for each in exchanges if each.site not in kv_sites], "dkv")
+        boundaries = steps.ring_boundaries(kv, gradients, 0 if forward else kind.forward_steps - 1)
+        group = kv[0].issues[0].group
+        # A loop that sends in its last turn too has no step after that.
+        if group is not None and len(boundaries) == len(group.group.ranks) and len({each.route for each in kv}) == 1:
+            boundaries.pop()
+        if forward:
+            kind.kv_sites, kind.forward_steps = len(sites), len(boundaries) + 1
+        self._add_rows(RING, kv + gradients, boundaries)
+
+    def finish_all_to_all(self) -> None:
+        issues = [(at, moment.issue) for at, moment in enumerate(self.moments) if moment.site and moment.issue]
+        rounds = []
+        for number, (position, issue) in enumerate(issues):
+            if self.direction == "fwd":
+                payload = "out" if number == len(issues) - 1 else "qkv"
+            else:
+                payload = "dqkv" if number else "dout"
+            rounds.append(Round(payload, None, position))
+            rounds[-1].issues.append(issue)
+        if rounds:
+            self._add_rows(ALL_TO_ALL, rounds, [])
+
+    def _add_rows(self, method: str, rounds: list[Round], boundaries: list[int], ends_before: bool = False) -> None:
+        """A step ends with the moment at a boundary, or just before it."""
+        timeline, moments = self.timeline, self.moments
+        entry = self.entry or moments[0].start
+        ring = Interval(RING, self.direction, self.parent, entry)
+        ring.end = timeline.end_mark(entry, computed=True)
+        starts = [entry, *(moments[at].start if ends_before else moments[at].end for at in boundaries)]
+        rows = [Interval(STEP, "", ring, start) for start in starts]
+        for row, end in zip(rows, [*starts[1:], ring.end]):
+            row.end = end
+
+        def step_of(position: int) -> int:
+            return sum(at <= position if ends_before else at < position for at in boundaries)
+
+        for position, moment in enumerate(moments):
+            for row in moment.rows:
+                row.parent = rows[step_of(position)]
+        for each in rounds:
+            for row in (row for issue in each.issues for row in issue.rows if row.extra):
+                row.extra["payload"] = each.payload  # type: ignore[index]
+        after = [step_of(at) if ends_before else step_of(at + 1) for at in range(len(moments))]
+        computations = self._computations(ring, [rows[step] for step in after], rows[0])
+        sent = [[each for each in rounds if step_of(each.first) == step] for step in range(len(rows))]
+        ring.extra = {"schedule": self._schedule(rounds, sent), "recomputed": self.recomputed, "method": method}
+        ring.discarded = self.incomplete
+        timeline.intervals[self.position : self.position] = [ring, *rows]
+        timeline.intervals += computations
+
+    def _computations(self, ring: Interval, steps_after: list[Interval], first: Interval) -> list[Interval]:
+        """Whatever a compute stream does between two calls that issue or wait is computation."""
+        assert ring.end is not None
+        rows: list[Interval] = []
+        running = {ring.start.stream: Interval(COMPUTE, "", first, ring.start)}
+        for moment, step in zip(self.moments, steps_after):
+            stream = moment.start.stream
+            if stream == ring.start.stream or self.kind.library.several_streams:
+                if stream in running and running[stream].start is not moment.start:
+                    rows.append(running[stream])
+                    rows[-1].end = moment.start
+                running[stream] = Interval(COMPUTE, "", step, moment.end)
+        for stream, row in running.items():
+            row.end = ring.end if stream == ring.end.stream else self.timeline.mark(stream)
+        return [*rows, *running.values()]
+
+    def _schedule(self, rounds: list[Round], sent: list[list[Round]]) -> tuple[StepPlan, ...]:
+        group = rounds[0].issues[0].group
+        routes = len({each.route for each in rounds if each.payload == "kv"})
+        seen = Observed(
+            self.kind.name, self.direction, len(sent), routes, group.position if group else 0, self.argument
+        )
+        blocks = self.kind.library.blocks(seen)
+        plans = []
+        for step, step_rounds in enumerate(sent):
+            events: list[Event] = [Communicate(each.payload, []) for each in step_rounds if each.payload != "dkv"]
+            events += [] if blocks is None else map(Compute, blocks[step])
+            events += [Communicate(each.payload, []) for each in step_rounds if each.payload == "dkv"]
+            plans.append(plan(events) if blocks is not None else plan(events)._replace(computation=None, parts=None))
+        return tuple(plans)
+
+
+def _site() -> Hashable:
+    """The lines that led to this call, up to the call of the pass. No frame's locals are read: that would hold them."""
+    frame: Any = sys._getframe(1)
+    lines: list[tuple[int, int]] = []
+    while frame is not None and len(lines) < _MAX_SITE_FRAMES and frame.f_code.co_name != "observed_call":
+        if not frame.f_globals.get("__name__", "").startswith(("rankprof.hooks", "torch.distributed.distributed_c10d")):
+            lines.append((id(frame.f_code), frame.f_lineno))
+        frame = frame.f_back
+    return ("site", *lines)
