@@ -55,6 +55,7 @@ class Cut(NamedTuple):
 
     end: Mark
     following: Timeline
+    memory: Memory
     counted: bool  # the script had called `count` by then
 
 
@@ -153,7 +154,8 @@ class Loop:
             self._begin(turn.owner, turn.phase, None, detected=True)
         else:
             end = turn.timeline.mark()
-            self.cut = Cut(end, Timeline(self.recorder.device, False, turn.thread.part), turn.counts.given)
+            following = Timeline(self.recorder.device, False, turn.thread.part)
+            self.cut = Cut(end, following, self._read_memory(), turn.counts.given)
 
     def drop_cut(self) -> None:
         if self.cut is not None:
@@ -263,8 +265,7 @@ class Loop:
         if not finished:
             turn.flags |= UNFINISHED
         if keep:
-            self.recorder.find_device()
-            turn.memory = self.recorder.memory.read(self.recorder.device)
+            turn.memory = self._read_memory() if cut is None else cut.memory
             self.peaks.end(turn, turn.memory)
             self._pending.append(turn)
             self.ended += 1
@@ -273,6 +274,10 @@ class Loop:
             turn.timeline.release()
         self.collect()
         return turn
+
+    def _read_memory(self) -> Memory:
+        self.recorder.find_device()
+        return self.recorder.memory.read(self.recorder.device)
 
     def _point_at(self, timeline: Timeline | None) -> None:
         self.timeline = timeline

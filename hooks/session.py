@@ -81,7 +81,9 @@ class Session:
         Ddp(transfers, dispatcher, self._patches)
         Functional(transfers, dispatcher, self._patches)
         if find_rings:
-            self._layout.on_import.append(Finder(self.loop, self._patches).attach)
+            finder = Finder(self.loop, self._patches)
+            self._layout.on_import.append(finder.attach)
+            transfers.outside_a_pass = finder.saw_communication
 
     def _heartbeat(self) -> Heartbeat | None:
         return None if guard.shut else self._pulse.beat()

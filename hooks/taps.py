@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import sys
 import weakref
+from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -53,6 +55,13 @@ def loaded(module: str, *attributes: str) -> Any:
     return found
 
 
+def subclasses(base: type | None) -> Iterator[type]:
+    direct: list[type] = [] if base is None else base.__subclasses__()
+    for subclass in direct:
+        yield subclass
+        yield from subclasses(subclass)
+
+
 class Fetch(NamedTuple):
     dataset: int
     began: Edge | None
@@ -78,9 +87,6 @@ class Taps:
         self._loop, self._parts, self._detection, self._patches = loop, parts, detection, patches
         self._stepped_in_backward = self._stepped_in_capture = False
         self._graphs_that_step: weakref.WeakSet[Any] = weakref.WeakSet()
-        fetching = between(self._begin_fetch, self._end_fetch)
-        patches.wrap(dataloader.DataLoader, "__iter__", fetching, "data loading")
-        patches.wrap(getattr(dataloader, "_BaseDataLoaderIter", None), "__next__", fetching, "data loading")
         self._tap_engine()
         patches.on_undo(register_optimizer_step_pre_hook(self._before_hooked_step).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._after_hooked_step).remove)
@@ -89,6 +95,15 @@ class Taps:
 
     def tap_loaded(self) -> None:
         """Call this again when the job has imported more."""
+        # Subclasses may have their own methods, and torch-npu gives torch's some.
+        fetching = between(self._begin_fetch, self._end_fetch)
+        for name, method in (("DataLoader", "__iter__"), ("_BaseDataLoaderIter", "__next__")):
+            base = getattr(dataloader, name, None)
+            self._patches.wrap(base, method, fetching, "data loading")
+            for subclass in subclasses(base):
+                # A generator's work comes after its call, where we see the loader that it draws on.
+                if method in vars(subclass) and not inspect.isgeneratorfunction(vars(subclass)[method]):
+                    self._patches.wrap(subclass, method, fetching, None)
         for module in ("torch.amp", "torch.cuda.amp", "torch_npu.npu.amp"):
             scaler = loaded(module, "GradScaler")
             if scaler is not None and "step" in vars(scaler):

@@ -21,6 +21,10 @@ class Buffers:
 
     def wait_early(self, issue: Issue, work: Any, device: Accelerator) -> None:
         """Makes the current stream wait. Whatever hold on the buffers that ends, we take over."""
+        if issue.by_future:  # which ends no hold
+            work.get_future().wait()
+            issue.tensors.clear()
+            return
         tensors, holders = issue.tensors, _holders(issue.tensors)
         _native_wait(work)
         let_go = holders is None or holders != _holders(tensors)

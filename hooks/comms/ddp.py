@@ -82,7 +82,7 @@ class Ddp:
         pending = self._before(args)
         work = run()
         if pending is not None:
-            pending.inner_work = work
+            pending.inner_work, pending.by_future = work, True
             self._transfers.after(pending, work)
 
     @guarded

@@ -38,6 +38,7 @@ class Issue:
         self.synchronous = False  # the job waits for it at once
         self.allocations: int | None = None  # the allocator's count as it was issued
         self.may_wait_early = False
+        self.by_future = False  # the job waits for the Work's future, and its buffers outlive the iteration
         self.work: weakref.ref[Any] | None = None
         self.inner_work: Any = None  # one that the job never sees in Python
         self.end: Mark | None = None

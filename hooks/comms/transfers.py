@@ -35,6 +35,7 @@ class Transfers:
         self.groups, self.helpers, self._buffers = Groups(), Helpers(), Buffers()
         self.unwaited: dict[int, Issue] = {}  # by the id of the Work, or of what stands for it
         self.dispatcher_is_tapped = False
+        self.outside_a_pass: Callable[[bool], None] = lambda point_to_point: None
 
     def _timeline(self) -> Timeline | None:
         timeline = self.loop.detail
@@ -90,6 +91,8 @@ class Transfers:
                 "size_bytes": size_bytes,
                 "payload": None if thread.ring is None else thread.ring.saw_transfer(issue.rows[0]),
             }
+        if thread.ring is None and not thread.calls and len(issue.rows) == len(operations):
+            self.outside_a_pass(operations[0].peer is not None)
         return None if issue is batch else issue
 
     def _begin(self, issue: Issue, group: Any, first: Operation, synchronous: bool) -> Mark:
@@ -186,7 +189,7 @@ class Transfers:
         timeline = issue.timeline
         # A collective that allocated has inner buffers, which a wait would free and Python cannot hold.
         plain = issue.point_to_point or (issue.allocations is not None and issue.allocations == device.allocations())
-        issue.may_wait_early = plain and work is not None and not device.blocking_wait
+        issue.may_wait_early = (plain or issue.by_future) and work is not None and not device.blocking_wait
         if device.one_queue and (in_pass or issue.point_to_point):
             timeline.note_issue(issue.rows[0].start)
         followed = issue.may_wait_early and not device.one_queue and device.is_current()
@@ -195,7 +198,7 @@ class Transfers:
             reason = _BLOCKING if device.blocking_wait else _ONE_QUEUE if device.one_queue else _UNFOLLOWED
             self.loop.recorder.limit(reason)
             issue.end_from_wait = not device.blocking_wait
-            if issue.point_to_point or not (device.one_queue and issue.may_wait_early):
+            if issue.point_to_point or issue.by_future or not (device.one_queue and issue.may_wait_early):
                 issue.tensors.clear()  # otherwise the backend holds them too, until a wait that may be ours
             return
         own, _ = device.current_stream()

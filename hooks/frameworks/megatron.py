@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.taps import loaded
+from rankprof.hooks.taps import loaded, subclasses
 
 _AXES = {"dp": "data", "tp": "tensor_model", "pp": "pipeline_model", "cp": "context"}
 
 
 def attach(job: Job) -> None:
     # Its step may skip the inner optimizer's, or hold several.
-    for optimizer in _subclasses(loaded("megatron.core.optimizer.optimizer", "MegatronOptimizer")):
+    for optimizer in subclasses(loaded("megatron.core.optimizer.optimizer", "MegatronOptimizer")):
         if "step" in vars(optimizer):
             job.taps.step(optimizer, "step")
     checkpoint = loaded("megatron.core.tensor_parallel.random", "CheckpointFunction")
@@ -20,13 +18,6 @@ def attach(job: Job) -> None:
         job.recomputation.follow(checkpoint, "forward", "run_function")
     job.taps.saving(loaded("megatron.training.training"), "save_checkpoint")
     job.taps.saving(loaded("megatron.core.dist_checkpointing"), "save")
-
-
-def _subclasses(base: type | None) -> Iterator[type]:
-    subclasses: list[type] = [] if base is None else base.__subclasses__()
-    for subclass in subclasses:
-        yield subclass
-        yield from _subclasses(subclass)
 
 
 def axes(job: Job) -> dict[str, Axis]:

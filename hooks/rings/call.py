@@ -16,7 +16,8 @@ from rankprof.hooks.rings.steps import Moment, Round
 from rankprof.hooks.timeline import Interval, Mark, Timeline
 from rankprof.schema import ALL_GATHER, ALL_TO_ALL, COMPUTE, RING, STEP, StepPlan
 
-_ATTENTION = re.compile(r"(?i:attn|attention)|Ring|(?<![a-z])ring(?![a-z])")
+_RING = re.compile(r"Ring|(?<![a-zA-Z])ring(?![a-z])")
+_ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _ALL_TO_ALL = re.compile(r"all_?(to|2)_?all|a2a", re.IGNORECASE)
 _MAX_SITE_FRAMES = 32
 
@@ -26,8 +27,11 @@ class Kind:
 
     def __init__(self, module: str, name: str) -> None:
         self.name, self.library = name, library_of(module)
-        self.attends = bool(_ATTENTION.search(name))  # by its name, or since it has been seen to hold a ring
-        self.all_to_all = bool(_ALL_TO_ALL.search(name))
+        self.attends = bool(_RING.search(name) or _ATTENTION.search(name))  # or it has been seen to hold a ring
+        self.all_to_all = bool(_ALL_TO_ALL.search(name)) and not self.attends
+        # A fused kernel has attention in its name too.
+        self.obvious = bool(_RING.search(name) or (self.attends and self.library.modules) or self.all_to_all)
+        self.obvious &= not module.startswith("torch.")
         self.kv_sites = 1  # how many places in its forward exchange keys and values
         self.forward_steps = 0
         self.swaps = 0  # how many all-to-alls one attention takes

@@ -1,22 +1,31 @@
-"""Finds passes of attention with no markers. Nearly every implementation is an `autograd.Function`."""
+"""Finds passes of attention with no markers. Nearly every implementation is an `autograd.Function`.
+
+We wrap the forward and backward of those whose names give them away, and of any other once it is seen to communicate.
+No other Function pays anything, or looks different to Dynamo.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
+import sys
 import weakref
+from types import CodeType
 from typing import Any, Callable
 
 import torch
 
-from rankprof.hooks.guard import guarded, hidden, tolerating
+from rankprof.hooks.guard import compiling, guarded, hidden, tolerating
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.patches import Function, Patches, moved
+from rankprof.hooks.patches import Function, Patches
 from rankprof.hooks.rings.call import Call, Kind
 from rankprof.hooks.rings.libraries import LIBRARIES
+from rankprof.hooks.taps import subclasses
 from rankprof.hooks.timeline import Timeline, in_backward
 
 _NEEDED_FOR = "ring attention that has no markers"
+_METHODS = {"fwd": "forward", "bwd": "backward"}
 
 
 class Swaps:
@@ -29,45 +38,56 @@ class Swaps:
 class Finder:
     def __init__(self, loop: Loop, patches: Patches) -> None:
         self._loop, self._patches = loop, patches
-        self._kinds: weakref.WeakKeyDictionary[type, Kind] = weakref.WeakKeyDictionary()
+        self._followed: weakref.WeakSet[type] = weakref.WeakSet()
+        self._owners: dict[CodeType, type | None] = {}  # of the methods called forward or backward that we have met
         self._loops: dict[str, Kind] = {}
         self._swaps: dict[str, Swaps] = {}  # by direction
-        function = torch.autograd.function
-        base = getattr(function, "_SingleLevelFunction", None)
-        if base is None:
-            moved(_NEEDED_FOR)
-        else:
-            patches.replace(base, "apply", classmethod(self._forward_wrapper(base)))
-        backward = getattr(function, "BackwardCFunction", None)
-        patches.wrap(backward, "apply", self._backward_wrapper, _NEEDED_FOR)
-        patches.wrap(backward, "apply_boxed", self._backward_wrapper, None)
 
     def attach(self) -> None:
+        for function in subclasses(torch.autograd.Function):
+            if function not in self._followed and (kind := Kind(function.__module__, function.__name__)).obvious:
+                self._follow(function, kind)
         for library in LIBRARIES:
             with tolerating(f"the ring attention of {library.modules[0]}"):
                 library.attach(self)
 
-    def _forward_wrapper(self, base: type) -> Function:
-        loop, earlier = self._loop, vars(base).get("apply")
+    def saw_communication(self, point_to_point: bool) -> None:
+        """Follows the innermost Function on the stack, from its next call on."""
+        frame: Any = sys._getframe()
+        while frame is not None:
+            function = self._owner(frame.f_code) if frame.f_code.co_name in _METHODS.values() else None
+            if function is not None:
+                if function not in self._followed:
+                    kind = Kind(function.__module__, function.__name__)
+                    if point_to_point or kind.attends:
+                        self._follow(function, kind)
+                return
+            frame = frame.f_back
 
-        @hidden
-        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
-            original = super(base, function).apply if earlier is None else earlier.__get__(None, function)  # type: ignore[arg-type]
-            if loop.detail is None:
-                return original(*args, **kwargs)
-            return self.observed_call(self._begin_forward(function, args), original, args, kwargs)
+    def _owner(self, code: CodeType) -> type | None:
+        if code not in self._owners:
+            self._owners[code] = None
+            for function in subclasses(torch.autograd.Function):
+                method = getattr(function, code.co_name) if code.co_name in vars(function) else None
+                if method is not None and getattr(inspect.unwrap(method), "__code__", None) is code:
+                    self._owners[code] = function
+        return self._owners[code]
 
-        return apply
+    def _follow(self, function: type, kind: Kind) -> None:
+        self._followed.add(function)
+        for direction, method in _METHODS.items():
+            if method in vars(function):
+                self._patches.wrap(function, method, functools.partial(self._wrapper, kind, direction), _NEEDED_FOR)
 
-    def _backward_wrapper(self, original: Function) -> Function:
+    def _wrapper(self, kind: Kind, direction: str, original: Function) -> Function:
         loop = self._loop
 
-        def apply(context: Any, *args: Any) -> Any:
-            if loop.detail is None:
-                return original(context, *args)
-            return self.observed_call(self._begin_backward(context), original, (context, *args), {})
+        def method(*args: Any, **kwargs: Any) -> Any:
+            if compiling() or (loop.detail is None and loop.cut is None):
+                return original(*args, **kwargs)
+            return self.observed_call(self._enter(kind, direction, original, args, kwargs), original, args, kwargs)
 
-        return apply
+        return method
 
     @hidden
     def observed_call(
@@ -87,15 +107,8 @@ class Finder:
 
     def wrap_loop(self, module: Any, name: str, direction: str) -> None:
         kind = self._loops.setdefault(module.__name__, Kind(module.__name__, "attention"))
-
-        def make(original: Function) -> Function:
-            def loop(*args: Any, **kwargs: Any) -> Any:
-                call = self._begin_loop(kind, direction, _arguments(original, args, kwargs))
-                return self.observed_call(call, original, args, kwargs)
-
-            return loop
-
-        self._patches.wrap(module, name, make, f"the ring attention of {module.__name__}")
+        wrapper = functools.partial(self._wrapper, kind, direction)
+        self._patches.wrap(module, name, wrapper, f"the ring attention of {module.__name__}")
 
     def wrap_step_end(self, owner: Any, name: str) -> None:
         """For a method that returns when a step is over, where the transfers do not show that."""
@@ -116,55 +129,39 @@ class Finder:
         if calls:
             calls[-1].hint_step_end()
 
-    @guarded
-    def _begin_loop(self, kind: Kind, direction: str, argument: Callable[[str], Any]) -> Call | None:
-        return self._begin(kind, direction, argument)
-
     # Calls
 
-    def _kind(self, function: type) -> Kind:
-        kind = self._kinds.get(function)
-        if kind is None:
-            kind = self._kinds[function] = Kind(function.__module__, function.__name__)
-        return kind
-
     @guarded
-    def _begin_forward(self, function: Any, args: tuple[Any, ...]) -> Call | None:
-        kind = self._kind(function)
-        if kind.all_to_all:
-            dimensions = [each for each in args if type(each) is int][:2]
-            # A mixture of experts swaps flat tokens, and names no dimensions.
-            heads = any(isinstance(each, torch.Tensor) and each.dim() >= 3 for each in args)
-            return self._begin_swap(kind, "fwd", dimensions) if heads and len(dimensions) == 2 else None
-        return self._begin(kind, "fwd", _arguments(function.forward, (None, *args), {}))
+    def _enter(
+        self, kind: Kind, direction: str, original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Call | None:
+        if not kind.all_to_all:
+            return self._begin(kind, direction, _arguments(original, args, kwargs))
+        if direction == "bwd":
+            return self._begin_swap(kind, direction, []) if kind.swaps else None
+        # A mixture of experts swaps flat tokens, and names no dimensions.
+        dimensions = [each for each in args if type(each) is int][:2]
+        heads = any(isinstance(each, torch.Tensor) and each.dim() >= 3 for each in args)
+        return self._begin_swap(kind, direction, dimensions) if heads and len(dimensions) == 2 else None
 
-    @guarded
-    def _begin_backward(self, context: Any) -> Call | None:
-        kind = self._kind(context._forward_cls)
-        if kind.all_to_all:
-            return self._begin_swap(kind, "bwd", []) if kind.swaps else None
-        return self._begin(kind, "bwd", lambda name: getattr(context, name, None))
-
-    def _timeline(self, kind: Kind) -> Timeline | None:
-        if kind.attends or kind.all_to_all:
-            self._loop.settle()
+    def _timeline(self) -> Timeline | None:
+        self._loop.settle()
         timeline = self._loop.detail
         return timeline if timeline is not None and timeline.reaches_device() else None
 
     def _begin(self, kind: Kind, direction: str, argument: Callable[[str], Any]) -> Call | None:
-        timeline, thread = self._timeline(kind), self._loop.threads.mine()
+        timeline, thread = self._timeline(), self._loop.threads.mine()
         if timeline is None or thread.ring is not None:
             return None
         call = Call(kind, direction, timeline, argument)
         call.recomputed, call.parent = direction == "fwd" and in_backward(), thread.parent_in(timeline)
-        # An event for every Function would cost too much. Until we know one, its pass begins at its first transfer.
-        if (kind.attends or kind.all_to_all) and timeline.has_room():
+        if timeline.has_room():
             call.entry = timeline.start_mark()
         thread.calls.append(call)
         return call
 
     def _begin_swap(self, kind: Kind, direction: str, dimensions: list[int]) -> Call | None:
-        calls, timeline = self._loop.threads.mine().calls, self._timeline(kind)
+        calls, timeline = self._loop.threads.mine().calls, self._timeline()
         if timeline is None or (calls and calls[-1].kind is kind):  # its backward applies it again
             return None
         swaps = self._swaps.get(direction)
@@ -200,6 +197,7 @@ class Finder:
 def _arguments(function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[str], Any]:
     def argument(name: str) -> Any:
         with contextlib.suppress(TypeError, ValueError):
-            return inspect.signature(function).bind_partial(*args, **kwargs).arguments.get(name)
+            given = inspect.signature(function).bind_partial(*args, **kwargs).arguments
+            return given[name] if name in given else getattr(args[0] if args else None, name, None)
 
     return argument

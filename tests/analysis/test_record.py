@@ -45,6 +45,7 @@ def row_lists(draw):
             row = Row(*row[:8], position, *draw(st.tuples(groups, maybe, maybe, maybe, st.none() | names)))
         elif kind == schema.RING:
             row = row._replace(schedule=tuple(draw(st.lists(plans, max_size=2))), recomputed=draw(st.booleans()))
+            row = row._replace(method=draw(names))
         rows.append(row)
     return rows
 
@@ -56,7 +57,7 @@ lines = st.one_of(
         st.none() | st.tuples(*[whole_us] * len(schema.PARTS)),
         *(maybe, st.sampled_from([None, 0.5, 3e14, 1.234567e20])),
     ),
-    st.builds(Detail, names, sizes, row_lists(), sizes),
+    st.builds(Detail, names, sizes, row_lists(), sizes, maybe),
     st.builds(Fact, names, st.none() | names | st.dictionaries(names, st.lists(sizes, max_size=2), max_size=2)),
     st.builds(Heartbeat, sizes, sizes, st.lists(names, max_size=2), st.dictionaries(names, sizes, max_size=2)),
     st.builds(Incident, sizes, names, names),

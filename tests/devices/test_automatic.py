@@ -59,7 +59,8 @@ def test_the_label_the_coordinates_and_the_modules_are_detected(job):
 
 @needs_simulator
 def test_no_host_synchronisation_is_added_and_no_other_device_is_touched(job):
-    assert [(facts["syncs"], facts["device_mask"]) for facts in job.facts.values()] == [(0, 1), (0, 2)]
+    assert job.facts == torchrun(2, "unmarked.py", "parts").facts
+    assert [facts["device_mask"] for facts in job.facts.values()] == [1, 2]
 
 
 def test_stalls_on_the_host_count_as_data_collection_and_saving():

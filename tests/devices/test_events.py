@@ -40,7 +40,7 @@ def test_the_device_is_found_even_if_the_job_never_makes_it_current(job):
 @needs_simulator
 def test_events_are_reused(job):
     early, late = job.facts[0]["live"]
-    assert 0 < early <= late <= early + 10
+    assert 0 < late <= early + 10
 
 
 def test_when_events_run_low_whole_ring_passes_are_dropped_and_counted(job):

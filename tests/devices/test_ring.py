@@ -40,12 +40,14 @@ def ring_job(factory, ranks, *cases, **env):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return ring_job(tmp_path_factory, 4, "exposed", "hidden", "causal")
+    return ring_job(tmp_path_factory, 4, "exposed", "hidden", "causal", "exposed-auto", "hidden-auto")
 
 
 @pytest.fixture(scope="module")
 def one_queue(tmp_path_factory):
-    return ring_job(tmp_path_factory, 4, "exposed", "hidden", "cold", CUDA_DEVICE_MAX_CONNECTIONS=1)
+    return ring_job(
+        tmp_path_factory, 4, "exposed", "hidden", "cold", "exposed-auto", "hidden-auto", CUDA_DEVICE_MAX_CONNECTIONS=1
+    )
 
 
 def assert_steps(job, case, expected, times=TIMES):
@@ -62,12 +64,35 @@ def assert_steps(job, case, expected, times=TIMES):
     assert not wrong
 
 
-def test_exposed_transfers_show_as_waiting_on_the_device(job):
-    assert_steps(job, "exposed", EXPOSED)
+@pytest.mark.parametrize("case", ["exposed", "exposed-auto"])
+def test_exposed_transfers_show_as_waiting_on_the_device(job, case):
+    assert_steps(job, case, EXPOSED)
 
 
-def test_hidden_transfers_keep_their_comm_and_show_no_waiting(job):
-    assert_steps(job, "hidden", HIDDEN)
+@pytest.mark.parametrize("case", ["hidden", "hidden-auto"])
+def test_hidden_transfers_keep_their_comm_and_show_no_waiting(job, case):
+    assert_steps(job, case, HIDDEN)
+
+
+def test_with_no_markers_the_payloads_bytes_and_peers_are_the_same_and_no_block_is_invented(job):
+    marked, found = (
+        json.loads((job.folder / case / "latest/ring_attention_profile.json").read_text())
+        for case in ("exposed", "exposed-auto")
+    )
+    assert list(found) == list(marked)
+    for key in ("rank_1_fwd", "rank_1_bwd"):
+        unknown = {"computation_list": None, "fine_grained_parts_list": None}
+        assert found[key] == [{**step, **unknown} for step in marked[key]]
+    assert "gives no blocks" in job.stderr
+    step = rows(rankprof.load(job.folder / "exposed-auto"), "ring_steps", rank=1, direction="bwd", step=1)[-1]
+    assert (step["size_bytes"], step["peers"]) == (2 * job.facts[1]["exposed"]["size_bytes"], [0, 2])
+
+
+@needs_accelerator
+def test_comm_is_split_into_the_wire_and_what_queued_behind_it(job):
+    run, scale = rankprof.load(job.folder / "exposed-auto"), job.facts[0]["exposed-auto"]["scale"]
+    found = [median(run, "ring_steps", name, direction="bwd", step=1) for name in ("peer_ms", "wire_ms")]
+    assert found == [planted(0), planted(60 * scale)]
 
 
 def test_early_ranks_of_a_causal_ring_compute_nothing_in_later_steps(job):
@@ -104,7 +129,7 @@ def assert_transfers_match(job, case):
     for record in rankprof.load(job.folder / case).records:
         for _, detail in record.details():
             for row in detail.rows:
-                if row.kind == TRANSFER:
+                if row.kind == TRANSFER and row.name in halves:
                     ends = (record.rank, row.peer) if row.name == "send" else (row.peer, record.rank)
                     halves[row.name].add((row.group, *ends, row.sequence, row.size_bytes, row.payload))
                     assert (ends[0] + 1) % len(job.facts) == ends[1]
@@ -112,7 +137,7 @@ def assert_transfers_match(job, case):
                 elif row.kind == WAIT and row.transfer is not None:
                     assert detail.rows[row.transfer].kind == TRANSFER
     assert len(halves["recv"]) == 9 * len(job.facts) * (3 * len(job.facts) - 2)
-    if KIND != "cpu":  # there the sends come from a thread outside the pass
+    if KIND != "cpu":  # there other threads' transfers take sequence numbers too
         assert halves["send"] == halves["recv"]
 
 
@@ -124,7 +149,7 @@ def test_both_ends_of_a_transfer_record_the_same_group_sequence_and_size(job):
 def test_no_host_synchronisation_is_added_and_no_other_device_is_touched(job):
     for rank, facts in job.facts.items():
         assert facts["device_mask"] == 1 << rank
-        for case in ("exposed", "hidden", "causal"):
+        for case in ("exposed", "hidden", "causal", "exposed-auto", "hidden-auto"):
             assert facts[case]["syncs_per_iteration"] == facts[f"{case} bare"]["syncs_per_iteration"] == 1
 
 
@@ -136,11 +161,11 @@ def test_the_peak_is_the_allocators_and_the_same_as_without_rankprof(job):
 
 
 @needs_cuda
-@pytest.mark.parametrize("case", ["exposed", "hidden"])
+@pytest.mark.parametrize("case", ["exposed", "hidden", "exposed-auto", "hidden-auto"])
 def test_with_one_work_queue_compute_wait_and_total_are_the_jobs_own(one_queue, case):
     # The job itself loses overlap in backward, where the computation queues behind two transfers.
     queued = {"fwd": HIDDEN["fwd"], "bwd": [(0, 40, 0, 40), (0, 40, 8, 48), (0, 40, 8, 48), (0, 40, 8, 48)]}
-    assert_steps(one_queue, case, EXPOSED if case == "exposed" else queued, TIMES[1:])
+    assert_steps(one_queue, case, EXPOSED if case.startswith("exposed") else queued, TIMES[1:])
 
 
 @needs_cuda
@@ -170,6 +195,6 @@ def test_with_blocking_waits_computation_keeps_its_overlap_and_comm_is_left_out(
 @needs_ascend
 @pytest.mark.skipif(not SIMULATED, reason="real hardware takes the route that its CANN gives it")
 def test_batches_that_go_straight_to_hccl_are_seen(tmp_path_factory):
-    job = ring_job(tmp_path_factory, 4, "exposed", DEVSIM_CANN="8.2.0")
-    assert_steps(job, "exposed", EXPOSED)
-    assert_transfers_match(job, "exposed")
+    job = ring_job(tmp_path_factory, 4, "exposed-auto", DEVSIM_CANN="8.2.0")
+    assert_steps(job, "exposed-auto", EXPOSED)
+    assert_transfers_match(job, "exposed-auto")

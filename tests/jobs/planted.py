@@ -55,7 +55,7 @@ def work(ms):
     """Keeps the device busy."""
     if accelerator is None:
         time.sleep(ms / 1e3)
-    else:
+    elif ms:
         accelerator._sleep(int(ms * _cycles_per_ms))
 
 
@@ -99,7 +99,9 @@ class Link:
         self.size_bytes = 1024 if accelerator is None else int(ms * 1e6)
         if accelerator is None:
             self._outbox = queue.Queue()
-            threading.Thread(target=self._carry, daemon=True).start()
+            self._inbox = queue.Queue()
+            for target in (self._carry, self._discard):
+                threading.Thread(target=target, daemon=True).start()
         elif simulator is None:
             self.size_bytes = int(ms * 32e6)
             taken = torch.tensor([measure_ms(lambda: receive(self.pass_on(self.new_block())))], device=device)
@@ -113,7 +115,10 @@ class Link:
         incoming = self.new_block()
         operations = [dist.P2POp(dist.isend, block, self.next), dist.P2POp(dist.irecv, incoming, self.previous)]
         if accelerator is None:
-            self._outbox.put((time.perf_counter(), operations.pop(0).tensor))
+            # The send goes at once, on a tag of its own. What the next rank waits for comes from the thread.
+            operations[0].tag = 1
+            self._inbox.put(None)
+            self._outbox.put((time.perf_counter(), block))
         return incoming, dist.batch_isend_irecv(operations)
 
     def _carry(self):
@@ -125,9 +130,16 @@ class Link:
             dist.send(block, self.next)
             self._outbox.task_done()
 
+    def _discard(self):
+        while True:
+            self._inbox.get()
+            dist.recv(self.new_block(), self.previous, tag=1)
+            self._inbox.task_done()
+
     def drain(self):
         if accelerator is None:
             self._outbox.join()
+            self._inbox.join()
 
 
 def receive(transfer):

@@ -1,5 +1,7 @@
 """Training with a marked, hand-written ring. Each case that is named runs twice: bare, then in a profile of its own.
 
+A case whose name ends in `-auto` leaves the markers out.
+
 A backward step computes twice as long as a forward one, and also passes the gradient round.
 """
 
@@ -19,12 +21,24 @@ CASES = {"exposed": (10, 30, False), "hidden": (20, 8, False), "causal": (20, 8,
 ITERATIONS = 9
 
 
+class Unmarked(contextlib.AbstractContextManager):
+    def __exit__(self, *error):
+        pass
+
+    def __getattr__(self, marker):
+        return lambda *label: self
+
+
+def ring_pass(direction):
+    return Unmarked() if name.endswith("-auto") else rankprof.ring_pass(direction)
+
+
 class Ring(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, link, compute_ms, causal):
         ctx.arguments = link, compute_ms, causal
         kv = link.new_block()
-        with rankprof.ring_pass("fwd") as ring:
+        with ring_pass("fwd") as ring:
             for index in range(world):
                 with ring.step() as step:
                     with step.communicate("kv"):
@@ -39,7 +53,7 @@ class Ring(torch.autograd.Function):
     def backward(ctx, grad):
         link, compute_ms, causal = ctx.arguments
         kv, dkv, next_dkv = link.new_block(), link.new_block(), None
-        with rankprof.ring_pass("bwd") as ring:
+        with ring_pass("bwd") as ring:
             for index in range(world):
                 with ring.step() as step:
                     with step.communicate("kv"):
@@ -63,7 +77,7 @@ def attend(step, index, ms, causal):
 
 
 def train(case, iterations, profile):
-    compute_ms, transfer_ms, causal = CASES[case]
+    compute_ms, transfer_ms, causal = CASES[case.removesuffix("-auto")]
     link, ends = planted.Link(device, transfer_ms), []
     if planted.accelerator is not None:
         planted.accelerator.reset_peak_memory_stats()

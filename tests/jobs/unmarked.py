@@ -42,12 +42,10 @@ class Model(nn.Module):
 
 
 def parts():
-    """Two microbatches for each update, and an evaluation after every third. Nothing synchronises."""
+    """Two microbatches for each update, and an evaluation after every third."""
     model = nn.parallel.DistributedDataParallel(Model().to(device))
     optimizer, validation = SlowSgd(model.parameters(), lr=0.01), DataLoader(Batches(3, 7), batch_size=None)
     for number, batch in enumerate(DataLoader(Batches(24, 5), batch_size=None), start=1):
-        if number == 5:  # DDP synchronises as it settles its buckets
-            syncs = planted.counter("host_syncs")
         with model.no_sync() if number % 2 else contextlib.nullcontext():
             model(batch).sum().backward()
         if number % 2 == 0:
@@ -60,7 +58,7 @@ def parts():
                 for held_out in validation:
                     model(held_out)
             model.train()
-    planted.tell(syncs=None if syncs is None else planted.counter("host_syncs") - syncs)
+    planted.tell(syncs=planted.counter("host_syncs"))
 
 
 class Hungry(nn.Module):

@@ -17,7 +17,7 @@ class Observed(NamedTuple):
     steps: int
     routes: int  # on which keys and values travelled
     position: int  # this rank's, in the ring
-    argument: Callable[[str], Any]  # one of forward's, or in backward an attribute of the context
+    argument: Callable[[str], Any]  # one of the call's, or else an attribute of its context
 
 
 class Library(NamedTuple):

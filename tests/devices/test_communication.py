@@ -1,0 +1,163 @@
+"""Collectives, DDP, FSDP and attention without a ring, on two ranks."""
+
+import pytest
+import torch
+from harness import KIND, SIMULATED, median, needs_accelerator, needs_cuda, needs_simulator, planted, rows, torchrun
+from records import SHARED, needs_shared
+
+import rankprof
+
+pytestmark = pytest.mark.skipif(KIND != "cpu" and not SIMULATED, reason="plants its times in a simulated link's speed")
+MODERN = torch.__version__ >= "2.6"
+modern = pytest.mark.skipif(not MODERN, reason="this PyTorch hides these collectives, or lacks them on gloo")
+WIRE_MS = 0 if KIND == "cpu" else 8
+SCENARIOS = ["slow_backward", "pipeline", "late_peer", "nameless", "recomputed", "switched_off", "ulysses"]
+SCENARIOS += ["collectives", "functional"] * MODERN + ["sharded"] * (KIND == "cuda")
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return torchrun(2, "communication.py", *SCENARIOS, folder=tmp_path_factory.mktemp("communication"))
+
+
+def load(job, name):
+    return rankprof.load(job.folder / name)
+
+
+def medians(run, table, columns, **where):
+    return [median(run, table, column, **where) for column in columns.split()]
+
+
+@modern
+def test_a_collective_has_its_arrival_its_time_and_what_was_exposed(job):
+    run, columns = load(job, "collectives"), "start_ms time_ms exposed_ms peer_ms wire_ms"
+    for rank, late_ms in ((0, 20), (1, 0)):
+        found = medians(run, "transfers", columns, rank=rank, kind="all_reduce")
+        assert found == list(map(planted, (50 - late_ms, late_ms + WIRE_MS, late_ms + WIRE_MS, late_ms, WIRE_MS)))
+        hidden = medians(run, "transfers", "time_ms exposed_ms", rank=rank, kind="all_gather")
+        assert hidden == [planted(WIRE_MS), planted(0)]
+        assert median(run, "iterations", "work_ms", rank=rank) == planted(55 + 20 * rank)
+
+
+@modern
+def test_the_table_of_communication_has_each_kind_and_group_with_its_bandwidth(job):
+    table = {row["kind"]: row for row in rows(load(job, "collectives"), "communication", rank=0)}
+    floats = 1000 if KIND == "cpu" else 2_000_000
+    assert {kind: (row["calls"], row["size_bytes"], row["group_ranks"]) for kind, row in table.items()} == {
+        "broadcast": (2, 8, [0, 1]),
+        "all_reduce": (1, 4 * floats, [0, 1]),
+        "all_gather": (1, 8 * floats, [0, 1]),
+    }
+    if SIMULATED:
+        assert table["all_reduce"]["gb_per_s"] == pytest.approx(1, rel=0.02)
+
+
+@modern
+def test_a_functional_collective_is_seen(job):
+    run = load(job, "functional")
+    assert median(run, "transfers", "exposed_ms", rank=0, kind="all_reduce") == planted(20 + WIRE_MS)
+    assert len(rows(run, "transfers", kind="all_reduce")) == 2 * 8
+
+
+def assert_rank_1_is_slow(run, copying_ms=0):
+    for rank in (0, 1):
+        found = medians(run, "iterations", "work_ms waiting_ms", rank=rank)
+        assert found == [planted(70 + 30 * rank), planted(30 * (1 - rank) + WIRE_MS + copying_ms)]
+
+
+def test_the_rank_that_is_slow_in_backward_has_the_most_work_and_the_least_waiting(job):
+    assert_rank_1_is_slow(load(job, "slow_backward"))
+
+
+@modern
+def test_ddps_buckets_are_seen_one_by_one(job):
+    buckets = rows(load(job, "slow_backward"), "transfers", rank=1, kind="all_reduce", warmup=False)
+    count = len([bucket for bucket in buckets if bucket["iteration"] == 5])
+    assert count >= 2
+    assert sum(bucket["size_bytes"] for bucket in buckets[-count:]) == 2 * 4 * ((1000 if KIND == "cpu" else 2e6) + 272)
+    assert min(bucket["exposed_ms"] for bucket in buckets if bucket["size_bytes"] > 4000) == 0
+
+
+@needs_cuda
+def test_with_one_work_queue_ddp_keeps_its_overlap():
+    job = torchrun(2, "communication.py", "slow_backward", "late_peer", env={"CUDA_DEVICE_MAX_CONNECTIONS": 1})
+    # With the reductions' ends unseen, the wait runs on until DDP has copied the last bucket out.
+    assert_rank_1_is_slow(load(job, "slow_backward"), copying_ms=0.4)
+    assert all(bare == profiled for facts in job.facts.values() for bare, profiled in facts.values())
+
+
+@needs_cuda
+def test_waiting_for_fsdps_streams_is_not_work(job):
+    run = load(job, "sharded")
+    assert [median(run, "iterations", "work_ms", rank=rank) for rank in (0, 1)] == [planted(50), planted(70)]
+    assert median(run, "transfers", "exposed_ms", rank=0, kind="all_gather") == planted(20)
+
+
+def test_pipeline_traffic_is_recorded_and_never_taken_for_a_ring(job):
+    run = load(job, "pipeline")
+    assert run.table("ring_steps")["step"] == []
+    assert [len(rows(run, "transfers", rank=0, iteration=3, kind=kind)) for kind in ("send", "recv")] == [7, 7]
+
+
+def test_a_steps_comm_is_split_into_waiting_for_the_peer_and_the_wire(job):
+    run, columns = load(job, "late_peer"), "comm_ms peer_ms wire_ms"
+    assert medians(run, "ring_steps", columns, rank=0, step=0) == list(map(planted, (20 + WIRE_MS, 20, WIRE_MS)))
+    assert medians(run, "ring_steps", columns, rank=1, step=0) == list(map(planted, (WIRE_MS, 0, WIRE_MS)))
+    assert medians(run, "ring_steps", "comm_ms compute_ms", rank=0, step=1) == [0, planted(5)]
+
+
+def test_a_ring_is_found_by_what_it_does_whatever_its_name(job):
+    assert [row["step"] for row in rows(load(job, "nameless"), "ring_steps", rank=0, iteration=2)] == [0, 1, 2, 3]
+
+
+def test_recomputed_passes_are_counted_apart(job):
+    steps = rows(load(job, "recomputed"), "ring_steps", rank=0, iteration=2)
+    assert [(row["recomputed"], row["step"]) for row in steps] == [(False, 0), (False, 1), (True, 0), (True, 1)]
+
+
+def test_with_rings_turned_off_the_transfers_are_still_recorded(job):
+    run = load(job, "switched_off")
+    assert (run.table("ring_steps")["step"], len(rows(run, "transfers", kind="send"))) == ([], 2 * 8)
+
+
+def test_all_to_all_attention_gets_comm_compute_and_wait(job):
+    run = load(job, "ulysses")
+    assert len(rows(run, "ring_steps", method="all_to_all", recomputed=False)) == len(rows(run, "ring_steps")) == 32
+    for direction, compute_ms in (("fwd", 10), ("bwd", 20)):
+        found = medians(run, "ring_steps", "comm_ms compute_ms wait_ms", direction=direction)
+        # Swapping copies the tensors, which takes a simulated device some time too.
+        assert found == [planted(2 * WIRE_MS), pytest.approx(compute_ms + 2, abs=4), planted(2 * WIRE_MS)]
+
+
+@needs_accelerator
+def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job):
+    for facts in job.facts.values():
+        assert {name: bare for name, (bare, _) in facts.items()} == {name: on for name, (_, on) in facts.items()}
+
+
+@needs_shared
+@needs_simulator
+def test_the_shared_ring_runs_unmodified_and_gives_the_worked_case():
+    job = torchrun(4, SHARED / "jobs/ring.py", "--iterations=12", env={"RANKPROF": 1})
+    run = rankprof.load("rankprof-runs")
+    worked = {
+        "fwd": [(None, 10, None, None), (30, 10, 20, 30), (30, 10, 20, 30), (0, 10, 0, 10)],
+        "bwd": [(60, 20, 10, 30), (90, 20, 40, 60), (90, 20, 40, 60), (30, 20, 40, 60)],
+    }
+    for direction, steps in worked.items():
+        for step, times in enumerate(steps):
+            found = medians(run, "ring_steps", "comm_ms compute_ms wait_ms total_ms", direction=direction, step=step)
+            assert [ms for ms, known in zip(found, times) if known is not None] == [
+                planted(ms) for ms in times if ms is not None
+            ], (direction, step)
+    assert [facts["host_syncs"] for facts in job.facts.values()] == [12] * 4  # the job's own `item()` calls
+
+
+@needs_shared
+def test_the_shared_ddp_job_shows_the_rank_that_is_slow_in_backward():
+    torchrun(2, SHARED / "jobs/ddp.py", "--iterations=10", "--slow-rank=1", env={"RANKPROF": 1})
+    run = rankprof.load("rankprof-runs")
+    work, waiting = (
+        [median(run, "iterations", name, rank=rank) for rank in (0, 1)] for name in ("work_ms", "waiting_ms")
+    )
+    assert [work[1] - work[0], waiting[0] - waiting[1]] == [planted(30, "cpu")] * 2

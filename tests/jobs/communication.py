@@ -1,0 +1,203 @@
+"""Collectives and transfers with planted lateness. Each scenario that is named runs bare, then in a profile."""
+
+import contextlib
+import gc
+import sys
+
+import planted
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from torch import nn
+
+import rankprof
+
+ON_CPU = planted.accelerator is None
+# A simulated link carries this in 8 ms.
+FLOATS = 1000 if ON_CPU else 2_000_000
+
+
+def lead():
+    """The host gets ahead of the device, and the devices start together."""
+    planted.work(30)
+    dist.broadcast(torch.ones(1, device=device), 0)
+    dist.broadcast(torch.ones(1, device=device), 1)
+
+
+def buffer(floats=FLOATS):
+    return torch.zeros(floats, device=device)
+
+
+def collectives():
+    """Rank 1 is 20 ms late for an all-reduce. Then an all-gather is hidden behind work."""
+    whole, part, reduced = buffer(2 * FLOATS), buffer(), buffer()
+    for _ in rankprof.iterate(range(8)):
+        lead()
+        planted.work(20 * rank)
+        dist.all_reduce(reduced)
+        work = dist.all_gather_into_tensor(whole, part, async_op=True)
+        planted.work(25)
+        work.wait()
+
+
+def functional():
+    from torch.distributed import _functional_collectives as collectives
+
+    reduced = buffer()
+    for _ in rankprof.iterate(range(8)):
+        lead()
+        planted.work(20 * rank)
+        collectives.all_reduce(reduced, "sum", dist.group.WORLD).add_(1)
+
+
+def slow_backward():
+    """Two buckets, each 8 ms on a simulated link. The first is hidden. Rank 1 is 30 ms slower before the second."""
+
+    class Layer(planted.Block):
+        def __init__(self, backward_ms):
+            super().__init__(0, backward_ms)
+            self.weight = nn.Parameter(torch.zeros(FLOATS))
+
+        def forward(self, x):
+            return super().forward(x + self.weight[0])
+
+    layers = nn.Sequential(Layer(20 + 30 * rank), Layer(20))
+    model = nn.parallel.DistributedDataParallel(layers.to(device), bucket_cap_mb=FLOATS * 4 / 2**20 * 0.9)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(10):
+        lead()
+        model(torch.ones(4, 16, device=device)).sum().backward()
+        optimizer.step()
+
+
+def sharded():
+    """FSDP2's collectives run on streams of its own. Rank 1 is 20 ms late for them."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(planted.Block(10, 10).to(device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(8):
+        lead()
+        planted.work(20 * rank)
+        optimizer.step()
+        model(torch.ones(4, 16, device=device)).sum().backward()
+
+
+class Stage(torch.autograd.Function):
+    """Pipeline traffic, even inside a Function, with a halo exchange for good measure."""
+
+    @staticmethod
+    def forward(ctx, x):
+        for _ in range(3):
+            (dist.recv if rank else dist.send)(buffer(4), 1 - rank)
+        swap(buffer(4))()
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        for _ in range(3):
+            (dist.send if rank else dist.recv)(buffer(4), 1 - rank)
+        return grad
+
+
+def swap(outgoing):
+    incoming = torch.empty_like(outgoing)
+    works = dist.batch_isend_irecv(
+        [dist.P2POp(dist.isend, outgoing, 1 - rank), dist.P2POp(dist.irecv, incoming, 1 - rank)]
+    )
+    return lambda: [work.wait() for work in works] and incoming
+
+
+def pipeline():
+    for _ in rankprof.iterate(range(4)):
+        Stage.apply(torch.ones(1, device=device, requires_grad=True)).backward()
+        for _ in range(3):  # as 1F1B sends forward and receives backward
+            swap(buffer(4))()
+
+
+class RingAttention(torch.autograd.Function):
+    """Rank 1 posts 20 ms late. What is sent is a temporary, and the peak comes while it is in flight."""
+
+    @staticmethod
+    def forward(ctx, x):
+        planted.work(20 * rank)
+        arrive = swap(buffer())
+        buffer(3 * FLOATS)
+        planted.work(2)
+        ctx.save_for_backward(arrive()[:1] * x)
+        planted.work(5)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        _ = ctx.saved_tensors
+        return grad
+
+
+def late_peer():
+    for _ in rankprof.iterate(range(8)):
+        lead()
+        RingAttention.apply(torch.ones(1, device=device))
+
+
+class Mixer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        for _ in range(3):
+            swap(x)()
+        return x.clone()
+
+
+def nameless():
+    for _ in rankprof.iterate(range(3)):
+        Mixer.apply(torch.ones(1, device=device))
+
+
+def recomputed():
+    for _ in rankprof.iterate(range(3)):
+        x = torch.ones(1, device=device, requires_grad=True)
+        torch.utils.checkpoint.checkpoint(RingAttention.apply, x, use_reentrant=False).backward()
+
+
+def switched_off():
+    late_peer()
+
+
+class HeadsAllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scatter, gather):
+        ctx.dimensions = gather, scatter
+        swapped = torch.empty_like(x)
+        dist.all_to_all_single(swapped, x.contiguous())
+        return swapped
+
+    @staticmethod
+    def backward(ctx, grad):
+        return HeadsAllToAll.apply(grad, *ctx.dimensions), None, None
+
+
+def ulysses():
+    """Each of the four all-to-alls takes 4 ms on a simulated link."""
+    for _ in rankprof.iterate(range(8)):
+        query, key, value = (buffer().view(2, 1, -1).requires_grad_() for _ in range(3))
+        lead()
+        mixed = sum(HeadsAllToAll.apply(each, 2, 1) for each in (query, key, value))
+        HeadsAllToAll.apply(planted._Work.apply(mixed, 10, 20), 1, 2).sum().backward()
+
+
+device = planted.start()
+rank = dist.get_rank()
+for name in sys.argv[1:]:
+    facts = []
+    for profile in (contextlib.nullcontext(), rankprof.profile(name, ring=name != "switched_off")):
+        if not ON_CPU:
+            gc.collect()
+            planted.accelerator.reset_peak_memory_stats()
+        syncs = planted.counter("host_syncs") or 0
+        with profile:
+            globals()[name]()
+        syncs = (planted.counter("host_syncs") or 0) - syncs
+        planted.synchronize()
+        facts.append({"syncs": syncs, "peak_bytes": ON_CPU or planted.accelerator.max_memory_allocated()})
+    planted.tell(**{name: facts})
+planted.finish()
