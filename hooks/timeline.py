@@ -51,7 +51,18 @@ def device_ns_between(start: Mark, end: Mark | None) -> int | None:
 
 
 class Interval:
-    __slots__ = ("discarded", "end", "ended_by", "extra", "kind", "name", "parent", "start", "transfer")
+    __slots__ = (
+        "discarded",
+        "end",
+        "ended_by",
+        "extra",
+        "kind",
+        "name",
+        "parent",
+        "start",
+        "transfer",
+        "unless_shorter_than",
+    )
 
     def __init__(self, kind: str, name: str, parent: Interval | None, start: Mark) -> None:
         self.kind, self.name, self.parent, self.start = kind, name, parent, start
@@ -61,6 +72,10 @@ class Interval:
         self.ended_by: Interval | None = None
         self.extra: dict[str, Any] | None = None  # further fields of its row
         self.discarded = False  # with all that is under it
+        self.unless_shorter_than: list[Interval] | None = None  # it is kept only if it outlasts these together
+
+    def device_ns(self) -> int:
+        return device_ns_between(self.start, self.end) or 0
 
 
 class Edge:
@@ -300,6 +315,8 @@ class Timeline:
         rows: list[Row] = []
         positions: dict[Interval | None, int] = {}
         for interval in self.intervals:
+            if interval.unless_shorter_than:
+                interval.discarded = interval.device_ns() < sum(map(Interval.device_ns, interval.unless_shorter_than))
             if interval.discarded or (interval.parent is not None and interval.parent.discarded):
                 interval.discarded = True
                 continue

@@ -50,8 +50,8 @@ class Call:
     def saw_issue(self, issue: Issue, end: Mark | None = None) -> None:
         exchanges = any(row.extra and row.extra["peer"] is not None for row in issue.rows)
         if issue.timeline is self.timeline and (exchanges or self.kind.attends or self.kind.all_to_all):
-            end = end or self.timeline.start_mark()
-            self.moments.append(Moment(issue.rows[0].start, end, issue.rows, issue, _site()))
+            site = _site()  # before the mark, or an idle device would count our time as computation
+            self.moments.append(Moment(issue.rows[0].start, end or self.timeline.start_mark(), issue.rows, issue, site))
 
     def saw_wait(self, row: Interval, issue: Issue | None) -> None:
         if self.moments and row.end is not None:
@@ -136,6 +136,9 @@ class Call:
                 row.extra["payload"] = each.payload  # type: ignore[index]
         after = [step_of(at) if ends_before else step_of(at + 1) for at in range(len(moments))]
         computations = self._computations(ring, [rows[step] for step in after], rows[0])
+        # What comes before the first transfer is the first block's computation in some loops, and in others set-up.
+        if computations[0].start is entry and method == RING:
+            computations[0].unless_shorter_than = [row for row in computations[1:] if row.parent is rows[0]]
         sent = [[each for each in rounds if step_of(each.first) == step] for step in range(len(rows))]
         ring.extra = {"schedule": self._schedule(rounds, sent), "recomputed": self.recomputed, "method": method}
         ring.discarded = self.incomplete

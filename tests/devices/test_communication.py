@@ -80,10 +80,9 @@ def test_ddps_buckets_are_seen_one_by_one(job):
 
 @needs_cuda
 def test_with_one_work_queue_ddp_keeps_its_overlap():
-    job = torchrun(2, "communication.py", "slow_backward", "late_peer", env={"CUDA_DEVICE_MAX_CONNECTIONS": 1})
+    job = torchrun(2, "communication.py", "slow_backward", env={"CUDA_DEVICE_MAX_CONNECTIONS": 1})
     # With the reductions' ends unseen, the wait runs on until DDP has copied the last bucket out.
     assert_rank_1_is_slow(load(job, "slow_backward"), copying_ms=0.4)
-    assert all(bare == profiled for facts in job.facts.values() for bare, profiled in facts.values())
 
 
 @needs_cuda
@@ -131,8 +130,7 @@ def test_all_to_all_attention_gets_comm_compute_and_wait(job):
 
 @needs_accelerator
 def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job):
-    for facts in job.facts.values():
-        assert {name: bare for name, (bare, _) in facts.items()} == {name: on for name, (_, on) in facts.items()}
+    assert job.facts == torchrun(2, "communication.py", *SCENARIOS, env={"RANKPROF": 0}).facts
 
 
 @needs_shared
@@ -150,7 +148,7 @@ def test_the_shared_ring_runs_unmodified_and_gives_the_worked_case():
             assert [ms for ms, known in zip(found, times) if known is not None] == [
                 planted(ms) for ms in times if ms is not None
             ], (direction, step)
-    assert [facts["host_syncs"] for facts in job.facts.values()] == [12] * 4  # the job's own `item()` calls
+    assert [facts["host_syncs"] for facts in job.facts.values()] == [2 + 12] * 4  # its own: `to`, and each `item`
 
 
 @needs_shared

@@ -1,8 +1,8 @@
-"""Collectives and transfers with planted lateness. Each scenario that is named runs bare, then in a profile."""
+"""Collectives and transfers with planted lateness. Each scenario that is named gets a profile of its own."""
 
-import contextlib
 import gc
 import sys
+import time
 
 import planted
 import torch
@@ -22,6 +22,15 @@ def lead():
     planted.work(30)
     dist.broadcast(torch.ones(1, device=device), 0)
     dist.broadcast(torch.ones(1, device=device), 1)
+
+
+def empty_backend():
+    """When a backend frees the tensors of Works that nobody waited for is up to its watchdog. This leaves it none."""
+    gc.collect()
+    for _ in range(2):
+        planted.synchronize()
+        time.sleep(0 if ON_CPU else 0.3)
+        dist.broadcast(buffer(1), 0, async_op=True).wait()
 
 
 def buffer(floats=FLOATS):
@@ -64,7 +73,9 @@ def slow_backward():
     layers = nn.Sequential(Layer(20 + 30 * rank), Layer(20))
     model = nn.parallel.DistributedDataParallel(layers.to(device), bucket_cap_mb=FLOATS * 4 / 2**20 * 0.9)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for _ in range(10):
+    for number in range(10):
+        if number < 2:  # DDP makes its buckets anew after the first iteration
+            empty_backend()
         lead()
         model(torch.ones(4, 16, device=device)).sum().backward()
         optimizer.step()
@@ -188,16 +199,11 @@ def ulysses():
 device = planted.start()
 rank = dist.get_rank()
 for name in sys.argv[1:]:
-    facts = []
-    for profile in (contextlib.nullcontext(), rankprof.profile(name, ring=name != "switched_off")):
-        if not ON_CPU:
-            gc.collect()
-            planted.accelerator.reset_peak_memory_stats()
-        syncs = planted.counter("host_syncs") or 0
-        with profile:
-            globals()[name]()
-        syncs = (planted.counter("host_syncs") or 0) - syncs
-        planted.synchronize()
-        facts.append({"syncs": syncs, "peak_bytes": ON_CPU or planted.accelerator.max_memory_allocated()})
-    planted.tell(**{name: facts})
+    syncs = planted.counter("host_syncs") or 0
+    with rankprof.profile(name, ring=name != "switched_off"):
+        globals()[name]()
+    if not ON_CPU:
+        planted.tell(**{name: [planted.counter("host_syncs") - syncs, planted.accelerator.max_memory_allocated()]})
+        empty_backend()
+        planted.accelerator.reset_peak_memory_stats()
 planted.finish()
