@@ -7,6 +7,7 @@ import time
 
 import pytest
 import torch
+import torch.utils.checkpoint
 from harness import median, planted, rows
 from torch import nn
 from torch.utils.data import DataLoader
@@ -333,3 +334,20 @@ def test_a_peak_in_backward_counts_the_gradients_of_its_nearer_end():
         references.write("5")  # forgets the peak of earlier tests
     (peak,) = rows(profiled(train), "peaks")
     assert peak["gradient_bytes"] == peak["parameter_bytes"] == 3 * 3000 * 3000 * 4
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "lost"),
+    [
+        (torch.distributed.ProcessGroup, "send", "some transfers"),
+        (nn.parallel.DistributedDataParallel, "_post_forward", "DDP's reductions"),
+        (torch.utils.checkpoint, "_CheckpointFrame", "recomputation"),
+    ],
+)
+def test_if_torch_has_moved_what_we_wrap_there_is_one_warning_and_the_rest_is_recorded(
+    owner, name, lost, monkeypatch, capsys
+):
+    monkeypatch.delattr(owner, name)
+    assert counts(profiled(lambda: accumulation(nn.Linear(2, 2)))) == {"train": 5}
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "not recording" in line]
+    assert lost in warning

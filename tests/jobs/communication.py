@@ -11,6 +11,8 @@ import torch.utils.checkpoint
 from torch import nn
 
 import rankprof
+from rankprof.hooks.devices import ACCELERATORS
+from rankprof.hooks.timeline import RESERVED_EVENTS
 
 ON_CPU = planted.accelerator is None
 # A simulated link carries this in 8 ms.
@@ -162,6 +164,52 @@ class Mixer(torch.autograd.Function):
 def nameless():
     for _ in rankprof.iterate(range(3)):
         Mixer.apply(torch.ones(1, device=device))
+
+
+def few_events():
+    family = next(family for family in ACCELERATORS if family.kind == planted.KIND)
+    usual, family.max_events = family.max_events, RESERVED_EVENTS + 100
+    for _ in rankprof.iterate(range(2)):
+        for _ in range(20):
+            Mixer.apply(torch.ones(1, device=device))
+        planted.synchronize()
+    family.max_events = usual
+
+
+class AttnFuncWithCPAndKVP2P(torch.autograd.Function):
+    """The order of calls in TransformerEngine's ring: two compute streams in forward, and one lane in backward."""
+
+    __module__ = "transformer_engine.pytorch.attention"
+
+    @staticmethod
+    def forward(ctx, x):
+        api = planted.accelerator
+        own, second = api.current_stream(), api.Stream()
+        second.wait_stream(own)
+        arrive = swap(buffer())
+        planted.work(20)
+        with api.stream(second):
+            arrive()
+            planted.work(20)
+        own.wait_stream(second)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        arrive = swap(buffer())
+        planted.work(20)
+        arrive()
+        arrive()
+        arrive = swap(buffer())
+        planted.work(20)
+        arrive()
+        return grad
+
+
+def two_streams():
+    for _ in rankprof.iterate(range(7)):
+        lead()
+        AttnFuncWithCPAndKVP2P.apply(torch.ones(1, device=device, requires_grad=True)).backward()
 
 
 def recomputed():
