@@ -2,9 +2,10 @@
 
     $(scripts/environment cpu)/python scripts/bench_ring_cost.py
 
-The ring runs on a process group that moves nothing, so that its own cost is small beside ours. Process CPU time, the
-writer's included, is taken for iterations with and without detail, less the same with no profile. The two are then
-weighted by the sampling rate that rankprof sets for an iteration of the given length. The exit status is 1 over 0.3%.
+The ring runs on a process group that moves nothing, so that its own cost is small beside ours. Process CPU time is
+taken for iterations with and without detail, less the same with no profile: the mean with detail, the writer's time
+included, and otherwise the least, since that difference is smaller than a busy machine's noise. The two are weighted
+by the sampling rate that rankprof sets for an iteration of the given length. The exit status is 1 over 0.3%.
 """
 
 from __future__ import annotations
@@ -47,18 +48,19 @@ def iteration_s(steps: int, iterations: int, detailed: bool | None) -> tuple[flo
         with contextlib.nullcontext() if detailed is None else rankprof.profile(folder):
             with rankprof.iteration():
                 pass
-            began = time.process_time()
+            stamps = [time.process_time()]
             for _ in rankprof.iterate(range(iterations)):
                 for _ in range(steps // RANKS):
                     Ring.apply(BLOCK)
-            time.sleep(0.3 if not detailed else 1)  # the writer catches up
-            taken = time.process_time() - began
+                stamps.append(time.process_time())
+            time.sleep(1 if detailed else 0)  # the writer catches up
+            mean_s = (time.process_time() - stamps[0]) / iterations
         rows = 0
         if detailed:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the other ranks do not exist
                 rows = max(len(detail.rows) for _, detail in rankprof.load(folder).records[0].details())
-    return taken / iterations, rows
+    return mean_s if detailed else min(after - before for before, after in zip(stamps, stamps[1:])), rows
 
 
 def main() -> int:
@@ -66,7 +68,7 @@ def main() -> int:
     shares = []
     for steps, seconds in SHAPES:
         iterations = max(2, 9000 // steps)
-        rounds = [[iteration_s(steps, iterations, mode)[0] for mode in (None, False)] for _ in range(5)]
+        rounds = [[iteration_s(steps, iterations, mode)[0] for mode in (None, False)] for _ in range(12)]
         bare_s, counting_s = map(min, zip(*rounds))
         detailed_s, rows = iteration_s(steps, iterations, True)
         sampler = sampling.Sampler()

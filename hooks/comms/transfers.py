@@ -248,7 +248,8 @@ class Transfers:
         current, number = timeline.device.current_stream()
         if current.stream_id != stream.stream_id or number != timeline.start.stream:
             return None
-        return self.before_wait(None, STREAM_WAIT) if timeline.transfer_streams - {number} else None
+        matters = timeline.transfer_streams - {number} or self.loop.threads.mine().calls
+        return self.before_wait(None, STREAM_WAIT) if matters else None
 
     @guarded
     def after_wait(self, waiting: Waiting) -> None:

@@ -14,7 +14,7 @@ from rankprof.hooks.rings.libraries.library import Observed
 from rankprof.hooks.rings.schedule import Communicate, Compute, Event, plan
 from rankprof.hooks.rings.steps import Moment, Round
 from rankprof.hooks.timeline import Interval, Mark, Timeline
-from rankprof.schema import ALL_GATHER, ALL_TO_ALL, COMPUTE, RING, STEP, StepPlan
+from rankprof.schema import ALL_GATHER, ALL_TO_ALL, COMPUTE, RING, STEP, STREAM_WAIT, StepPlan
 
 _RING = re.compile(r"Ring|(?<![a-zA-Z])ring(?![a-z])")
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
@@ -55,7 +55,9 @@ class Call:
 
     def saw_wait(self, row: Interval, issue: Issue | None) -> None:
         if self.moments and row.end is not None:
-            self.moments.append(Moment(row.start, row.end, [row], issue))
+            # One compute stream's wait for another is no wait for a transfer.
+            joins = row.name == STREAM_WAIT and self.kind.library.several_streams
+            self.moments.append(Moment(row.start, row.end, [] if joins else [row], issue))
 
     def saw_moment(self, start: Mark, end: Mark, issue: Issue | None) -> None:
         self.moments.append(Moment(start, end, [], issue))
