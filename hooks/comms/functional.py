@@ -29,7 +29,7 @@ _OPERATORS = {
     "broadcast": ("broadcast", "broadcast_"),
 }
 # Inside attention it matters when a hidden transfer ends, and only the Work of the operator below can say.
-_BELOW = {"all_gather": "_allgather_base_", "all_to_all": "alltoall_base_"}
+_BELOW = {"all_gather": ("_allgather_base_", "allgather_into_tensor_coalesced_"), "all_to_all": ("alltoall_base_",)}
 _REAL = (torch.Tensor, torch.nn.Parameter)  # a subclass is being traced, or will call again with what it wraps
 
 
@@ -85,7 +85,8 @@ class Functional:
         thread = self._loop.threads.mine()
         issue = self._transfers.before(group, collective_operations(kind, [args[0]], args[1:3], sequence))
         if issue is not None and kind in _BELOW and (thread.ring or (thread.calls and thread.calls[-1].kind.attends)):
-            self._dispatcher.tap(_BELOW[kind], self._tap)
+            for name in _BELOW[kind]:
+                self._dispatcher.tap(name, self._tap)
             self._issuing[id(thread)] = issue
         return issue
 
@@ -100,7 +101,7 @@ class Functional:
     def _inner_begins(self, args: tuple[Any, ...]) -> Issue | None:
         issue = self._issuing.get(id(self._loop.threads.mine()))
         if issue is not None:  # the result has been allocated by now, and these are the tensors that travel
-            issue.tensors[:] = args[:2]
+            issue.tensors[:] = tensors_in(args[:2])
             issue.allocations = issue.timeline.device.allocations()
         return issue
 
