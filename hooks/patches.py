@@ -12,6 +12,10 @@ Function = Callable[..., Any]
 _ABSENT = object()
 
 
+def moved(needed_for: str) -> None:
+    say_once(f"not recording {needed_for}, as this version has moved what rankprof wraps")
+
+
 class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -27,7 +31,7 @@ class Patches:
         original = getattr(owner, name, None)
         if original is None:
             if needed_for is not None:
-                say_once(f"not recording {needed_for}, as this version has moved what rankprof wraps")
+                moved(needed_for)
             return
         self._wrapped.add((id(owner), name))
         wrapper: Any = hidden(functools.wraps(original)(make(original)))

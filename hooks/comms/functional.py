@@ -18,7 +18,7 @@ from rankprof.hooks.comms.issue import Issue, size_of
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.comms.wrappers import collective_operations
 from rankprof.hooks.guard import compiling, guarded, hidden
-from rankprof.hooks.patches import Function, Patches
+from rankprof.hooks.patches import Function, Patches, moved
 from rankprof.hooks.tensors import tensors_in
 
 _OPERATORS = {
@@ -39,6 +39,23 @@ def _storage(value: Any) -> Any:
     return tensor.untyped_storage() if tensor is not None and type(tensor) in _REAL else None
 
 
+class _StandIn:
+    """An operator object hashes as its function does, and is a key in the tables of the compiler and of DTensor."""
+
+    def __init__(self, original: Function, make: Callable[[Function], Function]) -> None:
+        self._original, self._wrapper = original, hidden(make(original))
+
+    @hidden
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+
 class Functional:
     def __init__(self, transfers: Transfers, dispatcher: Dispatcher, patches: Patches) -> None:
         self._transfers, self._dispatcher, self._loop = transfers, dispatcher, transfers.loop
@@ -49,7 +66,10 @@ class Functional:
         for name, make in makers.items():
             packet = getattr(torch.ops._c10d_functional, name, None)  # torch 2.1's call the Python methods
             for operator in () if packet is None else (packet, packet.default):
-                patches.wrap(operator, "_op", make, "functional collectives")
+                if "_op" in vars(operator):
+                    patches.replace(operator, "_op", _StandIn(operator._op, make))
+                else:
+                    moved("functional collectives")
 
     def _collective(self, kind: str, original: Function) -> Function:
         loop = self._loop

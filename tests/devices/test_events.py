@@ -78,14 +78,14 @@ def test_a_graph_capture_is_not_spoilt_and_its_replays_are_timed(job):
 
 
 @needs_ascend
-@pytest.mark.parametrize("first", ["rankprof", "transfer_to_npu"])
+@pytest.mark.parametrize("first", ["rankprof", "torch_npu"])
 def test_ascend_is_detected_when_it_answers_as_cuda(first):
     job = python(
         """
         import sys
         if sys.argv[1] == "rankprof":
             import rankprof.hooks.session
-        import torch
+        import torch_npu, torch
         from torch_npu.contrib import transfer_to_npu
         import rankprof
 
@@ -98,6 +98,7 @@ def test_ascend_is_detected_when_it_answers_as_cuda(first):
                 torch.cuda.reset_peak_memory_stats()
         """,
         first,
+        env={"RANKPROF": 1},
     )
     (record,) = rankprof.load("runs").records
     assert (record.device, record.peak_bytes) == ("npu:0", int(job.stdout.split()[-3]))

@@ -74,3 +74,33 @@ def test_the_layout_is_detected_and_losses_are_bit_identical(job, name, config, 
     seconds = max(sum(row["time_ms"] for row in rows(run, "iterations", rank=r, warmup=False)) for r in range(4)) / 1e3
     assert median(run, "iterations", "tokens") == 8
     assert run.throughput["train"]["tokens_per_s"] == pytest.approx(2 * 8 * int(config[2]) / seconds)
+
+
+def test_collectives_still_compile_into_one_graph_under_ddp():
+    job = torchrun(
+        2,
+        """
+        import planted, torch, torch.distributed as dist, rankprof
+        from torch.distributed import _functional_collectives as collectives
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                return super().forward(collectives.all_reduce(x, "sum", dist.group.WORLD))
+
+        planted.start()
+        operator = torch.ops._c10d_functional.all_reduce
+        table, graphs = {operator: "packet", operator.default: "overload"}, []
+        backend = lambda graph, inputs: graphs.append(graph) or graph
+        model = torch.nn.parallel.DistributedDataParallel(torch.compile(Model(2, 2), fullgraph=True, backend=backend))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with rankprof.profile("runs"):
+            for _ in range(40):
+                model(torch.ones(2)).sum().backward()
+                optimizer.step()
+            planted.tell(graphs=len(graphs), found=[table.get(operator), table.get(operator.default)])
+        planted.finish()
+        """,
+        env=ON_CPU,
+    )
+    assert list(job.facts.values()) == [{"graphs": 1, "found": ["packet", "overload"]}] * 2
+    assert len(rows(rankprof.load("runs"), "transfers", rank=0, iteration=5, kind="all_reduce")) == 2
