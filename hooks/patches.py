@@ -28,7 +28,7 @@ class Patches:
         """
         if (id(owner), name) in self._wrapped:
             return
-        original = getattr(owner, name, None)
+        original = None if owner is None else getattr(owner, name, None)
         if original is None:
             if needed_for is not None:
                 moved(needed_for)

@@ -58,7 +58,9 @@ def assert_steps(job, case, expected, times=TIMES):
             for step, planted_ms in enumerate(steps):
                 for name, ms in zip(TIMES, planted_ms):
                     if name in times:
-                        found = median(run, "ring_steps", name, rank=rank, direction=direction, step=step)
+                        # Sleeping ranks drift apart, which lengthens one's transfers as it shortens the next one's.
+                        whose = {} if KIND == "cpu" else {"rank": rank}
+                        found = median(run, "ring_steps", name, direction=direction, step=step, **whose)
                         if found != planted(ms * facts[case]["scale"]):
                             wrong.append(f"rank {rank} {direction} step {step} {name}: {found}, not {ms}")
     assert not wrong

@@ -93,10 +93,12 @@ def test_gloo_works_behave_as_without_us_after_the_profile_and_when_never_matche
         dist.barrier()
         with rankprof.profile("unmatched"), rankprof.iteration(), rankprof.ring_pass() as ring, ring.step():
             work = dist.irecv(value, 1 - rank)
+            dist.barrier()
             try:
                 work.wait(datetime.timedelta(milliseconds=50))
             except RuntimeError as error:
                 planted.tell(error=str(error))
+        dist.barrier()
         """,
         env=ON_CPU,
     )
