@@ -150,7 +150,8 @@ def test_all_to_all_attention_gets_comm_compute_and_wait(job):
 
 @needs_accelerator
 def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job):
-    assert job.facts == torchrun(2, "communication.py", *SCENARIOS, env={"RANKPROF": 0}).facts
+    for rank, bare in torchrun(2, "communication.py", *SCENARIOS, env={"RANKPROF": 0}).facts.items():
+        assert job.facts[rank] == bare
 
 
 @needs_shared

@@ -245,6 +245,7 @@ def ulysses():
 
 
 device = planted.start()
+gc.disable()  # when a collection comes would change the peak, and would hide a cycle that holds a tensor
 rank = dist.get_rank()
 for name in sys.argv[1:]:
     syncs = planted.counter("host_syncs") or 0
