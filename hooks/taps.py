@@ -95,9 +95,9 @@ class Taps:
 
     def tap_loaded(self) -> None:
         """Call this again when the job has imported more."""
-        # Subclasses may have their own methods, and torch-npu gives torch's some.
+        # Not `__next__`, which torch-npu replaces each time that a loop begins.
         fetching = between(self._begin_fetch, self._end_fetch)
-        for name, method in (("DataLoader", "__iter__"), ("_BaseDataLoaderIter", "__next__")):
+        for name, method in (("DataLoader", "__iter__"), ("_BaseDataLoaderIter", "_next_data")):
             base = getattr(dataloader, name, None)
             self._patches.wrap(base, method, fetching, "data loading")
             for subclass in subclasses(base):

@@ -11,9 +11,10 @@ pytestmark = pytest.mark.skipif(KIND != "cpu" and not SIMULATED, reason="plants 
 MODERN = torch.__version__ >= "2.6"
 modern = pytest.mark.skipif(not MODERN, reason="this PyTorch hides these collectives, or lacks them on gloo")
 WIRE_MS = 0 if KIND == "cpu" else 8
-SCENARIOS = ["slow_backward", "pipeline", "late_peer", "nameless", "recomputed", "switched_off", "ulysses"]
+SCENARIOS = ["pipeline", "late_peer", "nameless", "recomputed", "switched_off", "ulysses"]
 SCENARIOS += ["collectives", "functional"] * MODERN + ["sharded", "two_streams"] * (KIND == "cuda")
 SCENARIOS += ["few_events"] * (KIND != "cpu")
+SCENARIOS += ["slow_backward"]  # last, since a backend keeps a finished model's buckets for a while
 
 
 @pytest.fixture(scope="module")
