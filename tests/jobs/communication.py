@@ -22,8 +22,8 @@ FLOATS = 1000 if ON_CPU else 2_000_000
 def lead():
     """The host gets ahead of the device, and the devices start together."""
     planted.work(30)
-    dist.broadcast(torch.ones(1, device=device), 0)
-    dist.broadcast(torch.ones(1, device=device), 1)
+    dist.broadcast(token, 0)
+    dist.broadcast(token, 1)
 
 
 def empty_backend():
@@ -32,7 +32,7 @@ def empty_backend():
     for _ in range(2):
         planted.synchronize()
         time.sleep(0 if ON_CPU else 0.3)
-        dist.broadcast(buffer(1), 0, async_op=True).wait()
+        dist.broadcast(token, 0, async_op=True).wait()
 
 
 def buffer(floats=FLOATS):
@@ -246,7 +246,7 @@ def ulysses():
 
 device = planted.start()
 gc.disable()  # when a collection comes would change the peak, and would hide a cycle that holds a tensor
-rank = dist.get_rank()
+rank, token = dist.get_rank(), buffer(1)
 for name in sys.argv[1:]:
     syncs = planted.counter("host_syncs") or 0
     with rankprof.profile(name, ring=name != "switched_off"):
