@@ -21,6 +21,9 @@ from rankprof.hooks.patches import Function, Patches
 from rankprof.hooks.timeline import Edge, in_backward
 from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER
 
+# There, the first `torch.compile` takes the hooks off every built-in optimizer.
+_COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
+
 Begin = Callable[..., Any]
 End = Callable[[Any, "BaseException | None"], None]
 
@@ -104,6 +107,10 @@ class Taps:
                 # A generator's work comes after its call, where we see the loader that it draws on.
                 if method in vars(subclass) and not inspect.isgeneratorfunction(vars(subclass)[method]):
                     self._patches.wrap(subclass, method, fetching, None)
+        if _COMPILE_STRIPS_STEP_HOOKS:
+            for optimizer in subclasses(torch.optim.Optimizer):
+                if "step" in vars(optimizer):
+                    self.step(optimizer, "step")
         for module in ("torch.amp", "torch.cuda.amp", "torch_npu.npu.amp"):
             scaler = loaded(module, "GradScaler")
             if scaler is not None and "step" in vars(scaler):
@@ -186,7 +193,9 @@ class Taps:
     # The optimizer
 
     @guarded
-    def _begin_step(self, *args: Any, **kwargs: Any) -> object:
+    def _begin_step(self, stepped: object = None, *args: Any, **kwargs: Any) -> object:
+        if type(stepped).__module__.startswith("torch.optim"):
+            self._loop.models.optimizers[id(stepped)] = stepped
         owner = object()
         self._parts.push(owner, OPTIMIZER)
         return owner
