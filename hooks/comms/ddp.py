@@ -65,7 +65,7 @@ class Ddp:
     @guarded
     def _before_reducer(self) -> None:
         """Callbacks run in order. The reducer queued its own after this one, and ours for the end comes after that."""
-        waiting = self._transfers.before_wait(None, STREAM_WAIT)
+        waiting = self._transfers.before_wait(None, STREAM_WAIT if self._buckets else "")
         if waiting is not None:
             _at_end_of_backward(functools.partial(self._after_reducer, waiting))
 

@@ -235,7 +235,7 @@ def test_evaluation_with_no_loader_gives_back_the_time_that_follows_it():
         model = Sleepy(10)
         optimizer = sgd(model)
         for _ in range(7):
-            time.sleep(0.02)
+            time.sleep(0.06)
             model.train()(X).sum().backward()
             optimizer.step()
             with torch.no_grad():
@@ -245,7 +245,7 @@ def test_evaluation_with_no_loader_gives_back_the_time_that_follows_it():
     run = profiled(train)
     assert counts(run) == {"train": 7, "eval": 14}
     assert [median(run, "iterations", "time_ms", phase=phase) for phase in ("train", "eval")] == [
-        planted(30, "cpu"),
+        planted(70, "cpu"),
         planted(10, "cpu"),
     ]
 
