@@ -184,7 +184,8 @@ def test_there_is_one_iteration_for_each_update(loop, barrier):
     run = profiled(lambda: loop(nn.Linear(2, 2)), barrier=barrier)
     assert counts(run) == {"train": 5}
     assert run.table("iterations")["gated"] == [False] + [barrier] * 4
-    assert run.meta.get("compile", False) == (loop is a_compiled_model)
+    if loop is not a_compiled_function:  # whose model only some versions let us see
+        assert run.meta["compile"] == (loop is a_compiled_model)
 
 
 def test_both_optimizers_and_a_span_round_them_are_in_their_own_iteration():
