@@ -117,5 +117,5 @@ def test_pretrain_gpt_under_mindspeed():
     run = loaded(job, "dp1-tp2-pp2-cp1-RC", evaluations=3 * 4)
     assert re.search(r"iteration +8/", job.stdout)
     assert parts_seen(run, rank=0) == {*TRAINING, "data", "recompute"}
-    assert median(run, "iterations", "tokens", phase="train") == 4 * 2 * 64
+    assert median(run, "iterations", "tokens", phase="train", rank=0) == 4 * 2 * 64  # the first stage has them
     assert len(Path("rankprof-runs/latest/peak_memory.csv").read_text().split()) == 1 + 4
