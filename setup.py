@@ -9,6 +9,9 @@ STAGES = ["hooks", "analysis", "exporters"]
 SUBPACKAGES = [
     *STAGES,
     "demo",
+    "commands",
+    "analysis.replay",
+    "analysis.findings",
     "hooks.comms",
     "hooks.devices",
     "hooks.rings",

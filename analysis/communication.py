@@ -50,12 +50,13 @@ class Transfer(NamedTuple):
     on_wire: Row | None
 
 
-def _match_key(rank: int, row: Row) -> Hashable:
+def match_key(rank: int, row: Row) -> Hashable:
     """The same for every rank's half of one operation."""
+    group = None if row.group is None else (row.group.name, row.group.ranks[:2])  # a large one is slow to hash
     if row.name.endswith(("send", "recv")):
         ends = (rank, row.peer) if row.name.endswith("send") else (row.peer, rank)
-        return row.group, row.name[:-4], ends, row.sequence, row.size_bytes
-    return row.group, row.name, row.sequence
+        return group, row.name[:-4], ends, row.sequence, row.size_bytes
+    return group, row.name, row.sequence
 
 
 def _at_front(rows: list[Row]) -> Iterator[tuple[int, Row]]:
@@ -83,7 +84,7 @@ class Wire:
         for record in records:
             for _, detail in record.details():
                 for _, row in _at_front(detail.rows):
-                    key, ns = _match_key(record.rank, row), row.device_ns or 0
+                    key, ns = match_key(record.rank, row), row.device_ns or 0
                     least_ns, ends = self._least.get(key, (ns, 0))
                     self._least[key] = min(least_ns, ns), ends + 1
 
@@ -108,7 +109,7 @@ class Wire:
     def _split(self, rank: int, front: Row | None) -> tuple[Row | None, Row | None]:
         if front is None or front.group is None:
             return None, None
-        least_ns, ends = self._least.get(_match_key(rank, front), (0, 0))
+        least_ns, ends = self._least.get(match_key(rank, front), (0, 0))
         if ends < (len(front.group.ranks) if front.peer is None else 2) or not ends:
             return None, None
         start_ns, end_ns = front.device_start_ns or 0, _end_ns(front)

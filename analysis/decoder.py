@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeVar
 
 import orjson
 
 from rankprof import schema
-from rankprof.schema import Detail, End, Fact, Group, Header, Heartbeat, Incident, Iteration, Line, Row, StepPlan
+from rankprof.schema import (
+    Detail,
+    End,
+    Fact,
+    Group,
+    Header,
+    Heartbeat,
+    Incident,
+    Issued,
+    Iteration,
+    Line,
+    Row,
+    StepPlan,
+)
 
 T = TypeVar("T")
 
 UNKNOWN_KIND = "unknown"
+_GROUP = b'{"type":"define","of":"group",'
 
 
 class RecordError(ValueError):
@@ -33,13 +48,17 @@ def _maybe(kind: type[T], value: Any) -> T | None:
 
 
 def _size(value: Any) -> int:
-    if type(value) is not int or value < 0:
+    if type(value) is not int or not 0 <= value < 1 << 63:
         raise Malformed
     return value
 
 
 def _maybe_size(value: Any) -> int | None:
     return None if value is None else _size(value)
+
+
+def _texts(value: Any) -> tuple[str, ...]:
+    return tuple(_is(str, text) for text in _is(list, value))
 
 
 def _index(value: Any, limit: int) -> int | None:
@@ -85,11 +104,19 @@ class Decoder:
     def decode(self, raw: bytes) -> Line | None:
         """None for a line that only defines something, or is of an unknown type. Raises `Malformed`."""
         try:
+            if raw.startswith(_GROUP):
+                number, group = _shared_group(raw)
+                self._tables["group"][number] = group
+                return None
             fields = orjson.loads(raw)
             decode = _DECODERS.get(_is(str, fields["type"]))
             return None if decode is None else decode(self, fields)
         except (ValueError, LookupError, TypeError):
             raise Malformed from None
+
+    @property
+    def phases(self) -> dict[int, str]:
+        return self._tables["phase"]
 
     def _look_up(self, table: str, number: Any) -> Any:
         return None if number is None else self._tables[table][number]
@@ -99,7 +126,7 @@ class Decoder:
         if table == "fact":
             return Fact(_is(str, fields["id"]), value)
         if table == "group":
-            value = Group(_is(str, value["name"]), tuple(map(_size, value["ranks"])))
+            value = _group(value)
         elif table == "schedule":
             value = tuple(map(_step_plan, _is(list, value)))
         elif table in self._tables:
@@ -118,7 +145,7 @@ class Decoder:
         return Iteration(
             self._tables["phase"][phase],
             _size(number),
-            _is(int, at_us) * 1000,
+            _size(at_us) * 1000,
             _size(host_ns),
             _maybe_size(device_ns),
             _size(flags),
@@ -166,9 +193,19 @@ class Decoder:
         return row
 
     def _heartbeat(self, fields: dict[str, Any]) -> Line:
-        names = [_is(str, name) for name in _is(list, fields["open"])]
-        issued = {group: _size(count) for group, count in _is(dict, fields["issued"]).items()}
-        return Heartbeat(_is(int, fields["at_ns"]), _size(fields["idle_ns"]), names, issued)
+        return Heartbeat(
+            _is(int, fields["at_ns"]),
+            _size(fields["idle_ns"]),
+            list(_texts(fields["open"])),
+            _maybe(str, fields.get("phase")),
+            _maybe_size(fields.get("number")),
+            _maybe(str, fields.get("part")),
+            tuple(
+                Issued(self._tables["group"][group], _is(str, kind), _maybe_size(peer), _size(total), _texts(latest))
+                for group, kind, peer, total, latest, *_ in fields.get("operations", [])
+            ),
+            _texts(fields.get("stack", [])),
+        )
 
     def _incident(self, fields: dict[str, Any]) -> Line:
         return Incident(_is(int, fields["at_ns"]), _is(str, fields["kind"]), _is(str, fields["message"]))
@@ -185,6 +222,17 @@ _DECODERS = {
     "incident": Decoder._incident,
     "end": Decoder._end,
 }
+
+
+def _group(value: Any) -> Group:
+    return Group(_is(str, value["name"]), tuple(map(_size, value["ranks"])))
+
+
+@functools.lru_cache(maxsize=256)
+def _shared_group(raw: bytes) -> tuple[int, Group]:
+    """Every rank of a group lists all the others. Holding a copy for each would take the square of its size."""
+    fields = orjson.loads(raw)
+    return _size(fields["id"]), _group(fields["value"])
 
 
 def _step_plan(value: Any) -> StepPlan:

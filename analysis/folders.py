@@ -6,12 +6,15 @@ import contextlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from rankprof.analysis.decoder import RecordError
 from rankprof.analysis.record import Record, read_header
 from rankprof.analysis.run import Run
 from rankprof.schema import LATEST_LINK, RECORD_PATTERN, Header
+
+# Told what is being done, how much of it is done, and of how much.
+Progress = Callable[[str, int, int], None]
 
 
 class Found(NamedTuple):
@@ -19,7 +22,11 @@ class Found(NamedTuple):
     errors: list[str]  # one line for each path or file that could not be used
 
 
-def find_runs(paths: Iterable[str | os.PathLike[str]]) -> Found:
+def find_runs(
+    paths: Iterable[str | os.PathLike[str]],
+    progress: Progress = lambda *_: None,
+    read: Callable[[Path, Header], Record] = Record,
+) -> Found:
     """Files join one run only if their run ids and world sizes are the same, whichever folders they are in."""
     errors: list[str] = []
     by_run: dict[tuple[str, int], dict[int, tuple[Path, Header]]] = {}
@@ -38,7 +45,13 @@ def find_runs(paths: Iterable[str | os.PathLike[str]]) -> Found:
                 _add(by_run.setdefault((header.run_id, header.world_size), {}), path, header)
             except RecordError as error:
                 errors.append(str(error))
-    runs = [Run([Record(*ranks[rank]) for rank in sorted(ranks)]) for ranks in by_run.values()]
+    runs = []
+    for ranks in by_run.values():
+        records = []
+        for done, rank in enumerate(sorted(ranks)):
+            progress("reading records", done, len(ranks))
+            records.append(read(*ranks[rank]))
+        runs.append(Run(records))
     return Found(runs, errors)
 
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import collections
 import statistics
 
-from rankprof.analysis.record import Record, timed
+from rankprof.analysis.record import Record
 from rankprof.schema import Picture
 
-_LEAST_ITERATIONS = 6
+LEAST_ITERATIONS = 6
 _TEXT_FIELDS = ("phase", "part", "module")
 
 
@@ -22,12 +21,9 @@ def picture_of(record: Record, kind: str) -> Picture | None:
 
 def _thirds(record: Record) -> tuple[list[float], int] | None:
     """The median allocated bytes in each third of the commonest phase, and how many iterations apart they are."""
-    by_phase = collections.defaultdict(list)
-    for iteration in record.iterations:
-        if timed(iteration) and iteration.allocated_bytes is not None:
-            by_phase[iteration.phase].append(iteration.allocated_bytes)
-    sizes = max(by_phase.values(), key=len, default=[])
-    if len(sizes) < _LEAST_ITERATIONS:
+    longest = max(record.summaries.phases.values(), key=len, default=None)
+    sizes = [] if longest is None else [size for size in longest.of_timed("allocated_bytes") if size >= 0]
+    if len(sizes) < LEAST_ITERATIONS:
         return None
     third = len(sizes) // 3
     starts = (len(sizes) - third * count for count in (3, 2, 1))
@@ -41,10 +37,13 @@ def growth_bytes(record: Record) -> int | None:
 
 
 def steady_growth_bytes(record: Record) -> int | None:
-    """The same, if it is worth a word: it goes on at much the same pace, and has come to 5% of the memory."""
+    """The same, if it is worth a word."""
     found = _thirds(record)
     if found is None:
         return None
-    first, middle, last = found[0]
-    steady = min(middle - first, last - middle) > (last - first) / 4
-    return growth_bytes(record) if steady and last - first > max(first / 20, 1 << 20) else None
+    return growth_bytes(record) if is_steady(*found[0]) else None
+
+
+def is_steady(first: float, middle: float, last: float) -> bool:
+    """Whether growth goes on at much the same pace, and has come to 5% of the memory."""
+    return min(middle - first, last - middle) > (last - first) / 4 and last - first > max(first / 20, 1 << 20)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+import os
+import re
+from array import array
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any, Callable, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from rankprof.analysis.decoder import Decoder, Malformed, RecordError, decode_header
+from rankprof.analysis.summaries import PREFIX, Summaries
 from rankprof.schema import (
     MAX_LINE_BYTES,
     UNFINISHED,
@@ -23,8 +28,8 @@ from rankprof.schema import (
 
 T = TypeVar("T")
 
-_DETAIL = b'{"type":"detail"'
-_ITERATION = b'{"type":"iteration"'
+_DETAIL = re.compile(rb'\{"type":"detail","p":(\d{1,9}),"i":(\d{1,18}),')
+_BATCH_LINES = 4096
 
 
 def read_header(path: Path) -> Header:
@@ -42,64 +47,153 @@ def timed(iteration: Iteration) -> bool:
     return not iteration.flags & (WARMUP | UNFINISHED) and iteration.device_ns is not None
 
 
+class Places:
+    """Where one phase's detail lines are in the file."""
+
+    def __init__(self) -> None:
+        self.numbers, self.offsets, self.lines = array("q"), array("q"), array("q")
+
+    def add(self, number: int, offset: int, line: int) -> None:
+        self.numbers.append(number)
+        self.offsets.append(offset)
+        self.lines.append(line)
+
+    def keep_last(self, count: int) -> None:
+        del self.numbers[:-count], self.offsets[:-count], self.lines[:-count]
+
+
 class Record:
     """Summaries are held in memory. Detail is far larger, and is read again each time that it is asked for."""
 
-    def __init__(self, path: Path, header: Header) -> None:
+    def __init__(self, path: Path, header: Header, keep: int | None = None) -> None:
+        """With `keep`, only so many of each phase's latest iterations are held."""
         self.path, self.header, self.rank = path, header, header.rank
-        self.iterations: list[Iteration] = []
+        self.summaries = Summaries()
+        self.detailed: dict[str, Places] = {}  # by phase
         self.incidents: list[Incident] = []
         self.heartbeat: Heartbeat | None = None  # the last, unless an iteration followed it
         self.end: End | None = None
         self.torn = False
+        self.modified_ns = 0  # by the file system's clock
+        self.bytes_read = 0
+        self._keep = keep
+        self._decoder = Decoder()
         self._facts: dict[str, Any] = {}
+        self._line_number = 0
         self._damaged: set[int] = set()
         self._unreadable: str | None = None
-        self._take(self._lines(lambda raw: not raw.startswith(_DETAIL)))
+        self.read_on()
 
-    def _take(self, lines: Iterator[Line]) -> None:
-        for line in lines:
-            if isinstance(line, Iteration):
-                self.iterations.append(line)
-                self.heartbeat = None
-            elif isinstance(line, Fact):
-                self._facts[line.key] = line.value
-            elif isinstance(line, Heartbeat):
-                self.heartbeat = line
-            elif isinstance(line, Incident):
-                self.incidents.append(line)
-            elif isinstance(line, End):
-                self.end = line
-
-    def _lines(self, wanted: Callable[[bytes], bool]) -> Iterator[Line]:
-        decoder = Decoder()
+    def read_on(self) -> None:
+        """Reads what has been appended since the last call."""
+        self.torn = False
         try:
-            with self.path.open("rb") as file:
-                file.readline(MAX_LINE_BYTES)
-                for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES), b""), start=2):
-                    whole = raw.endswith(b"\n")
-                    if not whole and len(raw) == MAX_LINE_BYTES:
-                        self._unreadable = f"line {number} is over {MAX_LINE_BYTES >> 20} MiB long"
-                        return
-                    try:
-                        line = decoder.decode(raw) if (wanted(raw) or not whole) and raw.strip() else None
-                    except Malformed:
-                        if whole:
-                            self._damaged.add(number)
-                        else:
-                            self.torn = True
-                        continue
-                    if line is not None:
-                        yield line
+            with self.path.open("rb", buffering=1 << 16) as file:
+                self.modified_ns = os.fstat(file.fileno()).st_mtime_ns
+                file.seek(self.bytes_read)
+                while self._read_batch(file):
+                    pass
         except OSError as error:
             self._unreadable = error.strerror
 
-    def details(self) -> Iterator[tuple[Iteration, Detail]]:
-        """Each detailed iteration, with its summary."""
-        summaries = {(iteration.phase, iteration.number): iteration for iteration in self.iterations}
-        for line in self._lines(lambda raw: not raw.startswith(_ITERATION)):
-            if isinstance(line, Detail) and (line.phase, line.number) in summaries:
-                yield summaries[line.phase, line.number], line
+    def _read_batch(self, file: BinaryIO) -> bool:
+        """Returns whether there may be more. This loop sees every line of a run, so it does little for each."""
+        numbers: list[int] = []
+        batch: list[bytes] = []
+        offset, number, more = self.bytes_read, self._line_number, False
+        for raw in iter(functools.partial(file.readline, MAX_LINE_BYTES), b""):
+            if raw[-1] != 10 and not self._whole(raw, number + 1):
+                break
+            number += 1
+            if raw.startswith(PREFIX):
+                numbers.append(number)
+                batch.append(raw)
+                self.heartbeat = None
+            elif (found := _DETAIL.match(raw)) and (phase := self._decoder.phases.get(int(found[1]))) is not None:
+                self._places(phase).add(int(found[2]), offset, number)
+            elif number > 1:
+                self._take(self._decode(raw, number), offset, number)
+            offset += len(raw)
+            if len(batch) == _BATCH_LINES:
+                more = True
+                break
+        self.bytes_read, self._line_number = offset, number
+        if batch and not self.summaries.add_regular(numbers, batch, self._decoder.phases):
+            for number, raw in zip(numbers, batch):
+                if isinstance(line := self._decode(raw, number), Iteration):
+                    self.summaries.add(number, line)
+        if self._keep is not None:
+            for columns in self.summaries.phases.values():
+                columns.keep_last(self._keep)
+            for places in self.detailed.values():
+                places.keep_last(self._keep)
+        return more
+
+    def _whole(self, raw: bytes, number: int) -> bool:
+        """Whether a line that has no end lacks nothing else."""
+        if len(raw) == MAX_LINE_BYTES:
+            self._unreadable = f"line {number} is over {MAX_LINE_BYTES >> 20} MiB long"
+            return False
+        try:
+            self._decoder.decode(raw)
+        except Malformed:
+            self.torn = bool(raw.strip())
+            return False
+        return True
+
+    def _decode(self, raw: bytes, number: int) -> Line | None:
+        try:
+            return self._decoder.decode(raw) if raw.strip() else None
+        except Malformed:
+            self._damaged.add(number)
+            return None
+
+    def _take(self, line: Line | None, offset: int, number: int) -> None:
+        if isinstance(line, Iteration):
+            self.summaries.add(number, line)
+            self.heartbeat = None
+        elif isinstance(line, Detail):
+            self._places(line.phase).add(line.number, offset, number)
+        elif isinstance(line, Fact):
+            self._facts[line.key] = line.value
+        elif isinstance(line, Heartbeat):
+            last = self.heartbeat
+            same_stall = last is not None and not line.stack and line.idle_ns > last.idle_ns
+            self.heartbeat = line._replace(stack=last.stack) if last is not None and same_stall else line
+        elif isinstance(line, Incident):
+            self.incidents.append(line)
+        elif isinstance(line, End):
+            self.end = line
+
+    def _places(self, phase: str) -> Places:
+        if phase not in self.detailed:
+            self.detailed[phase] = Places()
+        return self.detailed[phase]
+
+    @property
+    def iterations(self) -> list[Iteration]:
+        """Made anew each time, and far larger than `summaries`."""
+        return list(self.summaries)
+
+    def details(self, phase: str | None = None, numbers: Container[int] = ()) -> Iterator[tuple[Iteration, Detail]]:
+        """Each detailed iteration, with its summary; or only some of one phase."""
+        wanted = []
+        for name, places in self.detailed.items():
+            if phase in (None, name) and name in self.summaries.phases:
+                index_of = {number: index for index, number in enumerate(self.summaries.phases[name]["number"])}
+                wanted += [
+                    (offset, line, name, index_of[number])
+                    for number, offset, line in zip(places.numbers, places.offsets, places.lines)
+                    if (phase is None or number in numbers) and number in index_of
+                ]
+        try:
+            with self.path.open("rb") as file:
+                for offset, line, name, index in sorted(wanted):
+                    file.seek(offset)
+                    if isinstance(detail := self._decode(file.readline(MAX_LINE_BYTES), line), Detail):
+                        yield self.summaries.phases[name].iteration(name, index), detail
+        except OSError as error:
+            self._unreadable = error.strerror
 
     def fact(self, key: str, kind: type[T]) -> T | None:
         value = self._facts.get(key)
@@ -118,7 +212,8 @@ class Record:
         if self.end is not None and self.end.peak_bytes is not None:
             return self.end.peak_bytes
         # An iteration that holds others is written after them, so the last line has the latest reading.
-        return self.iterations[-1].peak_bytes if self.iterations else None
+        last = self.summaries.last
+        return None if last is None else last.peak_bytes
 
     @property
     def damage(self) -> str | None:

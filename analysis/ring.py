@@ -89,6 +89,18 @@ class RingMean:
         return sum(step.total_ns or 0 for step in self.steps) * self.passes
 
 
+def add_passes(means: dict[tuple[object, ...], RingMean], rank: int, phase: str, rows: list[Row]) -> list[RingPass]:
+    """Adds one iteration's passes to one rank's means, and returns them. Those with no schedule are in no mean."""
+    passes = list(passes_in(rows))
+    for each in passes:
+        if each.schedule is not None:
+            key = phase, each.direction, each.recomputed, each.method, each.schedule, len(each.steps)
+            if key not in means:
+                means[key] = RingMean(rank, phase, each)
+            means[key].add(each)
+    return passes
+
+
 class RingProfile(NamedTuple):
     """At most one mean for each rank and direction."""
 

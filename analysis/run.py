@@ -8,7 +8,7 @@ from typing import Any
 from rankprof.analysis.communication import Wire
 from rankprof.analysis.label import label_of
 from rankprof.analysis.record import Record
-from rankprof.analysis.status import status_of
+from rankprof.analysis.status import outcome_of
 from rankprof.analysis.tables import TABLES
 from rankprof.analysis.throughput import throughput_of
 
@@ -25,11 +25,16 @@ class Run:
         self.given_meta: dict[str, Any] = records[0].fact("meta", dict) or {}
         detected = next(filter(None, (record.fact("model", dict) for record in records)), {})
         self.meta = {**{key: value for key, value in detected.items() if value is not None}, **self.given_meta}
-        self.status = status_of(records)
+        self.outcome = outcome_of(records)
+        self.status = self.outcome.status
 
     @property
     def missing_ranks(self) -> list[int]:
         return sorted(set(range(self.world_size)) - {record.rank for record in self.records})
+
+    @property
+    def phases(self) -> list[str]:
+        return list(dict.fromkeys(phase for record in self.records for phase in record.summaries.phases))
 
     @property
     def damage(self) -> list[str]:
@@ -38,8 +43,7 @@ class Run:
     @property
     def throughput(self) -> dict[str, dict[str, float | None]]:
         """For each phase, the whole job's `tokens_per_s` and `flops_per_s`."""
-        phases = dict.fromkeys(iteration.phase for record in self.records for iteration in record.iterations)
-        rates = {phase: throughput_of(self.records, self.label, phase) for phase in phases}
+        rates = {phase: throughput_of(self.records, self.label, phase) for phase in self.phases}
         return {
             phase: {"tokens_per_s": each.tokens_per_s, "flops_per_s": each.flops_per_s} for phase, each in rates.items()
         }

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+from itertools import compress
 from typing import NamedTuple
 
 from rankprof.analysis.label import Label, coordinates_of
-from rankprof.analysis.record import Record, timed
-from rankprof.schema import TOKENS_SEEN, Iteration
+from rankprof.analysis.record import Record
+from rankprof.analysis.summaries import Columns
+from rankprof.schema import TOKENS_SEEN
 
 _SAME_TOKENS = ("tp", "pp")  # ranks that differ only on these axes work on the same tokens
 
@@ -18,42 +20,68 @@ class Throughput(NamedTuple):
     caveat: str | None = None
 
 
+class Totals(NamedTuple):
+    """One rank's, over the iterations after warm-up that every rank of the phase timed."""
+
+    time_ns: float
+    tokens: float | None
+    flops: float | None
+    tokens_seen: bool
+
+
 def throughput_of(records: list[Record], label: Label, phase: str) -> Throughput:
-    """Over the iterations after warm-up that every rank of the phase timed, at the pace of the slowest."""
-    by_rank = {
-        record: {each.number: each for each in record.iterations if each.phase == phase and timed(each)}
-        for record in records
-    }
-    by_rank = {record: iterations for record, iterations in by_rank.items() if iterations}
-    common = set.intersection(*map(set, by_rank.values())) if by_rank else set()
-    shared = {record: [iterations[number] for number in common] for record, iterations in by_rank.items()}
-    every = [each for iterations in shared.values() for each in iterations]
-    seconds = max((sum(each.device_ns or 0 for each in iterations) for iterations in shared.values()), default=0) / 1e9
-    has_tokens, has_flops = (any(getattr(each, name) is not None for each in every) for name in ("tokens", "flops"))
+    by_rank = {record: record.summaries.phases[phase] for record in records if phase in record.summaries.phases}
+    by_rank = {record: columns for record, columns in by_rank.items() if any(columns.timed())}
+    common: set[int] | None = None
+    for columns in by_rank.values():
+        numbers = columns.of_timed("number")
+        common = set(numbers) if common is None else common.intersection(numbers)
+    totals = {record: _totals(columns, common or set()) for record, columns in by_rank.items()}
+    return throughput_from(totals, label, complete=len(records) == records[0].header.world_size)
+
+
+def _totals(columns: Columns, numbers: set[int]) -> Totals:
+    chosen = [number in numbers for number in columns["number"]]
+    tokens, flops = (
+        [each for each in compress(column, chosen) if each >= 0] for column in (columns["tokens"], columns.flops)
+    )
+    seen = any(flags & TOKENS_SEEN for flags in compress(columns["flags"], chosen))
+    return Totals(
+        sum(compress(columns["device_ns"], chosen)),
+        sum(tokens) if tokens else None,
+        sum(flops) if flops else None,
+        seen,
+    )
+
+
+def throughput_from(totals: dict[Record, Totals], label: Label, complete: bool) -> Throughput:
+    """At the pace of the slowest rank."""
+    seconds = max((each.time_ns for each in totals.values()), default=0) / 1e9
+    has_tokens = any(each.tokens is not None for each in totals.values())
+    has_flops = any(each.flops is not None for each in totals.values())
     if not seconds or not (has_tokens or has_flops):
         return Throughput(None, None)
-    if len(records) < records[0].header.world_size:
+    if not complete:
         return Throughput(None, None, "throughput is unknown without every rank's record")
-    tokens, caveat = _job_tokens(shared, label) if has_tokens else (None, None)
-    flops = sum(each.flops or 0 for each in every) if has_flops else None
+    tokens, caveat = _job_tokens(totals, label) if has_tokens else (None, None)
+    flops = sum(each.flops or 0 for each in totals.values()) if has_flops else None
     return Throughput(None if tokens is None else tokens / seconds, None if flops is None else flops / seconds, caveat)
 
 
-def _job_tokens(shared: dict[Record, list[Iteration]], label: Label) -> tuple[float | None, str | None]:
-    totals = {record: sum(each.tokens or 0 for each in iterations) for record, iterations in shared.items()}
+def _job_tokens(shared: dict[Record, Totals], label: Label) -> tuple[float | None, str | None]:
+    totals = {record: each.tokens or 0 for record, each in shared.items()}
     if len(totals) == 1:
         return sum(totals.values()), None
     places = {record: coordinates_of(record) for record in totals}
     split = [axis for axis in _SAME_TOKENS if label.sizes.get(axis, 1) > 1 or any(p.get(axis) for p in places.values())]
     if not label.sizes and not any(places.values()):
-        if any(each.flags & TOKENS_SEEN for iterations in shared.values() for each in iterations):
+        if any(each.tokens_seen for each in shared.values()):
             return None, "tokens per second is left out, as the layout is unknown and ranks may share tokens"
-        return sum(
-            totals.values()
-        ), "tokens per second assumes that no two ranks share a token, as the layout is unknown"
+        caveat = "tokens per second assumes that no two ranks share a token, as the layout is unknown"
+        return sum(totals.values()), caveat
     if all(axis in place for place in places.values() for axis in split):
         # Each slice of the model sees every token once. Some, such as a pipeline's later stages, may count none.
-        slices: collections.Counter[tuple[int, ...]] = collections.Counter()
+        slices: dict[tuple[int, ...], float] = collections.defaultdict(float)
         for record, total in totals.items():
             slices[tuple(places[record][axis] for axis in split)] += total
         return max(slices.values()), None

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from rankprof.analysis.record import Record, timed
 from rankprof.schema import GATED, OTHER, PARTS, TRAIN, WARMUP, Iteration
 
+FEWEST_ITERATIONS = 5  # to tell a cause from chance
+
 
 class PhaseTimings(NamedTuple):
     name: str

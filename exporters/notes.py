@@ -8,13 +8,14 @@ from collections.abc import Iterable, Iterator
 from rankprof.analysis.memory import steady_growth_bytes
 from rankprof.analysis.results import Results
 from rankprof.analysis.ring import StepTimes
+from rankprof.analysis.run import Run
 from rankprof.exporters.memory_text import running_out, size_text
 from rankprof.exporters.ring_profile import file_stem
 from rankprof.exporters.wording import counted, listed, numbered, ranks
 from rankprof.schema import FINISHED, RING, UNFINISHED, WARMUP
 
 _HOW_TO_LABEL = "RANKPROF_CONFIG sets it"
-_HOW_TO_MARK = (
+HOW_TO_MARK = (
     "no optimizer stepped, so loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()"
 )
 _MOST_ALIKE = 6
@@ -39,12 +40,17 @@ def _by_ranks(pairs: Iterable[tuple[int, str]]) -> Iterator[str]:
 
 def _about_ranks(results: Results) -> Iterator[str]:
     run = results.run
-    if run.missing_ranks:
-        yield f"no record of {ranks(run.missing_ranks)}; the figures cover {len(run.records)} of {run.world_size} ranks"
     if run.status != FINISHED:
         yield f"the run's status is {run.status}; the figures cover what was recorded"
     yield from (f"{record.path} ends in a torn line, which is left out" for record in run.records if record.torn)
-    yield from _by_ranks((record.rank, each.message) for record in run.records for each in record.incidents)
+    yield from about_records(run, exceptions=True)
+
+
+def about_records(run: Run, exceptions: bool) -> Iterator[str]:
+    if run.missing_ranks:
+        yield f"no record of {ranks(run.missing_ranks)}; the figures cover {len(run.records)} of {run.world_size} ranks"
+    incidents = ((record.rank, each) for record in run.records for each in record.incidents)
+    yield from _by_ranks((rank, each.message) for rank, each in incidents if exceptions or each.kind != "exception")
     yield from _by_ranks((record.rank, "peak memory is unknown") for record in run.records if record.peak_bytes is None)
     yield from _by_ranks((record.rank, limit) for record in run.records for limit in record.texts("limits"))
 
@@ -74,32 +80,36 @@ def _about_label(results: Results) -> Iterator[str]:
 def _about_iterations(results: Results) -> Iterator[str]:
     records = results.run.records
     if not results.phases:
-        cause = f"; {_HOW_TO_MARK}" if results.run.status == FINISHED else ""
+        cause = f"; {HOW_TO_MARK}" if results.run.status == FINISHED else ""
         yield f"no iteration was recorded, so there are no timings{cause}"
         if outside := max(record.fact("outside_iterations", int) or 0 for record in records):
             yield f"spans and ring passes are timed only inside iterations, and {outside} were outside"
     for phase in results.phases:
-        counts = collections.defaultdict(list)
-        for record in records:
-            counts[phase.counts.get(record.rank, 0)].append(record.rank)
-        if len(counts) > 1:
-            shares = listed([f"{count} on {ranks(numbers)}" for count, numbers in sorted(counts.items())])
-            yield f"{phase.name}: ranks timed different numbers of iterations ({shares})"
+        if note := uneven_counts(results.run, phase.name, phase.counts):
+            yield note
         elif not phase.slowest_ns:
             yield f"{phase.name}: no iteration was timed after warm-up; run more, or lower RANKPROF_WARMUP"
     for record_note in (_unfinished, _untimed):
         yield from _by_ranks(record_note(results))
 
 
+def uneven_counts(run: Run, phase: str, by_rank: dict[int, int]) -> str | None:
+    counts = collections.defaultdict(list)
+    for record in run.records:
+        counts[by_rank.get(record.rank, 0)].append(record.rank)
+    shares = listed([f"{count} on {ranks(numbers)}" for count, numbers in sorted(counts.items())])
+    return f"{phase}: ranks timed different numbers of iterations ({shares})" if len(counts) > 1 else None
+
+
 def _unfinished(results: Results) -> Iterator[tuple[int, str]]:
     for record in results.run.records:
-        if count := sum(each.flags & (UNFINISHED | WARMUP) == UNFINISHED for each in record.iterations):
+        if count := sum(flags & (UNFINISHED | WARMUP) == UNFINISHED for flags in record.summaries.column("flags")):
             yield record.rank, f"left out {counted(count, 'iteration')} that ended in a break or an exception"
 
 
 def _untimed(results: Results) -> Iterator[tuple[int, str]]:
     for record in results.run.records:
-        if count := sum(each.device_ns is None for each in record.iterations):
+        if count := sum(ns < 0 for ns in record.summaries.column("device_ns")):
             yield record.rank, f"left out {counted(count, 'iteration')} whose device time could not be read"
 
 

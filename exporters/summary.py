@@ -16,7 +16,7 @@ _MOST_PHASES = 6
 def summary(results: Results) -> list[str]:
     run = results.run
     devices = " and ".join(sorted({record.device.partition(":")[0] for record in run.records}))
-    lines = [*_phases(results), *_memory(results), *_rings(results)]
+    lines = [*_phases(results), *_waiting(results), *_memory(results), *_rings(results)]
     return [f"{run.config}, {counted(run.world_size, 'rank')} on {devices}, {run.status}", *(f"  {x}" for x in lines)]
 
 
@@ -34,6 +34,12 @@ def _phases(results: Results) -> Iterator[str]:
             flops = [] if rates.flops_per_s is None else [f"{rates.flops_per_s:.3g} model FLOP/s"]
             if tokens or flops:
                 yield f"  {' and '.join(tokens + flops)} for the job"
+
+
+def _waiting(results: Results) -> Iterator[str]:
+    if (least := results.least_waiting) is not None:
+        against = f"{least.waiting_ns / 1e6:.2f} ms per iteration, against {least.others_ns / 1e6:.2f} for the others"
+        yield f"rank {least.rank} waited least: {against}"
 
 
 def _memory(results: Results) -> Iterator[str]:

@@ -31,3 +31,9 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
 
 def ranks(numbers: Iterable[int]) -> str:
     return numbered("rank", numbers)
+
+
+def time_text(ns: float) -> str:
+    if ns >= 10e9:
+        return f"{ns / 1e9:,.1f} s"
+    return f"{ns / 1e6:,.{2 if ns < 10e6 else 1 if ns < 1e9 else 0}f} ms"

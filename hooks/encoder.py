@@ -8,7 +8,7 @@ from typing import Any, Callable
 import orjson
 
 from rankprof import schema
-from rankprof.schema import Detail, End, Fact, Group, Header, Heartbeat, Incident, Iteration, Line, Row, StepPlan
+from rankprof.schema import Detail, End, Fact, Group, Header, Heartbeat, Iteration, Line, Row, StepPlan
 from rankprof.text import encodable
 
 MAX_NAMES = 20_000
@@ -66,10 +66,13 @@ class Encoder:
             }
         if isinstance(line, Fact):
             return {"type": "define", "of": "fact", "id": line.key, "value": _plain(line.value)}
+        if isinstance(line, Heartbeat):
+            operations = [(self._number("group", each.group, _group), *each[1:]) for each in line.operations]
+            return {"type": "heartbeat", **_plain({**line._asdict(), "operations": operations})}
         fields = _plain(line._asdict())
         if isinstance(line, Header):
             return {"type": "header", "format": schema.FORMAT, "version": schema.FORMAT_VERSION, **fields}
-        return {"type": {Heartbeat: "heartbeat", Incident: "incident", End: "end"}[type(line)], **fields}
+        return {"type": "end" if isinstance(line, End) else "incident", **fields}
 
     def _iteration(self, line: Iteration) -> dict[str, Any]:
         """One list, with microseconds where they will do, keeps the line within its 250 bytes."""

@@ -1,30 +1,84 @@
-"""Signs of life while no iteration ends. They are made on the writer's thread, so they make no device call."""
+"""Says where a rank is while no iteration ends, and where it was when it failed. It makes no device call."""
 
 from __future__ import annotations
 
-from rankprof.hooks.comms.groups import Groups
+import threading
+from typing import Callable
+
+from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
-from rankprof.schema import Heartbeat
+from rankprof.hooks.stacks import stack_of_error, stack_of_thread
+from rankprof.schema import OTHER, Heartbeat, Issued
 
 EVERY_NS = 2_000_000_000
+_AFTER_A_CHANGE_NS = 400_000_000
+_STACK_EVERY_NS = 6_000_000_000
 _MAX_OPEN = 32
+_ALL_NAMES = 1000
 
 
 class Pulse:
-    def __init__(self, loop: Loop, groups: Groups | None) -> None:
-        self._loop, self._groups = loop, groups
+    def __init__(self, loop: Loop) -> None:
+        self.issued: Callable[[int], tuple[Issued, ...]] = lambda names: ()
+        self._loop = loop
         self._ended = -1
-        self._moved_ns = self._beat_ns = 0
+        self._operations: tuple[Issued, ...] = ()
+        self._moved_ns = self._beat_ns = self._stack_ns = 0
+        self._written: Heartbeat | None = None  # since the last iteration
+        self._stack: tuple[str, ...] = ()  # the last that was written in this stall
+        self._at_error: tuple[int, int, Heartbeat] | None = None  # its id, and how many iterations had begun
+        loop.on_error.append(self._note_error)
+
+    def _position(self, names: int) -> Heartbeat:
+        loop = self._loop
+        turns, threads = list(loop.open), list(loop.threads.states.values())
+        scopes = [scope.name[:200] for thread in threads for scope in list(thread.scopes)]
+        parts = [part for thread in threads for _, part in list(thread.parts)]
+        phase, number = (turns[-1].phase.name[:200], turns[-1].number) if turns else (None, None)
+        part = parts[-1] if parts else OTHER
+        now_ns = loop.recorder.now_ns()
+        return Heartbeat(now_ns, now_ns - self._moved_ns, scopes[:_MAX_OPEN], phase, number, part, self.issued(names))
 
     def beat(self) -> Heartbeat | None:
-        loop = self._loop
-        now_ns = loop.recorder.now_ns()
-        if loop.ended != self._ended:
-            self._ended, self._moved_ns, self._beat_ns = loop.ended, now_ns, now_ns
-        if now_ns - self._beat_ns < EVERY_NS:
+        """For the writer's thread."""
+        now_ns = self._loop.recorder.now_ns()
+        if self._loop.ended != self._ended:
+            self._ended, self._written, self._stack = self._loop.ended, None, ()
+            self._moved_ns, self._beat_ns = now_ns, now_ns - _AFTER_A_CHANGE_NS
             return None
-        self._beat_ns = now_ns
-        names = [f"{turn.phase.name} {turn.number}" for turn in list(loop.open)]
-        names += [scope.name for thread in list(loop.threads.states.values()) for scope in list(thread.scopes)]
-        issued = {} if self._groups is None else self._groups.issued()
-        return Heartbeat(now_ns, now_ns - self._moved_ns, [name[:200] for name in names[:_MAX_OPEN]], issued)
+        position = self._position(names=1)
+        if position.operations != self._operations:
+            self._operations, self._moved_ns, self._stack = position.operations, now_ns, ()
+        changed = self._written is None or position[2:] != self._written[2:]
+        if now_ns - self._beat_ns < (_AFTER_A_CHANGE_NS if changed else EVERY_NS):
+            return None
+        self._beat_ns, self._written = now_ns, position
+        idle_ns = now_ns - self._moved_ns
+        if idle_ns < EVERY_NS:
+            return position._replace(idle_ns=idle_ns)
+        return position._replace(idle_ns=idle_ns, operations=self.issued(_ALL_NAMES), stack=self._new_stack(now_ns))
+
+    def _new_stack(self, now_ns: int) -> tuple[str, ...]:
+        if self._stack and now_ns - self._stack_ns < _STACK_EVERY_NS:
+            return ()
+        turns = list(self._loop.open)
+        stack = stack_of_thread(turns[-1].timeline.thread if turns else threading.main_thread().ident)
+        if stack == self._stack:
+            return ()
+        self._stack, self._stack_ns = stack, now_ns
+        return stack
+
+    def _note_error(self, error: BaseException) -> None:
+        """The first that we see of an error is nearest to where it came."""
+        begun = self._loop.ended + len(self._loop.open)
+        known = self._at_error is not None and self._at_error[1] >= begun
+        if self._at_error is None or not known or self._at_error[0] not in (id(error), id(error.__context__)):
+            self._at_error = id(error), begun, self._position(_ALL_NAMES)
+
+    @guarded
+    def last_beat(self, error: BaseException | None) -> Heartbeat | None:
+        """A rank that ends well still says what it issued, as others may be waiting for more."""
+        if error is None or self._at_error is None:
+            position = self._position(names=1)
+            return position if position.operations else None
+        return self._at_error[2]._replace(stack=stack_of_error(error))

@@ -102,3 +102,12 @@ def _start_time(pid: int) -> str | None:
 
 def _digest(*values: object) -> str:
     return hashlib.sha256(ascii(values).encode()).hexdigest()[:12]
+
+
+def boot_id() -> str | None:
+    """Processes with the same one read the same monotonic clock."""
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()[:8]
+    except OSError:
+        return None

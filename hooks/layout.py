@@ -6,6 +6,7 @@ import sys
 from typing import Callable
 
 from rankprof.hooks.frameworks import FRAMEWORKS
+from rankprof.hooks.frameworks.fused import fused_communication
 from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.guard import tolerating
 from rankprof.hooks.identity import distributed
@@ -55,6 +56,7 @@ class Layout:
                 "sources": list(self._sources),
             }
             recorder.state("layout", layout)
+        recorder.state("fused_communication", fused_communication() or None)
         for model, module in job.models.alive()[:1]:
             compiled = any(
                 type(each).__name__ == "OptimizedModule" or compiled_in_place(each) for each in submodules(module)

@@ -77,6 +77,7 @@ class Loop:
         self.closed = False
         self.after_iteration: Callable[[], None] = lambda: None
         self.before_close: Callable[[], None] = lambda: None
+        self.on_error: list[Callable[[BaseException], None]] = [self.peaks.saw_error]
         self._phases: dict[str, Phase] = {}
         self._pending: collections.deque[Turn] = collections.deque()
         self._barrier: Barrier | None = None
@@ -204,6 +205,12 @@ class Loop:
 
     # Any iteration
 
+    @guarded
+    def saw_error(self, error: BaseException) -> None:
+        """Call this before closing what the error is leaving."""
+        for action in self.on_error:
+            action(error)
+
     def open_record(self) -> None:
         if self.recorder.header is None:
             place = self.recorder.open()
@@ -325,8 +332,7 @@ class Loop:
         self.recorder.write(line)
         if timeline.detailed:
             rows = timeline.rows()
-            if rows or timeline.dropped:
-                self.recorder.write(Detail(phase.name, turn.number, rows, timeline.dropped, timeline.start.stream))
+            self.recorder.write(Detail(phase.name, turn.number, rows, timeline.dropped, timeline.start.stream))
             phase.sampler.learn(len(rows), turn.device_ns or host_ns, timeline.device.asynchronous)
 
     def leave_barrier(self) -> None:

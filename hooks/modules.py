@@ -134,7 +134,7 @@ class Modules:
     @guarded
     def leave(self, probe: Probe, entered: Entered, output: Any, error: BaseException | None) -> None:
         if error is not None:
-            self._loop.peaks.saw_error(error)
+            self._loop.saw_error(error)
         if entered.timed:
             self._spans.pop(probe)
         if entered.call is not None:

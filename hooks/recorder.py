@@ -13,9 +13,10 @@ from typing import Any, Callable
 from rankprof.hooks.devices import accelerator_in_use
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.devices.cpu import Cpu
-from rankprof.hooks.identity import Place, agree_on_run_id, distributed, find_place
+from rankprof.hooks.identity import Place, agree_on_run_id, boot_id, distributed, find_place
 from rankprof.hooks.memory import PeakMemory
 from rankprof.hooks.patches import Patches
+from rankprof.hooks.sigterm import SigtermNote
 from rankprof.hooks.writer import Writer
 from rankprof.schema import Fact, Header, Incident, Line
 from rankprof.settings import Settings
@@ -35,6 +36,7 @@ class Recorder:
         self.on_open: list[Callable[[], None]] = []
         self.header: Header | None = None
         self.writer: Writer | None = None
+        self.sigterm = SigtermNote()
         self.origin_ns, self._wall_ns = time.perf_counter_ns(), time.time_ns()
         self._root = Path(os.path.abspath(settings.dir))  # the job may change directory
         self._heartbeat = heartbeat
@@ -49,7 +51,7 @@ class Recorder:
 
     def start_writer(self) -> Writer:
         if self.writer is None:
-            self.writer = Writer(self._root, self._heartbeat)
+            self.writer = Writer(self._root, self._heartbeat, self.sigterm.kept_beside)
         return self.writer
 
     def find_device(self) -> None:
@@ -79,11 +81,13 @@ class Recorder:
             settings={key: value for key, value in self.settings._asdict().items() if key not in self._facts},
             wall_ns=self._wall_ns,
         )
+        self.sigterm.start()
         writer = self.start_writer()
         writer.write(header)
         for key, value in self._facts.items():
             writer.write(Fact(key, value))
         self.header = header
+        self.state("clock", {"id": boot_id(), "origin_ns": self.origin_ns})
         for action in self.on_open:
             action()
         return place

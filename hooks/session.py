@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from rankprof.hooks.detection import Detection
+from rankprof.hooks.exits import Exits, status_after
 from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.guard import guard, guarded, guarded_cleanup
 from rankprof.hooks.heartbeat import Pulse
@@ -18,14 +19,13 @@ from rankprof.hooks.loop import Loop
 from rankprof.hooks.modules import Modules
 from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Patches
-from rankprof.hooks.peaks import is_out_of_memory
 from rankprof.hooks.recompute import Recomputation
 from rankprof.hooks.recorder import Recorder
 from rankprof.hooks.rings.marked import Rings
 from rankprof.hooks.spans import Spans
 from rankprof.hooks.taps import Taps
 from rankprof.hooks.threads import Threads
-from rankprof.schema import CRASHED, FINISHED, OUT_OF_MEMORY, STOPPED, End, Heartbeat
+from rankprof.schema import FINISHED, OUT_OF_MEMORY, End, Heartbeat
 from rankprof.settings import Settings
 
 # How long the end of a profile waits for a device that finishes nothing, beyond two iterations' time.
@@ -59,7 +59,8 @@ class Session:
         # A framework's first step must be wrapped before it is called, and its answers asked for before it is gone.
         self.recorder.on_open += self._layout.attach, self._layout.describe
         self.rings = Rings(self.loop)
-        self._pulse = Pulse(self.loop, None)
+        self._pulse = Pulse(self.loop)
+        self.exits = Exits(self.loop, patches)
         if dist.is_available():
             self._follow_transfers(settings.ring)
 
@@ -73,7 +74,7 @@ class Session:
         from rankprof.hooks.rings.finder import Finder
 
         transfers = Transfers(self.loop)
-        self._pulse = Pulse(self.loop, transfers.groups)
+        self._pulse.issued = transfers.groups.issued
         self._patches.on_undo(transfers.helpers.stop)
         wrap_comms(transfers, self._patches)
         self.recorder.on_device.append(lambda: wrap_comms(transfers, self._patches))
@@ -105,18 +106,20 @@ class Session:
         """For a forked child, in which every hook must only pass calls through."""
         guard.shut = True
         self.loop.closed = True
+        self.recorder.sigterm.stop()
 
     def close(self, error: BaseException | None, keep_empty: bool) -> Closed | None:
         """Returns None if this rank has no whole record on disk."""
-        status = _status(error)
+        status = status_after(error)
         try:
             if error is not None:
-                guarded(self.loop.peaks.saw_error)(error)
+                self.loop.saw_error(error)
             self.loop.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S, status != FINISHED)
             if self.recorder.header is not None or keep_empty or status == OUT_OF_MEMORY:
                 self._write_end(status, error)
         finally:
             self._patches.undo()
+            self.recorder.sigterm.stop()
             guard.on_failure = None
             writer, header = self.recorder.writer, self.recorder.header
             written = writer is not None and writer.close()
@@ -129,6 +132,8 @@ class Session:
         if recorder.header is None:
             recorder.open()
         peak_bytes = self._final_peak()
+        if (position := self._pulse.last_beat(None if status == FINISHED else error)) is not None:
+            recorder.write(position)
         if status != FINISHED:
             recorder.incident("exception", f"{type(error).__name__}: {error}")
         if self.loop.outside:
@@ -163,11 +168,3 @@ def open_session(settings: Settings, check_folder: bool) -> Session | None:
     if check_folder:
         session.recorder.start_writer().await_check()
     return session
-
-
-def _status(error: BaseException | None) -> str:
-    if error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
-        return FINISHED
-    if isinstance(error, KeyboardInterrupt):
-        return STOPPED
-    return OUT_OF_MEMORY if is_out_of_memory(error) else CRASHED

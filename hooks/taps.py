@@ -143,7 +143,7 @@ class Taps:
     @guarded
     def _end_part(self, owner: object, error: BaseException | None) -> None:
         if error is not None:
-            self._loop.peaks.saw_error(error)
+            self._loop.saw_error(error)
         self._parts.pop(owner)
 
     # Data

@@ -10,7 +10,7 @@ import torch
 
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
-from rankprof.schema import COMPUTE, OTHER, PARTS, Row
+from rankprof.schema import COMPUTE, OTHER, PART, PARTS, PAUSED, Row
 
 MAX_INTERVALS = 200_000
 # Detail stops when only this many events are left, so that iterations can still be timed.
@@ -21,8 +21,6 @@ _HELD_NS = 20_000
 _JUST_NS = 1_000_000
 # In an iteration that goes on and on, events are read once there are this many edges.
 _MANY_EDGES = 512
-# In place of a part: the time belongs to another iteration inside this one.
-_PAUSED = "paused"
 
 
 def in_backward() -> bool:
@@ -110,6 +108,7 @@ class Timeline:
         self._parts_ns: dict[str, int] = {}
         self._unknown_parts: set[str] = set()
         self._paused_host_ns = 0
+        self._stretches: list[Interval] = []  # with detail, each of those but `OTHER`
 
     # Marks
 
@@ -213,13 +212,13 @@ class Timeline:
     def pause(self) -> Edge:
         if self.reaches_device():
             self.read()  # or a long inner loop would hold many events
-        return self.switch(_PAUSED)
+        return self.switch(PAUSED)
 
     def pause_since(self, first: Edge | None) -> None:
         """For time that turns out to have been another iteration's."""
         if first is not None and first in self._edges:
             for edge in self._edges[self._edges.index(first) :]:
-                edge.part = _PAUSED
+                edge.part = PAUSED
 
     def absorb(self, following: Timeline) -> None:
         """Takes over a timeline that was begun after this one, and holds only edges."""
@@ -235,8 +234,11 @@ class Timeline:
                 self._unknown_parts.add(edge.part)
             else:
                 self._parts_ns[edge.part] = self._parts_ns.get(edge.part, 0) + end_ns - start_ns
-            if edge.part is _PAUSED:
+            if edge.part is PAUSED:
                 self._paused_host_ns += end.host_ns - edge.mark.host_ns
+            if self.detailed and edge.part is not OTHER and len(self._stretches) < MAX_INTERVALS:
+                self._stretches.append(Interval(PART, edge.part, None, edge.mark))
+                self._stretches[-1].end = end
             count += 1
         del edges[:count]
 
@@ -305,7 +307,7 @@ class Timeline:
         """The iteration's time on the host and on the device."""
         assert self.end is not None
         device_ns = device_ns_between(self.start, self.end)
-        paused_ns = None if _PAUSED in self._unknown_parts else self._parts_ns.get(_PAUSED, 0)
+        paused_ns = None if PAUSED in self._unknown_parts else self._parts_ns.get(PAUSED, 0)
         return (
             self.end.host_ns - self.start.host_ns - self._paused_host_ns,
             None if device_ns is None or paused_ns is None else max(0, device_ns - paused_ns),
@@ -314,7 +316,7 @@ class Timeline:
     def rows(self) -> list[Row]:
         rows: list[Row] = []
         positions: dict[Interval | None, int] = {}
-        for interval in self.intervals:
+        for interval in (*self.intervals, *self._stretches):
             if interval.unless_shorter_than:
                 interval.discarded = interval.device_ns() < sum(map(Interval.device_ns, interval.unless_shorter_than))
             if interval.discarded or (interval.parent is not None and interval.parent.discarded):

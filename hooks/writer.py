@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import os
 import threading
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Callable
 from rankprof.hooks.encoder import Encoder
 from rankprof.hooks.guard import guarded_cleanup
 from rankprof.hooks.run_folder import check_writable, create_record
-from rankprof.schema import Detail, Header, Iteration, Line
+from rankprof.schema import Detail, Header, Iteration, Line, record_name
 from rankprof.text import say
 
 FLUSH_EVERY_S = 0.25
@@ -29,10 +30,16 @@ def _weight(line: Line) -> int:
 class Writer:
     """The first line that it is given must be the header."""
 
-    def __init__(self, root: Path, heartbeat: Callable[[], Line | None] = lambda: None) -> None:
+    def __init__(
+        self,
+        root: Path,
+        heartbeat: Callable[[], Line | None] = lambda: None,
+        while_open: Callable[[Path], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
         self.folder: Path | None = None
         self.dropped = 0
-        self._root, self._heartbeat = root, heartbeat
+        self._root, self._heartbeat, self._while_open = root, heartbeat, while_open
+        self._open = contextlib.ExitStack()
         self._lines: collections.deque[Line] = collections.deque()
         self._given = self._taken = 0  # weights; each is changed by one thread
         self._encoder = Encoder()
@@ -90,11 +97,9 @@ class Writer:
             self._attempt(self._flush)
             self._flushed.set()
         self._attempt(self._flush)
-        if self._file is not None:
-            file = self._file
-            failed = self._failing
-            self._attempt(lambda: os.close(file))
-            self._failing |= failed
+        failed = self._failing
+        self._attempt(self._open.close)
+        self._failing |= failed
 
     def _attempt(self, action: Callable[[], None]) -> None:
         """What could not be written is kept, and tried again: a full disk may get room."""
@@ -129,6 +134,8 @@ class Writer:
         assert isinstance(header, Header)
         self.folder, self._file = create_record(self._root, header.run_id, header.rank)
         self._lines[0] = header._replace(run_id=self.folder.name)
+        self._open.callback(os.close, self._file)
+        self._open.enter_context(self._while_open(self.folder / record_name(header.rank)))
 
     def _drain(self) -> None:
         assert self._file is not None

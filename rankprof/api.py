@@ -88,9 +88,11 @@ class iteration:
         if session is not None:
             session.loop.begin(self, self._phase)
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session = state.session
         if session is not None:
+            if error is not None:
+                session.loop.saw_error(error)
             session.loop.end(self, finished=kind is None)
 
 
@@ -135,9 +137,11 @@ class span:
         if session is not None:
             session.spans.open(self, self._name)
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session = state.session
         if session is not None:
+            if error is not None:
+                session.loop.saw_error(error)
             session.spans.close(self)
 
     def __call__(self, function: F) -> F:

@@ -34,7 +34,8 @@ def close(session: Session, error: BaseException | None, automatic: bool, taken_
             say(_NEVER_TRAINED)
         return
     folder, rank, world_size, status = closed
-    command = f"rankprof export {shlex.quote(str(folder))}"
+    report = f"rankprof report {shlex.quote(str(folder))}"
+    command = f"rankprof export {shlex.quote(str(folder))}; {report}" if status == FINISHED else report
     if status == OUT_OF_MEMORY and (picture := session.loop.peaks.failure) is not None:
         from rankprof.exporters.memory_text import failed_request
 

@@ -6,6 +6,7 @@ import collections
 import itertools
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import NamedTuple
 
@@ -106,4 +107,5 @@ def export_closed_run(folder: Path) -> list[str]:
     said = [*errors, *runs[0].damage, *notes(results)]
     if len(said) > _MOST_NOTES_IN_A_JOB:
         said[_MOST_NOTES_IN_A_JOB:] = ["rankprof export gives more notes"]
-    return [*summary(results), *(f"  note: {note}" for note in said), f"  files: {folder}"]
+    advice = f"for the verdict, run: rankprof report {shlex.quote(str(folder))}"
+    return [*summary(results), *(f"  note: {note}" for note in said), f"  files: {folder}", f"  {advice}"]

@@ -95,6 +95,8 @@ def _stop_at_exit() -> None:
     error = sys.exc_info()[1] or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
     while isinstance(error, SystemExit) and error.code and error.__context__ is not None:
         error = error.__context__
+    if error is None and state.session is not None:
+        error = state.session.exits.pending()
     stop(state.session, error)
 
 

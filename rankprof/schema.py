@@ -12,14 +12,17 @@ FORMAT_VERSION = 1
 
 LATEST_LINK = "latest"
 RECORD_PATTERN = "rank-*.jsonl"
+SIGTERM_SUFFIX = ".sigterm"  # of the file beside a record into which that signal writes a stack
 
 MAX_RANKS = 1_000_000
 MAX_LINE_BYTES = 64 << 20
 
 SPAN, FORWARD, BACKWARD, RECOMPUTE = "span", "forward", "backward", "recompute"
 RING, STEP, COMPUTE, TRANSFER, WAIT = "ring", "step", "compute", "transfer", "wait"
+PART = "part"
 # A kind is written as its position here, so new kinds go at the end.
-KINDS = (SPAN, FORWARD, BACKWARD, RECOMPUTE, RING, STEP, COMPUTE, TRANSFER, WAIT)
+KINDS = (SPAN, FORWARD, BACKWARD, RECOMPUTE, RING, STEP, COMPUTE, TRANSFER, WAIT, PART)
+SEND, RECV, COLLECTIVE = "send", "recv", "collective"
 
 # The name of a wait that is for another stream, or for several transfers at once.
 STREAM_WAIT = "stream"
@@ -35,6 +38,7 @@ TRAIN, EVAL = "train", "eval"
 DATA, OPTIMIZER, CHECKPOINT, GC, GRAPH, OTHER = "data", "optimizer", "checkpoint", "gc", "graph", "other"
 # An iteration holds these in this order. The rest of its time is `OTHER`.
 PARTS = (DATA, FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, CHECKPOINT, GC, GRAPH)
+PAUSED = "paused"  # in place of a part: the time belongs to another iteration inside this one
 
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"
 RUNNING, HUNG = "running", "hung"
@@ -142,11 +146,27 @@ class Detail(NamedTuple):
     stream: int | None = None  # the compute stream
 
 
+class Issued(NamedTuple):
+    """How many collectives a rank has issued in a group, or sends to or receives from one peer."""
+
+    group: Group
+    kind: str
+    peer: int | None
+    total: int
+    latest: tuple[str, ...] = ()  # the names of the last collectives, oldest first
+
+
 class Heartbeat(NamedTuple):
+    """Where a rank is. One that fails leaves a last one, which says where the error came."""
+
     at_ns: int
-    idle_ns: int  # since an iteration last ended
-    open: list[str]  # the open iterations, then the open spans
-    issued: dict[str, int]  # operations so far, by group name
+    idle_ns: int  # since an iteration last ended or an operation was issued
+    open: list[str]  # spans and modules, outermost first
+    phase: str | None = None  # None outside iterations
+    number: int | None = None
+    part: str | None = None
+    operations: tuple[Issued, ...] = ()
+    stack: tuple[str, ...] = ()  # `file:line in function`, outermost first. It is written only when it changes
 
 
 class Incident(NamedTuple):

@@ -6,6 +6,7 @@ We never register a comm hook, which the job may need for itself.
 from __future__ import annotations
 
 import functools
+import weakref
 from typing import Any, Callable
 
 import torch
@@ -14,7 +15,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankprof.hooks.backward import nodes_of
 from rankprof.hooks.comms.dispatcher import Dispatcher
-from rankprof.hooks.comms.groups import COLLECTIVE
 from rankprof.hooks.comms.issue import Issue, Operation, size_of
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.guard import guarded, hidden
@@ -35,6 +35,7 @@ class Ddp:
         self._transfers, self._dispatcher, self._loop = transfers, dispatcher, transfers.loop
         self._task = -1  # the backward whose end we are to time
         self._buckets: list[Issue] = []
+        self._uncounted: weakref.ref[Any] | None = None  # the group, if its reductions cannot be seen
         patches.wrap(DistributedDataParallel, "_post_forward", self._wrapper, "DDP's reductions")
 
     def _wrapper(self, original: Function) -> Function:
@@ -51,7 +52,8 @@ class Ddp:
             self._transfers.dispatcher_is_tapped = True
         else:
             self._loop.recorder.limit(_NO_BUCKETS)
-        if self._loop.detail is not None and model.require_backward_grad_sync:
+            self._uncounted = weakref.ref(model.process_group)
+        if (self._loop.detail is not None or self._uncounted is not None) and model.require_backward_grad_sync:
             for node in nodes_of(output):
                 node.register_prehook(self._backward_begins)
 
@@ -65,6 +67,8 @@ class Ddp:
     @guarded
     def _before_reducer(self) -> None:
         """Callbacks run in order. The reducer queued its own after this one, and ours for the end comes after that."""
+        if self._uncounted is not None and (group := self._uncounted()) is not None:
+            self._transfers.groups.count_collective(group, "all_reduce")  # so that a hang shows who is behind
         waiting = self._transfers.before_wait(None, STREAM_WAIT if self._buckets else "")
         if waiting is not None:
             _at_end_of_backward(functools.partial(self._after_reducer, waiting))
@@ -90,7 +94,7 @@ class Ddp:
         if self._loop.threads.mine().in_wrapper:
             return None
         tensors, group = list(args[0]), dist.ProcessGroup.unbox(args[1])
-        sequence = self._transfers.groups.count(group, COLLECTIVE)
+        sequence = self._transfers.groups.count_collective(group, "all_reduce")
         if not in_backward() or self._task == -1:
             return None
         issue = self._transfers.before(group, [Operation("all_reduce", tensors, size_of(tensors), sequence)])

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 
 from rankprof.hooks.comms.dispatcher import Dispatcher
-from rankprof.hooks.comms.groups import COLLECTIVE
 from rankprof.hooks.comms.issue import Issue, size_of
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.comms.wrappers import collective_operations
@@ -99,7 +98,7 @@ class Functional:
             group = torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
         if not isinstance(group, dist.ProcessGroup):
             return None
-        sequence = self._transfers.groups.count(group, COLLECTIVE)
+        sequence = self._transfers.groups.count_collective(group, kind)
         if (self._loop.detail is None and self._loop.cut is None) or next(tensors_in(args[0])).is_meta:
             return None
         thread = self._loop.threads.mine()

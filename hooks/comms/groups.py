@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import weakref
-from collections.abc import Hashable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rankprof.hooks.guard import guarded, hidden
-from rankprof.schema import Group
+from rankprof.schema import COLLECTIVE, Group, Issued
 
-COLLECTIVE = "collective"
+# A host can run this many collectives ahead of the one in which its device is stuck, and we still know that one's name.
+_NAMES_KEPT = 64
 
 
 class KnownGroup:
@@ -22,31 +24,55 @@ class KnownGroup:
         ranks = sorted(world.pg_group_ranks.get(group, {}).items(), key=lambda pair: pair[1])
         self.group = Group(str(world.pg_names.get(group, "")), tuple(rank for rank, _ in ranks))
         self.position: int = group.rank()
-        self.counts: dict[Hashable, int] = {}  # of collectives, and of sends to and receives from each peer
+        self.collectives = 0
+        self.names = [""] * _NAMES_KEPT  # a collective's is at its place, modulo the length
+        self.counts: dict[tuple[str, int | None], int] = {}  # of sends to and receives from each peer
 
     def global_rank(self, peer: int | None) -> int | None:
         return self.group.ranks[peer] if peer is not None and 0 <= peer < len(self.group.ranks) else None
+
+    def issued(self, names: int) -> Iterator[Issued]:
+        total = self.collectives
+        places = range(max(0, total - min(names, _NAMES_KEPT)), total)
+        yield Issued(self.group, COLLECTIVE, None, total, tuple(self.names[place % _NAMES_KEPT] for place in places))
+        for (kind, peer), count in list(self.counts.items()):
+            yield Issued(self.group, kind, self.global_rank(None if peer is None else int(peer)), count)
 
 
 class Groups:
     def __init__(self) -> None:
         self._known: dict[int, KnownGroup] = {}  # by id, which is the quickest
+        # A job that destroys its groups on its way out must still be able to say what it had issued.
+        self._destroyed: collections.deque[KnownGroup] = collections.deque(maxlen=16)
 
     def get(self, group: Any) -> KnownGroup:
         known = self._known.get(id(group))
         if known is None:
             known = self._known[id(group)] = KnownGroup(group)
-            weakref.finalize(group, self._known.pop, id(group), None).atexit = False
+            weakref.finalize(group, self._forget, id(group)).atexit = False
         return known
+
+    def _forget(self, key: int) -> None:
+        self._destroyed.append(self._known.pop(key))
 
     _meet = guarded(get)
 
     @hidden
-    def count(self, group: Any, key: Hashable) -> int:
+    def count_collective(self, group: Any, name: str) -> int:
         """Returns an operation's place among those like it, which the other ranks give their halves too.
 
         Between samples this is all that an operation costs.
         """
+        known = self._known.get(id(group)) or self._meet(group)
+        if known is None:
+            return 0
+        place = known.collectives
+        known.collectives, known.names[place % _NAMES_KEPT] = place + 1, name
+        return place
+
+    @hidden
+    def count(self, group: Any, key: tuple[str, int | None]) -> int:
+        """The same for a send or receive."""
         known = self._known.get(id(group)) or self._meet(group)
         if known is None:
             return 0
@@ -55,9 +81,9 @@ class Groups:
         counts[key] = place + 1
         return place
 
-    def issued(self) -> dict[str, int]:
+    def issued(self, names: int) -> tuple[Issued, ...]:
         """Safe to call from any thread."""
-        return {known.group.name: sum(list(known.counts.values())) for known in list(self._known.values())}
+        return tuple(each for known in (*self._destroyed, *self._known.values()) for each in known.issued(names))
 
 
 def backend_of(group: Any, device: torch.device) -> Any:

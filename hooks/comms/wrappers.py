@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rankprof.hooks.comms.groups import COLLECTIVE, group_of
+from rankprof.hooks.comms.groups import group_of
 from rankprof.hooks.comms.issue import Issue, Operation, size_of
 from rankprof.hooks.comms.transfers import Transfers
 from rankprof.hooks.guard import guarded
@@ -96,7 +96,7 @@ def collective_operations(name: str, sides: list[Any], splits: Any, sequence: in
 
 
 def _collective(transfers: Transfers, name: str, original: Function) -> Function:
-    loop, count = transfers.loop, transfers.groups.count
+    loop, count = transfers.loop, transfers.groups.count_collective
 
     @guarded
     def before(group: Any, args: tuple[Any, ...], sequence: int) -> Issue | None:
@@ -105,7 +105,7 @@ def _collective(transfers: Transfers, name: str, original: Function) -> Function
         return transfers.before(group, collective_operations(name, sides, args[2:4], sequence), False, synchronous)
 
     def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
-        sequence = count(group, COLLECTIVE)
+        sequence = count(group, name)
         if loop.detail is None and loop.cut is None and not transfers.dispatcher_is_tapped:
             return original(group, *args, **kwargs)
         pending = before(group, (*args, *kwargs.values()), sequence)

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import socket
 import time
 from pathlib import Path
 
@@ -15,13 +14,17 @@ from records import export, iterations, ring_iteration, ring_schedule, write_ran
 import rankprof
 from rankprof import schema
 from rankprof.analysis.decoder import Decoder
+from rankprof.analysis.record import Record
 from rankprof.hooks.encoder import MAX_NAMES, OTHER_NAMES, Encoder
-from rankprof.schema import Detail, End, Fact, Group, Heartbeat, Incident, Iteration, Row, StepPlan
+from rankprof.schema import Detail, End, Fact, Group, Header, Heartbeat, Incident, Issued, Iteration, Row, StepPlan
 
 sizes = st.integers(0, 2**62)
 maybe = st.none() | sizes
 whole_us = st.integers(0, 2**50).map(lambda us: us * 1000)
 names = st.text(max_size=12)
+texts = st.lists(names, max_size=2).map(tuple)
+groups = st.builds(Group, names, st.lists(sizes, max_size=3).map(tuple))
+operations = st.lists(st.builds(Issued, groups, names, maybe, sizes, texts), max_size=2).map(tuple)
 plans = st.builds(
     StepPlan,
     st.lists(st.tuples(names, sizes), max_size=2).map(tuple),
@@ -41,8 +44,7 @@ def row_lists(draw):
         elif kind == schema.FORWARD:
             row = row._replace(size_bytes=draw(st.none() | st.integers(-(2**40), 2**40)))
         elif kind == schema.TRANSFER:
-            groups = st.none() | st.builds(Group, names, st.lists(sizes, max_size=3).map(tuple))
-            row = Row(*row[:8], position, *draw(st.tuples(groups, maybe, maybe, maybe, st.none() | names)))
+            row = Row(*row[:8], position, *draw(st.tuples(st.none() | groups, maybe, maybe, maybe, st.none() | names)))
         elif kind == schema.RING:
             row = row._replace(schedule=tuple(draw(st.lists(plans, max_size=2))), recomputed=draw(st.booleans()))
             row = row._replace(method=draw(names))
@@ -50,16 +52,17 @@ def row_lists(draw):
     return rows
 
 
+summaries = st.builds(
+    Iteration,
+    *(st.sampled_from(["train", "eval"]), sizes, whole_us, sizes, maybe, st.integers(0, 15), maybe, maybe, maybe),
+    st.none() | st.tuples(*[whole_us] * len(schema.PARTS)),
+    *(maybe, st.sampled_from([None, 0.5, 1e-7, 3e14, 1.234567e20])),
+)
 lines = st.one_of(
-    st.builds(
-        Iteration,
-        *(names, sizes, whole_us, sizes, maybe, st.integers(0, 15), maybe, maybe, maybe),
-        st.none() | st.tuples(*[whole_us] * len(schema.PARTS)),
-        *(maybe, st.sampled_from([None, 0.5, 3e14, 1.234567e20])),
-    ),
+    summaries,
     st.builds(Detail, names, sizes, row_lists(), sizes, maybe),
     st.builds(Fact, names, st.none() | names | st.dictionaries(names, st.lists(sizes, max_size=2), max_size=2)),
-    st.builds(Heartbeat, sizes, sizes, st.lists(names, max_size=2), st.dictionaries(names, sizes, max_size=2)),
+    st.builds(Heartbeat, sizes, sizes, texts.map(list), st.none() | names, maybe, names, operations, texts),
     st.builds(Incident, sizes, names, names),
     st.builds(End, sizes, names, maybe),
 )
@@ -74,6 +77,18 @@ def read_back(written):
 @given(st.lists(lines, max_size=5))
 def test_lines_read_back_as_they_were_written(written):
     assert read_back(written) == written
+
+
+@given(st.lists(summaries, max_size=6), st.randoms())
+def test_a_file_that_is_read_as_it_grows_gives_its_iterations_in_order(written, chance):
+    header = Header("run", 0, 1, "host", 1, "cpu", {}, {}, 0)
+    whole, path = b"".join(map(Encoder().encode, [header, *written])), Path("growing")
+    path.write_bytes(whole[: whole.index(b"\n") + 1])
+    record = Record(path, header)
+    for length in (*sorted(chance.randint(path.stat().st_size, len(whole)) for _ in range(3)), len(whole)):
+        path.write_bytes(whole[:length])
+        record.read_on()
+    assert (record.iterations, record.damage) == (written, None)
 
 
 def test_endless_names_share_one_entry():
@@ -149,8 +164,8 @@ def test_a_recorded_run_of_format_1_opens_whole(tmp_path):
     assert len(expected) == 5
 
 
-def beat(idle_s):
-    return Heartbeat(100 * 10**9, idle_s * 10**9, [], {})
+def beat(idle_s, number=3, **more):
+    return Heartbeat(100 * 10**9, idle_s * 10**9, more.pop("open", []), "train", number, **more)
 
 
 @pytest.mark.parametrize(
@@ -161,23 +176,22 @@ def beat(idle_s):
         (["stopped", "stopped"], [], 0, "stopped"),
         (["crashed", "out_of_memory"], [], 0, "out_of_memory"),
         (["finished", None], [*iterations([5]), beat(3)], 0, "running"),
-        ([None, None], [*iterations([5]), beat(40)], 0, "hung"),
-        ([None, None], [*iterations([9000]), beat(40)], 0, "running"),
-        ([None, None], [beat(99)], 0, "running"),
+        ([None, None], [*iterations([999]), beat(19)], 0, "running"),
+        ([None, None], [*iterations([999]), beat(21)], 0, "hung"),
+        ([None, None], [*iterations([90_000], flags=schema.WARMUP), *iterations([999], first=1), beat(21)], 0, "hung"),
+        ([None, None], [*iterations([9000]), beat(89)], 0, "running"),
+        ([None, None], [*iterations([9000]), beat(91)], 0, "hung"),
+        ([None, None], [beat(99, number=0)], 0, "running"),
+        ([None, None], [beat(1801, number=0)], 0, "hung"),
+        ([None, None], [*iterations([5]), beat(99, open=["save model"])], 0, "running"),
+        ([None, None], [*iterations([5]), beat(99, stack=("torch/_inductor/graph.py:1 in run",))], 0, "running"),
+        ([None, None], [*iterations([5]), beat(99, stack=("torch/utils/checkpoint.py:1 in checkpoint",))], 0, "hung"),
         ([None, None], [*iterations([5]), beat(3)], 600, "crashed"),
     ],
 )
-def test_status_follows_from_the_ranks_ends_and_signs_of_life(ends, lines, age_s, status):
+def test_status_follows_from_the_ranks_ends_and_signs_of_life_whatever_their_clocks(ends, lines, age_s, status):
     for rank, end in enumerate(ends):
-        began = time.time_ns() - (100 + age_s) * 10**9
-        write_rank(
-            "runs",
-            lines,
-            rank=rank,
-            world_size=2,
-            status=end,
-            wall_ns=began,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-        )
+        began_ns = time.time_ns() + (3600 if rank else -3600) * 10**9
+        path = write_rank("runs", lines, rank=rank, world_size=2, status=end, wall_ns=began_ns)
+        os.utime(path, (time.time() - age_s,) * 2)
     assert rankprof.load("runs").status == status

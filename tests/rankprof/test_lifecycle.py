@@ -248,7 +248,7 @@ def test_a_running_job_can_be_read_and_a_killed_one_leaves_a_record_that_opens()
             assert time.monotonic() < deadline
             time.sleep(0.1)
         run = rankprof.load("runs")
-        assert (run.status, run.records[0].heartbeat.open) == ("running", ["train 5", "stuck"])
+        assert (run.status, *run.records[0].heartbeat[2:5]) == ("running", ["stuck"], "train", 5)
     finally:
         process.kill()
     assert finish(process, ".", check=False).status == -signal.SIGKILL

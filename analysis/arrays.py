@@ -1,0 +1,35 @@
+"""Statistics on arrays in which NaN means not measured."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+def lower_median(values: Array, axis: int) -> Array:
+    """Always one of the values, so that a slow rank's peer is never half made of the slow rank itself."""
+    known = np.sum(~np.isnan(values), axis=axis, keepdims=True)
+    middle = np.take_along_axis(np.sort(values, axis=axis), np.maximum(known - 1, 0) // 2, axis)
+    return np.squeeze(middle, axis)
+
+
+def spread(values: Array) -> float:
+    """A standard deviation that outliers do not move."""
+    return 1.4826 * float(np.median(np.abs(values - np.median(values)))) if values.size else 0.0
+
+
+def correlation(first: Array, second: Array) -> float:
+    """Of two arrays whose means have been taken out. Zero if either does not vary."""
+    scale = float(np.sqrt(np.sum(first**2) * np.sum(second**2)))
+    return float(np.sum(first * second)) / scale if scale > 0 else 0.0
+
+
+def longest_run(flags: Array) -> slice:
+    edges = np.flatnonzero(np.diff(np.concatenate([[0], flags, [0]]).astype(np.int8)))
+    starts, ends = edges[::2], edges[1::2]
+    longest = int(np.argmax(ends - starts)) if len(starts) else None
+    return slice(0, 0) if longest is None else slice(int(starts[longest]), int(ends[longest]))

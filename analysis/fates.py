@@ -1,0 +1,104 @@
+"""What has become of one rank, from its record and the time now."""
+
+from __future__ import annotations
+
+import os
+import re
+import socket
+import time
+from typing import NamedTuple
+
+from rankprof.analysis.record import Record
+from rankprof.schema import CRASHED, OUT_OF_MEMORY, SIGTERM_SUFFIX, Heartbeat
+
+# Besides the statuses that an end line gives.
+ALIVE, TERMINATED, VANISHED, CUT_OFF = "alive", "terminated", "vanished", "cut off"
+
+# A live rank writes every two seconds. The rest allows for a shared disk's caches.
+SILENT_NS = 60 * 10**9
+# A copy's file is new, however old its run. No host's clock is off by this much.
+_LONG_AGO_NS = 2 * 86400 * 10**9
+_FROM_A_PEER = re.compile(
+    r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|HCCL|Timed out waiting|Connection (closed|reset) by peer)", re.DOTALL
+)
+_FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)
+_OUR_FRAME = re.compile(r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|taps|probes|rings/\w+))\.py$|/rankprof/hooks/")
+
+
+class Fate(NamedTuple):
+    record: Record
+    kind: str
+    silent_ns: int  # since it last wrote
+    stack: tuple[str, ...]
+    error: str | None
+
+    @property
+    def rank(self) -> int:
+        return self.record.rank
+
+    @property
+    def position(self) -> Heartbeat | None:
+        return self.record.heartbeat
+
+
+def fate_of(record: Record) -> Fate:
+    """Ages come from the file system's clock, which is the same for every rank, and never from hosts'."""
+    silent_ns = time.time_ns() - record.modified_ns
+    stack = () if record.heartbeat is None else record.heartbeat.stack
+    error = next((each.message for each in reversed(record.incidents) if each.kind == "exception"), None)
+    if record.end is not None:
+        cut_off = record.end.status == CRASHED and error is not None and _FROM_A_PEER.match(error)
+        return Fate(record, CUT_OFF if cut_off else record.end.status, silent_ns, stack, error)
+    if (note := _sigterm_note(record)) is not None:
+        return Fate(record, TERMINATED, time.time_ns() - note[0], note[1], None)
+    if _alive(record, silent_ns):
+        return Fate(record, ALIVE, silent_ns, stack, None)
+    return Fate(record, OUT_OF_MEMORY if _had_just_run_out(record) else VANISHED, silent_ns, stack, None)
+
+
+def _sigterm_note(record: Record) -> tuple[int, tuple[str, ...]] | None:
+    path = record.path.with_suffix(SIGTERM_SUFFIX)
+    try:
+        with path.open(errors="replace") as file:
+            text, at_ns = file.read(1 << 17), os.fstat(file.fileno()).st_mtime_ns
+    except OSError:
+        return None
+    frames = [f"{name}:{line} in {call}" for name, line, call in _FRAME.findall(text) if not _OUR_FRAME.search(name)]
+    return (at_ns, tuple(reversed(frames))) if text else None
+
+
+def _had_just_run_out(record: Record) -> bool:
+    failure, last = record.fact(OUT_OF_MEMORY, dict), record.summaries.last
+    if failure is None or type(failure.get("iteration")) is not int:
+        return False
+    return last is None or (last.phase == failure.get("phase") and last.number < failure["iteration"])
+
+
+def _alive(record: Record, silent_ns: int) -> bool:
+    header, last = record.header, record.summaries.last
+    wrote_ns = max(0 if last is None else last.at_ns, 0 if record.heartbeat is None else record.heartbeat.at_ns)
+    if time.time_ns() - header.wall_ns - wrote_ns > _LONG_AGO_NS:
+        return False
+    if header.host == socket.gethostname() and os.path.isdir("/proc/self"):
+        state = _process_state(header.pid)
+        if state is None or state in "ZX":
+            return False
+        # A process that is stopped, or that holds Python's lock, writes nothing.
+        return silent_ns < SILENT_NS or _holds_open(header.pid, record)
+    return silent_ns < SILENT_NS
+
+
+def _process_state(pid: int) -> str | None:
+    try:
+        with open(f"/proc/{pid}/stat", errors="replace") as file:
+            return file.read().rpartition(")")[2].split()[0]
+    except (OSError, IndexError):
+        return None
+
+
+def _holds_open(pid: int, record: Record) -> bool:
+    """Tells the rank from a later process that was given its id."""
+    try:
+        return any(os.readlink(each.path) == str(record.path.resolve()) for each in os.scandir(f"/proc/{pid}/fd"))
+    except OSError:
+        return False

@@ -1,0 +1,83 @@
+"""A link that takes longer than others of its kind to carry the same bytes."""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import statistics
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.findings.case import LEAST_SLOWDOWN, Case, Finding
+from rankprof.analysis.timings import FEWEST_ITERATIONS
+
+Link = tuple[int, int]
+
+
+class SlowLink(NamedTuple):
+    size_bytes: int | None
+    wire_ns: float
+    others_ns: float
+    hosts: tuple[str, str]
+    also: list[Link]  # links that are nearly as slow, and count in the slowdown
+    host: str | None  # at one end of them all, if there are several
+
+
+class _Slow(NamedTuple):
+    link: Link
+    lost_ns: float
+    size_bytes: int | None
+    wire_ns: float
+    others_ns: float
+
+
+def find(case: Case) -> Iterator[Finding]:
+    if case.work is None:
+        return
+    alike: dict[Hashable, dict[Link, list[int]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for index, transfer in enumerate(case.sample.transfers):
+        if transfer.link is not None:
+            alike[transfer.size_bytes, transfer.between_hosts][transfer.link].append(index)
+    slow = sorted((each for links in alike.values() for each in _slow(case, links)), key=lambda each: -each.lost_ns)
+    if not slow:
+        return
+    worst = slow[0]
+    links = list(dict.fromkeys(each.link for each in slow if each.lost_ns >= worst.lost_ns / 2))
+    # A batch ends as one, so what it carried the other way looks slow too.
+    pairs = {frozenset(link) for link in links}
+    wire_ns, chosen = case.sample.wire_ns.copy(), np.zeros(len(case.sample.transfers), bool)
+    for by_link in alike.values():
+        own = [index for link, indices in by_link.items() if frozenset(link) in pairs for index in indices]
+        others = [index for link, indices in by_link.items() if link not in links for index in indices]
+        if own and others:
+            wire_ns[own], chosen[own] = np.minimum(wire_ns[own], np.median(wire_ns[others])), True
+    if (slowdown := case.slowdown(wire_ns=wire_ns)) < LEAST_SLOWDOWN:
+        return
+    case.slow_transfers = chosen
+    host_of = {record.rank: record.header.host for record in case.series.records}
+    hosts = [(host_of[sender], host_of[receiver]) for sender, receiver in links]
+    shared = set.intersection(*map(set, hosts)) if len(set(host_of.values())) > 1 and len(links) > 1 else set()
+    also = [link for link in links[1:] if link[::-1] != worst.link]
+    evidence = SlowLink(*worst[2:], hosts[0], also, shared.pop() if len(shared) == 1 else None)
+    yield Finding("slow_link", list(worst.link), slowdown, evidence)
+
+
+def _slow(case: Case, links: dict[Link, list[int]]) -> Iterator[_Slow]:
+    transfers = case.sample.transfers
+    medians: Array = np.full((len(case.sample), len(links)), np.nan)
+    for column, indices in zip(medians.T, links.values()):
+        for iteration, own in itertools.groupby((transfers[index] for index in indices), lambda each: each.iteration):
+            column[iteration] = statistics.median_low(each.wire_ns for each in own)
+    typical_ns = lower_median(medians, axis=1)
+    for column, (link, indices) in zip(medians.T, links.items()):
+        known = ~np.isnan(column)
+        if known.sum() < FEWEST_ITERATIONS or np.mean([transfers[index].seen for index in indices]) < 0.5:
+            continue
+        own_ns, others_ns = np.sort(column[known]), np.sort(typical_ns[known])
+        if own_ns[len(own_ns) // 8] > LEAST_SLOWDOWN * others_ns[-1 - len(own_ns) // 8]:
+            wire_ns, usual_ns = float(np.median(own_ns)), float(np.median(others_ns))
+            lost_ns = sum(transfers[index].wire_ns - usual_ns for index in indices)
+            yield _Slow(link, lost_ns, transfers[indices[0]].size_bytes, wire_ns, usual_ns)

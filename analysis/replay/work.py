@@ -1,0 +1,134 @@
+"""Each rank's work beside that of the ranks like it. Stages and causal ring positions differ by design."""
+
+from __future__ import annotations
+
+import collections
+from typing import NamedTuple
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.replay.sample import KINDS, Sample
+from rankprof.analysis.replay.tracks import RING_KINDS
+from rankprof.analysis.series import ALL_PARTS, Series
+from rankprof.schema import BACKWARD, CHECKPOINT, FORWARD, GC, GRAPH, RECOMPUTE
+
+# Work that grows with the batch.
+MODEL = (FORWARD, BACKWARD, RECOMPUTE, GRAPH, *RING_KINDS.values())
+# Work that comes now and then, and that the spikes account for.
+OCCASIONAL = (GC, CHECKPOINT)
+_IDLE_SHARE = 0.25  # of the rank's longest step
+_FIRST, _LATER, _IDLE = range(3)
+
+
+def numbers_of(kinds: tuple[str, ...]) -> list[int]:
+    return [KINDS.index(kind) for kind in kinds]
+
+
+class Comparison(NamedTuple):
+    """By iteration, rank and kind."""
+
+    numbers: Array  # of the iterations
+    time_ns: Array  # of the iterations
+    own_ns: Array
+    typical_ns: Array
+
+
+def _typical(values: Array, classes: Array) -> Array:
+    typical = np.empty_like(values)
+    for each in np.unique(classes):
+        typical[:, classes == each] = lower_median(values[:, classes == each], axis=1)[:, None]
+    return typical
+
+
+def compare_summaries(series: Series, stages: Array, parts: list[str], rows: slice) -> Comparison:
+    """For iterations without detail. It can use only parts in which no rank waits."""
+    own_ns = np.zeros((*series.time_ns[rows].shape, len(KINDS)))
+    for part in parts:
+        own_ns[:, :, KINDS.index(part)] = np.nan_to_num(series.part_ns(part)[rows])
+    return Comparison(series.numbers[rows], series.slowest_ns[rows], own_ns, _typical(own_ns, stages))
+
+
+class Work:
+    def __init__(self, sample: Sample) -> None:
+        self.sample = sample
+        self._shape = len(sample), len(sample.series.records), len(KINDS)
+        self.cell: Array = (sample.iteration * self._shape[1] + sample.rank) * len(KINDS) + sample.kind
+        self.in_ring: Array = sample.kind >= len(ALL_PARTS)
+        self.own_ns = self.total(sample.work_ns)
+        self.idle = self._idle_steps()
+        self.graded = self._graded()
+        self.typical_ns = self._typical_totals()
+
+    def total(self, by_activity: Array) -> Array:
+        return np.bincount(self.cell, by_activity, int(np.prod(self._shape))).astype(float).reshape(self._shape)
+
+    def of_activity(self, by_cell: Array) -> Array:
+        picked: Array = np.broadcast_to(by_cell, self._shape).reshape(-1)[self.cell]
+        return picked
+
+    @property
+    def comparison(self) -> Comparison:
+        return Comparison(np.array(self.sample.numbers), self.sample.time_ns.max(axis=1), self.own_ns, self.typical_ns)
+
+    def _idle_steps(self) -> Array:
+        """Which activities are ring steps in which their rank has no block to compute."""
+        sample, ring = self.sample, self.in_ring
+        idle = np.zeros(len(ring), bool)
+        if ring.any():
+            shape = self._shape[1], len(RING_KINDS), int(sample.step.max()) + 1
+            place = np.ravel_multi_index(
+                (sample.rank[ring], sample.kind[ring] - len(ALL_PARTS), sample.step[ring]), shape
+            )
+            size = int(np.prod(shape))
+            means = (
+                np.bincount(place, sample.work_ns[ring], size) / np.maximum(np.bincount(place, None, size), 1)
+            ).reshape(shape)
+            idle[ring] = (means < _IDLE_SHARE * means.max(axis=2, keepdims=True)).reshape(-1)[place]
+        return idle
+
+    def _graded(self) -> bool:
+        """Whether ring work rises at every position, as it does where a causal mask shortens blocks."""
+        work_ns = self.own_ns[:, :, len(ALL_PARTS) :].sum(axis=(0, 2))
+        rings = collections.defaultdict(list)
+        for rank, (ring, position) in self.sample.ring_places.items():
+            rings[ring].append((position, work_ns[rank]))
+        ordered = [np.array([ns for _, ns in sorted(members)]) for members in rings.values()]
+        rising = [len(each) > 2 and np.diff(each).min() > 0.3 * each.mean() / len(each) for each in ordered]
+        return not self.idle.any() and bool(rising) and all(rising)
+
+    def _typical_totals(self) -> Array:
+        """A ring step is compared with its peers' steps that are as early and as busy."""
+        sample, classes = self.sample, self.sample.stages
+        typical_ns = _typical(self.own_ns, classes)
+        typical_ns[:, :, len(ALL_PARTS) :] = 0
+        if self.graded:
+            positions = np.array([sample.ring_places.get(rank, (None, 0))[1] for rank in range(len(classes))])
+            classes = classes * (positions.max() + 1) + positions
+        sort = np.where(self.idle, _IDLE, np.where(sample.step == 0, _FIRST, _LATER))
+        for each in np.unique(sort[self.in_ring]):
+            chosen = self.in_ring & (sort == each)
+            counts = self.total(chosen)
+            step_ns = self.total(sample.work_ns * chosen) / np.where(counts, counts, np.nan)
+            typical_ns += np.nan_to_num(_typical(step_ns, classes)) * counts
+        return typical_ns
+
+    def scaled_to(self, totals_ns: Array) -> Array:
+        """The activities' lengths, such that they add up to these."""
+        scaled: Array = self.sample.work_ns * self.of_activity(totals_ns / np.maximum(self.own_ns, 1))
+        return scaled
+
+    def levelled_to(self, totals_ns: Array) -> Array:
+        """The same, with a rank's microbatches, or its ring steps, all of one length. A loss's call stays short."""
+        sample, scaled = self.sample, self.scaled_to(totals_ns)
+        longest = np.zeros(totals_ns.size)
+        np.maximum.at(longest, self.cell, sample.work_ns)
+        alike = self.in_ring | (np.isin(sample.kind, numbers_of(MODEL)) & (sample.work_ns >= longest[self.cell] / 10))
+        level = (totals_ns - self.total(scaled * ~alike)) / np.maximum(self.total(alike), 1)
+        return np.where(alike, self.of_activity(level), scaled)
+
+    def all_typical(self) -> Array:
+        """Each kind of work has its mean length over all ranks and iterations."""
+        having = (self.own_ns > 0).sum(axis=(0, 1))
+        having[numbers_of(OCCASIONAL)] = self._shape[0] * self._shape[1]
+        return self.levelled_to(np.broadcast_to(self.own_ns.sum(axis=(0, 1)) / np.maximum(having, 1), self._shape))

@@ -1,0 +1,74 @@
+"""Faults that are planted in a real job come first in its report. `scripts/bench_faults.py` plants many more."""
+
+import campaign
+import pytest
+from harness import DEVICES, KIND, SIMULATED, run
+
+HEALTHY = [
+    {"name": "pipeline", "layout": "pipeline"},
+    {"name": "zigzag", "layout": "ring", "fault": "causal", "cured": True},
+]
+FAULTS = [
+    {"name": "backward", "fault": "backward", "rank": 2},
+    {"name": "barrier", "fault": "forward", "rank": 1, "barrier": True},
+    {"name": "host", "fault": "host", "rank": 3},
+    {"name": "stage", "layout": "pipeline", "fault": "stage", "rank": 1},
+    {"name": "causal", "layout": "ring", "fault": "causal"},
+    {"name": "link", "layout": "lone ring", "fault": "link", "rank": 2, "direction": -1, "size": 0.5},
+    {"name": "gc", "fault": "gc", "since": 2},
+    {"name": "oom", "fault": "oom", "rank": 1, "since": 8},
+]
+BY_NAME = {case["name"]: case for case in FAULTS}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    if KIND != "cpu" and DEVICES < campaign.RANKS:
+        pytest.skip("needs 4 devices")
+    cases = [{"iterations": 11, **case} for case in ({"name": "ddp"}, *HEALTHY, *FAULTS)]
+    return run(
+        campaign.command(cases), tmp_path_factory.mktemp("blame"), campaign.slow_link(BY_NAME["link"]), check=False
+    )
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_the_first_finding_is_the_planted_fault(job, name):
+    if name == "link" and KIND != "cpu" and not SIMULATED:
+        pytest.skip("a real link cannot be slowed")
+    assert campaign.first_finding(campaign.report(job.folder / name), BY_NAME[name]) == campaign.expected(BY_NAME[name])
+
+
+@pytest.mark.parametrize("name", ["ddp", "pipeline", "zigzag"])
+def test_a_healthy_run_blames_no_one_and_its_replay_takes_as_long(job, name):
+    report = campaign.report(job.folder / name)
+    assert not campaign.blames_someone(report)
+    assert report["replay"]["replayed_ms"] == pytest.approx(
+        report["replay"]["measured_ms"], rel=0.02 if SIMULATED else 0.1
+    )
+
+
+@pytest.mark.parametrize(("name", "cured"), [("backward", "ddp"), ("stage", "pipeline"), ("causal", "zigzag")])
+def test_the_predicted_gain_is_that_of_removing_the_fault(job, name, cured):
+    faulty, healthy = (campaign.report(job.folder / each) for each in (name, cured))
+    real = faulty["phases"]["train"]["iteration_ms"]["median"] / healthy["phases"]["train"]["iteration_ms"]["median"]
+    assert faulty["findings"][0]["slowdown"] == pytest.approx(real, rel=0.05 if SIMULATED else 0.15)
+
+
+def test_idle_ranks_of_a_causal_ring_are_no_slow_link(job):
+    assert not campaign.blames_someone(campaign.report(job.folder / "causal"))
+
+
+def test_a_slow_rank_is_held_up_by_its_host_or_by_its_device(job):
+    held = [campaign.report(job.folder / name)["findings"][0].get("held_up_by") for name in ("host", "backward")]
+    assert held == ([None, None] if KIND == "cpu" else ["host", "device"])
+
+
+def test_the_summary_names_the_rank_that_waited_least_and_the_command(job):
+    assert "  rank 2 waited least: " in job.stderr
+    assert f"for the verdict, run: rankprof report {(job.folder / 'backward/latest').resolve()}" in job.stderr
+
+
+def test_a_job_that_ran_out_of_memory_leads_with_that(job):
+    report = campaign.report(job.folder / "oom")
+    assert (report["status"], report["findings"][0]["waiting_ranks"]) == ("out_of_memory", [0, 2, 3])
+    assert report["verdict"].startswith("Rank 1 ran out of memory in train iteration 8 (forward, Model > block)")

@@ -1,0 +1,91 @@
+"""Real jobs hang, crash and are stopped. The report gives the status, and leads with the rank that stopped first."""
+
+import contextlib
+import signal
+import time
+
+import pytest
+from campaign import await_status, report, running
+from harness import JOBS, ON_CPU, torchrun_command
+
+
+def job(what, folder):
+    return running([*torchrun_command(2), JOBS / "ending.py", what], folder / what, ON_CPU, cwd=folder)
+
+
+@pytest.fixture(scope="module")
+def stalled(tmp_path_factory):
+    """Reports on jobs that all stand still together, each taken once the last is past the threshold."""
+    folder, names = tmp_path_factory.mktemp("stalled"), ("compile", "checkpoint", "SIGSTOP", "hang")
+    with contextlib.ExitStack() as stack:
+        jobs = {}
+        for name in names:
+            jobs[name] = stack.enter_context(job(name, folder))
+            await_status(folder / name, "running", jobs[name])
+        await_status(folder / "SIGSTOP", "hung", jobs["SIGSTOP"])
+        reports = {"hang": await_status(folder / "hang", "hung", jobs["hang"])}
+        reports.update({name: report(folder / name) for name in names[:-1]})
+    return {**reports, "afterwards": report(folder / "hang")}
+
+
+def test_a_hang_is_named_while_the_job_hangs_and_before_any_bottleneck(stalled):
+    hang, slow = stalled["hang"]["findings"][:2]
+    assert (hang["kind"], hang["ranks"], hang["waiting_ranks"]) == ("hang", [1], [0])
+    assert (hang["iteration"], hang["spans"], slow["kind"]) == (12, ["augment"], "slow_rank")
+    assert hang["evidence"][0] == "rank 0 waited in all_reduce (number 12 in group 0)"
+    assert hang["stack"][-1].endswith(" in wait_for_ever")
+    assert stalled["hang"]["verdict"] == hang["message"]
+
+
+def test_a_hang_is_still_named_once_the_job_has_been_ended(stalled):
+    finding = stalled["afterwards"]["findings"][0]
+    assert (stalled["afterwards"]["status"], finding["kind"], finding["ranks"]) == ("stopped", "hang", [1])
+
+
+def test_a_rank_that_can_write_nothing_is_named(stalled):
+    assert stalled["SIGSTOP"]["findings"][0]["ranks"] == [1]
+    assert "rank 1 has fallen silent" in stalled["SIGSTOP"]["verdict"]
+
+
+@pytest.mark.parametrize("name", ["compile", "checkpoint"])
+def test_a_long_first_iteration_or_checkpoint_is_no_hang(stalled, name):
+    assert stalled[name]["status"] == "running"
+    assert "hang" not in [finding["kind"] for finding in stalled[name]["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("what", "kind", "verdict"),
+    [
+        ("raise", "crash", "Rank 1 crashed in train iteration 12 (augment): ValueError: a bad batch"),
+        ("exit", "crash", "Rank 1 crashed in train iteration 12 (augment): SystemExit: 3"),
+        ("SIGKILL", "crash", "Rank 1 died without a word, as on SIGKILL, in train iteration 12 (augment)"),
+        ("SIGTERM", "crash", "Rank 1 got SIGTERM before any other, in train iteration 12 (augment)"),
+        ("leave", "crash", "Rank 1 left after train iteration 11, while others went on"),
+        ("timeout", "hang", "The job hung: rank 1 is stuck in train iteration 12 (augment)"),
+    ],
+)
+def test_the_rank_that_stopped_first_is_named_with_who_waited(what, kind, verdict, tmp_path):
+    with job(what, tmp_path) as process:
+        process.wait(120)
+    result = report(tmp_path / what)
+    finding = result["findings"][0]
+    assert (result["status"], finding["kind"], finding["ranks"], finding["waiting_ranks"]) == (
+        "crashed",
+        kind,
+        [1],
+        [0],
+    )
+    assert result["verdict"].startswith(verdict)
+    assert finding["evidence"][0].startswith("rank 0 waited in all_reduce")
+    assert "only on rank 0: span logging" in result["notes"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_signal_to_the_whole_job_stops_it(number, tmp_path):
+    with job("nothing", tmp_path) as process:
+        await_status(tmp_path / "nothing", "running", process)
+        time.sleep(1)
+        process.send_signal(number)
+        process.wait(120)
+    result = report(tmp_path / "nothing")
+    assert (result["status"], result["verdict"][:33]) == ("stopped", "The job was stopped from outside.")

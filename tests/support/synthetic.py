@@ -1,0 +1,89 @@
+"""Writes data-parallel runs of any size with chosen times, through the real writer."""
+
+import random
+from pathlib import Path
+
+from records import write_rank
+
+from rankprof.hooks.sampling import Sampler
+from rankprof.schema import (
+    FORWARD,
+    PART,
+    PARTS,
+    SPAN,
+    TRANSFER,
+    WAIT,
+    WARMUP,
+    Detail,
+    Fact,
+    Group,
+    Iteration,
+    Row,
+)
+
+USUAL_MS = {"data": 2, "gc": 0, "forward": 30, "backward": 60, "optimizer": 7}
+WIRE_NS = 1_000_000
+BYTES = 1 << 30
+
+
+def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sampled=False, **options):
+    """An iteration takes 100 ms. `extra(rank, number)` gives further ms by part. Returns the run's folder.
+
+    `header(rank)`, `facts(rank)`, `tokens(rank, number)`, `allocated(rank, number)` and `span` are optional.
+    """
+    chance = random.Random(seed)
+    jitters = [chance.gauss(1, noise) for _ in range(9973)]
+
+    def times_of(rank, number):
+        more, scale = (extra and extra(rank, number)) or {}, jitters[(rank * 7919 + number * 101) % len(jitters)]
+        return {part: round((ms * scale + more.get(part, 0)) * 1e3) * 1000 for part, ms in USUAL_MS.items()}
+
+    def arrival_ns(times):
+        return sum(times.values()) - times["optimizer"]
+
+    last_ns = [max(arrival_ns(times_of(rank, number)) for rank in range(ranks)) for number in range(iterations)]
+    group = Group("0", tuple(range(ranks)))
+    for rank in range(ranks):
+        lines = [Fact(*pair) for pair in options.get("facts", lambda _: {})(rank).items()]
+        at_ns, sampler = 0, Sampler()
+        for number in range(iterations):
+            times = times_of(rank, number)
+            issued_ns, over_ns = arrival_ns(times), last_ns[number] + WIRE_NS
+            times["backward"] += over_ns - issued_ns
+            total_ns, size = sum(times.values()), options.get("allocated", lambda *_: BYTES)(rank, number)
+            parts_ns = tuple(times.get(part, 0) for part in PARTS)
+            tokens = options.get("tokens", lambda *_: None)(rank, number)
+            flags = WARMUP * (number < 2)
+            lines.append(
+                Iteration("train", number, at_ns, total_ns, total_ns, flags, size, size, size, parts_ns, tokens)
+            )
+            if not sampled or sampler.wants(number):
+                rows = _rows(times, group, number, issued_ns, over_ns, options.get("span", "loss"))
+                lines.append(Detail("train", number, rows, stream=0))
+                sampler.learn(len(rows), total_ns, True)
+            at_ns += total_ns
+        header = {"device": "cpu", **options.get("header", lambda _: {})(rank)}
+        path = write_rank(
+            Path(root), lines, rank=rank, world_size=ranks, peak=size, config=options.get("config"), **header
+        )
+    return path.parent
+
+
+def _row(kind, name, start_ns, length_ns, **extra):
+    return Row(kind, name, None, 0, start_ns, length_ns, start_ns, length_ns, **extra)
+
+
+def _rows(times, group, number, issued_ns, over_ns, span):
+    exchange = {"transfer": 0, "group": group, "sequence": number, "size_bytes": 10**6}
+    rows = [
+        _row(TRANSFER, "all_reduce", issued_ns, over_ns - issued_ns, **exchange),
+        _row(WAIT, "", issued_ns, over_ns - issued_ns, transfer=0),
+    ]
+    at_ns = 0
+    for part, ns in times.items():
+        rows += [_row(PART, part, at_ns, ns)] if ns else []
+        rows += (
+            [_row(FORWARD, "Model", at_ns, ns), _row(SPAN, span, at_ns + 1000, ns - 1000)] if part == FORWARD else []
+        )
+        at_ns += ns
+    return rows
