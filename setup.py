@@ -9,6 +9,7 @@ STAGES = ["hooks", "analysis", "exporters"]
 SUBPACKAGES = [
     *STAGES,
     "demo",
+    "exporters.page",
     "commands",
     "analysis.replay",
     "analysis.findings",
@@ -31,6 +32,6 @@ class BuildWithStartup(build_py):
 setup(
     packages=["rankprof", *(f"rankprof.{name}" for name in SUBPACKAGES)],
     package_dir={"rankprof": "rankprof", **{f"rankprof.{stage}": stage for stage in STAGES}},
-    package_data={"rankprof": ["py.typed"]},
+    package_data={"rankprof": ["py.typed"], "rankprof.exporters.page": ["*.html", "*.css", "*.js"]},
     cmdclass={"build_py": BuildWithStartup},
 )

@@ -14,6 +14,7 @@ from rankprof.schema import (
     Fact,
     Group,
     Header,
+    Health,
     Heartbeat,
     Incident,
     Issued,
@@ -207,6 +208,12 @@ class Decoder:
             _texts(fields.get("stack", [])),
         )
 
+    def _health(self, fields: dict[str, Any]) -> Line:
+        readings: list[Any] = [fields.get(name) for name in Health._fields[1:-1]]
+        if any(each is not None and type(each) not in (int, float) for each in readings):
+            raise Malformed
+        return Health(_is(int, fields["at_ns"]), *readings)._replace(throttled_by=_texts(fields["throttled_by"]))
+
     def _incident(self, fields: dict[str, Any]) -> Line:
         return Incident(_is(int, fields["at_ns"]), _is(str, fields["kind"]), _is(str, fields["message"]))
 
@@ -219,6 +226,7 @@ _DECODERS = {
     "iteration": Decoder._iteration,
     "detail": Decoder._detail,
     "heartbeat": Decoder._heartbeat,
+    "health": Decoder._health,
     "incident": Decoder._incident,
     "end": Decoder._end,
 }

@@ -19,7 +19,7 @@ from rankprof.analysis.findings import (
 from rankprof.analysis.findings.case import MOST_REPLAY_ERROR, Case, Finding
 from rankprof.analysis.folders import Progress
 from rankprof.analysis.overview import Overview, overview_of
-from rankprof.analysis.replay.sample import Sample
+from rankprof.analysis.replay.sample import Sample, candidates
 from rankprof.analysis.run import Run
 from rankprof.analysis.series import Series, main_series
 
@@ -35,6 +35,7 @@ FINDERS = (
     spike,
     memory,
 )
+_WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
 # A leak ends a job, so it ranks with a cause that slows one by this much.
 _WEIGHTS = {"memory_growth": 1.1, "memory_imbalance": 1.0}
 
@@ -55,9 +56,18 @@ class Diagnosis(NamedTuple):
     overview: Overview
 
 
-def diagnose(run: Run, progress: Progress = lambda *_: None, last: int | None = None) -> Diagnosis:
-    """With `last`, only so many of each phase's latest iterations are looked at."""
-    phases = [Series(run, phase, last) for phase in run.phases]
+def _window(series: Series) -> int:
+    """Half a minute's iterations, and more if that is too few to tell."""
+    by_time = int((series.slowest_ns[::-1].cumsum() < _WINDOW_NS).sum())
+    detailed = candidates(series)[-_WINDOW_DETAILS:]
+    return max(by_time, 2 * _WINDOW_DETAILS, int((series.numbers >= detailed[0]).sum()) if detailed else 0)
+
+
+def diagnose(run: Run, progress: Progress = lambda *_: None, recent: bool = False) -> Diagnosis:
+    """With `recent`, only each phase's latest iterations are looked at."""
+    phases = [Series(run, phase) for phase in run.phases]
+    if recent:
+        phases = [Series(run, series.phase, _window(series)) for series in phases]
     main = main_series(phases)
     case = None if main is None else Case(main, Sample(main, progress))
     findings: list[Finding] = []

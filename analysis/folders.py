@@ -22,12 +22,42 @@ class Found(NamedTuple):
     errors: list[str]  # one line for each path or file that could not be used
 
 
+class Reader:
+    def header(self, path: Path) -> Header:
+        return read_header(path)
+
+    def record(self, path: Path, header: Header) -> Record:
+        return Record(path, header)
+
+
+class Follower(Reader):
+    """Reads each byte of a growing run once, and holds only its latest iterations."""
+
+    def __init__(self, keep: int) -> None:
+        self._keep = keep
+        self._records: dict[Path, Record] = {}
+
+    def header(self, path: Path) -> Header:
+        return self._records[path].header if path in self._records else read_header(path)
+
+    def record(self, path: Path, header: Header) -> Record:
+        if path in self._records:
+            self._records[path].read_on()
+        else:
+            self._records[path] = Record(path, header, self._keep)
+        return self._records[path]
+
+    def forget_all_but(self, run: Run) -> None:
+        self._records = {record.path: record for record in run.records}
+
+
 def find_runs(
     paths: Iterable[str | os.PathLike[str]],
     progress: Progress = lambda *_: None,
-    read: Callable[[Path, Header], Record] = Record,
+    reader: Reader | None = None,
 ) -> Found:
     """Files join one run only if their run ids and world sizes are the same, whichever folders they are in."""
+    reader = reader or Reader()
     errors: list[str] = []
     by_run: dict[tuple[str, int], dict[int, tuple[Path, Header]]] = {}
     for given in paths:
@@ -41,7 +71,7 @@ def find_runs(
             continue
         for path in files:
             try:
-                header = read_header(path)
+                header = reader.header(path)
                 _add(by_run.setdefault((header.run_id, header.world_size), {}), path, header)
             except RecordError as error:
                 errors.append(str(error))
@@ -50,7 +80,7 @@ def find_runs(
         records = []
         for done, rank in enumerate(sorted(ranks)):
             progress("reading records", done, len(ranks))
-            records.append(read(*ranks[rank]))
+            records.append(reader.record(*ranks[rank]))
         runs.append(Run(records))
     return Found(runs, errors)
 

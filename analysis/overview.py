@@ -1,4 +1,4 @@
-"""Figures for a report that need detail: the ring's steps, and which ranks have which spans."""
+"""Figures for a report that need detail: the ring's steps, modules, and which ranks have which spans."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import statistics
 from typing import NamedTuple
 
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.modules import ModuleTimes, module_times
 from rankprof.analysis.ring import RingMean, RingProfile, StepTimes, add_passes, profiles
 from rankprof.analysis.run import Run
 from rankprof.schema import SPAN
@@ -28,21 +29,25 @@ class Overview(NamedTuple):
     ring_steps: list[RingStep]
     partial_spans: dict[str, list[int]]  # the ranks that have each span which others of their stage lack
     fused_communication: list[str]
+    modules: dict[str, dict[int, list[ModuleTimes]]]  # by name and rank, for each iteration
 
 
 def overview_of(run: Run, case: Case | None) -> Overview:
     fused = sorted({name for record in run.records for name in record.texts("fused_communication")})
     if case is None:
-        return Overview(None, [], {}, fused)
+        return Overview(None, [], {}, fused, {})
     series, numbers = case.series, case.sample.numbers
     numbers = numbers[:: len(numbers) * len(series.records) // _DETAILS_READ + 1]
     means: list[RingMean] = []
+    modules: dict[str, dict[int, list[ModuleTimes]]] = collections.defaultdict(dict)
     spans: dict[str, list[int]] = collections.defaultdict(list)
     for position, record in enumerate(series.records):
         own: dict[tuple[object, ...], RingMean] = {}
         names: set[str] = set()
         for _, detail in record.details(series.phase, numbers):
             add_passes(own, record.rank, series.phase, detail.rows)
+            for times in module_times(detail.rows):
+                modules[times.name].setdefault(record.rank, []).append(times)
             names.update(row.name for row in detail.rows if row.kind == SPAN)
         means += own.values()
         for name in sorted(names):
@@ -55,7 +60,7 @@ def overview_of(run: Run, case: Case | None) -> Overview:
         if len(positions) < sum(sizes[stage] for stage in {stages[position] for position in positions})
     }
     ring = next(iter(profiles(means)), None)
-    return Overview(ring, [] if ring is None else _steps(ring), partial, fused)
+    return Overview(ring, [] if ring is None else _steps(ring), partial, fused, modules)
 
 
 def _steps(ring: RingProfile) -> list[RingStep]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import os
 import re
@@ -14,12 +15,13 @@ from rankprof.analysis.decoder import Decoder, Malformed, RecordError, decode_he
 from rankprof.analysis.summaries import PREFIX, Summaries
 from rankprof.schema import (
     MAX_LINE_BYTES,
-    UNFINISHED,
-    WARMUP,
+    UNTIMED,
+    Capture,
     Detail,
     End,
     Fact,
     Header,
+    Health,
     Heartbeat,
     Incident,
     Iteration,
@@ -29,6 +31,9 @@ from rankprof.schema import (
 T = TypeVar("T")
 
 _DETAIL = re.compile(rb'\{"type":"detail","p":(\d{1,9}),"i":(\d{1,18}),')
+_HEALTH = b'{"type":"health"'
+_HEALTH_KEPT = 30
+_DETAILS_HELD = 64
 _BATCH_LINES = 4096
 
 
@@ -44,7 +49,7 @@ def read_header(path: Path) -> Header:
 
 def timed(iteration: Iteration) -> bool:
     """Whether an iteration counts in timings."""
-    return not iteration.flags & (WARMUP | UNFINISHED) and iteration.device_ns is not None
+    return not iteration.flags & UNTIMED and iteration.device_ns is not None
 
 
 class Places:
@@ -66,17 +71,19 @@ class Record:
     """Summaries are held in memory. Detail is far larger, and is read again each time that it is asked for."""
 
     def __init__(self, path: Path, header: Header, keep: int | None = None) -> None:
-        """With `keep`, only so many of each phase's latest iterations are held."""
+        """`keep` is for following a job. Only so many of each phase's iterations are held, with some detail."""
         self.path, self.header, self.rank = path, header, header.rank
         self.summaries = Summaries()
         self.detailed: dict[str, Places] = {}  # by phase
         self.incidents: list[Incident] = []
         self.heartbeat: Heartbeat | None = None  # the last, unless an iteration followed it
+        self._health: collections.deque[tuple[bytes, int]] = collections.deque(maxlen=_HEALTH_KEPT)
         self.end: End | None = None
         self.torn = False
         self.modified_ns = 0  # by the file system's clock
         self.bytes_read = 0
         self._keep = keep
+        self._held: dict[int, Line | None] = {}  # detail, by its offset
         self._decoder = Decoder()
         self._facts: dict[str, Any] = {}
         self._line_number = 0
@@ -111,6 +118,8 @@ class Record:
                 self.heartbeat = None
             elif (found := _DETAIL.match(raw)) and (phase := self._decoder.phases.get(int(found[1]))) is not None:
                 self._places(phase).add(int(found[2]), offset, number)
+            elif raw.startswith(_HEALTH):
+                self._health.append((raw, number))
             elif number > 1:
                 self._take(self._decode(raw, number), offset, number)
             offset += len(raw)
@@ -189,11 +198,34 @@ class Record:
         try:
             with self.path.open("rb") as file:
                 for offset, line, name, index in sorted(wanted):
-                    file.seek(offset)
-                    if isinstance(detail := self._decode(file.readline(MAX_LINE_BYTES), line), Detail):
+                    if isinstance(detail := self._detail_at(file, offset, line), Detail):
                         yield self.summaries.phases[name].iteration(name, index), detail
         except OSError as error:
             self._unreadable = error.strerror
+
+    def _detail_at(self, file: BinaryIO, offset: int, line: int) -> Line | None:
+        if offset in self._held:
+            return self._held[offset]
+        file.seek(offset)
+        detail = self._decode(file.readline(MAX_LINE_BYTES), line)
+        if self._keep is not None:
+            self._held[offset] = detail
+            if len(self._held) > _DETAILS_HELD:
+                del self._held[min(self._held)]
+        return detail
+
+    @property
+    def health(self) -> list[Health]:
+        """The latest readings."""
+        return [line for raw, number in self._health if isinstance(line := self._decode(raw, number), Health)]
+
+    @property
+    def captures(self) -> list[Capture]:
+        text = str, type(None)
+        kinds: tuple[Any, ...] = int, str, int, int, text, bool, text, text
+        objects = (each for each in self.fact("captures", list) or [] if isinstance(each, dict))
+        listed = ([each.get(name) for name in Capture._fields] for each in objects)
+        return [Capture._make(values) for values in listed if all(map(isinstance, values, kinds))]
 
     def fact(self, key: str, kind: type[T]) -> T | None:
         value = self._facts.get(key)

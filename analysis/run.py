@@ -11,6 +11,17 @@ from rankprof.analysis.record import Record
 from rankprof.analysis.status import outcome_of
 from rankprof.analysis.tables import TABLES
 from rankprof.analysis.throughput import throughput_of
+from rankprof.schema import CAPTURED
+
+
+def _leave_out_captures(records: list[Record]) -> list[tuple[str, int, int]]:
+    """On every rank, since the others wait. So they do while a profiler starts and stops, on either side."""
+    captured = sorted({each[1:4] for record in records for each in record.captures if each.tool is not None})
+    for phase, first, last in captured:
+        for record in records:
+            if phase in record.summaries.phases:
+                record.summaries.phases[phase].flag(first - 1, last + 1, CAPTURED)
+    return captured
 
 
 class Run:
@@ -25,6 +36,7 @@ class Run:
         self.given_meta: dict[str, Any] = records[0].fact("meta", dict) or {}
         detected = next(filter(None, (record.fact("model", dict) for record in records)), {})
         self.meta = {**{key: value for key, value in detected.items() if value is not None}, **self.given_meta}
+        self.captured = _leave_out_captures(records)
         self.outcome = outcome_of(records)
         self.status = self.outcome.status
 

@@ -12,15 +12,13 @@ from rankprof.analysis.record import Record
 from rankprof.analysis.run import Run
 from rankprof.analysis.summaries import Columns
 from rankprof.analysis.throughput import Throughput, Totals, throughput_from
-from rankprof.schema import OTHER, PARTS, TOKENS_SEEN, TRAIN, UNFINISHED, WARMUP
+from rankprof.schema import OTHER, PARTS, TOKENS_SEEN, TRAIN, UNTIMED
 
 ALL_PARTS = (*PARTS, OTHER)
 
 
 def _timed(columns: Columns) -> Array:
-    return np.flatnonzero(
-        (np.array(columns["flags"]) & (WARMUP | UNFINISHED) == 0) & (np.array(columns["device_ns"]) >= 0)
-    )
+    return np.flatnonzero((np.array(columns["flags"]) & UNTIMED == 0) & (np.array(columns["device_ns"]) >= 0))
 
 
 def _p90(values: Array) -> float:

@@ -15,10 +15,12 @@ _HANG_ITERATIONS = 10
 _RECENT_ITERATIONS = 100
 # For a first iteration, a compile or a checkpoint.
 _LONG_TASK_NS = 30 * 60 * 10**9
-_LONG_TASK_FRAME = re.compile(r"torch/_inductor/(?!output_code)|_dynamo/convert_frame|/triton/compiler/| in \w*save")
+_LONG_TASK_FRAME = re.compile(
+    r"torch/_inductor/(?!output_code)|_dynamo/convert_frame|/triton/compiler/|/profiler[/.]| in \w*save"
+)
 _LONG_TASK_SPAN = re.compile(r"checkpoint|ckpt|save|saving|compil", re.IGNORECASE)
 # A launcher signals all its ranks within this. It takes longer to notice that one has died.
-_TOGETHER_NS = 30_000_000
+_TOGETHER_NS = 14_000_000
 
 
 class Outcome(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import re
 from array import array
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from itertools import chain, compress
 
 import orjson
 
-from rankprof.schema import PARTS, UNFINISHED, WARMUP, Iteration
+from rankprof.schema import PARTS, UNTIMED, Iteration
 
 UNKNOWN = -1
 PREFIX = b'{"type":"iteration","v":['
@@ -45,10 +46,14 @@ class Columns:
             del column[:-count]
         del self.flops[:-count]
 
+    def flag(self, first: int, last: int, flag: int) -> None:
+        numbers, flags = self["number"], self["flags"]
+        for index in range(bisect.bisect_left(numbers, first), bisect.bisect_right(numbers, last)):
+            flags[index] |= flag
+
     def timed(self) -> list[bool]:
         """Which count in timings."""
-        untimed = WARMUP | UNFINISHED
-        return [not flags & untimed and ns >= 0 for flags, ns in zip(self["flags"], self["device_ns"])]
+        return [not flags & UNTIMED and ns >= 0 for flags, ns in zip(self["flags"], self["device_ns"])]
 
     def of_timed(self, name: str) -> list[int]:
         return list(compress(self[name], self.timed()))

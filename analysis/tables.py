@@ -13,7 +13,20 @@ from rankprof.analysis.modules import module_times
 from rankprof.analysis.record import Record, timed
 from rankprof.analysis.ring import passes_in
 from rankprof.analysis.timings import parts_of
-from rankprof.schema import GATED, OTHER, OUT_OF_MEMORY, PARTS, SPAN, UNFINISHED, WARMUP, Group, Iteration, Picture, Row
+from rankprof.schema import (
+    CAPTURED,
+    GATED,
+    OTHER,
+    OUT_OF_MEMORY,
+    PARTS,
+    SPAN,
+    UNFINISHED,
+    WARMUP,
+    Group,
+    Iteration,
+    Picture,
+    Row,
+)
 
 Rows = Iterator[tuple[Any, ...]]
 LazyWire = Callable[[], Wire]  # it reads every rank's detail, and few tables need it
@@ -35,7 +48,7 @@ def _iterations(record: Record, wire: LazyWire) -> Rows:
     for iteration in record.iterations:
         waited_ns, time_ns = waiting.get((iteration.phase, iteration.number)), iteration.device_ns
         shares = _ms(None, None) if waited_ns is None or time_ns is None else _ms(time_ns - waited_ns, waited_ns)
-        flags = not iteration.flags & UNFINISHED, bool(iteration.flags & GATED)
+        flags = not iteration.flags & UNFINISHED, bool(iteration.flags & GATED), bool(iteration.flags & CAPTURED)
         parts = parts_of(iteration)
         times = _ms(iteration.device_ns, iteration.host_ns, *(parts.get(part) for part in _PARTS))
         yield *_when(iteration), *flags, *times, iteration.tokens, iteration.flops, *shares
@@ -127,6 +140,7 @@ TABLES: dict[str, tuple[tuple[str, ...], Callable[[Record, LazyWire], Rows]]] = 
             *_WHEN,
             "finished",
             "gated",
+            "captured",
             "time_ms",
             "host_ms",
             *(f"{part}_ms" for part in _PARTS),

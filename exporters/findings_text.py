@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from rankprof.analysis.findings.case import Finding
@@ -17,7 +18,7 @@ from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.findings.uneven_work import UnevenWork
 from rankprof.exporters.memory_text import contents, place, size_text
 from rankprof.exporters.wording import counted, listed, numbered, ranks, time_text
-from rankprof.schema import CHECKPOINT, DATA, GC, OTHER
+from rankprof.schema import CHECKPOINT, DATA, GC, OTHER, Health
 
 _PART_NAMES = {
     OTHER: "code outside the model",
@@ -50,6 +51,25 @@ def words(evidence: object, finding: Finding) -> Words:
     raise NotImplementedError(type(evidence))
 
 
+def _health(own: Health | None, peer: Health | None) -> Iterator[str]:
+    if own is None:
+        return
+
+    def readings(**forms: str) -> list[str]:
+        pairs = ((form, getattr(own, name), getattr(peer, name, None)) for name, form in forms.items())
+        return [
+            form.format(value) + ("" if theirs is None else f" ({theirs:.0f})")
+            for form, value, theirs in pairs
+            if value is not None
+        ]
+
+    if device := readings(clock_mhz="{:.0f} MHz", temperature_c="{:.0f} C", power_w="{:.0f} W"):
+        throttled = f"; throttled by {' and '.join(own.throttled_by)}" if own.throttled_by else ""
+        yield f"its device (and a peer's): {', '.join(device)}{throttled}"
+    if host := readings(host_cpu_percent="CPU {:.0f}%", host_memory_percent="memory {:.0f}%"):
+        yield f"its host's load (and a peer's): {', '.join(host)}"
+
+
 @words.register
 def _slow_rank(evidence: SlowRank, finding: Finding) -> Words:
     when = "" if evidence.iterations is None else " in iterations {} to {}".format(*evidence.iterations)
@@ -62,6 +82,7 @@ def _slow_rank(evidence: SlowRank, finding: Finding) -> Words:
         lines.append(f"most of that is in {evidence.inside}")
     if evidence.tokens is not None and evidence.peers_tokens is not None:
         lines.append(f"it has {evidence.tokens:,.0f} tokens in an iteration, and they {evidence.peers_tokens:,.0f}")
+    lines += _health(evidence.health, evidence.peer_health)
     if evidence.next_in_line:
         lines.append(f"next in line: {ranks(evidence.next_in_line)}")
     who = functools.partial(subject, finding.ranks, evidence.host)
@@ -82,6 +103,8 @@ def _slow_rank(evidence: SlowRank, finding: Finding) -> Words:
         "device": "checking its device's clocks, temperature and errors, and moving the job off it",
         None: "checking its machine for other load or throttling, and for work that only it does",
     }[evidence.held_up_by]
+    if evidence.held_up_by == "device" and evidence.health is not None and evidence.health.throttled_by:
+        advice = f"checking its device's cooling and power, as it is throttled by {evidence.health.throttled_by[0]}"
     return Words(f"{who('is', 'are')} slow in {part_name(evidence.part)}{when} ({times}){held}", lines, advice)
 
 

@@ -49,6 +49,11 @@ def _about_ranks(results: Results) -> Iterator[str]:
 def about_records(run: Run, exceptions: bool) -> Iterator[str]:
     if run.missing_ranks:
         yield f"no record of {ranks(run.missing_ranks)}; the figures cover {len(run.records)} of {run.world_size} ranks"
+    if run.captured:
+        spans = listed([f"{phase} {first}-{last}" for phase, first, last in run.captured])
+        yield f"captured iterations, and one on each side, are left out of the timings: {spans}"
+    refused = ((record.rank, each) for record in run.records for each in record.captures if each.refusal)
+    yield from _by_ranks((rank, f"no capture: {each.refusal}") for rank, each in refused)
     incidents = ((record.rank, each) for record in run.records for each in record.incidents)
     yield from _by_ranks((rank, each.message) for rank, each in incidents if exceptions or each.kind != "exception")
     yield from _by_ranks((record.rank, "peak memory is unknown") for record in run.records if record.peak_bytes is None)

@@ -28,7 +28,7 @@ _MOST_CHARACTERS = 4 * WIDTH
 
 
 def render(diagnosis: Diagnosis, width: int = WIDTH) -> list[str]:
-    sections = findings_lines(diagnosis), _figures(diagnosis), _ring(diagnosis), _notes(diagnosis)
+    sections = findings_lines(diagnosis), figures_lines(diagnosis), _ring(diagnosis), _notes(diagnosis)
     return wrapped(itertools.chain.from_iterable([*lines, ""] for lines in map(list, sections) if lines), width)[:-1]
 
 
@@ -59,11 +59,11 @@ def headline(diagnosis: Diagnosis) -> str:
     return f"{run.config[:60]}, {counted(run.world_size, 'rank')} on {devices}, {hosts}, {run.status} (run {run.id})"
 
 
-def _figures(diagnosis: Diagnosis) -> Iterator[str]:
+def figures_lines(diagnosis: Diagnosis) -> Iterator[str]:
     yield headline(diagnosis)
     main = None if diagnosis.case is None else diagnosis.case.series
     for series in sorted(diagnosis.phases, key=lambda series: series is not main)[:_MOST_PHASES]:
-        yield from _phase(series)
+        yield from phase_lines(series)
         if series is main:
             yield from _replay(diagnosis)
     if len(diagnosis.phases) > _MOST_PHASES:
@@ -71,7 +71,7 @@ def _figures(diagnosis: Diagnosis) -> Iterator[str]:
     yield from _memory(diagnosis)
 
 
-def _phase(series: Series) -> Iterator[str]:
+def phase_lines(series: Series) -> Iterator[str]:
     name = series.phase[:40]
     if not len(series):
         yield f"  {name}: no iteration was timed on all its ranks after warm-up"

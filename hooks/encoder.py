@@ -8,7 +8,7 @@ from typing import Any, Callable
 import orjson
 
 from rankprof import schema
-from rankprof.schema import Detail, End, Fact, Group, Header, Heartbeat, Iteration, Line, Row, StepPlan
+from rankprof.schema import Detail, Fact, Group, Header, Heartbeat, Iteration, Line, Row, StepPlan
 from rankprof.text import encodable
 
 MAX_NAMES = 20_000
@@ -72,7 +72,7 @@ class Encoder:
         fields = _plain(line._asdict())
         if isinstance(line, Header):
             return {"type": "header", "format": schema.FORMAT, "version": schema.FORMAT_VERSION, **fields}
-        return {"type": "end" if isinstance(line, End) else "incident", **fields}
+        return {"type": type(line).__name__.lower(), **fields}
 
     def _iteration(self, line: Iteration) -> dict[str, Any]:
         """One list, with microseconds where they will do, keeps the line within its 250 bytes."""

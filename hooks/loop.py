@@ -9,6 +9,7 @@ from typing import Callable, NamedTuple
 from torch.utils.data import get_worker_info
 
 from rankprof.hooks.barrier import AFTER, BEFORE, Barrier
+from rankprof.hooks.captures import Captures
 from rankprof.hooks.counts import Counts
 from rankprof.hooks.devices.base import Memory
 from rankprof.hooks.guard import guarded
@@ -33,6 +34,8 @@ class Phase:
         self.name = name
         self.count = 0
         self.sampler = Sampler()
+        self.latest: Iteration | None = None  # that was finished and read
+        self.latest_detail: Detail | None = None
 
 
 class Turn:
@@ -62,8 +65,8 @@ class Cut(NamedTuple):
 class Loop:
     """An iteration may hold iterations of other phases, whose time is not counted in it."""
 
-    def __init__(self, recorder: Recorder, threads: Threads) -> None:
-        self.recorder, self.threads = recorder, threads
+    def __init__(self, recorder: Recorder, threads: Threads, captures: Captures) -> None:
+        self.recorder, self.threads, self._captures = recorder, threads, captures
         self.models = Models()
         self.peaks = Peaks(self)
         self.open: list[Turn] = []
@@ -78,7 +81,7 @@ class Loop:
         self.after_iteration: Callable[[], None] = lambda: None
         self.before_close: Callable[[], None] = lambda: None
         self.on_error: list[Callable[[BaseException], None]] = [self.peaks.saw_error]
-        self._phases: dict[str, Phase] = {}
+        self.phases: dict[str, Phase] = {}
         self._pending: collections.deque[Turn] = collections.deque()
         self._barrier: Barrier | None = None
         self._last_device_ns = 0
@@ -219,10 +222,10 @@ class Loop:
                 self._barrier = Barrier(place, self.recorder.header.run_id)
 
     def _phase(self, name: str) -> Phase:
-        if name not in self._phases:
-            name = name if len(self._phases) < MAX_PHASES else OTHER_PHASES
-            self._phases.setdefault(name, Phase(name))
-        return self._phases[name]
+        if name not in self.phases:
+            name = name if len(self.phases) < MAX_PHASES else OTHER_PHASES
+            self.phases.setdefault(name, Phase(name))
+        return self.phases[name]
 
     def _begin(
         self,
@@ -234,6 +237,8 @@ class Loop:
     ) -> Turn:
         recorder, thread = self.recorder, self.threads.mine()
         recorder.find_device()
+        if self._captures.requests:
+            self._captures.iteration_begins(phase.name, phase.count, TRAIN in self.phases)
         # Ranks need not all evaluate, so detected evaluation is never gated.
         gates = given_flags is None and timeline is None and not (detected and phase.name != TRAIN)
         gating = gates and self._barrier is not None and self._barrier.on
@@ -330,9 +335,13 @@ class Loop:
             flops=counts.flops,
         )
         self.recorder.write(line)
+        if not turn.flags & UNFINISHED and turn.device_ns is not None:
+            phase.latest = line
+            phase.sampler.watch(turn.device_ns, phase.count)
         if timeline.detailed:
             rows = timeline.rows()
-            self.recorder.write(Detail(phase.name, turn.number, rows, timeline.dropped, timeline.start.stream))
+            phase.latest_detail = Detail(phase.name, turn.number, rows, timeline.dropped, timeline.start.stream)
+            self.recorder.write(phase.latest_detail)
             phase.sampler.learn(len(rows), turn.device_ns or host_ns, timeline.device.asynchronous)
 
     def leave_barrier(self) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Iterator
 from typing import Any, Callable
 
 from rankprof.hooks.guard import hidden
@@ -10,6 +12,45 @@ from rankprof.text import say_once
 
 Function = Callable[..., Any]
 _ABSENT = object()
+Begin = Callable[..., Any]
+End = Callable[[Any, "BaseException | None"], None]
+
+
+def between(begin: Begin, end: End) -> Callable[[Function], Function]:
+    """Makes a wrapper. `begin` gets the call's arguments, and unless it returns None, `end` gets what it returned."""
+
+    def make(original: Function) -> Function:
+        @hidden
+        def bracketed(*args: Any, **kwargs: Any) -> Any:
+            begun = begin(*args, **kwargs)
+            if begun is None:
+                return original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                end(begun, error)
+                raise
+            end(begun, None)
+            return result
+
+        return bracketed
+
+    return make
+
+
+def loaded(module: str, *attributes: str) -> Any:
+    """Something in a module that the job has imported, or None. We import no framework ourselves."""
+    found: Any = sys.modules.get(module)
+    for attribute in attributes:
+        found = getattr(found, attribute, None)
+    return found
+
+
+def subclasses(base: type | None) -> Iterator[type]:
+    direct: list[type] = [] if base is None else base.__subclasses__()
+    for subclass in direct:
+        yield subclass
+        yield from subclasses(subclass)
 
 
 def moved(needed_for: str) -> None:

@@ -34,6 +34,7 @@ class Recorder:
         self.memory = PeakMemory(patches)
         self.on_device: list[Callable[[], None]] = [self.memory.follow_resets]
         self.on_open: list[Callable[[], None]] = []
+        self.periodic: list[Callable[[Path], None]] = []  # run on the writer's thread, and given the run's folder
         self.header: Header | None = None
         self.writer: Writer | None = None
         self.sigterm = SigtermNote()
@@ -51,7 +52,7 @@ class Recorder:
 
     def start_writer(self) -> Writer:
         if self.writer is None:
-            self.writer = Writer(self._root, self._heartbeat, self.sigterm.kept_beside)
+            self.writer = Writer(self._root, self._heartbeat, self.periodic, self.sigterm.kept_beside)
         return self.writer
 
     def find_device(self) -> None:

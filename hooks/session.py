@@ -8,10 +8,12 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from rankprof.hooks.captures import Captures
 from rankprof.hooks.detection import Detection
 from rankprof.hooks.exits import Exits, status_after
 from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.guard import guard, guarded, guarded_cleanup
+from rankprof.hooks.health import watch_health
 from rankprof.hooks.heartbeat import Pulse
 from rankprof.hooks.identity import find_place
 from rankprof.hooks.layout import Layout
@@ -44,7 +46,9 @@ class Session:
     def __init__(self, settings: Settings, patches: Patches) -> None:
         self._patches = patches
         self.recorder = Recorder(settings, patches, self._heartbeat)
-        self.loop = Loop(self.recorder, Threads())
+        self._captures = Captures(self.recorder, patches)
+        self.loop = Loop(self.recorder, Threads(), self._captures)
+        watch_health(self.recorder, patches)
         self.spans = Spans(self.loop)
         self.parts = Parts(self.loop, patches)
         detection = Detection(self.loop)
@@ -107,6 +111,7 @@ class Session:
         guard.shut = True
         self.loop.closed = True
         self.recorder.sigterm.stop()
+        self._captures.disown()
 
     def close(self, error: BaseException | None, keep_empty: bool) -> Closed | None:
         """Returns None if this rank has no whole record on disk."""
@@ -115,6 +120,7 @@ class Session:
             if error is not None:
                 self.loop.saw_error(error)
             self.loop.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S, status != FINISHED)
+            self._captures.stop()
             if self.recorder.header is not None or keep_empty or status == OUT_OF_MEMORY:
                 self._write_end(status, error)
         finally:

@@ -6,63 +6,22 @@ import inspect
 import io
 import sys
 import weakref
-from collections.abc import Iterator
-from typing import Any, Callable, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
 from rankprof.hooks.detection import Detection
-from rankprof.hooks.guard import guarded, hidden
+from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.parts import Parts
-from rankprof.hooks.patches import Function, Patches
+from rankprof.hooks.patches import Patches, between, loaded, subclasses
 from rankprof.hooks.timeline import Edge, in_backward
 from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER
 
 # There, the first `torch.compile` takes the hooks off every built-in optimizer.
 _COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
-
-Begin = Callable[..., Any]
-End = Callable[[Any, "BaseException | None"], None]
-
-
-def between(begin: Begin, end: End) -> Callable[[Function], Function]:
-    """Makes a wrapper. `begin` gets the call's arguments, and unless it returns None, `end` gets what it returned."""
-
-    def make(original: Function) -> Function:
-        @hidden
-        def bracketed(*args: Any, **kwargs: Any) -> Any:
-            begun = begin(*args, **kwargs)
-            if begun is None:
-                return original(*args, **kwargs)
-            try:
-                result = original(*args, **kwargs)
-            except BaseException as error:
-                end(begun, error)
-                raise
-            end(begun, None)
-            return result
-
-        return bracketed
-
-    return make
-
-
-def loaded(module: str, *attributes: str) -> Any:
-    """Something in a module that the job has imported, or None. We import no framework ourselves."""
-    found: Any = sys.modules.get(module)
-    for attribute in attributes:
-        found = getattr(found, attribute, None)
-    return found
-
-
-def subclasses(base: type | None) -> Iterator[type]:
-    direct: list[type] = [] if base is None else base.__subclasses__()
-    for subclass in direct:
-        yield subclass
-        yield from subclasses(subclass)
 
 
 class Fetch(NamedTuple):

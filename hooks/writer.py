@@ -6,11 +6,12 @@ import collections
 import contextlib
 import os
 import threading
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
 from rankprof.hooks.encoder import Encoder
-from rankprof.hooks.guard import guarded_cleanup
+from rankprof.hooks.guard import guard, guarded_cleanup
 from rankprof.hooks.run_folder import check_writable, create_record
 from rankprof.schema import Detail, Header, Iteration, Line, record_name
 from rankprof.text import say
@@ -34,13 +35,16 @@ class Writer:
         self,
         root: Path,
         heartbeat: Callable[[], Line | None] = lambda: None,
+        periodic: Sequence[Callable[[Path], None]] = (),
         while_open: Callable[[Path], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
         self.folder: Path | None = None
         self.dropped = 0
         self._root, self._heartbeat, self._while_open = root, heartbeat, while_open
+        self._periodic = periodic
         self._open = contextlib.ExitStack()
         self._lines: collections.deque[Line] = collections.deque()
+        self._aside: collections.deque[Line] = collections.deque(maxlen=16)
         self._given = self._taken = 0  # weights; each is changed by one thread
         self._encoder = Encoder()
         self._unwritten = bytearray()
@@ -62,6 +66,10 @@ class Writer:
             return
         self._given += _weight(line)
         self._lines.append(line)
+
+    def write_aside(self, line: Line) -> None:
+        """For a thread other than the job's. Only the latest few such lines wait for a stalled disk."""
+        self._aside.append(line)
 
     def flush(self) -> None:
         """Waits a moment for what has been given so far to reach the file."""
@@ -96,10 +104,17 @@ class Writer:
             self._wake.clear()
             self._attempt(self._flush)
             self._flushed.set()
+            if self.folder is not None and not guard.shut:
+                self._tend(self.folder)
         self._attempt(self._flush)
         failed = self._failing
         self._attempt(self._open.close)
         self._failing |= failed
+
+    @guarded_cleanup
+    def _tend(self, folder: Path) -> None:
+        for action in self._periodic:
+            action(folder)
 
     def _attempt(self, action: Callable[[], None]) -> None:
         """What could not be written is kept, and tried again: a full disk may get room."""
@@ -122,6 +137,8 @@ class Writer:
             self._taken += _weight(line)
             if len(self._unwritten) >= _CHUNK_BYTES:
                 self._drain()
+        while self._aside:
+            self._unwritten += self._encoder.encode(self._aside.popleft())
         if not self._closing and (beat := self._heartbeat()) is not None:
             self._unwritten += self._encoder.encode(beat)
         self._drain()

@@ -3,9 +3,9 @@
 Importing this package loads the standard library alone.
 """
 
-from rankprof.api import benchmark, count, iterate, iteration, load, profile, span, watch
+from rankprof.api import benchmark, count, iterate, iteration, load, metrics, profile, span, watch
 from rankprof.ring_markers import ring_pass
 from rankprof.version import VERSION
 
 __version__ = VERSION
-__all__ = ["benchmark", "count", "iterate", "iteration", "load", "profile", "ring_pass", "span", "watch"]
+__all__ = ["benchmark", "count", "iterate", "iteration", "load", "metrics", "profile", "ring_pass", "span", "watch"]

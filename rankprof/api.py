@@ -175,6 +175,14 @@ def count(*, tokens: int | None = None, flops: float | None = None) -> None:
         session.loop.count(tokens, flops)
 
 
+def metrics() -> dict[str, float]:
+    """This rank's figures for its latest iteration that the device has finished, for a tracker.
+
+    It never waits. The dict is empty outside a profile, and lacks what was not measured.
+    """
+    return {} if state.live is None else state.live.metrics() or {}
+
+
 class Timings(NamedTuple):
     slowest_ms: list[float]  # the slowest rank's time, for each repeat
 

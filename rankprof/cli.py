@@ -6,12 +6,12 @@ import argparse
 import os
 import sys
 
-from rankprof.commands import BAD_INPUT, BadInput, demo, export, report
+from rankprof.commands import BAD_INPUT, BadInput, capture, demo, export, report, timeline, top
 from rankprof.text import say
 from rankprof.version import VERSION
 
 # Each has ABOUT, `add_arguments(parser)` and `run(options)`, and imports what is heavy only when it runs.
-COMMANDS = {"demo": demo, "report": report, "export": export}
+COMMANDS = {"demo": demo, "report": report, "top": top, "capture": capture, "timeline": timeline, "export": export}
 
 
 def main(arguments: list[str] | None = None) -> int:

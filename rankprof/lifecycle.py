@@ -15,6 +15,7 @@ from rankprof.text import say_once
 
 if TYPE_CHECKING:
     from rankprof.hooks.session import Session
+    from rankprof.live import Live
 
 T = TypeVar("T")
 
@@ -22,6 +23,7 @@ T = TypeVar("T")
 class State:
     def __init__(self) -> None:
         self.session: Session | None = None
+        self.live: Live | None = None  # the session's
         self.automatic = False  # the session came from the variable
         self.wanted: bool | None = None  # whether the variable asks for a session; None until it is read
         # Models that were given to `watch` outside a `profile()`. Every later session watches them.
@@ -57,12 +59,14 @@ def start(settings: Settings) -> Session | None:
 def _open(settings: Settings, automatic: bool) -> Session | None:
     try:
         from rankprof.hooks.session import open_session
+        from rankprof.live import Live
     except ImportError as error:
         say_once(f"not profiling: {error}")
         return None
     session = state.session = open_session(with_variables(settings), check_folder=not automatic)
     state.automatic = automatic
     if session is not None:
+        state.live = Live(session)
         for reference, name in state.models:
             if (model := reference()) is not None:
                 session.modules.watch(model, name)
@@ -76,8 +80,10 @@ def stop(session: Session | None, error: BaseException | None, taken_over: bool 
         return
     from rankprof.closing import close
 
-    state.session = None
+    live, state.session, state.live = state.live, None, None
     close(session, error, state.automatic, taken_over)
+    if live is not None:
+        live.close()
 
 
 def _stop_on_exit() -> None:
@@ -104,7 +110,7 @@ def _forget_in_child() -> None:
     """A forked child has the session's objects without its threads, and must not write its record."""
     if state.session is not None and not (state.automatic and state.session.idle):
         state.session.disown()
-        state.session, state.wanted = None, False
+        state.session, state.live, state.wanted = None, None, False
 
 
 if hasattr(os, "register_at_fork"):

@@ -14,7 +14,10 @@ LATEST_LINK = "latest"
 RECORD_PATTERN = "rank-*.jsonl"
 SIGTERM_SUFFIX = ".sigterm"  # of the file beside a record into which that signal writes a stack
 
+CAPTURE_REQUEST, CAPTURE_FOLDER = "capture-request", "captures"
+
 MAX_RANKS = 1_000_000
+MAX_CAPTURED = 1000  # iterations
 MAX_LINE_BYTES = 64 << 20
 
 SPAN, FORWARD, BACKWARD, RECOMPUTE = "span", "forward", "backward", "recompute"
@@ -32,6 +35,8 @@ ALL_GATHER, ALL_TO_ALL = "all_gather", "all_to_all"
 # The bits of an iteration's flags.
 WARMUP, GATED, UNFINISHED = 1, 2, 4
 TOKENS_SEEN = 8  # its tokens were filled in, and not counted by the script
+CAPTURED = 16  # some rank's capture disturbed it. A reader sets this, from the fact `captures`
+UNTIMED = WARMUP | UNFINISHED | CAPTURED
 
 TRAIN, EVAL = "train", "eval"
 
@@ -169,6 +174,18 @@ class Heartbeat(NamedTuple):
     stack: tuple[str, ...] = ()  # `file:line in function`, outermost first. It is written only when it changes
 
 
+class Health(NamedTuple):
+    """The host, and the device as NVML sees it."""
+
+    at_ns: int
+    host_cpu_percent: float | None = None
+    host_memory_percent: float | None = None
+    clock_mhz: float | None = None
+    temperature_c: float | None = None
+    power_w: float | None = None
+    throttled_by: tuple[str, ...] = ()
+
+
 class Incident(NamedTuple):
     at_ns: int
     kind: str
@@ -181,4 +198,37 @@ class End(NamedTuple):
     peak_bytes: int | None
 
 
-Line = Union[Header, Fact, Iteration, Detail, Heartbeat, Incident, End]
+Line = Union[Header, Fact, Iteration, Detail, Heartbeat, Health, Incident, End]
+
+
+class Capture(NamedTuple):
+    """The fact `captures` holds a list of these, as objects."""
+
+    request: int  # 0 for the variable's
+    phase: str
+    first: int
+    last: int
+    tool: str | None = None  # None if none was started
+    done: bool = False
+    path: str | None = None  # inside the run's folder
+    refusal: str | None = None
+
+
+class Request(NamedTuple):
+    """For a capture. Its file holds these as whole numbers, and nothing else."""
+
+    id: int
+    first: int
+    iterations: int
+    ranks: tuple[int, ...]  # none means all
+
+    def encode(self) -> bytes:
+        return " ".join(map(str, (*self[:3], *self.ranks))).encode() + b"\n"
+
+
+def parse_request(raw: bytes) -> Request | None:
+    words = raw.split()
+    if len(words) < 3 or not all(word.isdigit() and len(word) < 19 for word in words):
+        return None
+    number, first, iterations, *ranks = map(int, words)
+    return Request(number, first, iterations, tuple(ranks)) if 0 < iterations <= MAX_CAPTURED else None

@@ -7,9 +7,11 @@ import math
 import numbers
 import operator
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, Callable, NamedTuple
 
+from rankprof.schema import MAX_CAPTURED
 from rankprof.text import encodable, say_once
 
 SWITCH = "RANKPROF"
@@ -29,6 +31,8 @@ class Settings(NamedTuple):
     ring: bool = True
     module_depth: int = 0
     markers: bool = False
+    capture: tuple[int, int] | None = None  # the first and last iteration
+    prometheus: str | None = None
     meta: Mapping[str, Any] = {}
 
 
@@ -111,6 +115,22 @@ def _parse_count(text: str) -> int:
     raise ValueError(f"is not a whole number from 0 up; the nearest valid value is {nearest}")
 
 
+def parse_range(text: str) -> tuple[int, int]:
+    """`10-12`, or `10` alone. A dash may have come through a word processor."""
+    found = re.fullmatch(r"\s*([0-9]{1,15})\s*(?:[-\u2010-\u2015\u2212]\s*([0-9]{1,15})\s*)?", text)
+    numbers = sorted(map(int, re.findall(r"[0-9]{1,15}", text))) or [10, 12]
+    if found is None or int(found[1]) > int(found[2] or found[1]):
+        raise ValueError(f"is not a number or a rising range; the nearest valid value is {numbers[0]}-{numbers[-1]}")
+    return numbers[0], numbers[-1]
+
+
+def _parse_capture(text: str) -> tuple[int, int]:
+    first, last = parse_range(text)
+    if last > (most := first + MAX_CAPTURED - 1):
+        raise ValueError(f"is over {MAX_CAPTURED} iterations; the nearest valid value is {first}-{most}")
+    return first, last
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "dir": os.path.expanduser,
     "config": str,
@@ -119,6 +139,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "ring": _parse_flag,
     "module_depth": _parse_count,
     "markers": _parse_flag,
+    "capture": _parse_capture,
+    "prometheus": os.path.expanduser,
 }
 VARIABLES = {f"{SWITCH}_{field.upper()}": field for field in _PARSERS}
 

@@ -21,6 +21,17 @@ def test_the_plain_loop_has_the_same_loss_with_and_without_rankprof():
     assert modules == {"mlp", "mlp.0", "mlp.1", "mlp.2"}
 
 
+def test_the_metrics_reach_tensorboard():
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    python(EXAMPLES / "tensorboard_metrics.py", env=ON_CPU)
+    logged = events.EventAccumulator("tensorboard-logs").Reload()
+    recorded = rankprof.load("rankprof-runs").table("iterations")
+    for name, column in (("iteration_ms", "time_ms"), ("backward_ms", "backward_ms")):
+        values = {each.step: each.value for each in logged.Scalars(f"rankprof/{name}")}
+        assert values == pytest.approx(dict(enumerate(recorded[column][:-1])), abs=0.002)
+    assert {"rankprof/tokens_per_s", "rankprof/peak_bytes", "rankprof/waiting_ms"} <= set(logged.Tags()["scalars"])
+
+
 def test_ddp_records_only_under_the_variable_and_its_losses_are_bit_identical():
     off = torchrun(2, EXAMPLES / "ddp.py", env=ON_CPU)
     assert not Path("rankprof-runs").exists()

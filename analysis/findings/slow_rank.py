@@ -11,10 +11,11 @@ import numpy as np
 from rankprof.analysis.arrays import Array, correlation, longest_run, lower_median, spread
 from rankprof.analysis.findings.case import LEAST_SLOWDOWN, Case, Finding
 from rankprof.analysis.findings.inside import Inside, look_inside
+from rankprof.analysis.health import typical_health
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, compare_summaries, numbers_of
 from rankprof.analysis.timings import FEWEST_ITERATIONS
-from rankprof.schema import DATA
+from rankprof.schema import DATA, Health
 
 _LEAST_EXCESS = 0.03  # of the iteration
 _STANDARD_ERRORS = 6
@@ -37,6 +38,8 @@ class SlowRank(NamedTuple):
     tokens: float | None
     peers_tokens: float | None
     next_in_line: list[int]
+    health: Health | None
+    peer_health: Health | None
 
 
 class _Slow(NamedTuple):
@@ -168,6 +171,8 @@ def _evidence(
         tokens=None if np.isnan(own_tokens) else float(own_tokens),
         peers_tokens=None if np.isnan(peers_tokens) else float(peers_tokens),
         next_in_line=case.ranks_at(each.position for each in slow if each.position not in blamed),
+        health=typical_health(case.series.records[position], case.series.phase, numbers[0], numbers[-1]),
+        peer_health=typical_health(case.series.records[peer], case.series.phase, numbers[0], numbers[-1]),
     )
 
 

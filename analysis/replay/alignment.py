@@ -31,6 +31,12 @@ class Clocks:
     def offset_ns(self, rank: int) -> int:
         return self._offsets[rank]
 
+    def set_of(self, rank: int) -> int:
+        return self._sets[rank][0]
+
+    def has_company(self, rank: int) -> bool:
+        return len(self._sets[rank]) > 1
+
     def joined(self, ranks: Iterable[int]) -> bool:
         return len({id(self._sets[rank]) for rank in ranks}) == 1
 

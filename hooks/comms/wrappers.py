@@ -17,8 +17,7 @@ from rankprof.hooks.comms.groups import group_of
 from rankprof.hooks.comms.issue import Issue, Operation, size_of
 from rankprof.hooks.comms.transfers import Transfers
 from rankprof.hooks.guard import guarded
-from rankprof.hooks.patches import Function, Patches
-from rankprof.hooks.taps import loaded
+from rankprof.hooks.patches import Function, Patches, loaded
 from rankprof.hooks.tensors import tensors_in
 
 _NEEDED_FOR = "some transfers"

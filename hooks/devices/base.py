@@ -52,5 +52,9 @@ class Device(abc.ABC):
     def range_end(self, handle: Any) -> None:  # noqa: B027
         pass
 
+    def uuid(self) -> str | None:
+        """As NVML knows it."""
+        return None
+
     def vendor_profiler(self, on: bool) -> None:  # noqa: B027
         """Tells a vendor's profiler that the job runs under to start or stop collecting."""

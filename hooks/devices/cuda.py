@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import uuid
 from typing import Any
 
 import torch
@@ -36,6 +38,16 @@ class Cuda(Accelerator):
 
     def range_end(self, handle: Any) -> None:
         torch.cuda.nvtx.range_end(handle)
+
+    def uuid(self) -> str | None:
+        # PyTorch gives it only from 2.5 on, and NVML's order of devices need not be CUDA's.
+        raw, device = ctypes.create_string_buffer(16), ctypes.c_int()
+        try:
+            driver = ctypes.CDLL("libcuda.so.1")
+            failed = driver.cuDeviceGet(ctypes.byref(device), self.index) or driver.cuDeviceGetUuid(raw, device)
+        except (OSError, AttributeError):
+            return None
+        return None if failed else f"GPU-{uuid.UUID(bytes=raw.raw)}"
 
     def vendor_profiler(self, on: bool) -> None:
         runtime = torch.cuda.cudart()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankprof.hooks.frameworks.job import ALONE, Axis, Job, axis_of
-from rankprof.hooks.taps import loaded
+from rankprof.hooks.patches import loaded
 
 
 def attach(job: Job) -> None:

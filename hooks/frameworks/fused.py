@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankprof.hooks.taps import loaded
+from rankprof.hooks.patches import loaded
 
 _MEGATRON_FLAGS = {
     "use_ascend_mc2": "MindSpeed's MC2",

@@ -10,9 +10,9 @@ from torch import nn
 
 from rankprof.hooks.guard import guarded, tolerating
 from rankprof.hooks.models import Models, submodules
-from rankprof.hooks.patches import Patches
+from rankprof.hooks.patches import Patches, between
 from rankprof.hooks.recompute import Recomputation
-from rankprof.hooks.taps import Taps, between
+from rankprof.hooks.taps import Taps
 
 
 class Axis(NamedTuple):

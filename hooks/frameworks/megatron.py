@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.taps import loaded, subclasses
+from rankprof.hooks.patches import loaded, subclasses
 
 _AXES = {"dp": "data", "tp": "tensor_model", "pp": "pipeline_model", "cp": "context"}
 

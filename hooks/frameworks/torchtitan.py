@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rankprof.hooks.frameworks.job import ALONE, Axis, Job
-from rankprof.hooks.taps import loaded
+from rankprof.hooks.patches import loaded
 
 
 def attach(job: Job) -> None:

@@ -18,10 +18,9 @@ import torch
 
 from rankprof.hooks.guard import compiling, guarded, hidden, tolerating
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.patches import Function, Patches
+from rankprof.hooks.patches import Function, Patches, subclasses
 from rankprof.hooks.rings.call import Call, Kind
 from rankprof.hooks.rings.libraries import LIBRARIES
-from rankprof.hooks.taps import subclasses
 from rankprof.hooks.timeline import Timeline, in_backward
 
 _NEEDED_FOR = "ring attention that has no markers"

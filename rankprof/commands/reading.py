@@ -7,15 +7,19 @@ import gc
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from rankprof.analysis.decoder import RecordError
-from rankprof.analysis.folders import Progress, find_runs
+from rankprof.analysis.folders import Progress, Reader, find_runs
 from rankprof.analysis.run import Run
 from rankprof.commands import BadInput
+from rankprof.files import replace
 from rankprof.loading import only_run
-from rankprof.text import say
+from rankprof.schema import RECORD_PATTERN
+from rankprof.text import say, say_once
 
 _QUIET_S = 1.5
+_MOST_WARNINGS = 5
 
 
 @contextlib.contextmanager
@@ -40,21 +44,37 @@ def long_work() -> Iterator[Progress]:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
-def open_run(paths: Iterable[str], progress: Progress) -> Run:
-    found = find_runs(paths, progress)
+def open_run(
+    paths: Iterable[str], progress: Progress = lambda *_: None, reader: Reader | None = None, quiet: bool = False
+) -> Run:
+    found = find_runs(paths, progress, reader)
     try:
         run = only_run(found)
     except RecordError as error:
         raise BadInput(str(error)) from None
-    warn([*found.errors, *run.damage])
+    problems = [] if quiet else [*found.errors, *run.damage]
+    for problem in problems[:_MOST_WARNINGS]:
+        say_once(f"warning: {problem}")
+    if len(problems) > _MOST_WARNINGS:
+        say_once(f"warning: and {len(problems) - _MOST_WARNINGS} more of the like")
     return run
 
 
-def warn(problems: list[str]) -> None:
-    for problem in problems[:5]:
-        say(f"warning: {problem}")
-    if len(problems) > 5:
-        say(f"warning: and {len(problems) - 5} more of the like")
+def save(name: str, chunks: Iterable[bytes]) -> None:
+    """The file appears whole, by rename."""
+    path = Path(name)
+    if path.match(RECORD_PATTERN):
+        raise BadInput(f"{path} is named like a record, which is never overwritten; choose another name")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() and not path.is_file():  # a pipe; or a folder, which gives the error
+            with path.open("wb") as file:
+                file.writelines(chunks)
+        else:
+            replace(path.resolve(), chunks)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+    say(f"wrote {path}")
 
 
 def show(lines: Iterable[str]) -> None:

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from rankprof.analysis.folders import find_runs
 from rankprof.analysis.results import results_of
+from rankprof.cli import main
+from rankprof.schema import LATEST_LINK
 from rankprof.settings import Settings, switch, with_variables
 from rankprof.text import say
 
@@ -45,4 +47,5 @@ def launch(output: str | None) -> int:
                 for step, times in enumerate(mean.steps):
                     cells = " ".join(f"{'-':>8}" if ns is None else f"{ns / 1e6:8.2f}" for ns in times)
                     print(f"{mean.rank:4} {step:4} {cells}")
-    return 0
+    print()
+    return main(["report", str(root), "--html", str(root / LATEST_LINK / "report.html")])

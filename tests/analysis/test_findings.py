@@ -67,7 +67,7 @@ def test_a_slow_device_is_found_among_uneven_batches():
     def extra(rank, number):
         return {"forward": 30 * more(rank, number) + 25 * (rank == 1), "backward": 60 * more(rank, number)}
 
-    result = report(write_ddp("runs", extra=extra, tokens=lambda *place: round(1000 * (1 + more(*place)))))
+    result = report(write_ddp("runs", 8, 42, extra=extra, tokens=lambda *place: round(1000 * (1 + more(*place)))))
     assert sorted((each["kind"], each["ranks"]) for each in result["findings"]) == [
         ("slow_rank", [1]),
         ("uneven_work", []),

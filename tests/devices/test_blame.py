@@ -3,6 +3,7 @@
 import campaign
 import pytest
 from harness import DEVICES, KIND, SIMULATED, run
+from trace_format import Trace
 
 HEALTHY = [
     {"name": "pipeline", "layout": "pipeline"},
@@ -27,7 +28,10 @@ def job(tmp_path_factory):
         pytest.skip("needs 4 devices")
     cases = [{"iterations": 11, **case} for case in ({"name": "ddp"}, *HEALTHY, *FAULTS)]
     return run(
-        campaign.command(cases), tmp_path_factory.mktemp("blame"), campaign.slow_link(BY_NAME["link"]), check=False
+        campaign.command(cases),
+        tmp_path_factory.mktemp("blame"),
+        {**campaign.slow_link(BY_NAME["link"]), "DEVSIM_HOT": 2},
+        check=False,
     )
 
 
@@ -61,6 +65,25 @@ def test_idle_ranks_of_a_causal_ring_are_no_slow_link(job):
 def test_a_slow_rank_is_held_up_by_its_host_or_by_its_device(job):
     held = [campaign.report(job.folder / name)["findings"][0].get("held_up_by") for name in ("host", "backward")]
     assert held == ([None, None] if KIND == "cpu" else ["host", "device"])
+
+
+def test_a_slow_rank_is_shown_with_its_hosts_load_and_its_devices_condition(job):
+    finding = campaign.report(job.folder / "backward")["findings"][0]
+    assert any(line.startswith("its host's load (and a peer's): CPU ") for line in finding["evidence"])
+    if SIMULATED and KIND == "cuda":
+        assert (
+            "its device (and a peer's): 1100 MHz (1980), 91 C (60), 650 W (650); throttled by heat"
+            in finding["evidence"]
+        )
+        assert "cooling" in finding["advice"]
+
+
+@pytest.mark.parametrize("name", ["causal", "stage"])
+def test_the_timeline_is_valid_and_its_arrows_join_sends_to_receives(job, name):
+    trace = Trace(job.folder / name)
+    assert len(trace.arrows) == {"causal": 11 * 4 * 10, "stage": 11 * 3 * 8 - 3}[name]  # 3 come before any iteration
+    for sent, received in trace.arrows:
+        assert (sent["name"], received["name"]) == (f"send to {received['pid'] - 1}", f"recv from {sent['pid'] - 1}")
 
 
 def test_the_summary_names_the_rank_that_waited_least_and_the_command(job):

@@ -361,6 +361,16 @@ int cuModuleLoad(void** module) { return cuModuleLoadData(module); }
 int cuModuleGetFunction(void** function) { return *function = &counters, 0; }
 SUCCEEDS(cuModuleUnload) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuFuncSetCacheConfig) SUCCEEDS(cuCtxSetLimit)
 
+// NVML. The device that DEVSIM_HOT names is throttled by heat. A device's number is the first byte of its UUID.
+static bool hot(void* handle) { return (intptr_t)handle - 1 == (intptr_t)setting("DEVSIM_HOT", -1); }
+int cuDeviceGetUuid(char* uuid, int device) { return memset(uuid, 0, 16), *uuid = device, 0; }
+int nvmlInit_v2() { return 0; }
+int nvmlDeviceGetHandleByUUID(const char* uuid, intptr_t* handle) { return *handle = 1 + std::stoi(std::string(uuid + 4, 2), nullptr, 16), 0; }
+int nvmlDeviceGetClockInfo(void* handle, int, unsigned* mhz) { return *mhz = hot(handle) ? 1100 : 1980, 0; }
+int nvmlDeviceGetTemperature(void* handle, int, unsigned* degrees) { return *degrees = hot(handle) ? 91 : 60, 0; }
+int nvmlDeviceGetPowerUsage(void*, unsigned* milliwatts) { return *milliwatts = 650000, 0; }
+int nvmlDeviceGetCurrentClocksThrottleReasons(void* handle, unsigned long long* bits) { return *bits = hot(handle) ? 0x20 : 0x1, 0; }
+
 // NVTX, which loads this library as it would a profiler. The numbers are nvtxTypes.h's.
 int InitializeInjectionNvtx2(const void* (*export_table)(uint32_t)) {
   constexpr int kCallbacks = 1, kCoreModule = 1, kRangeStartA = 5, kRangeEnd = 7;

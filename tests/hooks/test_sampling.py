@@ -1,5 +1,6 @@
 from pathlib import Path
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -18,6 +19,27 @@ def test_ranks_at_different_rates_share_a_sample_of_the_right_size(one, other):
     low, high = sorted((one, other))
     assert set(range(32)) <= sample(low) <= sample(high)
     assert abs(len(sample(low)) - 32 - low * (5000 - 32)) < 10
+
+
+@pytest.mark.parametrize(
+    ("slow", "bursts"), [(range(0), 0), (range(500, 502), 0), (range(500, 2000), 1), (range(99), 0)]
+)
+def test_iterations_that_turn_slower_get_a_burst_of_detail(slow, bursts):
+    sampler, detailed = Sampler(), []
+    sampler.rate = 0
+    for number in range(1000):
+        detailed += [number] * sampler.wants(number)
+        sampler.watch(10**8 + 10**7 * (number in slow) + number % 3 * 10**6, number + 1)
+    assert detailed[32:] == list(range(503, 513)) * bursts
+
+
+def test_bursts_are_bounded_however_the_pace_swings():
+    sampler = Sampler()
+    sampler.rate, detailed = 0, 0
+    for number in range(5000):
+        detailed += sampler.wants(number)
+        sampler.watch(10**8 * (1 + number // 20 % 2), number + 1)
+    assert detailed <= 32 + 30
 
 
 def test_fast_iterations_all_get_a_summary_and_few_get_detail():

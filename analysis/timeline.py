@@ -1,0 +1,98 @@
+"""Puts chosen iterations of all ranks on one clock, without trusting the hosts' clocks where transfers can tell."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from rankprof.analysis.record import Record
+from rankprof.analysis.replay.alignment import align, clocks_of
+from rankprof.analysis.replay.operations import matched
+from rankprof.analysis.replay.tracks import Track
+from rankprof.schema import Detail, Iteration
+
+
+class Placed(NamedTuple):
+    rank: int
+    start_ns: int  # on the common clock
+    iteration: Iteration
+    detail: Detail | None
+
+
+class Timeline(NamedTuple):
+    iterations: list[Placed]
+    by_wall_clock: list[int]  # ranks that nothing else ties to the first
+
+
+def timeline_of(records: list[Record], wanted: dict[str, set[int]]) -> Timeline:
+    """`wanted` has the numbers of each phase's iterations."""
+    own = {record.rank: _on_own_clock(record, wanted) for record in records}
+    clock_of, first = clocks_of(records), records[0]
+    by_iteration: dict[tuple[str, int], list[tuple[Placed, Track]]] = {}
+    for placed, track in (pair for pairs in own.values() for pair in pairs):
+        if track is not None:
+            by_iteration.setdefault((placed.iteration.phase, placed.iteration.number), []).append((placed, track))
+    # For each rank: moments on its own clock, and by how much the common clock was ahead of that.
+    shifts: dict[int, list[tuple[int, int]]] = {rank: [] for rank in own}
+    by_rank = {record.rank: record for record in records}
+    guessed = {rank: _guess_ns(record, first, clock_of) for rank, record in by_rank.items()}
+    tied = {first.rank}
+    for together in by_iteration.values():
+        for lead, placed, ahead_ns in _aligned(together, clock_of):
+            shifts[placed.rank].append(
+                (placed.start_ns, lead.start_ns + guessed[lead.rank][0] + ahead_ns - placed.start_ns)
+            )
+            if lead.rank == first.rank or guessed[lead.rank][1]:
+                tied.add(placed.rank)
+    iterations = []
+    for rank, pairs in own.items():
+        known = sorted(shifts[rank]) or [(0, guessed[rank][0])]
+        free_ns: dict[str, int] = {}
+        for placed, _ in pairs:
+            start_ns = placed.start_ns + known[max(0, bisect.bisect_right(known, (placed.start_ns + 1,)) - 1)][1]
+            # Each iteration is aligned on its own, which must not make it overlap the one before.
+            start_ns = max(start_ns, free_ns.get(placed.iteration.phase, start_ns))
+            free_ns[placed.iteration.phase] = start_ns + (placed.iteration.device_ns or 0)
+            iterations.append(placed._replace(start_ns=start_ns))
+    return Timeline(iterations, sorted(rank for rank in own if rank not in tied and not guessed[rank][1]))
+
+
+def _guess_ns(record: Record, first: Record, clock_of: dict[int, tuple[str, int]]) -> tuple[int, bool]:
+    """How far the first record's clock is ahead of this one's, and whether that is certain."""
+    own, theirs = clock_of.get(record.rank), clock_of.get(first.rank)
+    if own is not None and theirs is not None and own[0] == theirs[0]:
+        return own[1] - theirs[1], True
+    return record.header.wall_ns - first.header.wall_ns, record is first
+
+
+def _on_own_clock(record: Record, wanted: dict[str, set[int]]) -> list[tuple[Placed, Track | None]]:
+    """A device starts an iteration when its host has, and when it has finished the one before."""
+    placed: list[tuple[Placed, Track | None]] = []
+    for phase, numbers in wanted.items():
+        columns, free_ns = record.summaries.phases.get(phase), 0
+        details = {detail.number: detail for _, detail in record.details(phase, numbers)}
+        for index, number in enumerate([] if columns is None else columns["number"]):
+            if columns is not None and number in numbers:
+                iteration, detail = columns.iteration(phase, index), details.get(number)
+                track = None if detail is None or iteration.device_ns is None else Track(record.rank, iteration, detail)
+                start_ns = max(iteration.at_ns + (0 if track is None else track.lag_ns), free_ns)
+                free_ns = start_ns + (iteration.device_ns or 0)
+                placed.append((Placed(record.rank, start_ns, iteration, detail), track))
+    return placed
+
+
+def _aligned(
+    pairs: list[tuple[Placed, Track]], clock_of: dict[int, tuple[str, int]]
+) -> Iterator[tuple[Placed, Placed, int]]:
+    """Each rank's iteration, with the lowest rank's that it is tied to, and how much later it began."""
+    tracks = [track for _, track in pairs]
+    matches = matched(tracks)
+    clocks = align(tracks, matches, clock_of)
+    clocks.join_by_ends(ends for ends in matches if all(len(end.post.batch) == 1 for end in ends))
+    clocks.join_by_ends(matches)
+    leads: dict[int, Placed] = {}
+    for placed, _ in pairs:
+        lead = leads.setdefault(clocks.set_of(placed.rank), placed)
+        if lead is not placed or clocks.has_company(placed.rank):
+            yield lead, placed, clocks.offset_ns(placed.rank) - clocks.offset_ns(lead.rank)

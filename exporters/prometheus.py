@@ -1,0 +1,43 @@
+"""One rank's latest figures in Prometheus's text format."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rankprof.schema import OTHER, PARTS
+from rankprof.text import encodable
+
+# For each metric: its help, and its figures, each with a scale and any label of its own.
+_GAUGES: dict[str, tuple[str, list[tuple[str, float, dict[str, str]]]]] = {
+    "iteration": ("The number of the latest finished iteration.", [("iteration", 1, {})]),
+    "iteration_seconds": ("That iteration's time.", [("iteration_ms", 1e-3, {})]),
+    "part_seconds": ("Its time in each part.", [(f"{part}_ms", 1e-3, {"part": part}) for part in (*PARTS, OTHER)]),
+    "waiting_seconds": ("Waiting for transfers, in the latest iteration with detail.", [("waiting_ms", 1e-3, {})]),
+    "tokens_per_second": ("This rank's tokens over the iteration's time.", [("tokens_per_s", 1, {})]),
+    "flops_per_second": ("This rank's model FLOPs over the iteration's time.", [("flops_per_s", 1, {})]),
+    "memory_bytes": ("Memory.", [(f"{kind}_bytes", 1, {"kind": kind}) for kind in ("peak", "allocated", "reserved")]),
+}
+
+
+def render(labels: dict[str, str], phases: dict[str, dict[str, float]], running: bool) -> str:
+    lines = [*_head("running", "1 until the profile ends."), _sample("running", labels, running)]
+    for name, (about, figures) in _GAUGES.items():
+        samples = [
+            _sample(name, {**labels, "phase": phase, **own}, latest[figure] * scale)
+            for phase, latest in phases.items()
+            for figure, scale, own in figures
+            if figure in latest
+        ]
+        lines += [*_head(name, about), *samples] if samples else []
+    return "\n".join(lines) + "\n"
+
+
+def _head(name: str, about: str) -> Iterator[str]:
+    yield f"# HELP rankprof_{name} {about}"
+    yield f"# TYPE rankprof_{name} gauge"
+
+
+def _sample(name: str, labels: dict[str, str], value: float) -> str:
+    escapes = {ord("\\"): r"\\", ord('"'): r"\"", ord("\n"): r"\n"}
+    pairs = ",".join(f'{key}="{encodable(text).translate(escapes)}"' for key, text in labels.items())
+    return f"rankprof_{name}{{{pairs}}} {value:.15g}"

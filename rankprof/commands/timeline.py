@@ -1,0 +1,70 @@
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from rankprof.commands import RUN_HELP, BadInput, chosen_ranks, numbers_in
+from rankprof.text import say
+
+if TYPE_CHECKING:
+    from rankprof.analysis.record import Record
+
+ABOUT = "write all ranks on one aligned timeline, for ui.perfetto.dev"
+_MOST_ROWS = 500_000
+# Up to this many, ranks that are not shown still help to align those that are.
+_MOST_HELPING = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=RUN_HELP)
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", default="rankprof-timeline.json", help="(default: %(default)s)"
+    )
+    parser.add_argument("--ranks", type=numbers_in, metavar="LIST", help="such as 0,2,8-15 (default: all)")
+    parser.add_argument(
+        "--iterations", type=numbers_in, metavar="LIST", help="such as 10-12 (default: the last that fit)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    from rankprof.analysis.timeline import timeline_of
+    from rankprof.commands.reading import long_work, open_run, save
+    from rankprof.exporters import perfetto
+    from rankprof.exporters.wording import ranks
+
+    with long_work() as progress:
+        job = open_run(options.runs, progress)
+        chosen = set(range(job.world_size) if options.ranks is None else chosen_ranks(options.ranks, job.world_size))
+        records = [record for record in job.records if record.rank in chosen or len(job.records) <= _MOST_HELPING]
+        timeline = timeline_of(records, _wanted(records, options.iterations)) if records else None
+        shown = [] if timeline is None else [each for each in timeline.iterations if each.rank in chosen]
+        if timeline is None or not shown:
+            raise BadInput(f"run {job.id} has no record of those iterations on those ranks")
+        save(options.output, perfetto.render(shown, {record.rank: record.header.host for record in records}))
+    if not any(each.detail for each in shown):
+        say("none of these iterations has detail, so only their times and memory are shown")
+    if loose := chosen.intersection(timeline.by_wall_clock):
+        say(f"{ranks(loose)}: placed by their hosts' clocks, as no transfer ties them to rank {records[0].rank}")
+    return 0
+
+
+def _wanted(records: list[Record], ranges: list[range] | None) -> dict[str, set[int]]:
+    wanted: dict[str, set[int]] = {}
+    for record in records:
+        for phase, columns in record.summaries.phases.items():
+            wanted.setdefault(phase, set()).update(columns["number"])
+    if ranges is not None:
+        return {phase: {n for n in numbers if any(n in each for each in ranges)} for phase, numbers in wanted.items()}
+    for phase, numbers in wanted.items():
+        places = records[0].detailed.get(phase)
+        detailed = set() if places is None else set(places.numbers)
+        last = next(records[0].details(phase, sorted(detailed)[-1:]), None)
+        left, rows, kept = _MOST_ROWS // len(records), 0 if last is None else len(last[1].rows), set[int]()
+        for number in sorted(numbers, reverse=True):
+            left -= 2 + rows * (number in detailed)
+            if left < 0 and (kept & detailed or not detailed):
+                say(f"{phase}: shown from iteration {number + 1}; --iterations chooses others")
+                break
+            kept.add(number)
+        wanted[phase] = kept
+    return wanted

@@ -1,0 +1,69 @@
+"""A running rank's latest figures: for `metrics()`, and for the Prometheus file."""
+
+from __future__ import annotations
+
+import os
+import threading
+from pathlib import Path
+
+from rankprof.analysis.communication import waiting_ns
+from rankprof.analysis.latest import figures_of
+from rankprof.exporters import prometheus
+from rankprof.files import replace
+from rankprof.hooks.guard import guarded, guarded_cleanup
+from rankprof.hooks.loop import Phase
+from rankprof.hooks.session import Session
+from rankprof.text import say_once
+
+PUBLISH_EVERY_S = 2.0
+
+
+class Live:
+    def __init__(self, session: Session) -> None:
+        self._loop, self._recorder = session.loop, session.recorder
+        self._waiting: dict[str, tuple[int, int | None]] = {}  # by phase: an iteration's number, and its waiting
+        self._ended = threading.Event()
+        self._thread: threading.Thread | None = None
+        if (folder := self._recorder.settings.prometheus) is not None:
+            # Its own thread, so that trouble with either disk leaves the other file alone.
+            arguments = (Path(os.path.abspath(folder)),)
+            self._thread = threading.Thread(target=self._publish, args=arguments, name="rankprof-metrics", daemon=True)
+            self._recorder.on_open.append(self._thread.start)
+
+    @guarded
+    def metrics(self) -> dict[str, float]:
+        """Those of the open iteration's phase, or else of the phase that last ended one."""
+        loop = self._loop
+        if loop.open:
+            return self._figures(loop.open[-1].phase)
+        ended = [(phase.latest.at_ns, name) for name, phase in loop.phases.items() if phase.latest is not None]
+        return self._figures(loop.phases[max(ended)[1]]) if ended else {}
+
+    def _figures(self, phase: Phase) -> dict[str, float]:
+        latest, detail = phase.latest, phase.latest_detail
+        if latest is None:
+            return {}
+        number, waited_ns = self._waiting.get(phase.name, (-1, None))
+        if detail is not None and detail.number != number:
+            waited_ns = waiting_ns(detail)
+            self._waiting[phase.name] = detail.number, waited_ns
+        return figures_of(latest, waited_ns)
+
+    @guarded_cleanup
+    def _publish(self, folder: Path) -> None:
+        header, running = self._recorder.header, True
+        assert header is not None
+        while running:
+            running = not self._ended.wait(PUBLISH_EVERY_S)
+            phases = {phase.name: self._figures(phase) for phase in list(self._loop.phases.values())}
+            text = prometheus.render({"run": header.run_id, "rank": str(header.rank)}, phases, running)
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                replace(folder / f"rankprof-{header.rank:05d}.prom", [text.encode()])
+            except (OSError, ValueError) as error:
+                say_once(f"cannot write metrics in {folder}: {getattr(error, 'strerror', error)}. The job goes on")
+
+    def close(self) -> None:
+        self._ended.set()
+        if self._thread is not None and self._thread.is_alive():
+            self._thread.join(0.2)

@@ -1,0 +1,37 @@
+"""Captures and `metrics()` on a device. A simulator runs no vendor's profiler, so there a trace holds only the host."""
+
+from harness import KIND, needs_simulator, python
+
+import rankprof
+
+SOURCE = """
+    import os, planted, torch, rankprof
+    device = planted.start()
+    torch.ones(1, device=device)
+    for name in ("plain", "trace", "nsight")[: 2 + (planted.KIND == "cuda")]:
+        os.environ["RANKPROF_CAPTURE"] = "" if name == "plain" else "3-4"
+        os.environ["NSYS_PROFILING_SESSION_ID"] = "1" if name == "nsight" else ""
+        with rankprof.profile(name):
+            syncs, seen = planted.counter("host_syncs"), []
+            for _ in rankprof.iterate(range(8)):
+                planted.work(5)
+                torch.ones(4, device=device).sum()
+                planted.time.sleep(0.02)
+                seen.append((planted.counter("profiler_starts"), planted.counter("profiler_stops"), rankprof.metrics()))
+            planted.tell(**{name: {"syncs": planted.counter("host_syncs") - syncs, "seen": seen}})
+"""
+
+
+@needs_simulator
+def test_metrics_never_wait_and_a_capture_goes_to_the_right_profiler():
+    facts = python(SOURCE).facts[0]
+    assert (facts["plain"]["syncs"], facts["plain"]["seen"][-1][2]["iteration"] >= 5) == (0, True)
+    (capture,) = rankprof.load("trace").records[0].captures
+    assert (capture.tool, capture.first, capture.last) == (
+        "torch.profiler" if KIND == "cuda" else "torch_npu.profiler",
+        3,
+        4,
+    )
+    assert capture.done or capture.refusal
+    if KIND == "cuda":
+        assert [each[:2] for each in facts["nsight"]["seen"]] == [[0, 0]] * 3 + [[1, 0]] * 2 + [[1, 1]] * 3
