@@ -9,6 +9,8 @@ STAGES = ["hooks", "analysis", "exporters"]
 SUBPACKAGES = [
     *STAGES,
     "demo",
+    "doctor",
+    "sweep",
     "exporters.page",
     "commands",
     "analysis.replay",

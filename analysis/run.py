@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from rankprof.analysis.communication import Wire
@@ -64,14 +65,15 @@ class Run:
         """A dict of equally long columns, ready for `pandas.DataFrame`. What was not measured is None."""
         if name not in TABLES:
             raise ValueError(f"there is no table {name!r}; choose from {', '.join(TABLES)}")
-        names, rows_of = TABLES[name]
-        columns: dict[str, list[Any]] = {column: [] for column in ("rank", *names)}
-        wire = functools.cache(lambda: Wire(self.records))
-        for record in self.records:
-            for row in rows_of(record, wire):
-                for column, value in zip(columns.values(), (record.rank, *row)):
-                    column.append(value)
+        columns: dict[str, list[Any]] = {column: [] for column in ("rank", *TABLES[name][0])}
+        for row in self.rows(name):
+            for column, value in zip(columns.values(), row):
+                column.append(value)
         return columns
+
+    def rows(self, table: str) -> Iterator[tuple[Any, ...]]:
+        wire = functools.cache(lambda: Wire(self.records))
+        return ((record.rank, *row) for record in self.records for row in TABLES[table][1](record, wire))
 
     def __repr__(self) -> str:
         return f"<rankprof run {self.id!r}: config {self.config!r}, world size {self.world_size}, {self.status}>"

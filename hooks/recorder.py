@@ -62,6 +62,7 @@ class Recorder:
             for action in self.on_device:
                 action()
             self.state("device", accelerator.label)
+            self.state("hardware", accelerator.hardware())
 
     def open(self) -> Place:
         Recorder.opened_in_process = True
@@ -88,6 +89,7 @@ class Recorder:
         for key, value in self._facts.items():
             writer.write(Fact(key, value))
         self.header = header
+        self.state("hardware", self.device.hardware())
         self.state("clock", {"id": boot_id(), "origin_ns": self.origin_ns})
         for action in self.on_open:
             action()

@@ -6,12 +6,22 @@ import argparse
 import os
 import sys
 
-from rankprof.commands import BAD_INPUT, BadInput, capture, demo, export, report, timeline, top
+from rankprof.commands import BAD_INPUT, BadInput, capture, compare, demo, doctor, export, report, sweep, timeline, top
 from rankprof.text import say
 from rankprof.version import VERSION
 
 # Each has ABOUT, `add_arguments(parser)` and `run(options)`, and imports what is heavy only when it runs.
-COMMANDS = {"demo": demo, "report": report, "top": top, "capture": capture, "timeline": timeline, "export": export}
+COMMANDS = {
+    "demo": demo,
+    "report": report,
+    "top": top,
+    "capture": capture,
+    "timeline": timeline,
+    "export": export,
+    "compare": compare,
+    "sweep": sweep,
+    "doctor": doctor,
+}
 
 
 def main(arguments: list[str] | None = None) -> int:

@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,11 +76,11 @@ def _file_name(text: str) -> str:
     return re.sub(r"[^\w-]+", "_", text).strip("_-").encode()[:64].decode(errors="ignore") or "run"
 
 
-def write(files: dict[Path, str], folder: Path) -> list[str]:
+def write(files: Mapping[Path, str | bytes], folder: Path) -> list[str]:
     """Each file appears whole, by rename. One that is already there, and differs, is kept under another name."""
     kept = []
     for relative, text in files.items():
-        path, content = folder / relative, text.encode()
+        path, content = folder / relative, text if isinstance(text, bytes) else text.encode()
         if path.is_file() and path.read_bytes() == content:
             continue
         path.parent.mkdir(parents=True, exist_ok=True)

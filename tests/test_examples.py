@@ -2,10 +2,11 @@
 
 import csv
 import json
+import sys
 from pathlib import Path
 
 import pytest
-from harness import ON_CPU, ROOT, python, rows, torchrun
+from harness import ON_CPU, ROOT, python, rows, run, torchrun
 from records import export
 
 import rankprof
@@ -32,14 +33,30 @@ def test_the_metrics_reach_tensorboard():
     assert {"rankprof/tokens_per_s", "rankprof/peak_bytes", "rankprof/waiting_ms"} <= set(logged.Tags()["scalars"])
 
 
+def test_the_sweep_joins_its_configs_and_names_the_fastest_that_fits():
+    job = run([sys.executable, "-m", "rankprof", "sweep", EXAMPLES / "sweep.toml"], env=ON_CPU)
+    folder = Path("rankprof-sweep/sweep")
+    results = {row["config"]: row for row in csv.DictReader((folder / "sweep.csv").read_text().splitlines())}
+    labels = [f"{layout}-pp1-cp1-{recompute}" for layout in ("dp1-tp2", "dp2-tp1") for recompute in ("noRC", "RC")]
+    assert {label: row["status"] for label, row in results.items()} == dict.fromkeys(labels, "ok")
+    assert [line.split(",")[:2] for line in (folder / "peak_memory.csv").read_text().split()[1:]] == [
+        [label, rank] for label in sorted(labels) for rank in "01"
+    ]
+    assert len((folder / "step_time_summary.csv").read_text().split()) == 1 + 4
+    assert float(results[labels[2]]["peak_memory_mb"]) > float(results[labels[3]]["peak_memory_mb"]) + 50
+    assert f"Fastest: {max(labels, key=lambda label: float(results[label]['tokens_per_s']))}, at " in job.stdout
+
+
 def test_ddp_records_only_under_the_variable_and_its_losses_are_bit_identical():
     off = torchrun(2, EXAMPLES / "ddp.py", env=ON_CPU)
     assert not Path("rankprof-runs").exists()
     on = torchrun(2, EXAMPLES / "ddp.py", env={**ON_CPU, "RANKPROF": 1})
     assert on.stdout == off.stdout != ""
     assert on.said == ["rankprof: dp2-tp1-pp1-cp1-noRC, 2 ranks on cpu, finished"]
-    run = rankprof.load("rankprof-runs")
-    assert [len(rows(run, "modules", rank=1, phase=phase, module="Sequential")) for phase in ("train", "eval")] == [
+    recorded = rankprof.load("rankprof-runs")
+    assert [
+        len(rows(recorded, "modules", rank=1, phase=phase, module="Sequential")) for phase in ("train", "eval")
+    ] == [
         24,
         8,
     ]

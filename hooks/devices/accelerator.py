@@ -80,6 +80,11 @@ class Accelerator(Device):
     def memory(self, fresh: bool = False) -> Memory:
         return self.memory_of(self.index)
 
+    def hardware(self) -> str | None:
+        with contextlib.suppress(RuntimeError):
+            return str(self._api.get_device_name(self.index))
+        return None
+
     def whole_memory(self) -> tuple[int | None, int | None]:
         if not hasattr(self._api, "mem_get_info") or self.capturing():
             return None, None

@@ -52,6 +52,10 @@ class Device(abc.ABC):
     def range_end(self, handle: Any) -> None:  # noqa: B027
         pass
 
+    def hardware(self) -> str | None:
+        """Its maker's name for it."""
+        return None
+
     def uuid(self) -> str | None:
         """As NVML knows it."""
         return None

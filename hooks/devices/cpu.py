@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import platform
 import re
 import sys
 import time
@@ -25,6 +27,12 @@ class Cpu(Device):
         if fresh or now >= self._stale_at:
             self._reading, self._stale_at = _read(), now + _READ_EVERY_S
         return self._reading
+
+    def hardware(self) -> str | None:
+        with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as file:
+            if found := re.search(rb"^model name\s*: (.+)", file.read(2048), re.MULTILINE):
+                return found[1].decode(errors="replace")
+        return f"{platform.machine()} CPU"
 
 
 def _read() -> Memory:

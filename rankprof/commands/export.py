@@ -1,9 +1,10 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 from pathlib import Path
 
-from rankprof.commands import BAD_INPUT
+from rankprof.commands import BAD_INPUT, BadInput
 from rankprof.text import one_line, say
 
 ABOUT = "write the CSV, text and JSON files; join runs into one table, and nodes' folders into one run"
@@ -14,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs for its latest")
     where = f"where to write (default: the run's own folder, or {_JOINED_DIR} for several runs)"
     parser.add_argument("-o", "--output", metavar="DIR", help=where)
+    parser.add_argument("--parquet", action="store_true", help="also write each table of the API as a Parquet file")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -22,6 +24,8 @@ def run(options: argparse.Namespace) -> int:
     from rankprof.export import lay_out, write
     from rankprof.exporters.notes import notes
 
+    if options.parquet and importlib.util.find_spec("pyarrow") is None:
+        raise BadInput("--parquet needs pyarrow: pip install pyarrow")
     runs, errors = find_runs(options.runs)
     results = [results_of(run) for run in runs]
     errors += (damage for run in runs for damage in run.damage)
@@ -34,13 +38,18 @@ def run(options: argparse.Namespace) -> int:
             say(f"run {each.run.id} ({each.run.config}): {note}" if len(runs) > 1 else note)
     folder = Path(options.output or (runs[0].records[0].path.parent if len(runs) == 1 else _JOINED_DIR))
     layout = lay_out(results)
+    files: dict[Path, str | bytes] = dict(layout.files)
+    if options.parquet:
+        from rankprof.exporters import parquet
+
+        files.update({Path(name): content for name, content in parquet.render(runs).items()})
     try:
-        kept = write(layout.files, folder)
+        kept = write(files, folder)
     except OSError as error:
         say(f"error: cannot write in {folder}: {error.strerror}; choose a folder with -o")
         return BAD_INPUT
     for note in (*layout.notes, *kept):
         say(note)
-    for path in layout.files:
+    for path in files:
         print(one_line(str(folder / path)))
     return BAD_INPUT if errors else 0

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 from rankprof.analysis.folders import find_runs
@@ -27,14 +26,14 @@ def launch(output: str | None) -> int:
         return 2
     root = Path(output or with_variables(Settings()).dir)
     from rankprof.hooks.run_folder import check_writable
+    from rankprof.local_job import torchrun
 
     try:
         check_writable(root)
     except OSError as error:
         say(f"error: cannot write in {root}: {error.strerror}; choose a folder with -o")
         return 2
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--local-addr=127.0.0.1"]
-    command += "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "-m", "rankprof.demo.train"
+    command = [*torchrun(RANKS), "-m", "rankprof.demo.train"]
     environment = {"OMP_NUM_THREADS": "1", **os.environ, "RANKPROF_DIR": str(root)}
     if status := subprocess.run(command, env=environment, check=False).returncode:
         say(f"error: the demo's job ended with status {status}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 import rankprof
 from rankprof.demo.ring_attention import RingAttention
+from rankprof.local_job import join
 
 VOCABULARY, WIDTH, HEADS, LAYERS = 64, 64, 4, 2
 BATCH, TOKENS_PER_RANK, ITERATIONS = 2, 256, 20
@@ -32,16 +32,6 @@ class Block(nn.Module):
         return output
 
 
-def pick_device() -> tuple[torch.device, str]:
-    """An accelerator for each rank if there are enough, and its backend. Otherwise the CPU."""
-    for kind, backend in (("npu", "hccl"), ("cuda", "nccl")):
-        api = getattr(torch, kind, None)
-        if api is not None and api.is_available() and api.device_count() >= int(os.environ["WORLD_SIZE"]):
-            api.set_device(int(os.environ["LOCAL_RANK"]))
-            return torch.device(kind, int(os.environ["LOCAL_RANK"])), backend
-    return torch.device("cpu"), "gloo"
-
-
 def batches(device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
     """Each sequence counts upwards from a random token. Yields this rank's share, and the tokens that follow."""
     first = dist.get_rank() * TOKENS_PER_RANK
@@ -51,8 +41,7 @@ def batches(device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def main() -> None:
-    device, backend = pick_device()
-    dist.init_process_group(backend)
+    device = join()
     torch.manual_seed(0)
     layers = nn.Embedding(VOCABULARY, WIDTH), *(Block() for _ in range(LAYERS)), nn.Linear(WIDTH, VOCABULARY)
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))

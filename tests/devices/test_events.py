@@ -49,7 +49,8 @@ def test_when_events_run_low_whole_ring_passes_are_dropped_and_counted(job):
     steps = rows(run, "ring_steps", iteration=0)
     kept = len({row["ring_pass"] for row in steps})
     assert 0 < kept < 10
-    assert (len(steps), len(detail.rows), detail.dropped) == (5 * kept, 11 * kept, 10 - kept)
+    of_passes = [row for row in detail.rows if row.kind != "part"]
+    assert (len(steps), len(of_passes), detail.dropped) == (5 * kept, 11 * kept, 10 - kept)
     assert None not in [row["total_ms"] for row in steps] + run.table("iterations")["time_ms"]
     assert "for lack of events" in job.stderr
 

@@ -364,7 +364,9 @@ SUCCEEDS(cuModuleUnload) SUCCEEDS(cuFuncSetAttribute) SUCCEEDS(cuFuncSetCacheCon
 // NVML. The device that DEVSIM_HOT names is throttled by heat. A device's number is the first byte of its UUID.
 static bool hot(void* handle) { return (intptr_t)handle - 1 == (intptr_t)setting("DEVSIM_HOT", -1); }
 int cuDeviceGetUuid(char* uuid, int device) { return memset(uuid, 0, 16), *uuid = device, 0; }
-int nvmlInit_v2() { return 0; }
+SUCCEEDS(nvmlInit_v2) SUCCEEDS(nvmlDeviceGetHandleByPciBusId_v2) SUCCEEDS(nvmlDeviceGetNvLinkRemoteDeviceType)
+SUCCEEDS(nvmlDeviceGetNvLinkRemotePciInfo_v2) SUCCEEDS(nvmlSystemGetCudaDriverVersion_v2) SUCCEEDS(nvmlDeviceGetGpuFabricInfoV)
+int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count) { return *count = 0, 0; }
 int nvmlDeviceGetHandleByUUID(const char* uuid, intptr_t* handle) { return *handle = 1 + std::stoi(std::string(uuid + 4, 2), nullptr, 16), 0; }
 int nvmlDeviceGetClockInfo(void* handle, int, unsigned* mhz) { return *mhz = hot(handle) ? 1100 : 1980, 0; }
 int nvmlDeviceGetTemperature(void* handle, int, unsigned* degrees) { return *degrees = hot(handle) ? 91 : 60, 0; }

@@ -1,5 +1,7 @@
 """Real frameworks, unmodified, under `RANKPROF=1`. Each job makes eight updates."""
 
+import csv
+import json
 import os
 import re
 from pathlib import Path
@@ -119,3 +121,37 @@ def test_pretrain_gpt_under_mindspeed():
     assert parts_seen(run, rank=0) == {*TRAINING, "data", "recompute"}
     assert median(run, "iterations", "tokens", phase="train", rank=0) == 4 * 2 * 64  # the first stage has them
     assert len(Path("rankprof-runs/latest/peak_memory.csv").read_text().split()) == 1 + 4
+
+
+@CHECKOUTS
+def test_a_sweep_of_gpt_under_mindspeed_with_a_device_that_one_config_outgrows():
+    """The source's six configs, with two stages in place of four, since eight simulated ranks are too slow here."""
+    options = """
+        --tensor-model-parallel-size={tp} --pipeline-model-parallel-size={pp} --context-parallel-size={cp}
+        --context-parallel-algo megatron_cp_algo --train-iters 100000 --eval-interval 100000
+        --num-layers 8 --hidden-size 256 --seq-length 1024 --max-position-embeddings 1024
+    """
+    command = list(map(str, torchrun(4, "mindspeed_gpt.py", *options.split())))
+    Path("gpt.toml").write_text(
+        f"command = {json.dumps(command)}\nranks = 4\niterations = 3\n"
+        'recompute_arguments = "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"\n'
+        "[grid]\ndp = [1, 2]\ntp = [1, 2]\npp = 2\ncp = [1, 2]\nrecompute = [true, false]\n"
+        "[env]\nCUDA_DEVICE_MAX_CONNECTIONS = 1\n"
+    )
+
+    def sweep(folder, **env):
+        job = run_in("mindspeed", ["rankprof", "sweep", "gpt.toml", "-o", folder], "ascend", env)
+        print(job.stdout)
+        return job, {row["config"]: row for row in csv.DictReader(Path(folder, "sweep.csv").read_text().splitlines())}
+
+    _, results = sweep("roomy")
+    layouts = "dp1-tp1-pp2-cp2", "dp1-tp2-pp2-cp1", "dp2-tp1-pp2-cp1"
+    labels = [f"{layout}-{recompute}" for layout in layouts for recompute in ("RC", "noRC")]
+    assert {label: row["status"] for label, row in results.items()} == dict.fromkeys(labels, "ok")
+    assert [line.split(",")[0] for line in Path("roomy/peak_memory.csv").read_text().split()[1::4]] == labels
+    assert len(Path("roomy/step_time_summary.csv").read_text().split()) == 1 + 6
+    peaks = sorted(float(row["peak_memory_mb"]) for row in results.values())
+    job, results = sweep("small", DEVSIM_MEMORY_MIB=round(peaks[-1]))
+    assert [label for label, row in results.items() if row["status"] != "ok"] == [labels[-1]]
+    assert results[labels[-1]]["status"] == "out_of_memory"
+    assert f"Fastest: {max(labels[:-1], key=lambda label: float(results[label]['tokens_per_s']))}," in job.stdout

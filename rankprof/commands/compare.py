@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+import argparse
+import json
+import math
+
+from rankprof.commands import FAILED
+
+ABOUT = "say what changed from one run to another, and fail on a regression"
+
+
+def _percent(text: str) -> float:
+    try:
+        value = float(text.strip().removesuffix("%"))
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a percentage from 0 up, such as 3 or 2.5%")
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name in ("base", "new"):
+        parser.add_argument(name, metavar=name.upper(), help="a run's folder, or a folder of runs for its latest")
+    about = "by how much time or memory may grow (default: 3)"
+    parser.add_argument("--threshold", type=_percent, default=3.0, metavar="PERCENT", help=about)
+    forms = parser.add_mutually_exclusive_group()
+    forms.add_argument("--markdown", action="store_true", help="print Markdown in place of text")
+    forms.add_argument("--json", action="store_true", help="print JSON in place of text")
+
+
+def run(options: argparse.Namespace) -> int:
+    from rankprof.analysis.comparison import REGRESSION, compare
+    from rankprof.commands.reading import long_work, open_run, show
+    from rankprof.exporters import comparison as forms
+
+    with long_work() as progress:
+        base, new = (open_run([path], progress) for path in (options.base, options.new))
+        comparison = compare(base, new, options.threshold / 100, progress)
+    if options.json:
+        show([json.dumps(forms.json_object(comparison), indent=2)])
+    else:
+        show((forms.markdown if options.markdown else forms.text)(comparison))
+    return FAILED if comparison.outcome == REGRESSION else 0

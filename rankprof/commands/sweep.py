@@ -1,0 +1,53 @@
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from rankprof.commands import FAILED, BadInput
+from rankprof.text import say
+
+ABOUT = "run a job over many configs, tabulate them, and name the fastest that fits"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="a TOML file with a command and a grid")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="DIR", help="(default: rankprof-sweep/ and the file's name)"
+    )
+    parser.add_argument("--memory-limit", metavar="SIZE", help="such as 60GiB, in place of the file's")
+    parser.add_argument("--retry", action="store_true", help="run the configs that failed before again")
+    parser.add_argument("--dry-run", action="store_true", help="print each config's command, and run nothing")
+
+
+def run(options: argparse.Namespace) -> int:
+    import shlex
+
+    from rankprof.analysis.standings import winner
+    from rankprof.commands.reading import show
+    from rankprof.exporters import standings as forms
+    from rankprof.exporters.wording import counted
+    from rankprof.sweep.plan import parse_size, read_plan
+    from rankprof.sweep.session import sweep
+    from rankprof.text import one_line
+
+    plan, folder = read_plan(options.file), options.output or Path("rankprof-sweep", options.file.stem)
+    try:
+        limit_bytes = plan.memory_limit_bytes if options.memory_limit is None else parse_size(options.memory_limit)
+    except ValueError as error:
+        raise BadInput(f"--memory-limit: {error}") from None
+    if options.dry_run:
+        for label, command, env in plan.configs:
+            show([one_line(f"{label}: {shlex.join([*map('='.join, env.items()), *command])}")])
+        show(f"{label}: skipped, as {reason}" for label, reason in plan.skipped.items())
+        return 0
+    if plan.skipped:
+        say(f"skipping {counted(len(plan.skipped), 'impossible layout')}; --dry-run lists them")
+    try:
+        standings = sweep(plan, folder, options.retry)
+    except OSError as error:
+        raise BadInput(f"cannot write in {folder}: {error.strerror}; choose a folder with -o") from None
+    except KeyboardInterrupt:
+        say("interrupted; the same command goes on from here")
+        raise
+    show([*forms.text(standings, limit_bytes), one_line(f"Files: {folder}")])
+    return FAILED if winner(standings, limit_bytes) is None else 0

@@ -1,0 +1,1 @@
+"""`rankprof sweep`: runs one job over many configs."""

@@ -1,0 +1,112 @@
+"""Runs one config for a few iterations, and keeps how it went."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from rankprof.analysis.folders import Follower, find_runs
+from rankprof.analysis.run import Run
+from rankprof.files import replace
+from rankprof.schema import CRASHED, OUT_OF_MEMORY, TRAIN
+from rankprof.sweep import guardian
+from rankprof.sweep.plan import Config, Plan
+
+OK, FAILED, TIMED_OUT = "ok", "failed", "timed_out"
+_RESULT, _LOG = "result.json", "job.log"
+# A launcher needs a moment to end the other ranks of a job that has failed. One that takes longer is stuck.
+_AFTER_FAILURE_S = 10
+_RAN_OUT = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory|MemoryError")
+
+
+class Trial(NamedTuple):
+    asked: list[object]  # it stands only as long as this is unchanged
+    time_limit_s: float
+    status: str
+    run: str | None  # its folder, inside the config's
+    reason: str
+
+
+def _asked(plan: Plan, config: Config) -> list[object]:
+    return [config.command, config.env, plan.iterations]
+
+
+def earlier_trial(plan: Plan, config: Config, folder: Path) -> Trial | None:
+    try:
+        trial = Trial(**json.loads((folder / _RESULT).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+    has_longer = trial.status == TIMED_OUT and trial.time_limit_s != plan.time_limit_s
+    lost = trial.status == OK and not find_runs([folder / str(trial.run)], reader=Follower(1)).runs
+    return None if trial.asked != _asked(plan, config) or has_longer or lost else trial
+
+
+def run_trial(plan: Plan, config: Config, folder: Path, lock: int, tell: Callable[[int, float], None]) -> Trial:
+    """`tell` is given the iterations so far and the seconds taken. The job holds the `lock` until it is gone."""
+    runs = folder.resolve() / f"attempt-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    runs.mkdir(parents=True)
+    env = {**os.environ, **config.env, "RANKPROF": "1", "RANKPROF_DIR": str(runs), "RANKPROF_CONFIG": config.label}
+    follower, began, failed_at = Follower(keep=plan.iterations + 1), time.monotonic(), None
+    with (runs / _LOG).open("wb") as log:
+        job = subprocess.Popen(
+            [sys.executable, "-m", guardian.__name__, *config.command],
+            cwd=plan.folder,
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            pass_fds=[lock],
+            start_new_session=True,
+        )
+    with job:  # leaving closes its input, and waits
+        while True:
+            status, taken_s = job.poll(), time.monotonic() - began
+            run = next(iter(find_runs([runs], reader=follower).runs), None)
+            done = 0 if run is None else _timed_iterations(run)
+            tell(min(done, plan.iterations), taken_s)
+            failing = run is not None and run.status in (CRASHED, OUT_OF_MEMORY)
+            failed_at = (failed_at or taken_s) if failing else None
+            stuck = failed_at is not None and taken_s > failed_at + _AFTER_FAILURE_S
+            if status is not None or (done >= plan.iterations and not failing) or stuck or taken_s > plan.time_limit_s:
+                break
+            time.sleep(0.2)
+    outcome = _judge(plan, run, done, status, runs / _LOG)
+    path = None if run is None else str(run.records[0].path.parent.relative_to(runs.parent))
+    trial = Trial(_asked(plan, config), plan.time_limit_s, outcome[0], path, outcome[1])
+    replace(folder / _RESULT, [json.dumps(trial._asdict(), indent=2).encode()])
+    return trial
+
+
+def _timed_iterations(run: Run) -> int:
+    """On the rank that has fewest."""
+    counts = [
+        {phase: sum(columns.timed()) for phase, columns in record.summaries.phases.items()} for record in run.records
+    ]
+    phases = [TRAIN] if TRAIN in run.phases else run.phases
+    return 0 if run.missing_ranks else max((min(each.get(phase, 0) for each in counts) for phase in phases), default=0)
+
+
+def _judge(plan: Plan, run: Run | None, done: int, exit_status: int | None, log: Path) -> tuple[str, str]:
+    """The run is as it stood before the job was stopped."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - (1 << 20)))
+        said = file.read().decode(errors="replace")
+    failed = bool(exit_status) or (run is not None and run.status in (CRASHED, OUT_OF_MEMORY))
+    where = f"see {log}"
+    if failed and ((run is not None and run.status == OUT_OF_MEMORY) or _RAN_OUT.search(said)):
+        return OUT_OF_MEMORY, where
+    if failed:
+        errors = [fate.error for fate in run.outcome.first if fate.error] if run is not None else []
+        errors += re.findall(r"\b(?!ChildFailed)\w*(?:Error|Exception|error): .*", said)
+        return FAILED, f"{errors[0].splitlines()[0][:160] if errors else f'exit status {exit_status}'}; {where}"
+    if done >= plan.iterations or (exit_status == 0 and done):
+        return OK, "" if done >= plan.iterations else f"it ended after {done} timed iterations"
+    if exit_status is None:
+        return TIMED_OUT, f"{done} timed iterations in {plan.time_limit_s:g} s; {where}"
+    return FAILED, f"it ended with no iteration timed on every rank; {where}"

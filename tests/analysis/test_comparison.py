@@ -1,0 +1,109 @@
+"""`rankprof compare`. `scripts/bench_compare.py` tries it on real jobs."""
+
+import json
+
+import numpy as np
+import pytest
+from records import iterations, ring_iteration, ring_schedule, write_rank, write_run
+from synthetic import BYTES, write_ddp
+
+from rankprof.analysis.comparison import change_of
+from rankprof.cli import main
+
+
+@pytest.fixture
+def compare(capsys):
+    def run(*options):
+        status = main(["compare", "base", "new", *options])
+        said = capsys.readouterr().out
+        return status, json.loads(said) if "--json" in options else said
+
+    return run
+
+
+@pytest.mark.parametrize("count", [6, 20, 3000])
+@pytest.mark.parametrize("figure", [np.median, np.mean])
+def test_the_interval_holds_the_true_change_about_95_times_in_100(count, figure):
+    chance, pairs = np.random.default_rng(count), 100 if count < 1000 else 20
+    changes = [change_of("", chance.normal(100, 5, count), chance.normal(103, 5, count), figure) for _ in range(pairs)]
+    assert np.mean([each.interval[0] <= 3 <= each.interval[1] for each in changes]) >= 0.88
+    assert np.median([each.interval[1] - each.interval[0] for each in changes]) < 60 / count**0.5
+
+
+def test_noisy_runs_of_one_job_pass(compare):
+    for seed in range(20):
+        for side, name in enumerate(("base", "new")):
+            write_ddp(name, noise=0.05, seed=2 * seed + side, header=lambda _, seed=seed: {"run_id": f"run{seed}"})
+        assert compare()[0] == 0
+
+
+def test_a_slowdown_fails_and_is_traced_to_its_part_and_rank(compare):
+    write_ddp("base")
+    write_ddp("new", extra=lambda rank, _: {"backward": 10.5 * (rank == 3)}, seed=1)
+    status, result = compare("--json")
+    assert (status, result["outcome"], result["changes"][0]["percent"]) == (1, "regression", pytest.approx(10, abs=0.7))
+    places = {each["name"]: each for each in result["places"]}
+    assert list(places) == ["backward", "waiting", "rank 3's work in backward"]
+    low, high = places["rank 3's work in backward"]["interval"]
+    assert 10 < low < 10.5 < high < 11
+    assert compare()[1].startswith("Regression: median iteration +")
+    assert [compare("--threshold", text)[0] for text in ("8", "12 %")] == [1, 0]
+
+
+def test_stalls_that_leave_the_median_alone_are_a_regression(compare):
+    write_ddp("base", iterations=100)
+    write_ddp("new", iterations=100, extra=lambda _, number: {"data": 100 * (number % 5 == 0)})
+    assert compare()[1].startswith("Regression: mean iteration +")
+
+
+def test_a_rise_in_memory_fails(compare):
+    write_ddp("base")
+    write_ddp("new", allocated=lambda rank, _: round(BYTES * (1.05 if rank == 1 else 1)))
+    status, said = compare()
+    assert (status, said.splitlines()[0]) == (1, "Regression: peak memory +5.0%, past the threshold of 3%.")
+    assert "peak memory of rank 1" in said
+
+
+def test_a_change_in_one_ring_step_is_named(compare):
+    for name, wait in (("base", 1), ("new", 6)):
+        passes = [("fwd", ring_schedule(3), [(4, 5, 1, 6), (4, 5, wait, 5 + wait), (0, 5, 0, 5)])]
+        write_rank(name, [line for number in range(8) for line in ring_iteration(number, passes)])
+    assert "ring fwd step 1 wait" in [each["name"] for each in compare("--json")[1]["places"]]
+
+
+@pytest.mark.parametrize(("tokens", "status"), [(2000, 0), (1500, 1)])
+def test_runs_that_differ_are_said_to_and_other_batches_are_judged_by_tokens(compare, tokens, status):
+    write_ddp("base", config="dp4", tokens=lambda *_: 1000, facts=lambda _: {"hardware": "A100"})
+    options = {"config": "dp4|<b>[x](y)", "tokens": lambda *_: tokens, "facts": lambda _: {"hardware": "H100"}}
+    write_ddp("new", extra=lambda *_: {"forward": 100}, **options)
+    result = compare("--json")
+    assert (result[0], [each["what"] for each in result[1]["differences"]]) == (
+        status,
+        ["config", "hardware", "tokens per iteration"],
+    )
+    page = compare("--markdown")[1]
+    assert "- The runs differ in hardware: A100 against H100" in page
+    assert ("<b>" in page, "[x]" in page, {line.count("|") for line in page.splitlines()}) == (False, False, {0, 6})
+
+
+@pytest.mark.parametrize(
+    ("new", "cause"),
+    [
+        ([[200] * 3], "the runs have 9 and 3 iterations"),
+        ([[60, 150, 90, 140, 70, 110, 130]], "the noise reaches across 3%"),
+    ],
+)
+def test_too_little_data_is_said_and_does_not_fail(compare, new, cause):
+    write_run("base", [[100] * 9])
+    write_run("new", new)
+    status, said = compare()
+    assert (status, said.startswith("Too little data to decide: "), cause in said) == (0, True, True)
+
+
+def test_a_new_run_that_crashed_fails_and_bad_input_is_refused(compare):
+    write_run("base", [[100] * 9])
+    assert compare()[0] == 2
+    write_rank("new", iterations([100] * 9), status="crashed")
+    assert compare()[0] == 1
+    with pytest.raises(SystemExit, match="2"):
+        compare("--threshold", "nan")

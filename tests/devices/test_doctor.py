@@ -1,0 +1,38 @@
+import re
+import sys
+
+from harness import DEVICES, KIND, python, run
+
+WRONG_TIMER = """
+    import os, sys, torch
+    from rankprof.cli import main
+    from rankprof.doctor import visit
+    from rankprof.hooks import timeline
+
+    between = timeline.device_ns_between
+    timeline.device_ns_between = lambda *marks: round(1.2 * between(*marks))
+    visit.CHECKS, visit._ATTEMPTS = visit.CHECKS[:2], 1
+    os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    sys.exit(main(["doctor"]))
+"""
+
+
+def results(job):
+    return dict(re.findall(r"^(\S.*?)  .*  (pass|FAIL)$", job.stdout, re.MULTILINE))
+
+
+def test_the_doctor_passes_here_whatever_the_jobs_settings():
+    env = {"RANKPROF": 0, "RANKPROF_DIR": "unused", "CUDA_DEVICE_MAX_CONNECTIONS": 1}
+    job = run([sys.executable, "-m", "rankprof", "doctor"], env=env)
+    expected = {"peak memory", "iteration", "span", "forward", "backward", "overhead, with detail"}
+    expected |= {"host not held up", "overlap of two streams"} if KIND != "cpu" else set()
+    expected |= {"ring compute", "ring wait"} if DEVICES != 1 else set()
+    expected |= {"overlap in a ring"} if DEVICES > 1 else set()
+    assert results(job) == dict.fromkeys(expected, "pass")
+    assert "Start-up through RANKPROF=1 is installed.\n" in job.stdout
+    assert ("variables: CUDA_DEVICE_MAX_CONNECTIONS=1\n" in job.stdout, list(job.folder.iterdir())) == (True, [])
+
+
+def test_the_doctor_fails_when_a_timer_is_wrong():
+    job = python(WRONG_TIMER, check=False)
+    assert (job.status, results(job)["iteration"], results(job)["peak memory"]) == (1, "FAIL", "pass")
