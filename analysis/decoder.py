@@ -38,6 +38,19 @@ class Malformed(Exception):
     pass
 
 
+class PastLimit(Exception):
+    """No writer of ours goes so far. The rest of the file is not read."""
+
+
+def _check_nesting(value: Any) -> None:
+    level = [value]
+    for _ in range(schema.MAX_NESTING):
+        inner = (each.values() if type(each) is dict else each for each in level if type(each) in (dict, list))
+        if not (level := [item for items in inner for item in items]):
+            return
+    raise PastLimit(f"a value is nested over {schema.MAX_NESTING} deep")
+
+
 def _is(kind: type[T], value: Any) -> T:
     if type(value) is not kind:
         raise Malformed
@@ -50,6 +63,12 @@ def _maybe(kind: type[T], value: Any) -> T | None:
 
 def _size(value: Any) -> int:
     if type(value) is not int or not 0 <= value < 1 << 63:
+        raise Malformed
+    return value
+
+
+def _signed(value: Any) -> int:
+    if type(value) is not int or not -(1 << 63) <= value < 1 << 63:
         raise Malformed
     return value
 
@@ -89,9 +108,12 @@ def decode_header(raw: bytes, path: object) -> Header:
         kinds = str, int, int, str, int, str, dict, dict, int
         values: list[Any] = [_is(kind, fields[name]) for kind, name in zip(kinds, Header._fields)]
         header = Header(*values)
-        if not 0 <= header.rank < header.world_size <= schema.MAX_RANKS:
+        _check_nesting(fields)
+        if header.world_size > schema.MAX_RANKS:
+            raise RecordError(f"{path} is of a run with over {schema.MAX_RANKS:,} ranks")
+        if not 0 <= header.rank < header.world_size:
             raise Malformed
-    except (KeyError, Malformed):
+    except (KeyError, Malformed, PastLimit):
         raise RecordError(f"{path} has a damaged header") from None
     return header
 
@@ -106,8 +128,7 @@ class Decoder:
         """None for a line that only defines something, or is of an unknown type. Raises `Malformed`."""
         try:
             if raw.startswith(_GROUP):
-                number, group = _shared_group(raw)
-                self._tables["group"][number] = group
+                self._remember("group", *_shared_group(raw))
                 return None
             fields = orjson.loads(raw)
             decode = _DECODERS.get(_is(str, fields["type"]))
@@ -125,6 +146,7 @@ class Decoder:
     def _define(self, fields: dict[str, Any]) -> Line | None:
         table, value = fields["of"], fields["value"]
         if table == "fact":
+            _check_nesting(value)
             return Fact(_is(str, fields["id"]), value)
         if table == "group":
             value = _group(value)
@@ -134,8 +156,13 @@ class Decoder:
             _is(str, value)
         else:
             return None
-        self._tables[table][_size(fields["id"])] = value
+        self._remember(table, _size(fields["id"]), value)
         return None
+
+    def _remember(self, table: str, number: int, value: Any) -> None:
+        if len(self._tables[table]) >= schema.MAX_DEFINED:
+            raise PastLimit(f"it defines over {schema.MAX_DEFINED:,} {table}s")
+        self._tables[table][number] = value
 
     def _iteration(self, fields: dict[str, Any]) -> Line:
         phase, number, flags, at_us, host_ns, device_ns, *memory, parts_us, tokens, flops = fields["v"][:12]
@@ -160,8 +187,24 @@ class Decoder:
 
     def _detail(self, fields: dict[str, Any]) -> Line:
         rows = [self._row(cells, position) for position, cells in enumerate(_is(list, fields["rows"]))]
+        if "spans" in fields:
+            self._add_spans(rows, fields["spans"])
         phase = self._tables["phase"][fields["p"]]
         return Detail(phase, _size(fields["i"]), rows, _size(fields["dropped"]), _maybe(int, fields["stream"]))
+
+    def _add_spans(self, rows: list[Row], log: dict[str, Any]) -> None:
+        inside: list[int] = []
+        for name, at_ns in zip(_is(list, log["names"]), _is(list, log["at"])):
+            if _is(int, name) >= 0:
+                parent = inside[-1] if inside else None
+                inside.append(len(rows))
+                rows.append(Row(schema.SPAN, self._tables["name"][name], parent, None, _size(at_ns), None, at_ns, None))
+            elif name == schema.CLOSED:
+                row = rows[inside[-1]]
+                length_ns = _size(at_ns - row.host_start_ns)
+                rows[inside.pop()] = row._replace(host_ns=length_ns, device_ns=length_ns)
+            else:
+                inside.pop()
 
     def _row(self, cells: list[Any], position: int) -> Row:
         kind = schema.KINDS[cells[0]] if _size(cells[0]) < len(schema.KINDS) else UNKNOWN_KIND
@@ -170,9 +213,9 @@ class Decoder:
             self._tables["name"][cells[1]],
             _index(cells[2], position),
             _maybe(int, cells[3]),
-            _is(int, cells[4]),
+            _signed(cells[4]),
             _maybe_size(cells[5]),
-            _maybe(int, cells[6]),
+            None if cells[6] is None else _signed(cells[6]),
             _maybe_size(cells[7]),
         )
         if kind == schema.WAIT:

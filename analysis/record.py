@@ -11,9 +11,10 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from rankprof.analysis.decoder import Decoder, Malformed, RecordError, decode_header
+from rankprof.analysis.decoder import Decoder, Malformed, PastLimit, RecordError, decode_header
 from rankprof.analysis.summaries import PREFIX, Summaries
 from rankprof.schema import (
+    MAX_FACTS,
     MAX_LINE_BYTES,
     UNTIMED,
     Capture,
@@ -35,6 +36,7 @@ _HEALTH = b'{"type":"health"'
 _HEALTH_KEPT = 30
 _DETAILS_HELD = 64
 _BATCH_LINES = 4096
+_MOST_DAMAGED = 10_000
 
 
 def read_header(path: Path) -> Header:
@@ -93,12 +95,12 @@ class Record:
 
     def read_on(self) -> None:
         """Reads what has been appended since the last call."""
-        self.torn = False
+        self.torn, self._unreadable = False, None
         try:
             with self.path.open("rb", buffering=1 << 16) as file:
                 self.modified_ns = os.fstat(file.fileno()).st_mtime_ns
                 file.seek(self.bytes_read)
-                while self._read_batch(file):
+                while self._read_batch(file) and self._unreadable is None:
                     pass
         except OSError as error:
             self._unreadable = error.strerror
@@ -122,6 +124,8 @@ class Record:
                 self._health.append((raw, number))
             elif number > 1:
                 self._take(self._decode(raw, number), offset, number)
+                if self._unreadable is not None:
+                    break
             offset += len(raw)
             if len(batch) == _BATCH_LINES:
                 more = True
@@ -145,7 +149,7 @@ class Record:
             return False
         try:
             self._decoder.decode(raw)
-        except Malformed:
+        except (Malformed, PastLimit):
             self.torn = bool(raw.strip())
             return False
         return True
@@ -155,7 +159,11 @@ class Record:
             return self._decoder.decode(raw) if raw.strip() else None
         except Malformed:
             self._damaged.add(number)
-            return None
+            if len(self._damaged) > _MOST_DAMAGED:
+                self._unreadable = f"over {_MOST_DAMAGED:,} of its lines are damaged"
+        except PastLimit as error:
+            self._unreadable = f"at line {number}, {error}"
+        return None
 
     def _take(self, line: Line | None, offset: int, number: int) -> None:
         if isinstance(line, Iteration):
@@ -165,6 +173,8 @@ class Record:
             self._places(line.phase).add(line.number, offset, number)
         elif isinstance(line, Fact):
             self._facts[line.key] = line.value
+            if len(self._facts) > MAX_FACTS:
+                self._unreadable = f"at line {number}, it states over {MAX_FACTS:,} facts"
         elif isinstance(line, Heartbeat):
             last = self.heartbeat
             same_stall = last is not None and not line.stack and line.idle_ns > last.idle_ns

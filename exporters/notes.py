@@ -12,7 +12,7 @@ from rankprof.analysis.run import Run
 from rankprof.exporters.memory_text import running_out, size_text
 from rankprof.exporters.ring_profile import file_stem
 from rankprof.exporters.wording import counted, listed, numbered, ranks
-from rankprof.schema import FINISHED, RING, UNFINISHED, WARMUP
+from rankprof.schema import DROPPED_LINES, FINISHED, RING, UNFINISHED, WARMUP
 
 _HOW_TO_LABEL = "RANKPROF_CONFIG sets it"
 HOW_TO_MARK = (
@@ -49,6 +49,8 @@ def _about_ranks(results: Results) -> Iterator[str]:
 def about_records(run: Run, exceptions: bool) -> Iterator[str]:
     if run.missing_ranks:
         yield f"no record of {ranks(run.missing_ranks)}; the figures cover {len(run.records)} of {run.world_size} ranks"
+    if dropped := {each.rank: count for each in run.records if (count := each.fact(DROPPED_LINES, int))}:
+        yield f"{ranks(dropped)}: {sum(dropped.values())} lines were dropped, as the disk failed or fell behind"
     if run.captured:
         spans = listed([f"{phase} {first}-{last}" for phase, first, last in run.captured])
         yield f"captured iterations, and one on each side, are left out of the timings: {spans}"

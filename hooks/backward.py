@@ -15,8 +15,9 @@ import torch
 
 from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
+from rankprof.hooks.marks import Interval
 from rankprof.hooks.tensors import tensors_in
-from rankprof.hooks.timeline import Interval, Timeline
+from rankprof.hooks.timeline import Timeline
 from rankprof.schema import BACKWARD
 
 

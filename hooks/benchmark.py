@@ -15,9 +15,10 @@ from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.devices.cpu import Cpu
 from rankprof.hooks.identity import distributed
-from rankprof.hooks.loop import Loop, Turn
+from rankprof.hooks.loop import Loop
 from rankprof.hooks.ranges import start_range
 from rankprof.hooks.timeline import Timeline
+from rankprof.hooks.turns import Turn
 from rankprof.schema import GATED, WARMUP
 
 

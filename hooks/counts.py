@@ -26,7 +26,3 @@ class Counts:
     @property
     def tokens(self) -> int | None:
         return self.from_framework or self.in_inputs or None if self.given_tokens is None else self.given_tokens
-
-    @property
-    def tokens_were_seen(self) -> bool:
-        return self.given_tokens is None and self.tokens is not None

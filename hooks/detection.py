@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import threading
 
-from rankprof.hooks.loop import Loop, Turn
+from rankprof.hooks.loop import Loop
 from rankprof.hooks.models import Model
-from rankprof.hooks.timeline import Edge
+from rankprof.hooks.part_times import Edge
+from rankprof.hooks.turns import Turn
 from rankprof.schema import EVAL, OTHER, TRAIN
 
 _MAX_DATASETS = 1000
@@ -91,7 +92,7 @@ class Detection:
             latest = next(reversed(self._batch), None)
             if model is not None and latest is not None and not self._batch_used:
                 self._feed([latest], EVAL)
-                loop.open[-1].timeline.pause_since(self._batch[latest])
+                loop.open[-1].timeline.parts.pause_since(self._batch[latest])
             loop.begin_detected(self._evaluating, EVAL)
             self._evaluated = []
         elif model is None or model in self._evaluated:

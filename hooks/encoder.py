@@ -8,7 +8,22 @@ from typing import Any, Callable
 import orjson
 
 from rankprof import schema
-from rankprof.schema import Detail, Fact, Group, Header, Heartbeat, Iteration, Line, Row, StepPlan
+from rankprof.schema import (
+    Detail,
+    End,
+    Fact,
+    Group,
+    Header,
+    Health,
+    Heartbeat,
+    Incident,
+    Iteration,
+    Line,
+    Row,
+    SpanLog,
+    StepPlan,
+    Summary,
+)
 from rankprof.text import encodable
 
 MAX_NAMES = 20_000
@@ -43,7 +58,13 @@ class Encoder:
 
     def encode(self, line: Line) -> bytes:
         """The line, after the definitions that it is the first to use."""
-        self._put(self._fields(line))
+        if type(line) is tuple or type(line) is Iteration:
+            encoded = self._iteration(line)
+            if not self._out:
+                return encoded
+            self._out.append(encoded)
+        else:
+            self._put(self._fields(line))
         encoded = b"".join(self._out)
         self._out.clear()
         return encoded
@@ -52,8 +73,6 @@ class Encoder:
         self._out.append(orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE))
 
     def _fields(self, line: Line) -> dict[str, Any]:
-        if isinstance(line, Iteration):
-            return self._iteration(line)
         if isinstance(line, Detail):
             phase, rows = self._number("phase", line.phase, _text), [self._row(row) for row in line.rows]
             return {
@@ -63,31 +82,47 @@ class Encoder:
                 "dropped": line.dropped,
                 "stream": line.stream,
                 "rows": rows,
+                **({} if line.spans is None else {"spans": self._spans(line.spans)}),
             }
         if isinstance(line, Fact):
             return {"type": "define", "of": "fact", "id": line.key, "value": _plain(line.value)}
         if isinstance(line, Heartbeat):
             operations = [(self._number("group", each.group, _group), *each[1:]) for each in line.operations]
             return {"type": "heartbeat", **_plain({**line._asdict(), "operations": operations})}
+        assert isinstance(line, (Header, Health, Incident, End))
         fields = _plain(line._asdict())
         if isinstance(line, Header):
             return {"type": "header", "format": schema.FORMAT, "version": schema.FORMAT_VERSION, **fields}
         return {"type": type(line).__name__.lower(), **fields}
 
-    def _iteration(self, line: Iteration) -> dict[str, Any]:
+    def _iteration(self, line: Summary) -> bytes:
         """One list, with microseconds where they will do, keeps the line within its 250 bytes."""
-        values = [
-            self._number("phase", line.phase, _text),
-            line.number,
-            line.flags,
-            line.at_ns // 1000,
-            *line[3:5],
-            *line[6:9],
-            None if line.parts_ns is None else [ns // 1000 for ns in line.parts_ns],
-            line.tokens,
-            None if line.flops is None else _short_float(line.flops),
-        ]
-        return {"type": "iteration", "v": values}
+        phase, number, at_ns, host_ns, device_ns, flags, peak, allocated, reserved, parts, tokens, flops = line
+        phases = self._numbers["phase"]
+        phase = phases[phase] if phase in phases else self._number("phase", phase, _text)
+        if parts is not None and any(parts):
+            parts = [ns // 1000 for ns in parts]
+        flops = None if flops is None else _short_float(flops)
+        values = (
+            phase,
+            number,
+            flags,
+            at_ns // 1000,
+            host_ns,
+            device_ns,
+            peak,
+            allocated,
+            reserved,
+            parts,
+            tokens,
+            flops,
+        )
+        return orjson.dumps({"type": "iteration", "v": values}, option=orjson.OPT_APPEND_NEWLINE)
+
+    def _spans(self, log: SpanLog) -> dict[str, list[int]]:
+        names, origin_ns = log.items[::2], log.origin_ns
+        numbers = {name: name if type(name) is int else self._name(name) for name in dict.fromkeys(names)}
+        return {"names": list(map(numbers.__getitem__, names)), "at": [ns - origin_ns for ns in log.items[1::2]]}
 
     def _row(self, row: Row) -> list[Any]:
         cells = [_KIND_NUMBERS[row.kind], self._name(row.name), *row[2:8]]

@@ -20,6 +20,14 @@ _eval_frame: Any = torch._C._dynamo.eval_frame
 _set_eval_frame = _eval_frame.set_eval_frame
 compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
+# The cheaper question, for code that may safely run in any other kind of trace.
+tracing: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", compiling)
+
+
+def raising() -> bool:
+    """In our own tests, our errors rise."""
+    return bool(os.environ.get("_RANKPROF_RAISE"))
+
 
 class Guard:
     def __init__(self) -> None:
@@ -32,7 +40,7 @@ class Guard:
         self.on_failure = None
 
     def fail(self, error: Exception) -> None:
-        if os.environ.get("_RANKPROF_RAISE"):  # set by our tests
+        if raising():
             raise error
         # What the failed hook left half done could give wrong numbers, so nothing more is measured.
         self.shut = True
@@ -96,7 +104,7 @@ def tolerating(what: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError, LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
-        if os.environ.get("_RANKPROF_RAISE"):
+        if raising():
             raise
         say_once(f"not recording {what}, as this version is not one that rankprof knows ({type(error).__name__})")
 

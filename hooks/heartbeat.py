@@ -32,7 +32,7 @@ class Pulse:
     def _position(self, names: int) -> Heartbeat:
         loop = self._loop
         turns, threads = list(loop.open), list(loop.threads.states.values())
-        scopes = [scope.name[:200] for thread in threads for scope in list(thread.scopes)]
+        scopes = [name[:200] for thread in threads for name in thread.open_names()]
         parts = [part for thread in threads for _, part in list(thread.parts)]
         phase, number = (turns[-1].phase.name[:200], turns[-1].number) if turns else (None, None)
         part = parts[-1] if parts else OTHER

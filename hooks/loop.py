@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import time
-from typing import Callable, NamedTuple
+from typing import Any, Callable
 
 from torch.utils.data import get_worker_info
 
@@ -12,15 +12,16 @@ from rankprof.hooks.barrier import AFTER, BEFORE, Barrier
 from rankprof.hooks.captures import Captures
 from rankprof.hooks.counts import Counts
 from rankprof.hooks.devices.base import Memory
-from rankprof.hooks.guard import guarded
+from rankprof.hooks.guard import guarded, raising
 from rankprof.hooks.models import Models
 from rankprof.hooks.peaks import Peaks
-from rankprof.hooks.ranges import Range, start_range
+from rankprof.hooks.ranges import start_range
 from rankprof.hooks.recorder import Recorder
-from rankprof.hooks.sampling import Sampler
-from rankprof.hooks.threads import Threads, ThreadState
-from rankprof.hooks.timeline import Mark, Timeline
-from rankprof.schema import GATED, TOKENS_SEEN, TRAIN, UNFINISHED, WARMUP, Detail, Iteration
+from rankprof.hooks.stacks import hide_our_frames
+from rankprof.hooks.threads import Threads
+from rankprof.hooks.timeline import Timeline
+from rankprof.hooks.turns import Cut, Phase, Turn
+from rankprof.schema import GATED, TRAIN, UNFINISHED, WARMUP, Detail, SpanLog
 from rankprof.text import say_once
 
 MAX_PHASES = 256
@@ -29,49 +30,21 @@ OTHER_PHASES = "(other phases)"
 MAX_PENDING = 1024
 
 
-class Phase:
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.count = 0
-        self.sampler = Sampler()
-        self.latest: Iteration | None = None  # that was finished and read
-        self.latest_detail: Detail | None = None
-
-
-class Turn:
-    """One iteration, from its beginning until it is written."""
-
-    def __init__(self, owner: object, phase: Phase, flags: int, timeline: Timeline, thread: ThreadState) -> None:
-        self.owner, self.phase, self.flags, self.timeline = owner, phase, flags, timeline
-        self.number = phase.count
-        self.thread, self.depth = thread, len(thread.scopes)
-        self.detected = self.gating = False
-        self.worked = self.updated = False  # it has had a training forward or a backward; an optimizer's step
-        self.counts = Counts()
-        self.vendor_range: Range | None = None
-        self.memory = Memory(None, None, None)
-        self.device_ns: int | None = None
-
-
-class Cut(NamedTuple):
-    """Where a detected iteration ends, unless it turns out to go on."""
-
-    end: Mark
-    following: Timeline
-    memory: Memory
-    counted: bool  # the script had called `count` by then
-
-
 class Loop:
     """An iteration may hold iterations of other phases, whose time is not counted in it."""
 
     def __init__(self, recorder: Recorder, threads: Threads, captures: Captures) -> None:
-        self.recorder, self.threads, self._captures = recorder, threads, captures
+        self.recorder, self.threads, self.captures = recorder, threads, captures
         self.models = Models()
         self.peaks = Peaks(self)
         self.open: list[Turn] = []
         self.timeline: Timeline | None = None  # the innermost open iteration's
         self.detail: Timeline | None = None  # the same, if it has detail
+        # For quick spans: the thread that may have them now, its list of those that are open, and their log.
+        self.quick_thread: int | None = None
+        self.quick_spans: list[Any] = []
+        self.span_log: list[Any] | None = None
+        self.last_memory = Memory(None, None, None)
         self.cut: Cut | None = None
         self.detecting = True  # until the script marks its own training
         self.ended = 0
@@ -84,6 +57,7 @@ class Loop:
         self.phases: dict[str, Phase] = {}
         self._pending: collections.deque[Turn] = collections.deque()
         self._barrier: Barrier | None = None
+        self._markers = recorder.settings.markers
         self._last_device_ns = 0
         self._early_counts = Counts()
 
@@ -213,6 +187,8 @@ class Loop:
         """Call this before closing what the error is leaving."""
         for action in self.on_error:
             action(error)
+        if not raising():
+            hide_our_frames(error)
 
     def open_record(self) -> None:
         if self.recorder.header is None:
@@ -237,8 +213,8 @@ class Loop:
     ) -> Turn:
         recorder, thread = self.recorder, self.threads.mine()
         recorder.find_device()
-        if self._captures.requests:
-            self._captures.iteration_begins(phase.name, phase.count, TRAIN in self.phases)
+        if self.captures.requests:
+            self.captures.iteration_begins(phase.name, phase.count, TRAIN in self.phases)
         # Ranks need not all evaluate, so detected evaluation is never gated.
         gates = given_flags is None and timeline is None and not (detected and phase.name != TRAIN)
         gating = gates and self._barrier is not None and self._barrier.on
@@ -255,7 +231,7 @@ class Loop:
         turn.detected, turn.gating, turn.vendor_range = detected, gating, vendor_range
         phase.count += 1
         self.open.append(turn)
-        self._point_at(turn.timeline)
+        self.point_at(turn.timeline)
         return turn
 
     def _end(self, owner: object, finished: bool, keep: bool = True, goes_on: bool = False) -> Turn | None:
@@ -267,9 +243,10 @@ class Loop:
         turn.timeline.finish(None if cut is None else cut.end)
         if cut is not None and not goes_on:
             cut.following.release()
-        self._point_at(None)
+        self.point_at(None)
         if not turn.detected:  # a span may well be open where a detected iteration ends
             turn.thread.abandon_above(turn.depth)
+            del turn.thread.quick_spans[turn.quick_depth :]
         if turn.vendor_range is not None:
             turn.vendor_range.end()
         if turn.gating and not self._gate(AFTER, wait=finished):
@@ -277,7 +254,7 @@ class Loop:
         if not finished:
             turn.flags |= UNFINISHED
         if keep:
-            turn.memory = self._read_memory() if cut is None else cut.memory
+            turn.memory = self.last_memory = self._read_memory() if cut is None else cut.memory
             self.peaks.end(turn, turn.memory)
             self._pending.append(turn)
             self.ended += 1
@@ -291,15 +268,20 @@ class Loop:
         self.recorder.find_device()
         return self.recorder.memory.read(self.recorder.device)
 
-    def _point_at(self, timeline: Timeline | None) -> None:
+    def point_at(self, timeline: Timeline | None) -> None:
         self.timeline = timeline
-        self.detail = timeline if timeline is not None and timeline.detailed else None
+        self.detail = self.span_log = self.quick_thread = None
+        if timeline is not None:
+            if timeline.detailed:
+                self.detail, self.span_log = timeline, timeline.span_log
+            if not (self._markers or (timeline.detailed and timeline.device.asynchronous)):
+                self.quick_thread, self.quick_spans = timeline.thread, self.open[-1].thread.quick_spans
 
     def _return_to_outer(self) -> None:
         if self.open:
             turn = self.open[-1]
             turn.timeline.switch(turn.thread.part)
-            self._point_at(turn.timeline)
+            self.point_at(turn.timeline)
 
     def _gate(self, which: str, wait: bool = True) -> bool:
         assert self._barrier is not None
@@ -318,31 +300,22 @@ class Loop:
     collect_now = guarded(collect)
 
     def _write(self, turn: Turn) -> None:
-        timeline, phase, counts = turn.timeline, turn.phase, turn.counts
+        timeline, phase = turn.timeline, turn.phase
         timeline.release()
         host_ns, turn.device_ns = timeline.durations()
         self._last_device_ns = turn.device_ns or self._last_device_ns
-        line = Iteration(
-            phase.name,
-            turn.number,
-            timeline.start.host_ns - self.recorder.origin_ns,
-            host_ns,
-            turn.device_ns,
-            turn.flags | (TOKENS_SEEN if counts.tokens_were_seen else 0),
-            *turn.memory[:3],
-            parts_ns=None if turn.device_ns is None else timeline.parts_ns(),
-            tokens=counts.tokens,
-            flops=counts.flops,
-        )
+        parts_ns = None if turn.device_ns is None else timeline.parts.totals_ns()
+        line = turn.summary(timeline.start.host_ns - self.recorder.origin_ns, host_ns, parts_ns)
         self.recorder.write(line)
         if not turn.flags & UNFINISHED and turn.device_ns is not None:
             phase.latest = line
             phase.sampler.watch(turn.device_ns, phase.count)
         if timeline.detailed:
-            rows = timeline.rows()
-            phase.latest_detail = Detail(phase.name, turn.number, rows, timeline.dropped, timeline.start.stream)
+            rows, start = timeline.rows(), timeline.start
+            spans = SpanLog(start.host_ns, timeline.span_log) if timeline.span_log else None
+            phase.latest_detail = Detail(phase.name, turn.number, rows, timeline.dropped, start.stream, spans)
             self.recorder.write(phase.latest_detail)
-            phase.sampler.learn(len(rows), turn.device_ns or host_ns, timeline.device.asynchronous)
+            phase.sampler.learn(phase.latest_detail.size, turn.device_ns or host_ns, timeline.device.asynchronous)
 
     def leave_barrier(self) -> None:
         if self._barrier is not None:

@@ -85,6 +85,9 @@ class Modules:
         self._probes.pass_over(module)
         return None
 
+    def passing(self, error: BaseException) -> None:
+        self._loop.saw_error(error)
+
     def _adopt(self, probe: Probe, module: nn.Module) -> None:
         probe.adopted = True
         if next(parameters(module), None) is not None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from rankprof.hooks.guard import guarded, inside_hook
 from rankprof.hooks.loop import Loop
+from rankprof.hooks.part_times import Edge
 from rankprof.hooks.patches import Patches
-from rankprof.hooks.timeline import Edge
 from rankprof.schema import GC
 
 # A young collection is too short to be worth two events.

@@ -17,7 +17,8 @@ from rankprof.hooks.timeline import in_backward
 from rankprof.schema import BACKWARD, SPAN, Picture
 
 if TYPE_CHECKING:
-    from rankprof.hooks.loop import Loop, Turn
+    from rankprof.hooks.loop import Loop
+    from rankprof.hooks.turns import Turn
 
 _WRITE_EVERY_NS = 10**9
 _MAX_FAILURES_WRITTEN = 20
@@ -46,7 +47,7 @@ class Peaks:
     def __init__(self, loop: Loop) -> None:
         self._loop, self._recorder = loop, loop.recorder
         self.backward_module: str | None = None  # the innermost whose backward is running
-        self._following = False
+        self.following = False
         self._peak_bytes = 0
         self._picture: Picture | None = None
         self._written: Picture | None = None
@@ -71,10 +72,10 @@ class Peaks:
     # Following the counter
 
     def begin(self, detailed: bool) -> None:
-        self._following = detailed or self._rose
+        self.following = detailed or self._rose
         self._rose = False
         self.backward_module = None
-        if self._following and not self._loop.open:
+        if self.following and not self._loop.open:
             reading = self._recorder.memory.read(self._recorder.device, fresh=True)
             census = self._census()
             self._resting_bytes = max(0, (reading.allocated_bytes or 0) - sum(census))
@@ -84,14 +85,14 @@ class Peaks:
     def at_module_edge(self) -> int | None:
         """Call this before a module opens or closes. Returns the allocated bytes, where an allocator counts them."""
         timeline = self._loop.timeline
-        if not self._following or timeline is None or not timeline.reaches_device():
+        if not self.following or timeline is None or not timeline.reaches_device():
             return None
         reading = self._recorder.memory.read(self._recorder.device, fresh=True)
         self._note(reading, self._loop.open[-1], timeline.part, self._module())
         return reading.allocated_bytes if self._recorder.device.asynchronous else None
 
     def leave_part(self, part: str, following: str) -> None:
-        if not self._following or not self._loop.open:
+        if not self.following or not self._loop.open:
             return
         reading = self._recorder.memory.read(self._recorder.device, fresh=True)
         self._note(reading, self._loop.open[-1], part, self._module())
@@ -105,7 +106,7 @@ class Peaks:
             self._before_backward = None
 
     def end(self, turn: Turn, reading: Memory) -> None:
-        self._note(reading, turn, turn.timeline.part if self._following else None, None)
+        self._note(reading, turn, turn.timeline.part if self.following else None, None)
         if self._incomplete:
             self._complete(None)
         self._before_backward = None

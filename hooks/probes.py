@@ -23,6 +23,7 @@ class Listener(Protocol):
     def meet(self, module: nn.Module) -> Probe | None: ...
     def enter(self, probe: Probe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def leave(self, probe: Probe, entered: Any, output: Any, error: BaseException | None) -> None: ...
+    def passing(self, error: BaseException) -> None: ...
 
 
 class Probe:
@@ -73,7 +74,13 @@ class Probes:
         @hidden
         def unmet(module: Any, *args: Any, **kwargs: Any) -> Any:
             probe = None if compiling() else listener.meet(module)
-            return module._call_impl(*args, **kwargs) if probe is None else probe(*args, **kwargs)
+            if probe is None:
+                return module._call_impl(*args, **kwargs)
+            try:
+                return probe(*args, **kwargs)
+            except BaseException as error:
+                listener.passing(error)
+                raise
 
         patches.replace(nn.Module, _SLOT, unmet)
         patches.wrap(nn.Module, "_replicate_for_data_parallel", _without_probe, None)

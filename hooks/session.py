@@ -11,6 +11,7 @@ from torch.utils.data import get_worker_info
 from rankprof.hooks.captures import Captures
 from rankprof.hooks.detection import Detection
 from rankprof.hooks.exits import Exits, status_after
+from rankprof.hooks.express import Express
 from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.guard import guard, guarded, guarded_cleanup
 from rankprof.hooks.health import watch_health
@@ -33,6 +34,7 @@ from rankprof.settings import Settings
 # How long the end of a profile waits for a device that finishes nothing, beyond two iterations' time.
 _PATIENCE_S = 1.5
 _PATIENCE_AFTER_ERROR_S = 0.2
+_DISK_PATIENCE_S = 1.5
 
 
 class Closed(NamedTuple):
@@ -49,6 +51,7 @@ class Session:
         self._captures = Captures(self.recorder, patches)
         self.loop = Loop(self.recorder, Threads(), self._captures)
         watch_health(self.recorder, patches)
+        self.express = Express(self.loop)
         self.spans = Spans(self.loop)
         self.parts = Parts(self.loop, patches)
         detection = Detection(self.loop)
@@ -90,11 +93,13 @@ class Session:
             self._layout.on_import.append(finder.attach)
             transfers.outside_a_pass = finder.saw_communication
 
+    @guarded_cleanup
     def _heartbeat(self) -> Heartbeat | None:
         return None if guard.shut else self._pulse.beat()
 
     def failed(self, cause: str) -> None:
         self.recorder.incident("profiler_error", f"recording stopped early, after {cause}")
+        self.loop.quick_thread = None
         self.loop.leave_barrier()
 
     @property
@@ -109,7 +114,7 @@ class Session:
     def disown(self) -> None:
         """For a forked child, in which every hook must only pass calls through."""
         guard.shut = True
-        self.loop.closed = True
+        self.loop.closed, self.loop.quick_thread = True, None
         self.recorder.sigterm.stop()
         self._captures.disown()
 
@@ -128,7 +133,7 @@ class Session:
             self.recorder.sigterm.stop()
             guard.on_failure = None
             writer, header = self.recorder.writer, self.recorder.header
-            written = writer is not None and writer.close()
+            written = writer is not None and writer.close(_DISK_PATIENCE_S)
         if not written or writer is None or writer.folder is None or header is None:
             return None
         return Closed(writer.folder, header.rank, header.world_size, status)
@@ -144,8 +149,6 @@ class Session:
             recorder.incident("exception", f"{type(error).__name__}: {error}")
         if self.loop.outside:
             recorder.state("outside_iterations", self.loop.outside)
-        if recorder.writer is not None and recorder.writer.dropped:
-            recorder.incident("dropped", f"{recorder.writer.dropped} lines were dropped, as the disk fell behind")
         recorder.write(End(recorder.now_ns(), status, peak_bytes))
 
     @guarded

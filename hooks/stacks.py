@@ -20,6 +20,18 @@ def _lines(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
     return tuple(lines[-_MAX_FRAMES:])
 
 
+def hide_our_frames(error: BaseException) -> None:
+    """Takes our wrappers out of the job's traceback. Before Python 3.11, the outermost stays if it raises again."""
+    entries = []
+    entry = error.__traceback__
+    while entry is not None:
+        entries += [entry] * (not str(entry.tb_frame.f_globals.get("__name__")).startswith("rankprof.hooks."))
+        entry = entry.tb_next
+    for entry, following in zip(entries, [*entries[1:], None]):
+        entry.tb_next = following
+    error.__traceback__ = entries[0] if entries else None
+
+
 def stack_of_error(error: BaseException) -> tuple[str, ...]:
     return _lines(traceback.walk_tb(error.__traceback__))
 

@@ -15,9 +15,10 @@ from torch.utils.data import dataloader
 from rankprof.hooks.detection import Detection
 from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
+from rankprof.hooks.part_times import Edge
 from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Patches, between, loaded, subclasses
-from rankprof.hooks.timeline import Edge, in_backward
+from rankprof.hooks.timeline import in_backward
 from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER
 
 # There, the first `torch.compile` takes the hooks off every built-in optimizer.
@@ -99,6 +100,11 @@ class Taps:
         if parts and isinstance(parts[0][0], HookedStep) and _steps_on_the_stack() <= steps_running:
             self._parts.pop(parts[0][0])
 
+    def _begin_part(self, part: str) -> object:
+        owner = object()
+        self._parts.push(owner, part)
+        return owner
+
     @guarded
     def _end_part(self, owner: object, error: BaseException | None) -> None:
         if error is not None:
@@ -120,7 +126,7 @@ class Taps:
 
     @guarded
     def _end_fetch(self, owner: list[Fetch], error: BaseException | None) -> None:
-        self._parts.pop(owner)
+        self._end_part(owner, None if isinstance(error, StopIteration) else error)
         self._detection.fetched(*owner[0], exhausted=error is not None)
 
     # Backward
@@ -138,9 +144,7 @@ class Taps:
             return None
         if not self._busy():
             self._detection.backward_begins(any(model.trained for model, _ in self._loop.models.alive()))
-        owner = object()
-        self._parts.push(owner, BACKWARD)
-        return owner
+        return self._begin_part(BACKWARD)
 
     @guarded
     def _end_backward(self, owner: object, error: BaseException | None) -> None:
@@ -155,9 +159,7 @@ class Taps:
     def _begin_step(self, stepped: object = None, *args: Any, **kwargs: Any) -> object:
         if type(stepped).__module__.startswith("torch.optim"):
             self._loop.models.optimizers[id(stepped)] = stepped
-        owner = object()
-        self._parts.push(owner, OPTIMIZER)
-        return owner
+        return self._begin_part(OPTIMIZER)
 
     @guarded
     def _end_step(self, owner: object, error: BaseException | None) -> None:
@@ -191,9 +193,7 @@ class Taps:
         if self._busy():
             return None
         self._detection.next_work()
-        owner = object()
-        self._parts.push(owner, CHECKPOINT)
-        return owner
+        return self._begin_part(CHECKPOINT)
 
     @guarded
     def _begin_torch_save(self, value: object = None, f: object = None, *args: Any, **kwargs: Any) -> object:

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import sys
 import threading
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from rankprof.hooks.marks import Interval
 from rankprof.hooks.ranges import Range
-from rankprof.hooks.timeline import Interval, Timeline, in_backward
+from rankprof.hooks.timeline import Timeline, in_backward
 from rankprof.schema import BACKWARD, OTHER
 
 if TYPE_CHECKING:
     from rankprof.hooks.comms.issue import Issue
     from rankprof.hooks.rings.call import Call
     from rankprof.hooks.rings.marked import Pass
+
+
+QUICK_ITEMS = 3
+_MANY_THREADS = 1000
 
 
 class Scope(NamedTuple):
@@ -25,11 +31,13 @@ class Scope(NamedTuple):
     interval: Interval | None  # None unless it is being timed
     vendor_range: Range | None
     allocated_bytes: int | None  # when a module's call began
+    quick_depth: int  # the length of the thread's `quick_spans` then
 
 
 class ThreadState:
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
+        self.quick_spans: list[Any] = []  # for each: its name, the log that it is in, and its owner
         self.parts: list[tuple[object, str]] = []  # each with its owner
         self.ring: Pass | None = None
         self.calls: list[Call] = []  # that may be passes of attention
@@ -40,8 +48,19 @@ class ThreadState:
     def part(self) -> str:
         return self.parts[-1][1] if self.parts else BACKWARD if in_backward() else OTHER
 
+    @property
+    def found_call(self) -> Call | None:
+        """The innermost, unless a marked pass is open, since markers win."""
+        return self.calls[-1] if self.calls and self.ring is None else None
+
     def parent_in(self, timeline: Timeline) -> Interval | None:
         return self.scopes[-1].interval if self.scopes and self.scopes[-1].timeline is timeline else None
+
+    def open_names(self) -> list[str]:
+        """Outermost first. Safe to call from any thread."""
+        quick = list(enumerate(self.quick_spans[::QUICK_ITEMS]))
+        scopes = [(scope.quick_depth / QUICK_ITEMS - 0.5, scope.name) for scope in list(self.scopes)]
+        return [name for _, name in sorted([*quick, *scopes], key=lambda pair: pair[0])]
 
     def abandon_above(self, depth: int) -> None:
         """Forgets scopes that were never closed. Their rows keep no duration."""
@@ -60,4 +79,11 @@ class Threads:
         try:
             return self.states[threading.get_ident()]
         except KeyError:
+            if len(self.states) >= _MANY_THREADS:
+                self._forget_ended()
             return self.states.setdefault(threading.get_ident(), ThreadState())
+
+    def _forget_ended(self) -> None:
+        """A job may start threads without end."""
+        for ident in self.states.keys() - sys._current_frames().keys():
+            self.states.pop(ident, None)

@@ -10,9 +10,10 @@ import torch
 
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
-from rankprof.schema import COMPUTE, OTHER, PART, PARTS, PAUSED, Row
+from rankprof.hooks.marks import MAX_INTERVALS, Interval, Mark, device_ns_between
+from rankprof.hooks.part_times import Edge, PartTimes
+from rankprof.schema import COMPUTE, OTHER, PAUSED, Row
 
-MAX_INTERVALS = 200_000
 # Detail stops when only this many events are left, so that iterations can still be timed.
 RESERVED_EVENTS = 4096
 # Two events in a row are never this far apart unless the stream was held between them.
@@ -27,69 +28,12 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-class Mark:
-    """A moment on the host, and on the device if it has an event or borrows another mark's."""
-
-    __slots__ = ("borrowed", "device_ns", "event", "host_ns", "stream")
-
-    def __init__(self, host_ns: int, device_ns: int | None = None) -> None:
-        self.host_ns = host_ns
-        self.device_ns = device_ns
-        self.event: Any = None
-        self.stream: int | None = None
-        self.borrowed: Mark | None = None
-
-    def on_device(self) -> int | None:
-        return self.borrowed.device_ns if self.device_ns is None and self.borrowed is not None else self.device_ns
-
-
-def device_ns_between(start: Mark, end: Mark | None) -> int | None:
-    start_ns, end_ns = start.on_device(), None if end is None else end.on_device()
-    return None if start_ns is None or end_ns is None or end_ns < start_ns else end_ns - start_ns
-
-
-class Interval:
-    __slots__ = (
-        "discarded",
-        "end",
-        "ended_by",
-        "extra",
-        "kind",
-        "name",
-        "parent",
-        "start",
-        "transfer",
-        "unless_shorter_than",
-    )
-
-    def __init__(self, kind: str, name: str, parent: Interval | None, start: Mark) -> None:
-        self.kind, self.name, self.parent, self.start = kind, name, parent, start
-        self.end: Mark | None = None
-        self.transfer: Interval | None = None
-        # A wait whose end is also this transfer's, if it turns out that the stream was held there.
-        self.ended_by: Interval | None = None
-        self.extra: dict[str, Any] | None = None  # further fields of its row
-        self.discarded = False  # with all that is under it
-        self.unless_shorter_than: list[Interval] | None = None  # it is kept only if it outlasts these together
-
-    def device_ns(self) -> int:
-        return device_ns_between(self.start, self.end) or 0
-
-
-class Edge:
-    """Where a part begins. It lasts until the next edge."""
-
-    __slots__ = ("mark", "part")
-
-    def __init__(self, mark: Mark, part: str) -> None:
-        self.mark, self.part = mark, part
-
-
 class Timeline:
     def __init__(self, device: Device, detailed: bool, part: str = OTHER) -> None:
         self.device = device
         self.detailed = detailed
         self.intervals: list[Interval] = []
+        self.span_log: list[Any] = []  # see `SpanLog`
         self.dropped = 0
         self.full = False
         self.held: list[Any] = []  # kept alive until every event has been passed
@@ -103,12 +47,13 @@ class Timeline:
         self._after_idle: list[Mark] = []  # borrowed marks whose event the device had passed already
         self._least_lag_ns: int | None = None  # of the device's clock against the host's, over the events read
         self.start = self.mark()
-        self._edges = [Edge(self.start, part)]
-        # What the edges that have been read add up to.
-        self._parts_ns: dict[str, int] = {}
-        self._unknown_parts: set[str] = set()
-        self._paused_host_ns = 0
-        self._stretches: list[Interval] = []  # with detail, each of those but `OTHER`
+        self.parts = PartTimes(self.start, part)
+
+    def restart(self) -> None:
+        """For one on the CPU that has no detail and has not been finished."""
+        now_ns = perf_counter_ns()
+        self.start.host_ns = self.start.device_ns = now_ns
+        self.parts.edges = [Edge(self.start, OTHER)]
 
     # Marks
 
@@ -194,10 +139,10 @@ class Timeline:
 
     @property
     def part(self) -> str:
-        return self._edges[-1].part
+        return self.parts.edges[-1].part
 
     def switch(self, part: str, starts_work: bool = False, unsampled_issue_ns: int = 0) -> Edge:
-        if len(self._edges) % _MANY_EDGES == 0 and self.reaches_device():
+        if len(self.parts.edges) % _MANY_EDGES == 0 and self.reaches_device():
             self.read()
         now_ns = perf_counter_ns()
         if not starts_work or now_ns - self._issued_ns > _JUST_NS:
@@ -206,7 +151,7 @@ class Timeline:
             edge = Edge(Mark(now_ns), part)  # outside detail there is no event before the issue to stand in
         else:
             edge = Edge(self.start_mark(), part)
-        self._edges.append(edge)
+        self.parts.edges.append(edge)
         return edge
 
     def pause(self) -> Edge:
@@ -214,56 +159,25 @@ class Timeline:
             self.read()  # or a long inner loop would hold many events
         return self.switch(PAUSED)
 
-    def pause_since(self, first: Edge | None) -> None:
-        """For time that turns out to have been another iteration's."""
-        if first is not None and first in self._edges:
-            for edge in self._edges[self._edges.index(first) :]:
-                edge.part = PAUSED
-
     def absorb(self, following: Timeline) -> None:
         """Takes over a timeline that was begun after this one, and holds only edges."""
         self._unread += following._unread
-        self._edges += following._edges
-
-    def _add_up_parts(self) -> None:
-        edges, count = self._edges, 0
-        while count + 1 < len(edges) and self._is_read(edges[count].mark) and self._is_read(edges[count + 1].mark):
-            edge, end = edges[count], edges[count + 1].mark
-            start_ns, end_ns = edge.mark.on_device(), end.on_device()
-            if start_ns is None or end_ns is None:
-                self._unknown_parts.add(edge.part)
-            else:
-                self._parts_ns[edge.part] = self._parts_ns.get(edge.part, 0) + end_ns - start_ns
-            if edge.part is PAUSED:
-                self._paused_host_ns += end.host_ns - edge.mark.host_ns
-            if self.detailed and edge.part is not OTHER and len(self._stretches) < MAX_INTERVALS:
-                self._stretches.append(Interval(PART, edge.part, None, edge.mark))
-                self._stretches[-1].end = end
-            count += 1
-        del edges[:count]
-
-    def _is_read(self, mark: Mark) -> bool:
-        source = mark.borrowed or mark
-        return source.event is None or source.device_ns is not None
-
-    def parts_ns(self) -> tuple[int, ...] | None:
-        """None if any is unknown, or if marks on different streams have come out of order."""
-        if self._unknown_parts or min(self._parts_ns.values(), default=0) < 0:
-            return None
-        return tuple([self._parts_ns.get(part, 0) for part in PARTS])
+        self.parts.edges += following.parts.edges
 
     # The iteration itself
 
     def finish(self, end: Mark | None = None) -> None:
         self.end = end or self.mark()
-        self._edges.append(Edge(self.end, OTHER))
+        if self.span_log:  # a span that outlasts the iteration still holds the list
+            self.span_log = self.span_log[:]
+        self.parts.edges.append(Edge(self.end, OTHER))
 
     def read(self) -> bool:
         """Reads the events that the device has passed, without waiting. True if that was all of them."""
         if self._unread:
             self._read_events()
         if self.end is None:
-            self._add_up_parts()
+            self.parts.add_up(self.detailed)
         return not self._unread
 
     def _read_events(self) -> None:
@@ -301,22 +215,22 @@ class Timeline:
         self._unread.clear()
         self.held.clear()
         self._place_after_idle()
-        self._add_up_parts()
+        self.parts.add_up(self.detailed)
 
     def durations(self) -> tuple[int, int | None]:
         """The iteration's time on the host and on the device."""
         assert self.end is not None
         device_ns = device_ns_between(self.start, self.end)
-        paused_ns = None if PAUSED in self._unknown_parts else self._parts_ns.get(PAUSED, 0)
+        paused_ns = self.parts.paused_ns
         return (
-            self.end.host_ns - self.start.host_ns - self._paused_host_ns,
+            self.end.host_ns - self.start.host_ns - self.parts.paused_host_ns,
             None if device_ns is None or paused_ns is None else max(0, device_ns - paused_ns),
         )
 
     def rows(self) -> list[Row]:
         rows: list[Row] = []
         positions: dict[Interval | None, int] = {}
-        for interval in (*self.intervals, *self._stretches):
+        for interval in (*self.intervals, *self.parts.stretches):
             if interval.unless_shorter_than:
                 interval.discarded = interval.device_ns() < sum(map(Interval.device_ns, interval.unless_shorter_than))
             if interval.discarded or (interval.parent is not None and interval.parent.discarded):

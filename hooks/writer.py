@@ -4,28 +4,21 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Callable
 
-from rankprof.hooks.encoder import Encoder
 from rankprof.hooks.guard import guard, guarded_cleanup
-from rankprof.hooks.run_folder import check_writable, create_record
-from rankprof.schema import Detail, Header, Iteration, Line, record_name
+from rankprof.hooks.record_file import RecordFile, WhileOpen
+from rankprof.hooks.run_folder import check_writable
+from rankprof.schema import DROPPED_LINES, Detail, End, Fact, Header, Iteration, Line
 from rankprof.text import say
 
 FLUSH_EVERY_S = 0.25
-# Lines and rows that may wait for the disk. Past this, new ones are dropped and counted.
-MAX_BACKLOG = 400_000
+# Lines and rows that may wait for the disk. Past this, iterations are dropped and counted; past twice this, all are.
+MAX_BACKLOG = 100_000
 _CHECK_WAIT_S = 1.0
-_CLOSE_WAIT_S = 1.5
-_CHUNK_BYTES = 1 << 18
-
-
-def _weight(line: Line) -> int:
-    return 1 + len(line.rows) if isinstance(line, Detail) else 1
 
 
 class Writer:
@@ -36,35 +29,40 @@ class Writer:
         root: Path,
         heartbeat: Callable[[], Line | None] = lambda: None,
         periodic: Sequence[Callable[[Path], None]] = (),
-        while_open: Callable[[Path], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        while_open: WhileOpen = contextlib.nullcontext,
     ) -> None:
-        self.folder: Path | None = None
-        self.dropped = 0
-        self._root, self._heartbeat, self._while_open = root, heartbeat, while_open
-        self._periodic = periodic
-        self._open = contextlib.ExitStack()
+        self._root, self._heartbeat, self._periodic, self._while_open = root, heartbeat, periodic, while_open
         self._lines: collections.deque[Line] = collections.deque()
         self._aside: collections.deque[Line] = collections.deque(maxlen=16)
-        self._given = self._taken = 0  # weights; each is changed by one thread
-        self._encoder = Encoder()
-        self._unwritten = bytearray()
-        self._file: int | None = None
-        self._warned = self._failing = False
-        self._closing = False
+        # Each of these is changed by one thread.
+        self._given = self._taken = 0
+        self._refused = self._lost = self._dropped_written = 0
+        self._file: RecordFile | None = None
+        self._end: End | None = None
+        self._warned = self._failing = self._closing = False
         self._checked, self._wake, self._flushed = threading.Event(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="rankprof-writer", daemon=True)
         self._thread.start()
+
+    @property
+    def folder(self) -> Path | None:
+        return None if self._file is None else self._file.folder
 
     def await_check(self) -> None:
         """Gives the warning about an unwritable folder time to come before the job's first iteration."""
         self._checked.wait(_CHECK_WAIT_S)
 
     def write(self, line: Line) -> None:
-        if self._given - self._taken >= MAX_BACKLOG and isinstance(line, (Iteration, Detail)):
-            self.dropped += 1
+        backlog = self._given - self._taken
+        if (
+            backlog >= MAX_BACKLOG
+            and type(line) is not End
+            and (type(line) in (tuple, Iteration, Detail) or backlog >= 2 * MAX_BACKLOG)
+        ):
+            self._refused += 1
             self._warn("the disk is not keeping up")
             return
-        self._given += _weight(line)
+        self._given += 1 + line.size if type(line) is Detail else 1
         self._lines.append(line)
 
     def write_aside(self, line: Line) -> None:
@@ -77,18 +75,15 @@ class Writer:
         self._wake.set()
         self._flushed.wait(FLUSH_EVERY_S)
 
-    def close(self) -> bool:
-        """Returns whether the whole record reached its file. It gives up on a disk that has stalled."""
+    def close(self, patience_s: float | None = None) -> bool:
+        """Returns whether the whole record reached its file."""
         self._closing = True
         self._wake.set()
-        taken = -1
-        while self._thread.is_alive() and taken != self._taken:
-            taken = self._taken
-            self._thread.join(_CLOSE_WAIT_S)
+        self._thread.join(patience_s)
         if self._thread.is_alive():
             self._warn("the disk has stalled")
             return False
-        return self.folder is not None and not self._failing and not self._lines
+        return self._file is not None and not self._failing and not self._lines
 
     def _warn(self, cause: str) -> None:
         if not self._warned:
@@ -102,59 +97,56 @@ class Writer:
         while not self._closing:
             self._wake.wait(FLUSH_EVERY_S)
             self._wake.clear()
-            self._attempt(self._flush)
+            self._failing = not self._attempt(self._flush)
             self._flushed.set()
-            if self.folder is not None and not guard.shut:
-                self._tend(self.folder)
-        self._attempt(self._flush)
-        failed = self._failing
-        self._attempt(self._open.close)
-        self._failing |= failed
+            if self._file is not None and not guard.shut:
+                self._tend(self._file)
+        self._failing = not self._attempt(self._flush)
+        if (file := self._file) is not None:
+            if self._failing:
+                ends = [line for line in (self._end, *self._lines) if type(line) is End]
+                self._attempt(lambda: file.end_in_place(list(ends[-1:]), self._refused + self._lost + len(self._lines)))
+            self._failing |= not self._attempt(file.close)
 
     @guarded_cleanup
-    def _tend(self, folder: Path) -> None:
+    def _tend(self, file: RecordFile) -> None:
         for action in self._periodic:
-            action(folder)
+            action(file.folder)
 
-    def _attempt(self, action: Callable[[], None]) -> None:
+    def _attempt(self, action: Callable[[], None]) -> bool:
         """What could not be written is kept, and tried again: a full disk may get room."""
         try:
             action()
-            self._failing = False
         except (OSError, ValueError) as error:  # a path with a null byte gives the second
-            self._failing = True
             self._warn(getattr(error, "strerror", None) or str(error))
+            return False
+        return True
 
     def _flush(self) -> None:
+        lines = self._lines
         if self._file is None:
-            if not self._lines:
+            if not lines:
                 return
-            self._create()
-        self._drain()
-        while self._lines:
-            line = self._lines.popleft()
-            self._unwritten += self._encoder.encode(line)
-            self._taken += _weight(line)
-            if len(self._unwritten) >= _CHUNK_BYTES:
-                self._drain()
-        while self._aside:
-            self._unwritten += self._encoder.encode(self._aside.popleft())
-        if not self._closing and (beat := self._heartbeat()) is not None:
-            self._unwritten += self._encoder.encode(beat)
-        self._drain()
-        assert self._file is not None
-        if os.fstat(self._file).st_nlink == 0:
-            raise OSError("its file has been deleted")
-
-    def _create(self) -> None:
-        header = self._lines[0]
-        assert isinstance(header, Header)
-        self.folder, self._file = create_record(self._root, header.run_id, header.rank)
-        self._lines[0] = header._replace(run_id=self.folder.name)
-        self._open.callback(os.close, self._file)
-        self._open.enter_context(self._while_open(self.folder / record_name(header.rank)))
-
-    def _drain(self) -> None:
-        assert self._file is not None
-        while self._unwritten:
-            del self._unwritten[: os.write(self._file, self._unwritten)]
+            assert isinstance(lines[0], Header)
+            self._file = RecordFile(self._root, lines[0], self._while_open)
+            lines.popleft()
+            self._taken += 1
+        file = self._file
+        if (lost := file.start_again_if_deleted()) is not None:
+            self._lost += lost
+            self._warn("its file was deleted, so it starts again")
+        file.flush()
+        if (dropped := self._refused + self._lost) != self._dropped_written:
+            self._dropped_written = dropped
+            file.add(Fact(DROPPED_LINES, dropped))
+        for _ in range(len(lines)):
+            line = lines.popleft()
+            self._taken += 1 + line.size if type(line) is Detail else 1
+            if type(line) is End:
+                self._end = line
+            file.add(line)
+        while self._aside and self._end is None:
+            file.add(self._aside.popleft())
+        if not self._closing and not lines and (beat := self._heartbeat()) is not None:
+            file.add(beat)
+        file.flush()

@@ -81,19 +81,19 @@ class iteration:
     __slots__ = ("_phase",)
 
     def __init__(self, phase: str = "train") -> None:
-        self._phase = check_text("phase", phase)
+        self._phase = phase if type(phase) is str and phase else check_text("phase", phase)
 
     def __enter__(self) -> None:
-        session = lifecycle.current()
+        session = state.session or lifecycle.current()
         if session is not None:
-            session.loop.begin(self, self._phase)
+            session.express.begin(self, self._phase)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session = state.session
         if session is not None:
             if error is not None:
                 session.loop.saw_error(error)
-            session.loop.end(self, finished=kind is None)
+            session.express.end(self, kind is None)
 
 
 class _Iterations(Generic[T]):

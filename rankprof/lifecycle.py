@@ -146,7 +146,7 @@ def each_iteration(source: Iterable[T], phase: str) -> Iterator[T]:
             finally:
                 session.parts.leave(owner)
             yield fetched.pop()
-            loop.advance(owner)
+            session.express.advance(owner)
         loop.cancel(owner)
     finally:
         loop.leave(owner)

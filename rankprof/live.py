@@ -11,8 +11,9 @@ from rankprof.analysis.latest import figures_of
 from rankprof.exporters import prometheus
 from rankprof.files import replace
 from rankprof.hooks.guard import guarded, guarded_cleanup
-from rankprof.hooks.loop import Phase
 from rankprof.hooks.session import Session
+from rankprof.hooks.turns import Phase
+from rankprof.schema import Iteration
 from rankprof.text import say_once
 
 PUBLISH_EVERY_S = 2.0
@@ -36,7 +37,7 @@ class Live:
         loop = self._loop
         if loop.open:
             return self._figures(loop.open[-1].phase)
-        ended = [(phase.latest.at_ns, name) for name, phase in loop.phases.items() if phase.latest is not None]
+        ended = [(Iteration._make(each.latest).at_ns, name) for name, each in loop.phases.items() if each.latest]
         return self._figures(loop.phases[max(ended)[1]]) if ended else {}
 
     def _figures(self, phase: Phase) -> dict[str, float]:
@@ -47,7 +48,7 @@ class Live:
         if detail is not None and detail.number != number:
             waited_ns = waiting_ns(detail)
             self._waiting[phase.name] = detail.number, waited_ns
-        return figures_of(latest, waited_ns)
+        return figures_of(Iteration._make(latest), waited_ns)
 
     @guarded_cleanup
     def _publish(self, folder: Path) -> None:

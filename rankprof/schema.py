@@ -16,8 +16,13 @@ SIGTERM_SUFFIX = ".sigterm"  # of the file beside a record into which that signa
 
 CAPTURE_REQUEST, CAPTURE_FOLDER = "capture-request", "captures"
 
+DROPPED_LINES = "dropped_lines"  # a fact
+
 MAX_RANKS = 1_000_000
 MAX_CAPTURED = 1000  # iterations
+MAX_DEFINED = 100_000  # names, phases, groups or schedules in one record
+MAX_FACTS = 1000
+MAX_NESTING = 32  # of a fact
 MAX_LINE_BYTES = 64 << 20
 
 SPAN, FORWARD, BACKWARD, RECOMPUTE = "span", "forward", "backward", "recompute"
@@ -87,6 +92,10 @@ class Iteration(NamedTuple):
     flops: float | None = None
 
 
+# An `Iteration` as a plain tuple, which the garbage collector stops following. A job makes very many.
+Summary = tuple[Any, ...]
+
+
 class Picture(NamedTuple):
     """Memory at one moment. The facts `peak` and `out_of_memory` hold one each, as an object."""
 
@@ -143,12 +152,28 @@ class Row(NamedTuple):
     method: str = RING
 
 
+CLOSED, ABANDONED = -1, -2
+
+
+class SpanLog(NamedTuple):
+    """One thread's spans on the CPU, as they came. A reader turns them into rows."""
+
+    origin_ns: int  # the iteration's start
+    items: list[Any]  # pairs: a name, `CLOSED` or `ABANDONED`; and the time
+
+
 class Detail(NamedTuple):
     phase: str
     number: int
     rows: list[Row]
     dropped: int = 0  # intervals and ring passes that there was no room for
     stream: int | None = None  # the compute stream
+    spans: SpanLog | None = None
+
+    @property
+    def size(self) -> int:
+        """In rows. A logged span counts as half of one, which is what it takes on disk."""
+        return len(self.rows) + (0 if self.spans is None else len(self.spans.items) // 8)
 
 
 class Issued(NamedTuple):
@@ -198,7 +223,7 @@ class End(NamedTuple):
     peak_bytes: int | None
 
 
-Line = Union[Header, Fact, Iteration, Detail, Heartbeat, Health, Incident, End]
+Line = Union[Header, Fact, Iteration, Summary, Detail, Heartbeat, Health, Incident, End]
 
 
 class Capture(NamedTuple):

@@ -13,7 +13,7 @@ from rankprof.settings import VARIABLES
 ALLOWED = {
     "hooks": {"hooks", "schema", "settings", "text", "version"},
     "analysis": {"analysis", "schema"},
-    "exporters": {"exporters", "analysis", "schema", "text"},
+    "exporters": {"exporters", "analysis", "schema", "text", "version"},
 }
 
 

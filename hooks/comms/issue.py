@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 
 from rankprof.hooks.comms.groups import KnownGroup
-from rankprof.hooks.timeline import Interval, Mark, Timeline
+from rankprof.hooks.marks import Interval, Mark
+from rankprof.hooks.timeline import Timeline
 
 
 class Operation(NamedTuple):

@@ -15,7 +15,8 @@ from rankprof.hooks.comms.issue import Issue, Operation
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.guard import guarded, hidden
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.timeline import Interval, Mark, Timeline
+from rankprof.hooks.marks import Interval, Mark
+from rankprof.hooks.timeline import Timeline
 from rankprof.schema import STREAM_WAIT, TRANSFER, WAIT
 
 _ONE_QUEUE = "with CUDA_DEVICE_MAX_CONNECTIONS=1, comm is known only where the job had to wait for the transfer"
@@ -138,7 +139,7 @@ class Transfers:
         """
         timeline, thread, stand_in = issue.timeline, self.loop.threads.mine(), None
         backend, issue.backend = issue.backend, None
-        call = thread.calls[-1] if thread.calls and thread.ring is None else None
+        call = thread.found_call
         timeline.transfer_streams.add(issue.rows[0].start.stream)
         if work is None and stands_for is None:
             self._ran_in_stream(issue)
@@ -161,8 +162,8 @@ class Transfers:
         """Recent NCCL groups run a synchronous collective on the current stream, which waits for all of it."""
         timeline, thread = issue.timeline, self.loop.threads.mine()
         issue.tensors.clear()
-        if thread.calls and thread.ring is None:
-            thread.calls[-1].saw_issue(issue, issue.rows[0].start)
+        if thread.found_call is not None:
+            thread.found_call.saw_issue(issue, issue.rows[0].start)
         issue.synchronous = True
         if thread.ring is not None:
             thread.ring.saw_wait(issue.rows[0])
@@ -229,8 +230,8 @@ class Transfers:
         if issue is not None and issue.settled and timeline.just_issued:
             # We have timed this wait already, and an event here would come between a transfer and what hides it.
             start = timeline.start_mark()
-            if thread.calls and thread.ring is None:
-                thread.calls[-1].saw_moment(start, start, issue)
+            if thread.found_call is not None:
+                thread.found_call.saw_moment(start, start, issue)
             if thread.ring is not None:
                 thread.ring.saw_wait(issue.rows[0])
             return Waiting(None, None, issue)
@@ -270,6 +271,5 @@ class Transfers:
             elif issue.end_from_wait and issue.rows[0].ended_by is None:
                 for each in issue.rows:
                     each.ended_by = row
-        thread = self.loop.threads.mine()
-        if thread.calls and thread.ring is None:
-            thread.calls[-1].saw_wait(row, issue if by_the_job else None)
+        if (call := self.loop.threads.mine().found_call) is not None:
+            call.saw_wait(row, issue if by_the_job else None)

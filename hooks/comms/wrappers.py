@@ -16,7 +16,7 @@ import torch.distributed as dist
 from rankprof.hooks.comms.groups import group_of
 from rankprof.hooks.comms.issue import Issue, Operation, size_of
 from rankprof.hooks.comms.transfers import Transfers
-from rankprof.hooks.guard import guarded
+from rankprof.hooks.guard import guarded, hidden
 from rankprof.hooks.patches import Function, Patches, loaded
 from rankprof.hooks.tensors import tensors_in
 
@@ -57,6 +57,11 @@ def wrap_comms(transfers: Transfers, patches: Patches) -> None:
     patches.wrap(hccl, "batch_isend_irecv", wrapper(_hccl_batch, transfers), None)
 
 
+@hidden
+def _followed(transfers: Transfers, pending: Issue | None, work: Any) -> Any:
+    return work if pending is None else transfers.after(pending, work) or work
+
+
 def _single(transfers: Transfers, name: str, has_peer: bool, original: Function) -> Function:
     loop, count = transfers.loop, transfers.groups.count
 
@@ -73,8 +78,7 @@ def _single(transfers: Transfers, name: str, has_peer: bool, original: Function)
             loop.unsampled_issue_ns = perf_counter_ns()
             return original(group, *args, **kwargs)
         pending = before(group, args[0] if args else kwargs.get("tensors"), peer, sequence)
-        work = original(group, *args, **kwargs)
-        return work if pending is None else transfers.after(pending, work) or work
+        return _followed(transfers, pending, original(group, *args, **kwargs))
 
     return issue
 
@@ -107,16 +111,15 @@ def _collective(transfers: Transfers, name: str, original: Function) -> Function
         sequence = count(group, name)
         if loop.detail is None and loop.cut is None and not transfers.dispatcher_is_tapped:
             return original(group, *args, **kwargs)
-        pending = before(group, (*args, *kwargs.values()), sequence)
+        sampled = loop.detail is not None or loop.cut is not None
+        pending = before(group, (*args, *kwargs.values()), sequence) if sampled else None
         thread = loop.threads.mine()
         thread.in_wrapper = True
         try:
             work = original(group, *args, **kwargs)
         finally:
             thread.in_wrapper = False
-        if pending is not None:
-            transfers.after(pending, work)
-        return work
+        return _followed(transfers, pending, work)
 
     return issue
 
@@ -138,10 +141,7 @@ def _end_batch(transfers: Transfers, original: Function) -> Function:
 
     def end(*args: Any, **kwargs: Any) -> Any:
         pending = None if loop.detail is None else transfers.end_batch()
-        work = original(*args, **kwargs)
-        if pending is not None:
-            transfers.after(pending, work)
-        return work
+        return _followed(transfers, pending, original(*args, **kwargs))
 
     return end
 
@@ -160,10 +160,7 @@ def _hccl_batch(transfers: Transfers, original: Function) -> Function:
 
     def issue(*args: Any, **kwargs: Any) -> Any:
         pending = before(*args, **kwargs)
-        work = original(*args, **kwargs)
-        if pending is not None:
-            transfers.after(pending, work)
-        return work
+        return _followed(transfers, pending, original(*args, **kwargs))
 
     return issue
 

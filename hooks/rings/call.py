@@ -8,12 +8,13 @@ from collections.abc import Hashable
 from typing import Any, Callable
 
 from rankprof.hooks.comms.issue import Issue
+from rankprof.hooks.marks import Interval, Mark
 from rankprof.hooks.rings import steps
 from rankprof.hooks.rings.libraries import library_of
 from rankprof.hooks.rings.libraries.library import Observed
 from rankprof.hooks.rings.schedule import Communicate, Compute, Event, plan
 from rankprof.hooks.rings.steps import Moment, Round
-from rankprof.hooks.timeline import Interval, Mark, Timeline
+from rankprof.hooks.timeline import Timeline
 from rankprof.schema import ALL_GATHER, ALL_TO_ALL, COMPUTE, RING, STEP, STREAM_WAIT, StepPlan
 
 _RING = re.compile(r"Ring|(?<![a-zA-Z])ring(?![a-z])")

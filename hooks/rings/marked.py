@@ -7,9 +7,10 @@ from typing import Any
 
 from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
+from rankprof.hooks.marks import Interval, Mark
 from rankprof.hooks.ranges import Range, start_range
 from rankprof.hooks.rings.schedule import Communicate, Compute, Event, Wait, plan
-from rankprof.hooks.timeline import Interval, Mark, Timeline, in_backward
+from rankprof.hooks.timeline import Timeline, in_backward
 from rankprof.schema import COMPUTE, RING, STEP, TRANSFER, WAIT
 
 _UNSEEN = "a communicate() marker held no send or receive that rankprof could see, so its comm is unknown"

@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from rankprof.hooks.comms.issue import Issue
-from rankprof.hooks.timeline import Interval, Mark
+from rankprof.hooks.marks import Interval, Mark
 
 
 class Moment(NamedTuple):

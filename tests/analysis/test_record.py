@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from campaign import report
 from hypothesis import given
 from hypothesis import strategies as st
 from records import export, iterations, ring_iteration, ring_schedule, write_rank
@@ -156,12 +157,15 @@ def test_a_mangled_record_gives_a_result_or_a_clear_error(record, capsys):
     assert statuses == {0, 2}
 
 
-def test_a_recorded_run_of_format_1_opens_whole(tmp_path):
-    recorded = Path(__file__).parents[1] / "recorded" / "format-1"
+@pytest.mark.parametrize("name", ["format-1", "format-1-basic"])
+def test_a_recorded_run_opens_whole(name, tmp_path):
+    recorded = Path(__file__).parents[1] / "recorded" / name
     assert export(recorded, "-o", tmp_path) == 0
     expected = {path.name: path.read_bytes() for path in (recorded / "exports").iterdir()}
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == expected
     assert len(expected) == 5
+    findings = [(each["kind"], each["ranks"], each["evidence"][1]) for each in report(recorded)["findings"]]
+    assert findings == [("slow_rank", [1], "most of that is in span augment")] * (name == "format-1")
 
 
 def beat(idle_s, number=3, **more):

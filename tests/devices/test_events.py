@@ -25,6 +25,7 @@ pytestmark = needs_accelerator
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     scenarios = ["pooled", "few_events", "far_ahead", *["markers"] * SIMULATED, *["graph"] * (KIND == "cuda")]
+    scenarios += ["never_finishing"] * SIMULATED
     env = {"LD_PRELOAD": os.environ["DEVSIM_MSTX"]} if "DEVSIM_MSTX" in os.environ else {}
     return python("one_device.py", *scenarios, folder=tmp_path_factory.mktemp("one-device"), env=env)
 
@@ -53,6 +54,12 @@ def test_when_events_run_low_whole_ring_passes_are_dropped_and_counted(job):
     assert (len(steps), len(of_passes), detail.dropped) == (5 * kept, 11 * kept, 10 - kept)
     assert None not in [row["total_ms"] for row in steps] + run.table("iterations")["time_ms"]
     assert "for lack of events" in job.stderr
+
+
+@needs_simulator
+def test_a_device_that_never_finishes_holds_up_neither_the_host_nor_the_end_and_takes_no_more_events(job):
+    run, (early, late) = rankprof.load(job.folder / "never"), job.facts[0]["never_live"]
+    assert (run.status, run.table("iterations")["time_ms"], late) == ("finished", [None] * 600, early)
 
 
 def test_a_host_that_runs_too_far_ahead_loses_device_times_and_never_waits(job):

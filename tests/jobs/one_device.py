@@ -1,6 +1,7 @@
 """Scenarios for one process on one accelerator, which is not device 0."""
 
 import contextlib
+import os
 import sys
 
 import planted
@@ -79,6 +80,19 @@ def far_ahead():
         for number in rankprof.iterate(range(10)):
             planted.work(900 if number == 0 else 1)
     planted.tell(far_ahead_syncs=syncs is not None and planted.counter("host_syncs") - syncs)
+
+
+def never_finishing():
+    """The last scenario, as the device stays busy."""
+    with limited(loop, "MAX_PENDING", 50), rankprof.profile("never", warmup=0):
+        planted.work(10**9)
+        live = []
+        for number in rankprof.iterate(range(600)):
+            with rankprof.span("work"):
+                planted.work(0.01)
+            live += [planted.counter("events_live")] * (number in (200, 599))
+    planted.tell(never_live=live, device_mask=planted.counter("device_mask"))
+    os._exit(0)
 
 
 def graph():

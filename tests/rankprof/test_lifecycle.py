@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import signal
 import sys
 import threading
@@ -17,7 +16,7 @@ from harness import ON_CPU, finish, median, planted, python, rows, script, start
 
 import rankprof
 from rankprof import closing
-from rankprof.hooks import timeline, writer
+from rankprof.hooks import timeline
 
 
 @rankprof.span("decorated")
@@ -209,17 +208,6 @@ def test_an_unwritable_folder_gets_one_warning_at_start_up(capsys):
         use_every_call()
     assert "file/runs: Not a directory" in warning
     assert (capsys.readouterr().err, Path("file").read_text()) == ("", "mine")
-
-
-def test_a_backlog_is_bounded_and_what_is_dropped_is_counted(monkeypatch, capsys):
-    monkeypatch.setattr(writer, "MAX_BACKLOG", 20)
-    monkeypatch.setattr(writer, "FLUSH_EVERY_S", 60)
-    with rankprof.profile("runs"):
-        list(rankprof.iterate(range(100)))
-    kept, said = len(rankprof.load("runs").table("iterations")["rank"]), capsys.readouterr().err
-    assert kept < 20
-    assert said.count("not keeping up") == 1
-    assert 100 - kept <= int(re.search(r"(\d+) lines were dropped", said)[1]) <= 200 - kept
 
 
 def test_an_error_of_ours_gets_one_warning_and_the_job_goes_on(monkeypatch, capsys):

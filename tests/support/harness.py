@@ -19,6 +19,8 @@ JOBS = ROOT / "tests" / "jobs"
 KIND = "npu" if hasattr(torch, "npu") else "cuda" if torch.cuda.is_available() else "cpu"
 DEVICES = 0 if KIND == "cpu" else getattr(torch, KIND).device_count()
 SIMULATED = "DEVSIM_LIBRARY" in os.environ
+# `scripts/check-all` sets this, and the seeded tests then try many more cases.
+SLOW = "SLOW_TESTS" in os.environ
 # Makes a job use the CPU and gloo, whatever this machine has.
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 

@@ -1,0 +1,60 @@
+"""Moments and intervals, on the host and on the device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+MAX_INTERVALS = 200_000  # in one iteration
+
+
+class Mark:
+    """A moment on the host, and on the device if it has an event or borrows another mark's."""
+
+    __slots__ = ("borrowed", "device_ns", "event", "host_ns", "stream")
+
+    def __init__(self, host_ns: int, device_ns: int | None = None) -> None:
+        self.host_ns = host_ns
+        self.device_ns = device_ns
+        self.event: Any = None
+        self.stream: int | None = None
+        self.borrowed: Mark | None = None
+
+    def is_read(self) -> bool:
+        source = self.borrowed or self
+        return source.event is None or source.device_ns is not None
+
+    def on_device(self) -> int | None:
+        return self.borrowed.device_ns if self.device_ns is None and self.borrowed is not None else self.device_ns
+
+
+def device_ns_between(start: Mark, end: Mark | None) -> int | None:
+    start_ns, end_ns = start.on_device(), None if end is None else end.on_device()
+    return None if start_ns is None or end_ns is None or end_ns < start_ns else end_ns - start_ns
+
+
+class Interval:
+    __slots__ = (
+        "discarded",
+        "end",
+        "ended_by",
+        "extra",
+        "kind",
+        "name",
+        "parent",
+        "start",
+        "transfer",
+        "unless_shorter_than",
+    )
+
+    def __init__(self, kind: str, name: str, parent: Interval | None, start: Mark) -> None:
+        self.kind, self.name, self.parent, self.start = kind, name, parent, start
+        self.end: Mark | None = None
+        self.transfer: Interval | None = None
+        # A wait whose end is also this transfer's, if it turns out that the stream was held there.
+        self.ended_by: Interval | None = None
+        self.extra: dict[str, Any] | None = None  # further fields of its row
+        self.discarded = False  # with all that is under it
+        self.unless_shorter_than: list[Interval] | None = None  # it is kept only if it outlasts these together
+
+    def device_ns(self) -> int:
+        return device_ns_between(self.start, self.end) or 0

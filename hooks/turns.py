@@ -1,0 +1,57 @@
+"""What the loop keeps about a phase, and about one iteration."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rankprof.hooks.counts import Counts
+from rankprof.hooks.devices.base import Memory
+from rankprof.hooks.marks import Mark
+from rankprof.hooks.ranges import Range
+from rankprof.hooks.sampling import Sampler
+from rankprof.hooks.threads import ThreadState
+from rankprof.hooks.timeline import Timeline
+from rankprof.schema import TOKENS_SEEN, Detail, Summary
+
+_NO_MEMORY = Memory(None, None, None)
+
+
+class Phase:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.count = 0
+        self.sampler = Sampler()
+        self.latest: Summary | None = None  # that was finished and read
+        self.latest_detail: Detail | None = None
+
+
+class Turn:
+    """One iteration, from its beginning until it is written."""
+
+    def __init__(self, owner: object, phase: Phase, flags: int, timeline: Timeline, thread: ThreadState) -> None:
+        self.owner, self.phase, self.flags, self.timeline = owner, phase, flags, timeline
+        self.number = phase.count
+        self.thread, self.depth, self.quick_depth = thread, len(thread.scopes), len(thread.quick_spans)
+        self.detected = self.gating = False
+        self.worked = self.updated = False  # it has had a training forward or a backward; an optimizer's step
+        self.counts = Counts()
+        self.vendor_range: Range | None = None
+        self.memory = _NO_MEMORY
+        self.device_ns: int | None = None
+
+    def summary(self, at_ns: int, host_ns: int, parts_ns: tuple[int, ...] | None) -> Summary:
+        counts, memory = self.counts, self.memory
+        tokens = counts.tokens
+        flags = self.flags if tokens is None or counts.given_tokens is not None else self.flags | TOKENS_SEEN
+        peak, allocated, reserved, _ = memory
+        name, number, device_ns = self.phase.name, self.number, self.device_ns
+        return name, number, at_ns, host_ns, device_ns, flags, peak, allocated, reserved, parts_ns, tokens, counts.flops
+
+
+class Cut(NamedTuple):
+    """Where a detected iteration ends, unless it turns out to go on."""
+
+    end: Mark
+    following: Timeline
+    memory: Memory
+    counted: bool  # the script had called `count` by then

@@ -1,0 +1,88 @@
+"""What rankprof costs inside a job on the CPU, beside its peers in the same run. Cost is process CPU time.
+
+    $(scripts/environment peers)/python scripts/bench_cost.py [calls] [ddp] [memory]
+
+It takes about five minutes, and needs the machine to itself. The exit status is 1 if a target is missed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rankprof.local_job import torchrun
+
+JOBS = Path(__file__).resolve().parents[1] / "tests" / "jobs"
+
+Result = tuple[str, float, float]  # what, the figure, and its limit
+
+
+def output_of(*command: object) -> list[Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(JOBS)}
+        done = subprocess.run(list(map(str, command)), cwd=folder, env=env, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    return [
+        json.loads(line.removeprefix("FACTS ")) for line in done.stdout.splitlines() if line.startswith(("{", "FACTS"))
+    ]
+
+
+def calls() -> Iterator[Result]:
+    span, iteration = {}, {}
+    for tool in ("none", "off", "torch", "sampled", "detailed", "probing", "traceml"):
+        span[tool], iteration[tool] = map(
+            output_of(sys.executable, JOBS / "peer_cost.py", tool)[-1].get, ("span_us", "iteration_us")
+        )
+        print(f"  {tool:9} span {span[tool]:8.2f} us   iteration {iteration[tool]:8.2f} us", flush=True)
+    cheapest = min(span[peer] for peer in ("torch", "traceml", "probing"))
+    yield "a span while off, over the floor", span["off"] / span["none"], 2
+    yield "a span with the defaults, over the cheapest peer's", span["sampled"] / cheapest, 0.2
+    yield "a span that is written, over the cheapest peer's", span["detailed"] / cheapest, 0.2
+    for peer in ("traceml", "probing"):
+        yield f"an empty iteration, over {peer}'s", iteration["sampled"] / iteration[peer], 0.2
+
+
+def ddp() -> Iterator[Result]:
+    ranks = output_of(*torchrun(2), JOBS / "cost.py", "ddp")
+    added_ms = [on - off for facts in ranks for off, on in zip(facts["off_ms"], facts["on_ms"])]
+    print(f"  added to an iteration: {min(added_ms):.3f} to {max(added_ms):.3f} ms over the rounds")
+    yield "a 100 ms DDP iteration, per cent", statistics.mean(added_ms), 0.3
+    yield (
+        "its record, MB for each rank and hour",
+        max(facts["bytes_per_iteration"] for facts in ranks) * 36_000 / 1e6,
+        20,
+    )
+
+
+def memory() -> Iterator[Result]:
+    (facts,) = output_of(sys.executable, JOBS / "cost.py", "million")
+    print(f"  resident MiB {facts['resident_mib']}, live events {facts['events']}, exit {facts['exit_s']:.2f} s")
+    yield (
+        "resident memory after 1,000,000 iterations, over that after 100,000",
+        facts["resident_mib"][1] / facts["resident_mib"][0],
+        1.01,
+    )
+    if facts["events"][0]:
+        yield "live events, likewise", facts["events"][1] / facts["events"][0], 1
+    yield "the end of that profile, seconds", facts["exit_s"], 2
+
+
+def main() -> int:
+    parts, missed = {"calls": calls, "ddp": ddp, "memory": memory}, False
+    for name in sys.argv[1:] or parts:
+        for what, figure, limit in parts[name]():
+            missed |= figure > limit
+            print(f"{what}: {figure:.3f} ({'MISSES' if figure > limit else 'within'} {limit:g})", flush=True)
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

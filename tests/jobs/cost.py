@@ -1,0 +1,136 @@
+"""The jobs that `scripts/bench_cost.py` and `scripts/bench_device_cost.py` measure."""
+
+import contextlib
+import sys
+import time
+from pathlib import Path
+
+import planted
+import psutil
+import torch
+import torch.distributed as dist
+
+import rankprof
+from rankprof.hooks import sampling
+
+device = planted.start()
+
+
+def ddp(rounds=8, settling=12, measured=80):
+    """With no marker, as under RANKPROF=1. A long run's share of detail is reached at once."""
+    sampling.ALWAYS_DETAILED = 2
+    model = torch.nn.parallel.DistributedDataParallel(planted.Block(32, 65).to(device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    loader = torch.utils.data.DataLoader(torch.ones(settling + measured + 1, 4, 16), batch_size=None)
+    times, sizes = {False: [], True: []}, []
+    for on in (False, True) * rounds:
+        with rankprof.profile("runs") if on else contextlib.nullcontext():
+            stamps = []
+            for number, batch in enumerate(loader):
+                if number in (settling, settling + measured):
+                    stamps.append(time.process_time())
+                    sizes += [Path(f"runs/latest/rank-{dist.get_rank():05d}.jsonl").stat().st_size] if on else []
+                model(batch.to(device)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        times[on].append((stamps[1] - stamps[0]) / measured * 1e3)
+    grown = sum(sizes[1::2]) - sum(sizes[::2])
+    planted.tell(off_ms=times[False], on_ms=times[True], bytes_per_iteration=grown / rounds / measured)
+
+
+def million():
+    torch.ones(1, device=device)
+    resident, events = [], []
+    with rankprof.profile("runs"):
+        for number in rankprof.iterate(range(1_000_000)):
+            with rankprof.span("work"):
+                pass
+            if number % 64 == 0:
+                planted.synchronize()
+            if number in (99_999, 999_999):
+                time.sleep(1)
+                resident.append(psutil.Process().memory_info().rss / 2**20)
+                events.append(planted.counter("events_live"))
+        began = time.monotonic()
+    planted.tell(resident_mib=resident, events=events, exit_s=time.monotonic() - began)
+
+
+def best_us(body, count, profile):
+    """Process CPU time for one call of `body`, with the reading and writing that follow it."""
+    bursts = []
+    with rankprof.profile("runs") if profile else contextlib.nullcontext():
+        for calls in (count, 0) * 5:
+            began = time.process_time()
+            for _ in rankprof.iterate(range(20)):
+                for _ in range(calls):
+                    body()
+                planted.synchronize()
+            time.sleep(0.3 * profile)
+            bursts.append(time.process_time() - began)
+    return (min(bursts[::2]) - min(bursts[1::2])) / 20 / count * 1e6
+
+
+def device_calls():
+    """A span, and a marked ring step, beside the calls of torch that any timer of them needs."""
+    api, block, steps = planted.accelerator, torch.ones(2, device=device), 10
+    rank, side = dist.get_rank(), planted.accelerator.Stream()
+    events = [api.Event(enable_timing=True) for _ in range(6)]
+
+    def span():
+        with rankprof.span("work"):
+            pass
+
+    def read(*pairs):
+        for start, end in pairs:
+            while not events[end].query():
+                pass
+            events[start].elapsed_time(events[end])
+
+    def bare_span():
+        events[0].record()
+        events[1].record()
+        read((0, 1))
+
+    def issue():
+        return dist.batch_isend_irecv(
+            [dist.P2POp(dist.isend, block[:1], 1 - rank), dist.P2POp(dist.irecv, block[1:], 1 - rank)]
+        )
+
+    def ring():
+        with rankprof.ring_pass() as ring:
+            for _ in range(steps):
+                with ring.step() as step:
+                    with step.communicate():
+                        works = issue()
+                    with step.compute():
+                        pass
+                    with step.wait():
+                        for work in works:
+                            work.wait()
+
+    def plain_ring():
+        for _ in range(steps):
+            for work in issue():
+                work.wait()
+
+    def bare_step():
+        """An event for the step, two each for compute and wait less the one they share, and one on a side stream."""
+        for event in events[:4]:
+            event.record()
+        with api.stream(side):
+            side.wait_event(events[0])
+            events[4].record()
+        read((0, 3), (1, 2), (2, 3), (0, 4))
+
+    costs = {"bare span": best_us(bare_span, 100, False), "bare step": best_us(bare_step, 100, False)}
+    plain_us = best_us(plain_ring, 10, False)
+    for name, detailed in (("sampled", 0), ("detailed", 10**9)):
+        sampling.ALWAYS_DETAILED = detailed
+        sampling.Sampler.wants = lambda sampler, number, detailed=detailed: bool(detailed)
+        costs[f"{name} span"] = best_us(span, 100, True)
+        costs[f"{name} step"] = (best_us(ring, 10, True) - plain_us) / steps
+    planted.tell(**costs)
+
+
+globals()[sys.argv[1]]()
+planted.finish()

@@ -1,0 +1,108 @@
+"""Trains once for each function of ours that a guarded hook reaches, with an error raised as that function is entered.
+
+The error comes on rank 0 alone. It prints the functions after which the losses differ, or the warnings were not one.
+"""
+
+import contextlib
+import io
+import sys
+
+import planted
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+import rankprof
+from rankprof import text
+from rankprof.demo.ring_attention import RingAttention
+from rankprof.hooks.guard import inside_hook
+
+
+class Exchange(torch.autograd.Function):
+    """A ring with no markers."""
+
+    @staticmethod
+    def forward(ctx, x):
+        for _ in range(2):
+            incoming = torch.empty_like(x)
+            operations = [dist.P2POp(dist.isend, x.contiguous(), 1 - rank), dist.P2POp(dist.irecv, incoming, 1 - rank)]
+            for work in dist.batch_isend_irecv(operations):
+                work.wait()
+            x = incoming
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.linear = torch.nn.Embedding(8, 4), torch.nn.Linear(4, 4)
+
+    def forward(self, input_ids):
+        x = checkpoint(self.linear, self.embedding(input_ids), use_reentrant=False)[None]
+        return Exchange.apply(RingAttention.apply(x, x, x))
+
+
+def train(marked):
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(Model())
+    optimizer, losses = torch.optim.Adam(model.parameters()), []
+    loader = torch.utils.data.DataLoader(torch.arange(24).reshape(3, 8) % (7 + rank))
+    for batch in rankprof.iterate(loader) if marked else loader:
+        with rankprof.span("loss"):
+            loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        rankprof.count(tokens=8)
+        rankprof.metrics()
+        dist.all_reduce(loss.detach())
+        losses.append(loss.item())
+    with torch.no_grad():
+        losses.append(model.eval()(batch).sum().item())
+    torch.save(model.state_dict(), f"state{rank}.pt")
+    return losses
+
+
+def profiled(on_entry):
+    """Returns the losses, and the warnings."""
+
+    def trace(frame, event, argument):
+        name = frame.f_globals.get("__name__", "")
+        if name.startswith("rankprof.") and name != "rankprof.hooks.guard" and inside_hook():
+            on_entry(f"{name}:{frame.f_code.co_name}:{frame.f_code.co_firstlineno}")
+
+    text._said.clear()
+    with contextlib.redirect_stderr(io.StringIO()) as said, rankprof.profile("runs", module_depth=1):
+        sys.settrace(trace if rank == 0 else None)
+        try:
+            losses = train(False) + train(True)
+        finally:
+            sys.settrace(None)
+    return losses, said.getvalue().count("recording has stopped and the job goes on")
+
+
+planted.start()
+rank, reached = dist.get_rank(), {}
+expected = train(False) + train(True)
+for _ in range(2):  # some are reached only in a process's first profile
+    reached.clear()
+    assert profiled(reached.setdefault) == (expected, 0)
+shared = [list(reached)[:: int(sys.argv[1])]]
+dist.broadcast_object_list(shared)
+harmful, fired = [], []
+for target in shared[0]:
+
+    def fail(name, target=target):
+        if name == target:
+            fired.append(target)
+            raise ZeroDivisionError(target)
+
+    losses, warnings = profiled(fail)
+    if losses != expected or warnings != (target in fired):
+        harmful.append([target, warnings])
+planted.tell(tried=len(fired), harmful=harmful)
+planted.finish()
