@@ -34,20 +34,22 @@ def close(session: Session, error: BaseException | None, automatic: bool, taken_
             say(_NEVER_TRAINED)
         return
     folder, rank, world_size, status = closed
-    report = f"rankprof report {shlex.quote(str(folder))}"
-    command = f"rankprof export {shlex.quote(str(folder))}; {report}" if status == FINISHED else report
+    commands = (
+        f"  for the files, run: rankprof export {shlex.quote(str(folder))}",
+        f"  for the verdict, run: rankprof report {shlex.quote(str(folder))}",
+    )
     if status == OUT_OF_MEMORY and (picture := session.loop.peaks.failure) is not None:
         from rankprof.exporters.memory_text import failed_request
 
-        say(f"rank {rank} ran out of memory {failed_request(picture)}", f"  for the results, run: {command}")
+        say(f"rank {rank} ran out of memory {failed_request(picture)}", *commands)
     elif status != FINISHED or world_size > MAX_EXPORTED_RANKS:
         if rank == 0:
-            say(f"{status.replace('_', ' ')}. For the results, run: {command}")
+            say(status.replace("_", " "), *commands)
     elif not _claim(folder, rank, world_size):
         if rank == 0 and not _claimed_soon(folder):
-            say(f"other ranks have not closed their records in this folder. When they have ended, run: {command}")
+            say("other ranks have not closed their records in this folder. When they have ended:", *commands)
     elif sum(path.stat().st_size for path in folder.glob(RECORD_PATTERN)) > MAX_EXPORTED_BYTES:
-        say(f"the record is too large to export inside the job. For the results, run: {command}")
+        say("the record is too large to export inside the job", *commands)
     else:
         from rankprof.export import export_closed_run
 

@@ -51,9 +51,7 @@ def main() -> int:
             runs = list(pool.map(generate, (Path(scratch, str(number)) for number in range(len(SHAPES))), SHAPES))
         results = list(map(measure, runs))
     for (ranks, iterations), (seconds, size_gb) in zip(SHAPES, results):
-        print(
-            f"{ranks:,} ranks of {iterations:,} iterations: {seconds:.1f} s ({seconds / results[0][0]:.1f} times), {size_gb:.2f} GB"
-        )
+        print(f"{ranks:,} by {iterations:,}: {seconds:.1f} s ({seconds / results[0][0]:.1f} times), {size_gb:.2f} GB")
     (first_s, first_gb), *larger = results
     return int(
         first_s > 15 or first_gb > 1 or any(seconds > 12 * first_s or size_gb > 4 for seconds, size_gb in larger)

@@ -42,6 +42,7 @@ class Issue:
         self.by_future = False  # the job waits for the Work's future, and its buffers outlive the iteration
         self.work: weakref.ref[Any] | None = None
         self.inner_work: Any = None  # one that the job never sees in Python
+        self.stand_in: Any = None  # to give the job in place of its Work
         self.end: Mark | None = None
         self.end_from_wait = False  # nothing but a wait can show its end
         self.settled = False  # the compute stream has waited for it

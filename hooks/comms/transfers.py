@@ -132,31 +132,27 @@ class Transfers:
                     self._end_wait(timeline, row, earlier, by_the_job=False)
 
     @guarded
-    def after(self, issue: Issue, work: Any, stands_for: Any = None) -> Any:
-        """Follows an issue to its end. Returns a Work to give the job in place of its own, or None.
-
-        If the job will wait on something other than the Work, that is what it `stands_for`.
-        """
-        timeline, thread, stand_in = issue.timeline, self.loop.threads.mine(), None
+    def after(self, issue: Issue, work: Any, stands_for: Any = None) -> None:
+        """Follows an issue to its end. If the job will wait on something other than the Work, it `stands_for` that."""
+        timeline, thread = issue.timeline, self.loop.threads.mine()
         backend, issue.backend = issue.backend, None
         call = thread.found_call
         timeline.transfer_streams.add(issue.rows[0].start.stream)
         if work is None and stands_for is None:
             self._ran_in_stream(issue)
-            return None
+            return
         if issue.synchronous:
             issue.tensors.clear()
         elif isinstance(timeline.device, Accelerator) and type(backend).__name__ == timeline.device.backend:
             self._follow_on_device(issue, work, timeline.device, in_pass=thread.ring is not None or call is not None)
         else:
-            stand_in = self._follow_on_host(issue, work, backend)
-        handle = next(each for each in (stands_for, stand_in, work) if each is not None)
+            issue.stand_in = self._follow_on_host(issue, work, backend)
+        handle = next(each for each in (stands_for, issue.stand_in, work) if each is not None)
         key = id(handle)
         issue.work = weakref.ref(handle, lambda _: self.unwaited.pop(key, None))
         self.unwaited[key] = issue
         if call is not None:
             call.saw_issue(issue)
-        return stand_in
 
     def _ran_in_stream(self, issue: Issue) -> None:
         """Recent NCCL groups run a synchronous collective on the current stream, which waits for all of it."""

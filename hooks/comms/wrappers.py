@@ -59,7 +59,12 @@ def wrap_comms(transfers: Transfers, patches: Patches) -> None:
 
 @hidden
 def _followed(transfers: Transfers, pending: Issue | None, work: Any) -> Any:
-    return work if pending is None else transfers.after(pending, work) or work
+    if pending is None:
+        return work
+    transfers.after(pending, work)
+    # Once a helper has the job's Work, the job must get the stand-in even if we then failed: a second wait would hang.
+    stand_in, pending.stand_in = pending.stand_in, None
+    return work if stand_in is None else stand_in
 
 
 def _single(transfers: Transfers, name: str, has_peer: bool, original: Function) -> Function:

@@ -61,7 +61,7 @@ summaries = st.builds(
 )
 lines = st.one_of(
     summaries,
-    st.builds(Detail, names, sizes, row_lists(), sizes, maybe),
+    st.builds(Detail, names, sizes, row_lists(), sizes, maybe, st.none()),
     st.builds(Fact, names, st.none() | names | st.dictionaries(names, st.lists(sizes, max_size=2), max_size=2)),
     st.builds(Heartbeat, sizes, sizes, texts.map(list), st.none() | names, maybe, names, operations, texts),
     st.builds(Incident, sizes, names, names),

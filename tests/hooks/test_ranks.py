@@ -78,7 +78,7 @@ def test_a_job_runs_with_one_rank_profiled_and_barriers_get_one_warning(disagree
             assert rankprof.load(disagreeing.folder / name).table("iterations")["gated"] == [False] * 3
     assert sum("none came in 1 s" in line for line in disagreeing.said) == 1
     command = f"rankprof export {(disagreeing.folder / 'one-rank/latest').resolve()}"
-    assert sum(line.endswith(command) for line in disagreeing.said) == 1
+    assert sum(line.endswith(command) for line in disagreeing.stderr.splitlines()) == 1
 
 
 def test_each_run_prints_its_summary_once(disagreeing):

@@ -17,7 +17,7 @@ from harness import ON_CPU, SLOW, python, rows, torchrun
 
 import rankprof
 from rankprof import lifecycle
-from rankprof.hooks import encoder, record_file, writer
+from rankprof.hooks import encoder, part_times, record_file, writer
 
 UNGUARDED = {**ON_CPU, "_RANKPROF_RAISE": None}
 
@@ -169,6 +169,7 @@ def test_spans_from_several_threads_keep_their_own_nesting():
 @pytest.mark.parametrize("misuse", ["none", "names", "unclosed iterations", "unclosed spans", "threads"])
 def test_memory_stays_flat(misuse, monkeypatch):
     monkeypatch.setattr(encoder, "MAX_NAMES", 20)
+    monkeypatch.setattr(part_times, "MAX_INTERVALS", 20)
 
     def stretch(first):
         for number in range(first, first + 1500):
