@@ -64,7 +64,8 @@ def _at_front(rows: list[Row]) -> Iterator[tuple[int, Row]]:
     free_at: dict[Hashable, int] = {}
     for position, row in enumerate(rows):
         if row.kind == TRANSFER and _timed(row):
-            path = (row.group, row.name, row.peer) if row.peer is not None else row.group
+            group = None if row.group is None else row.group.name
+            path = (group, row.name, row.peer) if row.peer is not None else group
             start_ns, end_ns = row.device_start_ns or 0, _end_ns(row)
             before_ns = free_at.get(path, start_ns)
             # gloo runs collectives side by side, so an earlier one may end later.

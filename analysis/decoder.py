@@ -194,7 +194,7 @@ class Decoder:
 
     def _add_spans(self, rows: list[Row], log: dict[str, Any]) -> None:
         inside: list[int] = []
-        for name, at_ns in zip(_is(list, log["names"]), _is(list, log["at"])):
+        for name, at_ns in zip(_is(list, log["names"]), (ns - log["origin"] for ns in _is(list, log["at"]))):
             if _is(int, name) >= 0:
                 parent = inside[-1] if inside else None
                 inside.append(len(rows))

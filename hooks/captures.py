@@ -32,9 +32,12 @@ class Captures:
 
     def _poll(self, folder: Path) -> None:
         """For the writer's thread."""
+        path = f"{folder}/{CAPTURE_REQUEST}"
+        if not os.access(path, os.F_OK):
+            return
         try:
             # Whatever is there, opening it must not block.
-            with open(os.open(folder / CAPTURE_REQUEST, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
                 status = os.fstat(file.fileno())
                 if (status.st_ino, status.st_mtime_ns) == self._request_seen:
                     return
@@ -44,7 +47,7 @@ class Captures:
             return
         header = self._recorder.header
         if request is None:
-            say(f"ignoring {folder / CAPTURE_REQUEST}, which is not a list of numbers from rankprof capture")
+            say(f"ignoring {path}, which is not a list of numbers from rankprof capture")
         elif header is not None and (not request.ranks or header.rank in request.ranks):
             self.requests.append(request)
 

@@ -54,6 +54,7 @@ def _plain(value: Any) -> Any:
 class Encoder:
     def __init__(self) -> None:
         self._numbers: dict[str, dict[Hashable, int]] = {"phase": {}, "name": {}, "group": {}, "schedule": {}}
+        self._groups: dict[str, tuple[Group, int]] = {}
         self._out: list[bytes] = []
 
     def encode(self, line: Line) -> bytes:
@@ -87,7 +88,7 @@ class Encoder:
         if isinstance(line, Fact):
             return {"type": "define", "of": "fact", "id": line.key, "value": _plain(line.value)}
         if isinstance(line, Heartbeat):
-            operations = [(self._number("group", each.group, _group), *each[1:]) for each in line.operations]
+            operations = [(self._group_number(each.group), *each[1:]) for each in line.operations]
             return {"type": "heartbeat", **_plain({**line._asdict(), "operations": operations})}
         assert isinstance(line, (Header, Health, Incident, End))
         fields = _plain(line._asdict())
@@ -119,10 +120,10 @@ class Encoder:
         )
         return orjson.dumps({"type": "iteration", "v": values}, option=orjson.OPT_APPEND_NEWLINE)
 
-    def _spans(self, log: SpanLog) -> dict[str, list[int]]:
-        names, origin_ns = log.items[::2], log.origin_ns
+    def _spans(self, log: SpanLog) -> dict[str, Any]:
+        names = log.items[::2]
         numbers = {name: name if type(name) is int else self._name(name) for name in dict.fromkeys(names)}
-        return {"names": list(map(numbers.__getitem__, names)), "at": [ns - origin_ns for ns in log.items[1::2]]}
+        return {"names": list(map(numbers.__getitem__, names)), "origin": log.origin_ns, "at": log.items[1::2]}
 
     def _row(self, row: Row) -> list[Any]:
         cells = [_KIND_NUMBERS[row.kind], self._name(row.name), *row[2:8]]
@@ -131,7 +132,7 @@ class Encoder:
         elif row.kind == schema.FORWARD:
             cells.append(row.size_bytes)
         elif row.kind == schema.TRANSFER:
-            group = None if row.group is None else self._number("group", row.group, _group)
+            group = None if row.group is None else self._group_number(row.group)
             payload = None if row.payload is None else self._name(row.payload)
             cells += row.transfer, group, row.sequence, row.peer, row.size_bytes, payload
         elif row.kind == schema.RING:
@@ -147,6 +148,13 @@ class Encoder:
         if schedule is None or (len(known) >= MAX_SCHEDULES and schedule not in known):
             return None
         return self._number("schedule", schedule, _plain)
+
+    def _group_number(self, group: Group) -> int:
+        # Hashing a group goes through all its ranks.
+        known = self._groups.get(group.name)
+        if known is None or known[0] is not group:
+            known = self._groups[group.name] = group, self._number("group", group, _group)
+        return known[1]
 
     def _number(self, table: str, key: Hashable, value: Callable[[Any], Any]) -> int:
         numbers = self._numbers[table]

@@ -225,7 +225,7 @@ class Loop:
         if recorder.settings.markers and given_flags is None:
             vendor_range = start_range(recorder.device, f"{phase.name}_iter_{phase.count}")
         detailed = gating or given_flags is not None or phase.sampler.wants(phase.count)
-        self.peaks.begin(detailed)
+        self.peaks.begin(detailed, phase.count)
         turn = Turn(owner, phase, flags, timeline or Timeline(recorder.device, False, thread.part), thread)
         turn.timeline.detailed = detailed
         turn.detected, turn.gating, turn.vendor_range = detected, gating, vendor_range

@@ -10,6 +10,7 @@ import re
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from rankprof.hooks import sampling
 from rankprof.hooks.census import Census, take_census
 from rankprof.hooks.devices.base import Memory
 from rankprof.hooks.guard import guarded
@@ -71,8 +72,11 @@ class Peaks:
 
     # Following the counter
 
-    def begin(self, detailed: bool) -> None:
-        self.following = detailed or self._rose
+    def begin(self, detailed: bool, number: int) -> None:
+        # On the CPU a reading is slow, and gives a module no kept memory.
+        self.following = self._rose or (
+            detailed and (self._recorder.device.asynchronous or number < sampling.ALWAYS_DETAILED)
+        )
         self._rose = False
         self.backward_module = None
         if self.following and not self._loop.open:

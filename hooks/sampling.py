@@ -14,6 +14,7 @@ _BURST_SHARE = 0.2  # of all detail, in the long run
 # Upper estimates of what one interval costs to mark, read and write.
 _ROW_BYTES = 72
 _ROW_NS = {False: 30_000, True: 50_000}  # by whether it needs events
+_DETAIL_NS = 500_000  # for code that has left the caches since the last detail
 _DETAIL_ROWS = 2  # a detail line's own cost, in rows
 
 
@@ -53,7 +54,7 @@ class Sampler:
 
     def learn(self, rows: int, iteration_ns: int, with_events: bool) -> None:
         rows += _DETAIL_ROWS
-        by_time = TIME_BUDGET * iteration_ns / (rows * _ROW_NS[with_events])
+        by_time = TIME_BUDGET * iteration_ns / (_DETAIL_NS + rows * _ROW_NS[with_events])
         by_bytes = BYTE_BUDGET_PER_S * iteration_ns / 1e9 / (rows * _ROW_BYTES)
         self._bursts = min(_BURSTS_SAVED, self._bursts + _BURST_SHARE / _BURST)
         # It falls at once and rises slowly, so that one long iteration does not set it.

@@ -45,19 +45,20 @@ class Closed(NamedTuple):
 
 
 class Session:
-    def __init__(self, settings: Settings, patches: Patches) -> None:
+    def __init__(self, settings: Settings, span: type, patches: Patches) -> None:
         self._patches = patches
         self.recorder = Recorder(settings, patches, self._heartbeat)
         self._captures = Captures(self.recorder, patches)
         self.loop = Loop(self.recorder, Threads(), self._captures)
         watch_health(self.recorder, patches)
         self.express = Express(self.loop)
-        self.spans = Spans(self.loop)
+        spans = Spans(self.loop)
+        spans.take_over(span, patches)
         self.parts = Parts(self.loop, patches)
         detection = Detection(self.loop)
-        self.modules = Modules(self.loop, self.spans, self.parts, detection, patches)
+        self.modules = Modules(self.loop, spans, self.parts, detection, patches)
         taps = Taps(self.loop, self.parts, detection, patches)
-        recomputation = Recomputation(self.loop, self.spans, self.parts, patches)
+        recomputation = Recomputation(self.loop, spans, self.parts, patches)
         self._layout = Layout(
             self.recorder, Job(taps, recomputation, self.loop.models, patches, self.loop.framework_tokens)
         )
@@ -164,12 +165,12 @@ class Session:
 
 
 @guarded_cleanup
-def open_session(settings: Settings, check_folder: bool) -> Session | None:
+def open_session(settings: Settings, span: type, check_folder: bool) -> Session | None:
     """Returns None, after a warning, if it fails."""
     guard.reset()
     patches, session = Patches(), None
     try:
-        session = Session(settings, patches)
+        session = Session(settings, span, patches)
     finally:
         if session is None:
             patches.undo()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from threading import get_ident
 from time import perf_counter_ns
+from typing import Any, Callable
 
-from rankprof.hooks.guard import guard, guarded, hidden, tracing
+from rankprof.hooks.guard import guarded, hidden, tracing
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.marks import MAX_INTERVALS
+from rankprof.hooks.patches import Patches
 from rankprof.hooks.ranges import start_range
 from rankprof.hooks.threads import QUICK_ITEMS, Scope
 from rankprof.schema import ABANDONED, CLOSED, SPAN
@@ -15,69 +17,71 @@ from rankprof.schema import ABANDONED, CLOSED, SPAN
 # Far above any real nesting. It bounds what a job costs that opens spans and never closes them.
 MAX_DEPTH = 1000
 _MAX_QUICK_ITEMS = QUICK_ITEMS * MAX_DEPTH
+_LAST = slice(-QUICK_ITEMS, None)
 _MAX_LOG_ITEMS = 4 * MAX_INTERVALS
 
 
 class Spans:
     """Most spans need no event: their iteration has no detail, or runs on the CPU. Those are quick.
 
-    A quick span goes on a flat list and, with detail, in a flat log. `open` and `close` call nothing written in Python
-    on the way, so they can do without the guard, which would cost more than they do.
+    A quick span goes on a flat list and, with detail, in a flat log. Nothing on that way can fail, so it does
+    without the guard, which would cost more than it does.
     """
 
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._markers = loop.recorder.settings.markers
 
-    @hidden
-    def open(self, owner: object, name: str) -> None:
-        if tracing():
-            return
-        loop = self._loop
-        try:
-            quick, log = loop.quick_spans, loop.span_log
-            if loop.quick_thread == get_ident() and loop.cut is None and len(quick) < _MAX_QUICK_ITEMS:
-                if log is None:
-                    quick += name, None, owner
-                    return
-                if len(log) < _MAX_LOG_ITEMS:
-                    quick += name, log, owner
-                    log.append(name)
-                    log.append(perf_counter_ns())
-                    return
-        except Exception as error:  # noqa: BLE001
-            guard.fail(error)
-        self._open(owner, name)
+    def take_over(self, span: type, patches: Patches) -> None:
+        """Gives the class of the API's spans its two methods, which outside a profile do nothing."""
+        loop, open_slowly, close_slowly = self._loop, self._open, self._close
 
-    @hidden
-    def close(self, owner: object) -> None:
-        if tracing():
-            return
-        try:
-            quick = self._loop.quick_spans
-            if quick and quick[-1] is owner and self._loop.quick_thread == get_ident():
-                quick.pop()
-                log = quick.pop()
-                quick.pop()
-                if log is not None:
-                    log.append(CLOSED)
-                    log.append(perf_counter_ns())
+        @hidden
+        def enter(owner: Any) -> None:
+            if tracing():
                 return
-        except Exception as error:  # noqa: BLE001
-            guard.fail(error)
-        self._close(owner)
+            quick, log = loop.quick_spans, loop.span_log
+            if loop.quick_thread != get_ident() or loop.cut is not None or len(quick) >= _MAX_QUICK_ITEMS:
+                open_slowly(owner, enter)
+            elif log is None:
+                quick += owner._name, None, owner
+            elif len(log) < _MAX_LOG_ITEMS:
+                quick += owner._name, log, owner
+                log += owner._name, perf_counter_ns()
+            else:
+                open_slowly(owner, enter)
+
+        @hidden
+        def leave(owner: object, kind: object, error: BaseException | None, traceback: object) -> None:
+            if tracing():
+                return
+            if error is not None:
+                loop.saw_error(error)
+            quick = loop.quick_spans
+            if loop.quick_thread == get_ident() and quick and quick[-1] is owner:
+                log = quick[-2]
+                del quick[_LAST]
+                if log is not None:
+                    log += CLOSED, perf_counter_ns()
+            else:
+                close_slowly(owner)
+
+        patches.replace(span, "__enter__", enter)
+        patches.replace(span, "__exit__", leave)
 
     @guarded
-    def _open(self, owner: object, name: str) -> None:
+    def _open(self, owner: Any, enter: Callable[[Any], None]) -> None:
         loop, had_cut = self._loop, self._loop.cut is not None
+        if loop.closed:
+            return
         loop.settle()
         if had_cut and loop.cut is None:
-            self.open(owner, name)
+            enter(owner)
         elif loop.span_log is not None and loop.detail is not None and len(loop.span_log) >= _MAX_LOG_ITEMS:
             loop.detail.dropped += 1
         else:
             loop.outside += loop.timeline is None
-            self.push(owner, SPAN, name)
+            self.push(owner, SPAN, owner._name)
 
     @guarded
     def _close(self, owner: object) -> None:

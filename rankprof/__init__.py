@@ -3,8 +3,9 @@
 Importing this package loads the standard library alone.
 """
 
-from rankprof.api import benchmark, count, iterate, iteration, load, metrics, profile, span, watch
+from rankprof.api import benchmark, count, iterate, iteration, load, metrics, profile, watch
 from rankprof.ring_markers import ring_pass
+from rankprof.span_marker import span
 from rankprof.version import VERSION
 
 __version__ = VERSION

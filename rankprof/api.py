@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, cast
@@ -25,7 +24,6 @@ if TYPE_CHECKING:
     from rankprof.hooks.session import Session
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class profile:
@@ -122,37 +120,6 @@ def iterate(iterable: Iterable[T], phase: str = "train") -> Iterable[T]:
         raise TypeError(f"iterate needs an iterable, not {type(iterable).__name__}")
     wrapper = _SizedIterations if isinstance(iterable, Sized) else _Iterations
     return wrapper(iterable, check_text("phase", phase))
-
-
-class span:
-    """Names an interval inside an iteration. It is a context manager and a decorator."""
-
-    __slots__ = ("_name",)
-
-    def __init__(self, name: str) -> None:
-        self._name = name if type(name) is str and name else check_text("a span's name", name)
-
-    def __enter__(self) -> None:
-        session = state.session
-        if session is not None:
-            session.spans.open(self, self._name)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        session = state.session
-        if session is not None:
-            if error is not None:
-                session.loop.saw_error(error)
-            session.spans.close(self)
-
-    def __call__(self, function: F) -> F:
-        name = self._name
-
-        @functools.wraps(function)
-        def spanned(*args: Any, **kwargs: Any) -> Any:
-            with span(name):
-                return function(*args, **kwargs)
-
-        return cast(F, spanned)
 
 
 def watch(model: T, name: str | None = None) -> T:

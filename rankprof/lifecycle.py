@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rankprof.schema import DATA
 from rankprof.settings import Settings, switch, with_variables
+from rankprof.span_marker import span
 from rankprof.text import say_once
 
 if TYPE_CHECKING:
@@ -63,7 +64,7 @@ def _open(settings: Settings, automatic: bool) -> Session | None:
     except ImportError as error:
         say_once(f"not profiling: {error}")
         return None
-    session = state.session = open_session(with_variables(settings), check_folder=not automatic)
+    session = state.session = open_session(with_variables(settings), span, check_folder=not automatic)
     state.automatic = automatic
     if session is not None:
         state.live = Live(session)

@@ -172,7 +172,7 @@ class Detail(NamedTuple):
 
     @property
     def size(self) -> int:
-        """In rows. A logged span counts as half of one, which is what it takes on disk."""
+        """In rows. A logged span counts as half of one, which is about what it takes on disk."""
         return len(self.rows) + (0 if self.spans is None else len(self.spans.items) // 8)
 
 

@@ -2,7 +2,7 @@
 
     $(scripts/environment cpu)/python scripts/bench_analysis.py
 
-It takes about ten minutes and 6 GB of disk. The exit status is 1 if a target is missed.
+It takes about five minutes and 5 GB of disk. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -27,7 +27,11 @@ def generate(folder: Path, shape: tuple[int, int]) -> Path:
     def extra(rank: int, number: int) -> dict[str, float] | None:
         return {"backward": 30} if rank == SLOW_RANK else None
 
-    path: Path = write_ddp(folder, *shape, extra, sampled=True, header=lambda rank: {"host": f"node{rank // 8}"})
+    options = {
+        "header": lambda rank: {"host": f"node{rank // 8}"},
+        "like": lambda rank: rank if rank == SLOW_RANK else rank % 31,
+    }
+    path: Path = write_ddp(folder, *shape, extra, sampled=True, **options)
     return path
 
 

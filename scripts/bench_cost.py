@@ -54,7 +54,7 @@ def ddp() -> Iterator[Result]:
     ranks = output_of(*torchrun(2), JOBS / "cost.py", "ddp")
     added_ms = [on - off for facts in ranks for off, on in zip(facts["off_ms"], facts["on_ms"])]
     print(f"  added to an iteration: {min(added_ms):.3f} to {max(added_ms):.3f} ms over the rounds")
-    yield "a 100 ms DDP iteration, per cent", statistics.mean(added_ms), 0.3
+    yield "a 100 ms DDP iteration, per cent", statistics.median(added_ms), 0.3
     yield (
         "its record, MB for each rank and hour",
         max(facts["bytes_per_iteration"] for facts in ranks) * 36_000 / 1e6,

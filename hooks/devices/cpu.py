@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import platform
 import re
 import sys
@@ -12,7 +13,6 @@ from rankprof.hooks.devices.base import Device, Memory
 
 # A reading costs more than all the rest of an iteration's bookkeeping.
 _READ_EVERY_S = 0.01
-_FIELD = re.compile(rb"^(VmHWM|VmRSS):\s*(\d+) kB", re.MULTILINE)
 
 
 class Cpu(Device):
@@ -42,8 +42,16 @@ def _read() -> Memory:
         return Memory(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, None, None)
     # Linux's ru_maxrss survives exec, so it could be the launcher's.
     try:
-        with open("/proc/self/status", "rb", buffering=0) as status:
-            sizes = {name: int(kib) << 10 for name, kib in _FIELD.findall(status.read())}
+        file = os.open("/proc/self/status", os.O_RDONLY)
+        try:
+            status = os.read(file, 1 << 16)
+        finally:
+            os.close(file)
     except OSError:
-        sizes = {}
-    return Memory(sizes.get(b"VmHWM"), sizes.get(b"VmRSS"), None)
+        status = b""
+    return Memory(_size(status, b"\nVmHWM:"), _size(status, b"\nVmRSS:"), None)
+
+
+def _size(status: bytes, field: bytes) -> int | None:
+    start = status.find(field)
+    return None if start < 0 else int(status[start + len(field) : status.index(b"kB", start)]) << 10

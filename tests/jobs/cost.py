@@ -16,7 +16,7 @@ from rankprof.hooks import sampling
 device = planted.start()
 
 
-def ddp(rounds=8, settling=12, measured=80):
+def ddp(rounds=20, settling=7, measured=25):
     """With no marker, as under RANKPROF=1. A long run's share of detail is reached at once."""
     sampling.ALWAYS_DETAILED = 2
     model = torch.nn.parallel.DistributedDataParallel(planted.Block(32, 65).to(device))

@@ -112,11 +112,17 @@ def test_the_end_of_a_profile_leaves_no_patch_hook_or_thread():
     owners = torch._C, dist.ProcessGroup, dist.Work, torch.nn.Module, model, model[0]
     owners += checkpoint.CheckpointFunction, checkpoint._CheckpointFrame, torch.autograd.Variable, torch.cuda.CUDAGraph
     owners += torch.autograd.function._SingleLevelFunction, torch.autograd.function.BackwardCFunction, torch.cuda.Stream
-    owners += torch.utils.data.DataLoader, torch.utils.data.dataloader._SingleProcessDataLoaderIter
+    owners += rankprof.span, torch.utils.data.DataLoader, torch.utils.data.dataloader._SingleProcessDataLoaderIter
     hooks = sys.modules["torch.optim.optimizer"]
 
     def snapshot():
-        callbacks = [*gc.callbacks, *hooks._global_optimizer_pre_hooks, *hooks._global_optimizer_post_hooks, torch.save]
+        callbacks = [
+            *gc.callbacks,
+            *hooks._global_optimizer_pre_hooks,
+            *hooks._global_optimizer_post_hooks,
+            torch.save,
+            sys.exit,
+        ]
         return [dict(vars(owner)) for owner in owners], callbacks, set(threading.enumerate())
 
     before = snapshot()

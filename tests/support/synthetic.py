@@ -1,5 +1,6 @@
 """Writes data-parallel runs of any size with chosen times, through the real writer."""
 
+import functools
 import random
 from pathlib import Path
 
@@ -30,6 +31,7 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
     """An iteration takes 100 ms. `extra(rank, number)` gives further ms by part. Returns the run's folder.
 
     `header(rank)`, `facts(rank)`, `tokens(rank, number)`, `allocated(rank, number)` and `span` are optional.
+    So is `like(rank)`, another rank whose times it has, which makes a large run quicker to write.
     """
     chance = random.Random(seed)
     jitters = [chance.gauss(1, noise) for _ in range(9973)]
@@ -41,11 +43,14 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
     def arrival_ns(times):
         return sum(times.values()) - times["optimizer"]
 
-    last_ns = [max(arrival_ns(times_of(rank, number)) for rank in range(ranks)) for number in range(iterations)]
+    like = options.get("like", lambda rank: rank)
+    models = set(map(like, range(ranks)))
+    last_ns = [max(arrival_ns(times_of(rank, number)) for rank in models) for number in range(iterations)]
     group = Group("0", tuple(range(ranks)))
-    for rank in range(ranks):
-        lines = [Fact(*pair) for pair in options.get("facts", lambda _: {})(rank).items()]
-        at_ns, sampler = 0, Sampler()
+
+    @functools.lru_cache(maxsize=32)
+    def lines_of(rank):
+        lines, at_ns, sampler = [Fact(*pair) for pair in options.get("facts", lambda _: {})(rank).items()], 0, Sampler()
         for number in range(iterations):
             times = times_of(rank, number)
             issued_ns, over_ns = arrival_ns(times), last_ns[number] + WIRE_NS
@@ -62,9 +67,12 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
                 lines.append(Detail("train", number, rows, stream=0))
                 sampler.learn(len(rows), total_ns, True)
             at_ns += total_ns
-        header = {"device": "cpu", **options.get("header", lambda _: {})(rank)}
+        return lines, size
+
+    for rank in range(ranks):
+        (lines, peak), header = lines_of(like(rank)), {"device": "cpu", **options.get("header", lambda _: {})(rank)}
         path = write_rank(
-            Path(root), lines, rank=rank, world_size=ranks, peak=size, config=options.get("config"), **header
+            Path(root), lines, rank=rank, world_size=ranks, peak=peak, config=options.get("config"), **header
         )
     return path.parent
 
