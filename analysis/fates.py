@@ -9,7 +9,7 @@ import time
 from typing import NamedTuple
 
 from rankprof.analysis.record import Record
-from rankprof.schema import CRASHED, OUT_OF_MEMORY, SIGTERM_SUFFIX, Heartbeat
+from rankprof.schema import CRASHED, EXCEPTION, OUT_OF_MEMORY, SIGTERM_SUFFIX, Heartbeat
 
 # Besides the statuses that an end line gives.
 ALIVE, TERMINATED, VANISHED, CUT_OFF = "alive", "terminated", "vanished", "cut off"
@@ -45,7 +45,7 @@ def fate_of(record: Record) -> Fate:
     """Ages come from the file system's clock, which is the same for every rank, and never from hosts'."""
     silent_ns = time.time_ns() - record.modified_ns
     stack = () if record.heartbeat is None else record.heartbeat.stack
-    error = next((each.message for each in reversed(record.incidents) if each.kind == "exception"), None)
+    error = next((each.message for each in reversed(record.incidents) if each.kind == EXCEPTION), None)
     if record.end is not None:
         cut_off = record.end.status == CRASHED and error is not None and _FROM_A_PEER.match(error)
         return Fate(record, CUT_OFF if cut_off else record.end.status, silent_ns, stack, error)

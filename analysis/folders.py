@@ -43,7 +43,7 @@ class Follower(Reader):
     def record(self, path: Path, header: Header) -> Record:
         if path in self._records:
             self._records[path].read_on()
-        else:
+        if path not in self._records or self._records[path].started_again:
             self._records[path] = Record(path, header, self._keep)
         return self._records[path]
 

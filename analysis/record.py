@@ -84,6 +84,7 @@ class Record:
         self.torn = False
         self.modified_ns = 0  # by the file system's clock
         self.bytes_read = 0
+        self.started_again = False  # the file has been deleted and made anew since it was first read
         self._keep = keep
         self._held: dict[int, Line | None] = {}  # detail, by its offset
         self._decoder = Decoder()
@@ -98,7 +99,8 @@ class Record:
         self.torn, self._unreadable = False, None
         try:
             with self.path.open("rb", buffering=1 << 16) as file:
-                self.modified_ns = os.fstat(file.fileno()).st_mtime_ns
+                status = os.fstat(file.fileno())
+                self.modified_ns, self.started_again = status.st_mtime_ns, status.st_size < self.bytes_read
                 file.seek(self.bytes_read)
                 while self._read_batch(file) and self._unreadable is None:
                     pass

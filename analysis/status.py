@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from rankprof.analysis.fates import ALIVE, CUT_OFF, SILENT_NS, TERMINATED, VANISHED, Fate, fate_of
 from rankprof.analysis.record import Record
-from rankprof.schema import CHECKPOINT, CRASHED, FINISHED, HUNG, OUT_OF_MEMORY, RUNNING, STOPPED, WARMUP
+from rankprof.schema import CHECKPOINT, CRASHED, FINISHED, HUNG, OUT_OF_MEMORY, PROFILER_ERROR, RUNNING, STOPPED, WARMUP
 
 _LEAST_HANG_NS = 20 * 10**9
 _HANG_ITERATIONS = 10
@@ -16,11 +16,12 @@ _RECENT_ITERATIONS = 100
 # For a first iteration, a compile or a checkpoint.
 _LONG_TASK_NS = 30 * 60 * 10**9
 _LONG_TASK_FRAME = re.compile(
-    r"torch/_inductor/(?!output_code)|_dynamo/convert_frame|/triton/compiler/|/profiler[/.]| in \w*save"
+    r"_dynamo/convert_frame|/triton/compiler/|torch(_npu)?/profiler/| in (compile_fx|bw_compiler|autotune|\w*save)"
 )
 _LONG_TASK_SPAN = re.compile(r"checkpoint|ckpt|save|saving|compil", re.IGNORECASE)
 # A launcher signals all its ranks within this. It takes longer to notice that one has died.
 _TOGETHER_NS = 14_000_000
+_TOGETHER_ACROSS_HOSTS_NS = 10**9
 
 
 class Outcome(NamedTuple):
@@ -71,7 +72,9 @@ def _terminated_alone(fates: list[Fate]) -> list[Fate]:
     if len(ended) < 2 or not terminated or _failed_before_the_signal(fates):
         return []
     next_ns = terminated[1].silent_ns if len(terminated) > 1 else 0
-    return terminated[:1] if terminated[0].silent_ns - next_ns > _TOGETHER_NS else []
+    has_neighbour = sum(fate.record.header.host == terminated[0].record.header.host for fate in ended) > 1
+    together_ns = _TOGETHER_NS if has_neighbour else _TOGETHER_ACROSS_HOSTS_NS
+    return terminated[:1] if terminated[0].silent_ns - next_ns > together_ns else []
 
 
 def _failed_before_the_signal(fates: list[Fate]) -> bool:
@@ -86,7 +89,10 @@ def _stall(fates: list[Fate]) -> tuple[int, int] | tuple[()]:
     idle_ns = min(fate.silent_ns - latest_ns + _idle_ns(fate) for fate in unfinished)
     if all(fate.kind == ALIVE for fate in unfinished) and latest_ns > SILENT_NS:
         idle_ns += latest_ns
-    if idle_ns <= _LEAST_HANG_NS:
+    # A rank whose recording has stopped may be training on.
+    if idle_ns <= _LEAST_HANG_NS or any(
+        each.kind == PROFILER_ERROR for fate in fates for each in fate.record.incidents
+    ):
         return ()
     threshold_ns = max(_threshold_ns(fate) for fate in unfinished)
     return (idle_ns, threshold_ns) if idle_ns > threshold_ns else ()

@@ -12,7 +12,7 @@ from rankprof.analysis.run import Run
 from rankprof.exporters.memory_text import running_out, size_text
 from rankprof.exporters.ring_profile import file_stem
 from rankprof.exporters.wording import counted, listed, numbered, ranks
-from rankprof.schema import DROPPED_LINES, FINISHED, RING, UNFINISHED, WARMUP
+from rankprof.schema import DROPPED_LINES, EXCEPTION, FINISHED, RING, UNFINISHED, WARMUP
 
 _HOW_TO_LABEL = "RANKPROF_CONFIG sets it"
 HOW_TO_MARK = (
@@ -57,7 +57,7 @@ def about_records(run: Run, exceptions: bool) -> Iterator[str]:
     refused = ((record.rank, each) for record in run.records for each in record.captures if each.refusal)
     yield from _by_ranks((rank, f"no capture: {each.refusal}") for rank, each in refused)
     incidents = ((record.rank, each) for record in run.records for each in record.incidents)
-    yield from _by_ranks((rank, each.message) for rank, each in incidents if exceptions or each.kind != "exception")
+    yield from _by_ranks((rank, each.message) for rank, each in incidents if exceptions or each.kind != EXCEPTION)
     yield from _by_ranks((record.rank, "peak memory is unknown") for record in run.records if record.peak_bytes is None)
     yield from _by_ranks((record.rank, limit) for record in run.records for limit in record.texts("limits"))
 

@@ -19,16 +19,15 @@ _FIRST_S, EVERY_S = 0.5, 10.0
 def watch_health(recorder: Recorder, patches: Patches) -> None:
     ended = threading.Event()
     uuids: list[str | None] = []
-    thread = threading.Thread(target=_sample, args=(recorder, uuids, ended), name="rankprof-health", daemon=True)
 
-    def stop() -> None:
-        ended.set()
-        if thread.is_alive():
-            thread.join(0.1)
+    def start() -> None:
+        thread = threading.Thread(target=_sample, args=(recorder, uuids, ended), name="rankprof-health", daemon=True)
+        thread.start()
+        patches.on_undo(lambda: thread.join(0.1))
+        patches.on_undo(ended.set)
 
     recorder.on_device.append(lambda: uuids.append(recorder.device.uuid()))
-    recorder.on_open.append(thread.start)
-    patches.on_undo(stop)
+    recorder.on_open.append(start)
 
 
 @guarded_cleanup

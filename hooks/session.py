@@ -28,7 +28,7 @@ from rankprof.hooks.rings.marked import Rings
 from rankprof.hooks.spans import Spans
 from rankprof.hooks.taps import Taps
 from rankprof.hooks.threads import Threads
-from rankprof.schema import FINISHED, OUT_OF_MEMORY, End, Heartbeat
+from rankprof.schema import EXCEPTION, FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
 from rankprof.settings import Settings
 
 # How long the end of a profile waits for a device that finishes nothing, beyond two iterations' time.
@@ -99,7 +99,7 @@ class Session:
         return None if guard.shut else self._pulse.beat()
 
     def failed(self, cause: str) -> None:
-        self.recorder.incident("profiler_error", f"recording stopped early, after {cause}")
+        self.recorder.incident(PROFILER_ERROR, f"recording stopped early, after {cause}")
         self.loop.quick_thread = None
         self.loop.leave_barrier()
 
@@ -147,7 +147,7 @@ class Session:
         if (position := self._pulse.last_beat(None if status == FINISHED else error)) is not None:
             recorder.write(position)
         if status != FINISHED:
-            recorder.incident("exception", f"{type(error).__name__}: {error}")
+            recorder.incident(EXCEPTION, f"{type(error).__name__}: {error}")
         if self.loop.outside:
             recorder.state("outside_iterations", self.loop.outside)
         recorder.write(End(recorder.now_ns(), status, peak_bytes))

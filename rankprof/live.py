@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 from pathlib import Path
@@ -26,10 +27,12 @@ class Live:
         self._ended = threading.Event()
         self._thread: threading.Thread | None = None
         if (folder := self._recorder.settings.prometheus) is not None:
-            # Its own thread, so that trouble with either disk leaves the other file alone.
-            arguments = (Path(os.path.abspath(folder)),)
-            self._thread = threading.Thread(target=self._publish, args=arguments, name="rankprof-metrics", daemon=True)
-            self._recorder.on_open.append(self._thread.start)
+            self._recorder.on_open.append(functools.partial(self._start, Path(os.path.abspath(folder))))
+
+    def _start(self, folder: Path) -> None:
+        """On a thread of its own, so that trouble with either disk leaves the other file alone."""
+        self._thread = threading.Thread(target=self._publish, args=(folder,), name="rankprof-metrics", daemon=True)
+        self._thread.start()
 
     @guarded
     def metrics(self) -> dict[str, float]:

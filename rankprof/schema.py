@@ -17,6 +17,7 @@ SIGTERM_SUFFIX = ".sigterm"  # of the file beside a record into which that signa
 CAPTURE_REQUEST, CAPTURE_FOLDER = "capture-request", "captures"
 
 DROPPED_LINES = "dropped_lines"  # a fact
+PROFILER_ERROR, EXCEPTION = "profiler_error", "exception"  # kinds of incident
 
 MAX_RANKS = 1_000_000
 MAX_CAPTURED = 1000  # iterations

@@ -69,7 +69,8 @@ def _judge(case: Case, comparison: Comparison, replay: bool) -> Finding | None:
         _slow(by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens), comparison.time_ns),
         key=lambda each: -each.excess_ns,
     )
-    if not slow:
+    # Whether a rank that is slow throughout costs anything, the replay has said.
+    if not slow or (not replay and case.work is not None and slow[0].rows == slice(0, len(by_kind))):
         return None
     worst = slow[0]
     blamed = [each for each in slow if each.excess_ns >= worst.excess_ns / 2]

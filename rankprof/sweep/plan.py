@@ -114,14 +114,16 @@ def _choices(file: TomlFile, key: str, value: Any) -> list[int]:
 def _arguments(file: TomlFile, key: str, value: Any) -> list[str]:
     if isinstance(value, str):
         try:
-            value = shlex.split(value.replace("\\\n", " "))
+            value = shlex.split(value.replace("\\\n", " ").replace("\xa0", " "))
         except ValueError as error:
             raise file.error(key, f"{key} cannot be split into arguments: {str(error).lower()}") from None
         if word := next((each for each in value if each in _SHELL_WORDS), None):
             raise file.error(key, f"{key} is not run by a shell, so {word} cannot work; put that in a script")
     if not isinstance(value, list) or any(type(each) not in (str, int, float) for each in value):
         raise file.error(key, f"{key} must be a string or a list of strings")
-    if key == "command" and (not value or re.match(r"\w+=", str(value[0]))):
+    if key == "command" and not value:
+        raise file.error(key, "command is empty")
+    if key == "command" and re.match(r"\w+=", str(value[0])):
         raise file.error(key, "command must start with a program; variables belong under [env]")
     return [_checked(file, key, str(each)) for each in value]
 

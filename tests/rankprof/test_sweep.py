@@ -54,6 +54,7 @@ def plan(content, capsys):
     [
         FILE,
         FILE.encode("utf-8-sig"),
+        FILE.replace(" --tp ", "\xa0--tp\xa0"),
         FILE.replace("\n", "\r\n").encode("utf-16"),
         FILE.replace("\n", "\r").rstrip(),
         FILE.replace("[grid]\ntp", "[Grid]\nTP").replace("memory_limit", "Memory-Limit").replace("{pp}", "{PP}"),
