@@ -75,7 +75,7 @@ class Loop:
         phase = self._phase(phase_name)
         for turn in self.open:
             if turn.phase is phase:
-                say_once(f"a {phase_name!r} iteration began inside another, which is left out of the timings")
+                say_once(f"a {phase.name!r} iteration began inside another, which is left out of the timings")
                 self.end(turn.owner, finished=False)
                 break
         if self.open:

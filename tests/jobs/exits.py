@@ -104,6 +104,7 @@ def outcome(pid, reading):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), said
 
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
 torch.optim.SGD([torch.ones(1)], lr=0.1).step()  # what this imports is then shared by the forks
 forks = {way: [in_a_fork(way, switch) for switch in ("0", "")] for way in WAYS}
 print(json.dumps({way: [outcome(*each) for each in both] for way, both in forks.items()}))

@@ -1,6 +1,5 @@
 """`RANKPROF_CAPTURE` and `metrics()`, in one process on the CPU."""
 
-import json
 import shutil
 import subprocess
 import time
@@ -8,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ON_CPU, planted, python
+from harness import ON_CPU, planted, python, traced_names
 
 import rankprof
 
@@ -17,7 +16,7 @@ CPU = [torch.profiler.ProfilerActivity.CPU]
 
 def traced_spans():
     (path,) = Path("runs/latest/captures").iterdir()
-    return [each["name"] for each in json.loads(path.read_text())["traceEvents"] if each["name"].startswith("pass ")]
+    return [name for name in traced_names(path) if name.startswith("pass ")]
 
 
 def loop(count, also=lambda number: None):

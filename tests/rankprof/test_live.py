@@ -1,6 +1,5 @@
 """One job is watched, captured and slowed as it runs. The tests follow each other in that order."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from campaign import await_status, report
-from harness import JOBS, ON_CPU, finish, rows, run, start, torchrun, torchrun_command
+from harness import JOBS, ON_CPU, finish, rows, run, start, torchrun, torchrun_command, traced_names
 
 import rankprof
 from rankprof.analysis.folders import Follower, find_runs
@@ -48,8 +47,7 @@ def test_a_capture_traces_the_chosen_ranks_only(live):
     assert paths == sorted((folder / "runs/latest").resolve().glob("captures/*"))
     assert [path.name[:10] for path in paths] == ["rank-00001", "rank-00003"]
     for path in paths:
-        names = [event["name"] for event in json.loads(path.read_text())["traceEvents"]]
-        assert names.count("Optimizer.step#SGD.step") == 2
+        assert traced_names(path).count("Optimizer.step#SGD.step") == 2
 
 
 def test_a_request_that_is_not_numbers_is_never_run(live):

@@ -134,6 +134,12 @@ def rows(run, table, **where):
     return [row for row in every if all(row[name] == value for name, value in where.items())]
 
 
+def traced_names(path):
+    """A PyTorch that was built without Kineto writes a bare list of events."""
+    trace = json.loads(path.read_text())
+    return [event["name"] for event in (trace if isinstance(trace, list) else trace["traceEvents"])]
+
+
 def median(run, table, column, **where):
     """After warm-up. A host that loses its core delays the device, so planted times are compared with medians."""
     values = [row[column] for row in rows(run, table, warmup=False, **where)]
