@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from rankprof.hooks.session import Session
 
 CLAIM_WAIT_S = 1.0
-# Reading this much takes well under a second. More would hold up the job's exit.
-MAX_EXPORTED_BYTES = 8 << 20
+# Reading this much takes a second at most, or little over. More would hold up the job's exit.
+MAX_EXPORTED_BYTES = 4 << 20
 MAX_EXPORTED_RANKS = 1024
 _NEVER_TRAINED = (
     "nothing was recorded, because this script ran a model but never trained it. To profile inference, put each "
