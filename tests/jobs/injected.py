@@ -72,7 +72,9 @@ def profiled(on_entry):
 
     def trace(frame, event, argument):
         name = frame.f_globals.get("__name__", "")
-        if name.startswith("rankprof.") and name != "rankprof.hooks.guard" and inside_hook():
+        # Python runs these callbacks whenever it likes, and swallows their errors itself.
+        callback = frame.f_code.co_name in ("<lambda>", "_on_collection", "_forget", "ended")
+        if name.startswith("rankprof.") and name != "rankprof.hooks.guard" and not callback and inside_hook():
             on_entry(f"{name}:{frame.f_code.co_name}:{frame.f_code.co_firstlineno}")
 
     text._said.clear()

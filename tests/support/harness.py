@@ -81,7 +81,7 @@ def finish(process, folder, check=True, timeout=240):
 
 
 def run(command, folder=".", env=None, check=True):
-    return finish(start(command, folder, env), folder, check)
+    return finish(start(command, folder, env), folder, check, timeout=900 if SLOW else 240)
 
 
 def script(source, folder="."):
