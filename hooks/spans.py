@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import sys
 from threading import get_ident
 from time import perf_counter_ns
-from typing import Any, Callable
+from typing import Any
 
 from rankprof.hooks.guard import guarded, hidden, tracing
 from rankprof.hooks.loop import Loop
@@ -29,54 +30,23 @@ class Spans:
     """
 
     def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+        self.loop = loop
         self._markers = loop.recorder.settings.markers
 
     def take_over(self, span: type, patches: Patches) -> None:
         """Gives the class of the API's spans its two methods, which outside a profile do nothing."""
-        loop, open_slowly, close_slowly = self._loop, self._open, self._close
-
-        @hidden
-        def enter(owner: Any) -> None:
-            if tracing():
-                return
-            quick, log = loop.quick_spans, loop.span_log
-            if loop.quick_thread != get_ident() or loop.cut is not None or len(quick) >= _MAX_QUICK_ITEMS:
-                open_slowly(owner, enter)
-            elif log is None:
-                quick += owner._name, None, owner
-            elif len(log) < _MAX_LOG_ITEMS:
-                quick += owner._name, log, owner
-                log += owner._name, perf_counter_ns()
-            else:
-                open_slowly(owner, enter)
-
-        @hidden
-        def leave(owner: object, kind: object, error: BaseException | None, traceback: object) -> None:
-            if tracing():
-                return
-            if error is not None:
-                loop.saw_error(error)
-            quick = loop.quick_spans
-            if loop.quick_thread == get_ident() and quick and quick[-1] is owner:
-                log = quick[-2]
-                del quick[_LAST]
-                if log is not None:
-                    log += CLOSED, perf_counter_ns()
-            else:
-                close_slowly(owner)
-
-        patches.replace(span, "__enter__", enter)
-        patches.replace(span, "__exit__", leave)
+        patches.replace(sys.modules[__name__], "_running", self)
+        patches.replace(span, "__enter__", _enter)
+        patches.replace(span, "__exit__", _leave)
 
     @guarded
-    def _open(self, owner: Any, enter: Callable[[Any], None]) -> None:
-        loop, had_cut = self._loop, self._loop.cut is not None
+    def open(self, owner: Any) -> None:
+        loop, had_cut = self.loop, self.loop.cut is not None
         if loop.closed:
             return
         loop.settle()
         if had_cut and loop.cut is None:
-            enter(owner)
+            _enter(owner)
         elif loop.span_log is not None and loop.detail is not None and len(loop.span_log) >= _MAX_LOG_ITEMS:
             loop.detail.dropped += 1
         else:
@@ -84,9 +54,9 @@ class Spans:
             self.push(owner, SPAN, owner._name)
 
     @guarded
-    def _close(self, owner: object) -> None:
+    def close(self, owner: object) -> None:
         """Abandons any that were left open inside it."""
-        quick = self._loop.threads.mine().quick_spans
+        quick = self.loop.threads.mine().quick_spans
         if not any(each is owner for each in quick[QUICK_ITEMS - 1 :: QUICK_ITEMS]):
             self.pop(owner)
             return
@@ -98,27 +68,65 @@ class Spans:
                 log += CLOSED if found else ABANDONED, perf_counter_ns()
 
     def push(self, owner: object, kind: str, name: str) -> None:
-        thread, timeline = self._loop.threads.mine(), self._loop.detail
+        thread, timeline = self.loop.threads.mine(), self.loop.detail
         if len(thread.scopes) >= MAX_DEPTH:
             return
         vendor_range = None
         if self._markers:
-            vendor_range = start_range(self._loop.recorder.device, name if kind == SPAN else f"{name} {kind}")
-        allocated_bytes = None if kind == SPAN else self._loop.peaks.at_module_edge()
+            vendor_range = start_range(self.loop.recorder.device, name if kind == SPAN else f"{name} {kind}")
+        allocated_bytes = None if kind == SPAN else self.loop.peaks.at_module_edge()
         interval = None if timeline is None else timeline.open(kind, name, thread.parent_in(timeline))
         depth = len(thread.quick_spans)
         thread.scopes.append(Scope(owner, kind, name, timeline, interval, vendor_range, allocated_bytes, depth))
 
     def pop(self, owner: object) -> None:
         """Closes the owner's innermost scope, and abandons any that were left open inside it."""
-        thread = self._loop.threads.mine()
+        thread = self.loop.threads.mine()
         for depth in range(len(thread.scopes) - 1, -1, -1):
             scope = thread.scopes[depth]
             if scope.owner is owner:
                 if scope.timeline is not None and scope.interval is not None:
                     scope.timeline.close(scope.interval)
-                allocated_bytes = None if scope.kind == SPAN else self._loop.peaks.at_module_edge()
+                allocated_bytes = None if scope.kind == SPAN else self.loop.peaks.at_module_edge()
                 if scope.interval is not None and allocated_bytes is not None and scope.allocated_bytes is not None:
                     scope.interval.extra = {"size_bytes": allocated_bytes - scope.allocated_bytes}
                 thread.abandon_above(depth)
                 return
+
+
+# The two methods are no closures, whose cells Dynamo would have to follow.
+_running: Spans | None = None
+
+
+@hidden
+def _enter(owner: Any) -> None:
+    if tracing() or (spans := _running) is None:
+        return
+    loop = spans.loop
+    quick, log = loop.quick_spans, loop.span_log
+    if loop.quick_thread != get_ident() or loop.cut is not None or len(quick) >= _MAX_QUICK_ITEMS:
+        spans.open(owner)
+    elif log is None:
+        quick += owner._name, None, owner
+    elif len(log) < _MAX_LOG_ITEMS:
+        quick += owner._name, log, owner
+        log += owner._name, perf_counter_ns()
+    else:
+        spans.open(owner)
+
+
+@hidden
+def _leave(owner: object, kind: object, error: BaseException | None, traceback: object) -> None:
+    if tracing() or (spans := _running) is None:
+        return
+    loop = spans.loop
+    if error is not None:
+        loop.saw_error(error)
+    quick = loop.quick_spans
+    if loop.quick_thread == get_ident() and quick and quick[-1] is owner:
+        log = quick[-2]
+        del quick[_LAST]
+        if log is not None:
+            log += CLOSED, perf_counter_ns()
+    else:
+        spans.close(owner)
