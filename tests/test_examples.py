@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ON_CPU, ROOT, python, rows, run, torchrun
+from harness import ON_CPU, ROOT, python, rows, run, slow, torchrun
 from records import export
 
 import rankprof
@@ -62,6 +62,7 @@ def test_ddp_records_only_under_the_variable_and_its_losses_are_bit_identical():
     ]
 
 
+@slow
 def test_patch_parallel_decode_writes_the_timings_at_1_2_and_4_ranks_in_both_dtypes():
     for ranks in (1, 2, 4):
         job = torchrun(ranks, EXAMPLES / "patch_parallel_decode.py", "--dtype", "bf16", "fp32", env=ON_CPU)
@@ -86,6 +87,7 @@ def test_patch_parallel_decode_writes_the_timings_at_1_2_and_4_ranks_in_both_dty
             ]
 
 
+@slow
 def test_recomputation_lowers_the_peak_in_one_table():
     for arguments in ([], ["--recompute"]):
         python(EXAMPLES / "recomputation.py", *arguments, env=ON_CPU)

@@ -48,7 +48,7 @@ def test_a_mangled_run_gives_every_command_a_result_or_a_clear_error(capsys):
     recorded = ROOT / "tests/recorded/format-1"
     shutil.copytree(recorded, "whole")
     originals, statuses = {path.name: path.read_bytes() for path in recorded.glob("*.jsonl")}, set()
-    for seed in range(600 if SLOW else 60):
+    for seed in range(600 if SLOW else 30):
         chance = random.Random(seed)
         for folder in ("run", "out"):
             shutil.rmtree(folder, ignore_errors=True)

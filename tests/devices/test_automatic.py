@@ -4,7 +4,18 @@ import importlib.util
 import statistics
 
 import pytest
-from harness import KIND, SIMULATED, median, needs_cuda, needs_simulator, planted, python, rows, torchrun
+from harness import (
+    KIND,
+    SIMULATED,
+    median,
+    needs_cuda,
+    needs_simulator,
+    planted,
+    python,
+    rows,
+    slow_but_on_cuda,
+    torchrun,
+)
 from records import SHARED, needs_shared
 
 import rankprof
@@ -151,6 +162,7 @@ def test_a_replayed_graph_is_timed_whole_and_its_capture_is_not_spoilt():
 @pytest.mark.parametrize(
     ("name", "iterations", "config"), [("ddp", 6, "dp2-tp1-pp1-cp1-noRC"), ("pipeline", 4, "dp1-tp1-pp2-cp1-noRC")]
 )
+@slow_but_on_cuda
 def test_the_shared_jobs_run_unmodified(name, iterations, config):
     if name == "pipeline" and importlib.util.find_spec("torch.distributed.pipelining") is None:
         pytest.skip("this PyTorch has no pipelining")

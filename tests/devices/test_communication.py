@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from harness import KIND, SIMULATED, median, needs_accelerator, needs_cuda, needs_simulator, planted, rows, torchrun
+from harness import (
+    KIND,
+    SIMULATED,
+    median,
+    needs_accelerator,
+    needs_cuda,
+    needs_simulator,
+    planted,
+    rows,
+    slow_but_on_cuda,
+    torchrun,
+)
 from records import SHARED, needs_shared
 
 import rankprof
@@ -160,6 +171,7 @@ def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job
 
 @needs_shared
 @needs_simulator
+@slow_but_on_cuda
 def test_the_shared_ring_runs_unmodified_and_gives_the_worked_case():
     job = torchrun(4, SHARED / "jobs/ring.py", "--iterations=12", env={"RANKPROF": 1})
     run = rankprof.load("rankprof-runs")
@@ -177,6 +189,7 @@ def test_the_shared_ring_runs_unmodified_and_gives_the_worked_case():
 
 
 @needs_shared
+@slow_but_on_cuda
 def test_the_shared_ddp_job_shows_the_rank_that_is_slow_in_backward():
     torchrun(2, SHARED / "jobs/ddp.py", "--iterations=10", "--slow-rank=1", env={"RANKPROF": 1})
     run = rankprof.load("rankprof-runs")

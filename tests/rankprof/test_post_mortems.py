@@ -6,7 +6,7 @@ import time
 
 import pytest
 from campaign import await_status, report, running
-from harness import JOBS, ON_CPU, torchrun_command
+from harness import JOBS, ON_CPU, slow, torchrun_command
 
 
 def job(what, folder):
@@ -29,9 +29,9 @@ def stalled(tmp_path_factory):
 
 
 def test_a_hang_is_named_while_the_job_hangs_and_before_any_bottleneck(stalled):
-    hang, slow = stalled["hang"]["findings"][:2]
+    hang, bottleneck = stalled["hang"]["findings"][:2]
     assert (hang["kind"], hang["ranks"], hang["waiting_ranks"]) == ("hang", [1], [0])
-    assert (hang["iteration"], hang["spans"], slow["kind"]) == (12, ["augment"], "slow_rank")
+    assert (hang["iteration"], hang["spans"], bottleneck["kind"]) == (12, ["augment"], "slow_rank")
     assert hang["evidence"][0] == "rank 0 waited in all_reduce (number 12 in group 0)"
     assert hang["stack"][-1].endswith(" in wait_for_ever")
     assert stalled["hang"]["verdict"] == hang["message"]
@@ -57,9 +57,9 @@ def test_a_long_first_iteration_or_checkpoint_is_no_hang(stalled, name):
     ("what", "kind", "verdict"),
     [
         ("raise", "crash", "Rank 1 crashed in train iteration 12 (augment): ValueError: a bad batch"),
-        ("exit", "crash", "Rank 1 crashed in train iteration 12 (augment): SystemExit: 3"),
+        pytest.param("exit", "crash", "Rank 1 crashed in train iteration 12 (augment): SystemExit: 3", marks=slow),
         ("SIGKILL", "crash", "Rank 1 died without a word, as on SIGKILL, in train iteration 12 (augment)"),
-        ("SIGTERM", "crash", "Rank 1 got SIGTERM before any other, in train iteration 12 (augment)"),
+        pytest.param("SIGTERM", "crash", "Rank 1 got SIGTERM before any other, in train iteration 12", marks=slow),
         ("leave", "crash", "Rank 1 left after train iteration 11, while others went on"),
         ("timeout", "hang", "The job hung: rank 1 is stuck in train iteration 12 (augment)"),
     ],

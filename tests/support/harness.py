@@ -19,11 +19,15 @@ JOBS = ROOT / "tests" / "jobs"
 KIND = "npu" if hasattr(torch, "npu") else "cuda" if torch.cuda.is_available() else "cpu"
 DEVICES = 0 if KIND == "cpu" else getattr(torch, KIND).device_count()
 SIMULATED = "DEVSIM_LIBRARY" in os.environ
-# `scripts/check-all` sets this, and the seeded tests then try many more cases.
+# `scripts/check-all` sets this. More tests then run, and the seeded ones try many more cases.
 SLOW = "SLOW_TESTS" in os.environ
 # Makes a job use the CPU and gloo, whatever this machine has.
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 
+slow = pytest.mark.skipif(not SLOW, reason="slow; scripts/check-all runs it")
+slow_but_on_cuda = pytest.mark.skipif(
+    not SLOW and KIND != "cuda", reason="slow; scripts/check-all runs it on this device"
+)
 needs_accelerator = pytest.mark.skipif(KIND == "cpu", reason="needs an accelerator, real or simulated")
 needs_cuda = pytest.mark.skipif(KIND != "cuda", reason="needs CUDA, real or simulated")
 needs_ascend = pytest.mark.skipif(KIND != "npu", reason="needs Ascend, real or simulated")
