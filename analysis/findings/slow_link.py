@@ -77,7 +77,9 @@ def _slow(case: Case, links: dict[Link, list[int]]) -> Iterator[_Slow]:
         if known.sum() < FEWEST_ITERATIONS or np.mean([transfers[index].seen for index in indices]) < 0.5:
             continue
         own_ns, others_ns = np.sort(column[known]), np.sort(typical_ns[known])
-        if own_ns[len(own_ns) // 8] > LEAST_SLOWDOWN * others_ns[-1 - len(own_ns) // 8]:
+        # The wider the gap, the more iterations may be exceptions.
+        tests = (len(own_ns) // 8, LEAST_SLOWDOWN), (len(own_ns) // 4, 2)
+        if any(own_ns[spared] > ratio * others_ns[-1 - spared] for spared, ratio in tests):
             wire_ns, usual_ns = float(np.median(own_ns)), float(np.median(others_ns))
             lost_ns = sum(transfers[index].wire_ns - usual_ns for index in indices)
             yield _Slow(link, lost_ns, transfers[indices[0]].size_bytes, wire_ns, usual_ns)

@@ -48,7 +48,7 @@ class Bench:
         if self.api is None:
             time.sleep(ms / 1e3)
         elif hasattr(self.api, "_sleep"):
-            self.api._sleep(round(ms * self._units_per_ms))
+            self.api._sleep(max(1, round(ms * self._units_per_ms)))
         else:
             for _ in range(max(1, round(ms * self._units_per_ms))):
                 self._matrix @ self._matrix

@@ -22,7 +22,8 @@ def results(job):
 
 
 def test_the_doctor_passes_here_whatever_the_jobs_settings():
-    env = {"RANKPROF": 0, "RANKPROF_DIR": "unused", "CUDA_DEVICE_MAX_CONNECTIONS": 1}
+    queues = 1 if KIND == "cuda" else 8
+    env = {"RANKPROF": 0, "RANKPROF_DIR": "unused", "CUDA_DEVICE_MAX_CONNECTIONS": queues}
     job = run([sys.executable, "-m", "rankprof", "doctor"], env=env)
     expected = {"peak memory", "iteration", "span", "forward", "backward", "overhead, with detail"}
     expected |= {"host not held up", "overlap of two streams"} if KIND != "cpu" else set()
@@ -30,7 +31,10 @@ def test_the_doctor_passes_here_whatever_the_jobs_settings():
     expected |= {"overlap in a ring"} if DEVICES > 1 else set()
     assert results(job) == dict.fromkeys(expected, "pass")
     assert "Start-up through RANKPROF=1 is installed.\n" in job.stdout
-    assert ("variables: CUDA_DEVICE_MAX_CONNECTIONS=1\n" in job.stdout, list(job.folder.iterdir())) == (True, [])
+    assert (f"variables: CUDA_DEVICE_MAX_CONNECTIONS={queues}\n" in job.stdout, list(job.folder.iterdir())) == (
+        True,
+        [],
+    )
 
 
 def test_the_doctor_fails_when_a_timer_is_wrong():
