@@ -13,6 +13,7 @@ from harness import (
     planted,
     python,
     rows,
+    same_peak,
     slow_but_on_cuda,
     torchrun,
 )
@@ -171,7 +172,8 @@ def test_the_shared_jobs_run_unmodified(name, iterations, config):
     run = load(job)
     assert (run.config, len(rows(run, "iterations", finished=True))) == (config, 2 * iterations)
     assert median(run, "iterations", "forward_ms", rank=1) == pytest.approx({"ddp": 20, "pipeline": 40}[name], rel=0.25)
-    compared = ["loss"] if KIND == "cpu" else ["host_syncs", "device_mask", "peak_bytes"]
-    assert [[facts[key] for key in compared] for facts in job.facts.values()] == [
-        [facts[key] for key in compared] for facts in bare.facts.values()
-    ]
+    for rank, facts in bare.facts.items():
+        for key in ["loss"] if KIND == "cpu" else ["host_syncs", "device_mask"]:
+            assert job.facts[rank][key] == facts[key]
+        if KIND != "cpu":
+            assert job.facts[rank]["peak_bytes"] == same_peak(facts["peak_bytes"], ddp_blocks=3 * (name == "ddp"))

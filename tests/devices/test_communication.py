@@ -11,6 +11,7 @@ from harness import (
     needs_simulator,
     planted,
     rows,
+    same_peak,
     slow_but_on_cuda,
     torchrun,
 )
@@ -164,9 +165,8 @@ def test_all_to_all_attention_gets_comm_compute_and_wait(job):
 @needs_accelerator
 def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job):
     for rank, bare in torchrun(2, "communication.py", *SCENARIOS, env={"RANKPROF": 0}).facts.items():
-        # That leaves a few blocks of noise in the last. The shared DDP job is compared to the byte.
         syncs, peak_bytes = bare["slow_backward"]
-        assert job.facts[rank] == {**bare, "slow_backward": [syncs, pytest.approx(peak_bytes, abs=8192)]}
+        assert job.facts[rank] == {**bare, "slow_backward": [syncs, same_peak(peak_bytes, ddp_blocks=16)]}
 
 
 @needs_shared

@@ -183,7 +183,8 @@ def test_memory_stays_flat(misuse, monkeypatch):
                     thread = threading.Thread(target=rankprof.span("aside")(list))
                     thread.start()
                     thread.join()
-        until(lambda: not lifecycle.state.session.recorder.writer._lines)
+        own = lifecycle.state.session.recorder.writer
+        until(lambda: not own._lines and not own._file._unwritten)
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

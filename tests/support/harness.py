@@ -156,3 +156,11 @@ def planted(ms, kind=KIND):
     if kind == "cpu":
         return pytest.approx(ms, rel=0.15, abs=5)
     return pytest.approx(ms, rel=0.02 if SIMULATED else 0.1, abs=0.3)
+
+
+def same_peak(size_bytes, ddp_blocks):
+    """DDP broadcasts a few small blocks in its second forward, and the backend's watchdog frees them at its next poll.
+
+    Whether they are in the peak differs between two runs of a job, with rankprof or without.
+    """
+    return pytest.approx(size_bytes, abs=512 * ddp_blocks)
