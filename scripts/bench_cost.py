@@ -51,10 +51,12 @@ def calls() -> Iterator[Result]:
 
 
 def ddp() -> Iterator[Result]:
-    ranks = output_of(*torchrun(2), JOBS / "cost.py", "ddp")
-    added_ms = [on - off for facts in ranks for off, on in zip(facts["off_ms"], facts["on_ms"])]
-    print(f"  added to an iteration: {min(added_ms):.3f} to {max(added_ms):.3f} ms over the rounds")
-    yield "a 100 ms DDP iteration, per cent", statistics.median(added_ms), 0.3
+    ranks = sorted(output_of(*torchrun(2), JOBS / "cost.py", "ddp"), key=lambda facts: facts["rank"])
+    leads_ms = [first - second for first, second in zip(*(facts["rounds_ms"] for facts in ranks))]
+    added_ms = [(on - off) / 2 for on, off in zip(leads_ms[::2], leads_ms[1::2])]
+    print("  added to an iteration, ms:", *(f"{ms:.2f}" for ms in sorted(added_ms)))
+    print(f"  standard error of the mean: {statistics.stdev(added_ms) / len(added_ms) ** 0.5:.3f} ms")
+    yield "a 100 ms DDP iteration, per cent", statistics.mean(added_ms), 0.3
     yield (
         "its record, MB for each rank and hour",
         max(facts["bytes_per_iteration"] for facts in ranks) * 36_000 / 1e6,

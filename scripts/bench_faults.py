@@ -85,8 +85,12 @@ def on_this_device(device: str, seed: int, folder: Path) -> Iterator[dict[str, A
     alone = [case for case in cases if case.get("fault") == "link" and device != "cpu"]
     failing = [case for case in cases if case.get("fault") in campaign.FAILURES]
     slowed = [case for case in cases if "size" in case and case not in failing and case["fault"] != "leak"]
-    cured = [{**case, "name": f"{case['name']} cured", "cured": True} for case in slowed]
-    times = launch([case for case in cases if case not in (*alone, *failing)] + cured, folder, {})
+    together = []
+    for case in cases:
+        together += [case] * (case not in (*alone, *failing))
+        # Its twin runs straight after it, since the host's speed drifts.
+        together += [{**case, "name": f"{case['name']} cured", "cured": True}] * (case in slowed)
+    times = launch(together, folder, {})
     for case in alone:
         times.update(launch([case], folder, campaign.slow_link(case)))
     for case in cases:

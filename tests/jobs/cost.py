@@ -12,30 +12,36 @@ import torch.distributed as dist
 
 import rankprof
 from rankprof.hooks import sampling
+from rankprof.schema import record_name
 
 device = planted.start()
 
 
-def ddp(rounds=20, settling=7, measured=25):
-    """With no marker, as under RANKPROF=1. A long run's share of detail is reached at once."""
+def ddp(rounds=20, settling=8, measured=60):
+    """With no marker, as under RANKPROF=1. A long run's share of detail is reached at once.
+
+    The two ranks take turns to be profiled. What the host does to both cancels within a round, and what sets them
+    apart cancels over two.
+    """
     sampling.ALWAYS_DETAILED = 2
     model = torch.nn.parallel.DistributedDataParallel(planted.Block(32, 65).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    loader = torch.utils.data.DataLoader(torch.ones(settling + measured + 1, 4, 16), batch_size=None)
-    times, sizes = {False: [], True: []}, []
-    for on in (False, True) * rounds:
-        with rankprof.profile("runs") if on else contextlib.nullcontext():
+    loader = torch.utils.data.DataLoader(torch.ones(settling + measured + 2, 4, 16), batch_size=None)
+    rank, rounds_ms, sizes = dist.get_rank(), [], []
+    for turn in range(rounds):
+        on = turn % 2 == rank
+        with rankprof.profile(f"runs{turn}") if on else contextlib.nullcontext():
             stamps = []
             for number, batch in enumerate(loader):
                 if number in (settling, settling + measured):
                     stamps.append(time.process_time())
-                    sizes += [Path(f"runs/latest/rank-{dist.get_rank():05d}.jsonl").stat().st_size] if on else []
+                    sizes += [Path(f"runs{turn}/latest", record_name(rank)).stat().st_size] if on else []
                 model(batch.to(device)).square().mean().backward()
                 optimizer.step()
                 optimizer.zero_grad()
-        times[on].append((stamps[1] - stamps[0]) / measured * 1e3)
+        rounds_ms.append((stamps[1] - stamps[0]) / measured * 1e3)
     grown = sum(sizes[1::2]) - sum(sizes[::2])
-    planted.tell(off_ms=times[False], on_ms=times[True], bytes_per_iteration=grown / rounds / measured)
+    planted.tell(rounds_ms=rounds_ms, bytes_per_iteration=grown / len(sizes[::2]) / measured)
 
 
 def million():
@@ -132,5 +138,5 @@ def device_calls():
     planted.tell(**costs)
 
 
-globals()[sys.argv[1]]()
+globals()[sys.argv[1]](*map(int, sys.argv[2:]))
 planted.finish()
