@@ -58,7 +58,7 @@ def _read(stopwatch: Timeline, loop: Loop | None, turn: Turn | None) -> int:
     stopwatch.read()
     stopwatch.release()
     if loop is not None and turn is not None:
-        loop.collect_now()
+        loop.collect()
         if turn.device_ns is not None:
             return turn.device_ns
     host_ns, device_ns = stopwatch.durations()

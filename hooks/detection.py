@@ -8,10 +8,11 @@ Evaluation is found in the same way, with a cut after each forward.
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 
 from rankprof.hooks.loop import Loop
+from rankprof.hooks.marks import Mark
 from rankprof.hooks.models import Model
-from rankprof.hooks.part_times import Edge
 from rankprof.hooks.turns import Turn
 from rankprof.schema import EVAL, OTHER, TRAIN
 
@@ -24,16 +25,21 @@ class Detection:
         self._training, self._evaluating = object(), object()  # the owners of our iterations
         self._feeds: dict[int, str] = {}  # the phase that each dataset feeds, by its id
         # The datasets that gave the latest batch, each with the edge at which it was first asked.
-        self._batch: dict[int, Edge | None] = {}
+        self._batch: dict[int, Mark | None] = {}
         self._batch_used = False
         self._evaluated: list[Model] = []
-        self._after_evaluation: Edge | None = None
+        self._after_evaluation: Mark | None = None
         loop.before_close = self._leave_evaluation
 
     def _turn(self) -> Turn | None:
         """The innermost iteration, if it is ours and this thread's."""
         turn = self._loop.open[-1] if self._loop.open else None
         return turn if turn is not None and turn.detected and turn.timeline.thread == threading.get_ident() else None
+
+    def _unsettled(self) -> bool:
+        """Whether our iteration may have a cut, or be one of evaluation. Mostly it does not, which is quick to see."""
+        loop = self._loop
+        return (loop.cut is not None or len(loop.open) > 1) and self._turn() is not None
 
     def _in_evaluation(self) -> bool:
         return bool(self._loop.open) and self._loop.open[-1].owner is self._evaluating
@@ -43,19 +49,18 @@ class Detection:
     def fetch_begins(self, dataset: int) -> None:
         if self._batch_used:
             self._batch, self._batch_used = {}, False
-        if self._turn() is not None:
-            if self._feeds.get(dataset) == EVAL:
-                self._evaluate(None)
-            else:
-                self.next_work()
+        if self._feeds.get(dataset) != EVAL:
+            self.next_work()
+        elif self._turn() is not None:
+            self._evaluate(None)
 
-    def fetched(self, dataset: int, began: Edge | None, exhausted: bool) -> None:
+    def fetched(self, dataset: int, began: Mark | None, exhausted: bool) -> None:
         if exhausted and self._feeds.get(dataset) == EVAL:
             self._batch.pop(dataset, None)
         elif len(self._batch) < _MAX_DATASETS:
             self._batch[dataset] = self._batch.pop(dataset, began)
 
-    def _feed(self, datasets: list[int], phase: str) -> None:
+    def _feed(self, datasets: Iterable[int], phase: str) -> None:
         if len(self._feeds) > _MAX_DATASETS:
             self._feeds.clear()
         for dataset in datasets:
@@ -67,7 +72,7 @@ class Detection:
     def forward_begins(self, model: Model, with_gradients: bool) -> None:
         if with_gradients and model.trainable:
             model.trained = True
-            self._feed(list(self._batch), TRAIN)
+            self._feed(self._batch, TRAIN)
             self.next_work()
             self.worked()
         elif self._turn() is not None:
@@ -116,7 +121,7 @@ class Detection:
 
     def next_work(self) -> None:
         """Something begins that follows the last update and any evaluation."""
-        if self._turn() is not None:
+        if self._unsettled():
             self._leave_evaluation()
             self._loop.split()
 
@@ -128,21 +133,22 @@ class Detection:
         if loop.open:
             loop.open[-1].worked = True
 
-    def backward_begins(self, forward_seen: bool) -> None:
+    def backward_begins(self) -> None:
         """After an update, a backward with no forward of its own belongs to it, unless forwards cannot be seen."""
-        if self._turn() is not None:
+        loop = self._loop
+        if self._unsettled():
             self._leave_evaluation()
-            if forward_seen:
-                self._loop.drop_cut()
+            if any(model.trained for model, _ in loop.models.alive()):
+                loop.drop_cut()
             else:
-                self._loop.split()
+                loop.split()
         self.worked()
-        if self._turn() is not None:
-            self._loop.open_record()
+        if loop.recorder.header is None and self._turn() is not None:
+            loop.open_record()
 
     def updated(self) -> None:
         """An optimizer's step has ended."""
-        if self._turn() is not None:
+        if self._unsettled():
             self._leave_evaluation()
         turn = self._loop.open[-1] if self._loop.open else None
         if turn is not None:

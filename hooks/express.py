@@ -70,7 +70,7 @@ class Express:
         timeline, thread = turn.timeline, turn.thread
         if turn.owner is not owner or turn.flags or turn.gating or turn.vendor_range or timeline.device.asynchronous:
             return False
-        parts_ns = timeline.parts.on_the_host(now_ns)
+        parts_ns = timeline.parts.on_the_host(timeline.start, now_ns)
         if parts_ns is None or len(thread.scopes) != turn.depth or len(thread.quick_spans) != turn.quick_depth:
             return False
         loop.open.pop()

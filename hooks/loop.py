@@ -1,9 +1,7 @@
-"""Iterations: they are begun, gated and ended here, and written once the device has finished them."""
+"""Iterations: they are begun, gated and ended here."""
 
 from __future__ import annotations
 
-import collections
-import time
 from typing import Any, Callable
 
 from torch.utils.data import get_worker_info
@@ -15,19 +13,18 @@ from rankprof.hooks.devices.base import Memory
 from rankprof.hooks.guard import guarded, raising
 from rankprof.hooks.models import Models
 from rankprof.hooks.peaks import Peaks
+from rankprof.hooks.pending import Pending
 from rankprof.hooks.ranges import start_range
 from rankprof.hooks.recorder import Recorder
 from rankprof.hooks.stacks import hide_our_frames
 from rankprof.hooks.threads import Threads
 from rankprof.hooks.timeline import Timeline
 from rankprof.hooks.turns import Cut, Phase, Turn
-from rankprof.schema import GATED, TRAIN, UNFINISHED, WARMUP, Detail, SpanLog
+from rankprof.schema import GATED, TRAIN, UNFINISHED, WARMUP
 from rankprof.text import say_once
 
 MAX_PHASES = 256
 OTHER_PHASES = "(other phases)"
-# How far the host may run ahead. Past this, the oldest iteration is written without its device times.
-MAX_PENDING = 1024
 
 
 class Loop:
@@ -55,10 +52,9 @@ class Loop:
         self.before_close: Callable[[], None] = lambda: None
         self.on_error: list[Callable[[BaseException], None]] = [self.peaks.saw_error]
         self.phases: dict[str, Phase] = {}
-        self._pending: collections.deque[Turn] = collections.deque()
+        self._pending = Pending(recorder)
         self._barrier: Barrier | None = None
         self._markers = recorder.settings.markers
-        self._last_device_ns = 0
         self._early_counts = Counts()
 
     # Iterations that the script marks
@@ -125,9 +121,10 @@ class Loop:
             turn.counts, self._early_counts = self._early_counts, Counts()
 
     def place_cut(self) -> None:
-        self.drop_cut()
+        if self.cut is not None:
+            self.drop_cut()
         turn = self.open[-1]
-        if turn.phase.name == TRAIN and self._barrier is not None and self._barrier.on:
+        if self._barrier is not None and self._barrier.on and turn.phase.name == TRAIN:
             self._end(turn.owner, finished=True)  # a barrier cannot be placed after the fact
             self._begin(turn.owner, turn.phase, None, detected=True)
         else:
@@ -212,7 +209,8 @@ class Loop:
         timeline: Timeline | None = None,
     ) -> Turn:
         recorder, thread = self.recorder, self.threads.mine()
-        recorder.find_device()
+        if timeline is None:
+            recorder.find_device()
         if self.captures.requests:
             self.captures.iteration_begins(phase.name, phase.count, TRAIN in self.phases)
         # Ranks need not all evaluate, so detected evaluation is never gated.
@@ -256,12 +254,12 @@ class Loop:
         if keep:
             turn.memory = self.last_memory = self._read_memory() if cut is None else cut.memory
             self.peaks.end(turn, turn.memory)
-            self._pending.append(turn)
+            self._pending.turns.append(turn)
             self.ended += 1
             self.after_iteration()
         else:
             turn.timeline.release()
-        self.collect()
+        self._pending.collect()
         return turn
 
     def _read_memory(self) -> Memory:
@@ -290,32 +288,9 @@ class Loop:
             self.recorder.device.synchronize()
         return self._barrier.meet(which, wait)
 
+    @guarded
     def collect(self) -> None:
-        """Writes the iterations that the device has finished."""
-        if self.recorder.device.capturing():
-            return
-        while self._pending and (self._pending[0].timeline.read() or len(self._pending) > MAX_PENDING):
-            self._write(self._pending.popleft())
-
-    collect_now = guarded(collect)
-
-    def _write(self, turn: Turn) -> None:
-        timeline, phase = turn.timeline, turn.phase
-        timeline.release()
-        host_ns, turn.device_ns = timeline.durations()
-        self._last_device_ns = turn.device_ns or self._last_device_ns
-        parts_ns = None if turn.device_ns is None else timeline.parts.totals_ns()
-        line = turn.summary(timeline.start.host_ns - self.recorder.origin_ns, host_ns, parts_ns)
-        self.recorder.write(line)
-        if not turn.flags & UNFINISHED and turn.device_ns is not None:
-            phase.latest = line
-            phase.sampler.watch(turn.device_ns, phase.count)
-        if timeline.detailed:
-            rows, start = timeline.rows(), timeline.start
-            spans = SpanLog(start.host_ns, timeline.span_log) if timeline.span_log else None
-            phase.latest_detail = Detail(phase.name, turn.number, rows, timeline.dropped, start.stream, spans)
-            self.recorder.write(phase.latest_detail)
-            phase.sampler.learn(phase.latest_detail.size, turn.device_ns or host_ns, timeline.device.asynchronous)
+        self._pending.collect()
 
     def leave_barrier(self) -> None:
         if self._barrier is not None:
@@ -323,7 +298,6 @@ class Loop:
 
     @guarded
     def close(self, patience_s: float, failed: bool) -> None:
-        """Waits for the device for as long as it keeps finishing iterations. It may never finish another."""
         self.leave_barrier()
         self.before_close()
         self.split()
@@ -332,13 +306,4 @@ class Loop:
             first = self.open[0]
             self._end(first.owner, finished=False, keep=not first.detected or (failed and first.worked))
         self.closed = True
-        progress_at = time.monotonic()
-        while self._pending and time.monotonic() - progress_at < patience_s + 2 * self._last_device_ns / 1e9:
-            waiting = len(self._pending)
-            self.collect()
-            if len(self._pending) < waiting:
-                progress_at = time.monotonic()
-            else:
-                time.sleep(0.001)
-        while self._pending:
-            self._write(self._pending.popleft())
+        self._pending.drain(patience_s)

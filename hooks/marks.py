@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from rankprof.schema import OTHER
+
 MAX_INTERVALS = 200_000  # in one iteration
 
 
 class Mark:
     """A moment on the host, and on the device if it has an event or borrows another mark's."""
 
-    __slots__ = ("borrowed", "device_ns", "event", "host_ns", "stream")
+    __slots__ = ("borrowed", "device_ns", "event", "host_ns", "part", "stream")
 
     def __init__(self, host_ns: int, device_ns: int | None = None) -> None:
         self.host_ns = host_ns
@@ -18,6 +20,7 @@ class Mark:
         self.event: Any = None
         self.stream: int | None = None
         self.borrowed: Mark | None = None
+        self.part = OTHER  # the one that begins here, if it is an edge
 
     def is_read(self) -> bool:
         source = self.borrowed or self

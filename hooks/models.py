@@ -6,7 +6,7 @@ import contextlib
 import inspect
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import nn
@@ -101,8 +101,7 @@ class Model:
 
     @property
     def trainable(self) -> bool:
-        module = self.module
-        if not self._trainable and module is not None:
+        if not self._trainable and (module := self.module) is not None:
             self._trainable = any(parameter.requires_grad for parameter in parameters(module))
         return self._trainable
 
@@ -111,9 +110,8 @@ class Model:
         return bool(getattr(self._inner(), "training", False))
 
     def tokens_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-        named = {self._first_argument: args[0], **kwargs} if args else kwargs
         for name in _TOKEN_ARGUMENTS:
-            value = named.get(name)
+            value = args[0] if args and name == self._first_argument else kwargs.get(name)
             if type(value) is torch.Tensor and value.dtype in (torch.int32, torch.int64) and value.dim() in (1, 2):
                 return value.numel()
         return None
@@ -124,6 +122,11 @@ class Models:
         self.any_called = False
         self._known: dict[int, Model] = {}  # by the id of the innermost module
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._latest_optimizer: Callable[[], object] = lambda: None
+
+    def saw_optimizer(self, optimizer: object) -> None:
+        if self._latest_optimizer() is not optimizer:
+            self.optimizers[id(optimizer)], self._latest_optimizer = optimizer, weakref.ref(optimizer)
 
     def get(self, module: nn.Module) -> Model:
         self.any_called, inner = True, unwrapped(module)

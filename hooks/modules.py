@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from threading import get_ident
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ class Modules:
         self._backward = Backward(loop)
         self._probes = Probes(self, patches)
         self._names: dict[str, None] = {}
+        self.outermost: tuple[int | None, str | None] = None, None
         self._told_which = False  # once the script has called `watch`, we choose no model ourselves
         self._token_source: Model | None = None
 
@@ -74,13 +76,14 @@ class Modules:
             inner.name = name
         self._loop.recorder.state("watched", list(self._names))
 
-    def _outermost(self) -> bool:
+    def _is_outermost(self) -> bool:
         # An optimizer's step may hold the whole forward, in its closure.
-        return not in_backward() and all(part == OPTIMIZER for _, part in self._loop.threads.mine().parts)
+        parts = self._loop.threads.mine().parts
+        return not in_backward() and (not parts or all(part == OPTIMIZER for _, part in parts))
 
     @guarded
     def meet(self, module: nn.Module) -> Probe | None:
-        if self._outermost():
+        if self._is_outermost():
             return self._probes.of(module)
         self._probes.pass_over(module)
         return None
@@ -108,14 +111,14 @@ class Modules:
 
     @guarded
     def enter(self, probe: Probe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
-        outermost = self._outermost()
+        outermost = self._is_outermost()
         if outermost:
             self._begin_forward(probe, module, args, kwargs)
         if probe.shows_dtype_of is not None:
             probe.shows_dtype_of.dtype, probe.shows_dtype_of = dtype_in_use(module), None
         name, scopes = probe.name, self._loop.threads.mine().scopes
         kind = RECOMPUTE if in_backward() else FORWARD
-        if name is None or any(scope.name == name and scope.kind == kind for scope in scopes):
+        if name is None or (scopes and any(scope.name == name and scope.kind == kind for scope in scopes)):
             return Entered(True, False, None) if outermost else None
         self._spans.push(probe, kind, name)
         return Entered(outermost, True, self._backward.before_forward(name, (args, kwargs)))
@@ -133,6 +136,7 @@ class Modules:
             if tokens is not None and model is self._token_source:
                 self._loop.saw_tokens(tokens, with_gradients)
         self._parts.push(probe, FORWARD)
+        self.outermost = get_ident(), probe.name
 
     @guarded
     def leave(self, probe: Probe, entered: Entered, output: Any, error: BaseException | None) -> None:
@@ -143,6 +147,7 @@ class Modules:
         if entered.call is not None:
             self._backward.after_forward(entered.call, output)
         if entered.outermost:
+            self.outermost = None, None
             self._parts.pop(probe)
             if probe.model is not None:
                 self._detection.forward_ended()

@@ -7,7 +7,7 @@ from typing import Any
 
 from rankprof.hooks.guard import guarded, inside_hook
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.part_times import Edge
+from rankprof.hooks.marks import Mark
 from rankprof.hooks.patches import Patches
 from rankprof.schema import GC
 
@@ -23,7 +23,7 @@ class Parts:
         gc.callbacks.append(self._on_collection)
         patches.on_undo(lambda: gc.callbacks.remove(self._on_collection))
 
-    def push(self, owner: object, part: str) -> Edge | None:
+    def push(self, owner: object, part: str) -> Mark | None:
         thread = self._loop.threads.mine()
         thread.parts.append((owner, part))
         return self._switch(part, starts_work=True)
@@ -39,13 +39,13 @@ class Parts:
 
     enter, leave = guarded(push), guarded(pop)
 
-    def _switch(self, part: str, starts_work: bool) -> Edge | None:
+    def _switch(self, part: str, starts_work: bool) -> Mark | None:
         loop = self._loop
         timeline = loop.timeline if loop.cut is None else loop.cut.following
-        if timeline is None or timeline.part == part or not timeline.reaches_device():
+        if timeline is None or (left := timeline.parts.edges[-1].part) == part or not timeline.reaches_device():
             return None
-        if GC not in (part, timeline.part):
-            loop.peaks.leave_part(timeline.part, part)
+        if loop.peaks.following and GC not in (part, left):
+            loop.peaks.leave_part(left, part)
         return timeline.switch(part, starts_work, loop.unsampled_issue_ns)
 
     def _on_collection(self, stage: str, details: dict[str, Any]) -> None:

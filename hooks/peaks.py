@@ -96,7 +96,8 @@ class Peaks:
         return reading.allocated_bytes if self._recorder.device.asynchronous else None
 
     def leave_part(self, part: str, following: str) -> None:
-        if not self.following or not self._loop.open:
+        """Call this only while `following`."""
+        if not self._loop.open:
             return
         reading = self._recorder.memory.read(self._recorder.device, fresh=True)
         self._note(reading, self._loop.open[-1], part, self._module())

@@ -8,6 +8,7 @@ The class's own slot shows us modules that we have not met. Each then gets a pro
 from __future__ import annotations
 
 import weakref
+from threading import get_ident
 from typing import Any, Protocol
 
 from torch import nn
@@ -20,6 +21,8 @@ _SLOT = "_compiled_call_impl"
 
 
 class Listener(Protocol):
+    outermost: tuple[int | None, str | None]  # the thread and name of such a call that is running
+
     def meet(self, module: nn.Module) -> Probe | None: ...
     def enter(self, probe: Probe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
     def leave(self, probe: Probe, entered: Any, output: Any, error: BaseException | None) -> None: ...
@@ -43,6 +46,10 @@ class Probe:
         module: Any = self.module()
         forward = module._call_impl if self.compiled is None else self.compiled
         if compiling():
+            return forward(*args, **kwargs)
+        # Inside the outermost call, a module that has no name of its own has nothing to add.
+        thread, name = self.listener.outermost
+        if thread == get_ident() and self.name in (name, None) and self.shows_dtype_of is None:
             return forward(*args, **kwargs)
         entered = self.listener.enter(self, module, args, kwargs)
         if entered is None:

@@ -70,9 +70,9 @@ class Session:
         self._pulse = Pulse(self.loop)
         self.exits = Exits(self.loop, patches)
         if dist.is_available():
-            self._follow_transfers(settings.ring)
+            self._follow_transfers(taps, settings.ring)
 
-    def _follow_transfers(self, find_rings: bool) -> None:
+    def _follow_transfers(self, taps: Taps, find_rings: bool) -> None:
         # These need a PyTorch that was built with its distributed package.
         from rankprof.hooks.comms.ddp import Ddp
         from rankprof.hooks.comms.dispatcher import Dispatcher
@@ -86,8 +86,9 @@ class Session:
         self._patches.on_undo(transfers.helpers.stop)
         wrap_comms(transfers, self._patches)
         self.recorder.on_device.append(lambda: wrap_comms(transfers, self._patches))
-        dispatcher = Dispatcher(transfers, self._patches)
-        Ddp(transfers, dispatcher, self._patches)
+        dispatcher = Dispatcher(self._patches)
+        ddp = Ddp(transfers, dispatcher, self._patches)
+        taps.before_backward, taps.after_backward = ddp.backward_begins, ddp.backward_ends
         Functional(transfers, dispatcher, self._patches)
         if find_rings:
             finder = Finder(self.loop, self._patches)

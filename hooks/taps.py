@@ -6,7 +6,7 @@ import inspect
 import io
 import sys
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -15,7 +15,7 @@ from torch.utils.data import dataloader
 from rankprof.hooks.detection import Detection
 from rankprof.hooks.guard import guarded
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.part_times import Edge
+from rankprof.hooks.marks import Mark
 from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Patches, between, loaded, subclasses
 from rankprof.hooks.timeline import in_backward
@@ -27,7 +27,7 @@ _COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
 
 class Fetch(NamedTuple):
     dataset: int
-    began: Edge | None
+    began: Mark | None
 
 
 class HookedStep(NamedTuple):
@@ -48,12 +48,14 @@ def _steps_on_the_stack() -> int:
 class Taps:
     def __init__(self, loop: Loop, parts: Parts, detection: Detection, patches: Patches) -> None:
         self._loop, self._parts, self._detection, self._patches = loop, parts, detection, patches
+        self.before_backward: Callable[[], None] = lambda: None
+        self.after_backward: Callable[[], None] = lambda: None
         self._stepped_in_backward = self._stepped_in_capture = False
         self._graphs_that_step: weakref.WeakSet[Any] = weakref.WeakSet()
         self._tap_engine()
         patches.on_undo(register_optimizer_step_pre_hook(self._before_hooked_step).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._after_hooked_step).remove)
-        patches.wrap(torch, "save", between(self._begin_torch_save, self._end_part), "checkpoint saving")
+        patches.wrap(torch, "save", between(self._begin_torch_save, self._after_part), "checkpoint saving")
         self.tap_loaded()
 
     def tap_loaded(self) -> None:
@@ -77,21 +79,23 @@ class Taps:
                 self.step(scaler, "step")  # it may skip the optimizer's
         for graph in (loaded("torch.cuda", "CUDAGraph"), loaded("torch_npu.npu", "NPUGraph")):
             self._patches.wrap(graph, "replay", between(self._begin_replay, self._end_replay), None)
-            self._patches.wrap(graph, "capture_end", between(self._end_capture, self._end_part), None)
+            self._patches.wrap(graph, "capture_end", between(self._end_capture, self._after_part), None)
         for name in ("save", "async_save", "save_state_dict"):
             self.saving(loaded("torch.distributed.checkpoint"), name)
         self.saving(loaded("safetensors.torch"), "serialize_file")  # callers hold their own `save_file`
 
     def step(self, owner: Any, name: str) -> None:
         """Takes a method for one update of the model. Steps inside it are not counted again."""
-        self._patches.wrap(owner, name, between(self._begin_step, self._end_step), None)
+        self._patches.wrap(owner, name, between(self._begin_step, self._after_step), None)
 
     def saving(self, owner: Any, name: str) -> None:
-        self._patches.wrap(owner, name, between(self._begin_save, self._end_part), None)
+        self._patches.wrap(owner, name, between(self._begin_save, self._after_part), None)
 
     def _busy(self) -> bool:
         """Whether this thread is in a part already. A step may hold any other, in its closure."""
         parts = self._loop.threads.mine().parts
+        if not parts:
+            return in_backward()
         self._forget_failed_step(steps_running=0)
         return in_backward() or any(part != OPTIMIZER for _, part in parts)
 
@@ -105,11 +109,12 @@ class Taps:
         self._parts.push(owner, part)
         return owner
 
-    @guarded
     def _end_part(self, owner: object, error: BaseException | None) -> None:
         if error is not None:
             self._loop.saw_error(error)
         self._parts.pop(owner)
+
+    _after_part = guarded(_end_part)
 
     # Data
 
@@ -143,12 +148,14 @@ class Taps:
         if in_backward() or self._loop.recorder.device.capturing():
             return None
         if not self._busy():
-            self._detection.backward_begins(any(model.trained for model, _ in self._loop.models.alive()))
+            self._detection.backward_begins()
+        self.before_backward()
         return self._begin_part(BACKWARD)
 
     @guarded
     def _end_backward(self, owner: object, error: BaseException | None) -> None:
         self._end_part(owner, error)
+        self.after_backward()
         if self._stepped_in_backward:
             self._stepped_in_backward = False
             self._detection.updated()
@@ -158,10 +165,9 @@ class Taps:
     @guarded
     def _begin_step(self, stepped: object = None, *args: Any, **kwargs: Any) -> object:
         if type(stepped).__module__.startswith("torch.optim"):
-            self._loop.models.optimizers[id(stepped)] = stepped
+            self._loop.models.saw_optimizer(stepped)
         return self._begin_part(OPTIMIZER)
 
-    @guarded
     def _end_step(self, owner: object, error: BaseException | None) -> None:
         self._end_part(owner, error)
         if error is not None:
@@ -173,9 +179,11 @@ class Taps:
         elif not self._loop.threads.mine().parts:
             self._detection.updated()
 
+    _after_step = guarded(_end_step)
+
     @guarded
     def _before_hooked_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._loop.models.optimizers[id(optimizer)] = optimizer
+        self._loop.models.saw_optimizer(optimizer)
         self._forget_failed_step(steps_running=1)
         self._parts.push(HookedStep(id(optimizer)), OPTIMIZER)
 

@@ -43,6 +43,7 @@ class ThreadState:
         self.calls: list[Call] = []  # that may be passes of attention
         self.batch: Issue | None = None
         self.in_wrapper = False  # what the dispatcher sees now has been counted already
+        self.has_issued = False  # a collective
 
     @property
     def part(self) -> str:

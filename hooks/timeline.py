@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import threading
+from threading import get_ident
 from time import perf_counter_ns
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ import torch
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.marks import MAX_INTERVALS, Interval, Mark, device_ns_between
-from rankprof.hooks.part_times import Edge, PartTimes
+from rankprof.hooks.part_times import PartTimes
 from rankprof.schema import COMPUTE, OTHER, PAUSED, Row
 
 # Detail stops when only this many events are left, so that iterations can still be timed.
@@ -24,8 +24,11 @@ _JUST_NS = 1_000_000
 _MANY_EDGES = 512
 
 
+_graph_task = torch._C._current_graph_task_id
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return _graph_task() != -1
 
 
 class Timeline:
@@ -39,7 +42,7 @@ class Timeline:
         self.held: list[Any] = []  # kept alive until every event has been passed
         self.transfer_streams: set[int | None] = set()  # on which transfers have been issued
         self.end: Mark | None = None
-        self.thread = threading.get_ident()
+        self.thread = get_ident()
         self._unread: list[Mark] = []
         # With one work queue: the mark before transfers that no computation follows yet, and when the last was issued.
         self._before_issue: Mark | None = None
@@ -47,24 +50,23 @@ class Timeline:
         self._after_idle: list[Mark] = []  # borrowed marks whose event the device had passed already
         self._least_lag_ns: int | None = None  # of the device's clock against the host's, over the events read
         self.start = self.mark()
-        self.parts = PartTimes(self.start, part)
+        self.start.part = part
+        self.parts = PartTimes(self.start)
 
     def restart(self) -> None:
         """For one on the CPU that has no detail and has not been finished."""
         now_ns = perf_counter_ns()
         self.start.host_ns = self.start.device_ns = now_ns
-        self.parts.edges = [Edge(self.start, OTHER)]
+        self.start.part, self.parts.edges = OTHER, [self.start]
 
     # Marks
 
     def on_own_thread(self) -> bool:
-        return threading.get_ident() == self.thread
+        return get_ident() == self.thread
 
     def reaches_device(self) -> bool:
         """Whether this thread may record an event now. A device call from a new thread would land on device 0."""
-        return (
-            self.end is None and (threading.get_ident() == self.thread or in_backward()) and not self.device.capturing()
-        )
+        return self.end is None and (get_ident() == self.thread or in_backward()) and not self.device.capturing()
 
     def mark(self, number: int | None = None) -> Mark:
         """Marks the calling thread's current stream, or the one with that number."""
@@ -141,20 +143,24 @@ class Timeline:
     def part(self) -> str:
         return self.parts.edges[-1].part
 
-    def switch(self, part: str, starts_work: bool = False, unsampled_issue_ns: int = 0) -> Edge:
-        if len(self.parts.edges) % _MANY_EDGES == 0 and self.reaches_device():
+    def switch(self, part: str, starts_work: bool = False, unsampled_issue_ns: int = 0) -> Mark:
+        edges = self.parts.edges
+        if len(edges) % _MANY_EDGES == 0 and self.reaches_device():
             self.read()
+        edge = self._edge_in_one_queue(starts_work, unsampled_issue_ns) if self.device.one_queue else self.mark()
+        edge.part = part
+        edges.append(edge)
+        return edge
+
+    def _edge_in_one_queue(self, starts_work: bool, unsampled_issue_ns: int) -> Mark:
         now_ns = perf_counter_ns()
         if not starts_work or now_ns - self._issued_ns > _JUST_NS:
             self._before_issue = None
-        if starts_work and now_ns - unsampled_issue_ns < _JUST_NS and self.device.one_queue:
-            edge = Edge(Mark(now_ns), part)  # outside detail there is no event before the issue to stand in
-        else:
-            edge = Edge(self.start_mark(), part)
-        self.parts.edges.append(edge)
-        return edge
+        if starts_work and now_ns - unsampled_issue_ns < _JUST_NS:
+            return Mark(now_ns)  # outside detail there is no event before the issue to stand in
+        return self.start_mark()
 
-    def pause(self) -> Edge:
+    def pause(self) -> Mark:
         if self.reaches_device():
             self.read()  # or a long inner loop would hold many events
         return self.switch(PAUSED)
@@ -170,7 +176,7 @@ class Timeline:
         self.end = end or self.mark()
         if self.span_log:  # a span that outlasts the iteration still holds the list
             self.span_log = self.span_log[:]
-        self.parts.edges.append(Edge(self.end, OTHER))
+        self.parts.edges.append(self.end)
 
     def read(self) -> bool:
         """Reads the events that the device has passed, without waiting. True if that was all of them."""
@@ -208,13 +214,14 @@ class Timeline:
 
     def release(self) -> None:
         """Returns the events to the pool. Those that are still unread leave their marks without a device time."""
-        for mark in (self.start, *self._unread):
-            if mark.event is not None:
-                cast(Accelerator, self.device).release(mark.event)
-                mark.event = None
-        self._unread.clear()
-        self.held.clear()
-        self._place_after_idle()
+        if self.device.asynchronous:
+            for mark in (self.start, *self._unread):
+                if mark.event is not None:
+                    cast(Accelerator, self.device).release(mark.event)
+                    mark.event = None
+            self._unread.clear()
+            self.held.clear()
+            self._place_after_idle()
         self.parts.add_up(self.detailed)
 
     def durations(self) -> tuple[int, int | None]:

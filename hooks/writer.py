@@ -15,7 +15,9 @@ from rankprof.hooks.run_folder import check_writable
 from rankprof.schema import DROPPED_LINES, Detail, End, Fact, Header, Iteration, Line
 from rankprof.text import say
 
-FLUSH_EVERY_S = 0.25
+# A killed rank may lose half a second. Waking costs more than writing, so it is as rare as that allows.
+FLUSH_EVERY_S = 0.35
+_WAKE_AT_LINES = 2000  # so that memory does not follow the job's pace
 # Lines and rows that may wait for the disk. Past this, iterations are dropped and counted; past twice this, all are.
 MAX_BACKLOG = 100_000
 _CHECK_WAIT_S = 1.0
@@ -40,7 +42,10 @@ class Writer:
         self._file: RecordFile | None = None
         self._end: End | None = None
         self._warned = self._failing = self._closing = False
-        self._checked, self._wake, self._flushed = threading.Event(), threading.Event(), threading.Event()
+        self._checked = threading.Event()
+        self._flushed: threading.Event | None = None  # if the job waits for that
+        self._alarm = threading.Lock()  # released to wake the thread; waiting on an `Event` costs half as much again
+        self._alarm.acquire()
         self._thread = threading.Thread(target=self._run, name="rankprof-writer", daemon=True)
         self._thread.start()
 
@@ -64,6 +69,12 @@ class Writer:
             return
         self._given += 1 + line.size if type(line) is Detail else 1
         self._lines.append(line)
+        if len(self._lines) == _WAKE_AT_LINES:
+            self._wake()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(RuntimeError):  # it is released already
+            self._alarm.release()
 
     def write_aside(self, line: Line) -> None:
         """For a thread other than the job's. Only the latest few such lines wait for a stalled disk."""
@@ -71,14 +82,14 @@ class Writer:
 
     def flush(self) -> None:
         """Waits a moment for what has been given so far to reach the file."""
-        self._flushed.clear()
-        self._wake.set()
-        self._flushed.wait(FLUSH_EVERY_S)
+        flushed = self._flushed = threading.Event()
+        self._wake()
+        flushed.wait(FLUSH_EVERY_S)
 
     def close(self, patience_s: float | None = None) -> bool:
         """Returns whether the whole record reached its file."""
         self._closing = True
-        self._wake.set()
+        self._wake()
         self._thread.join(patience_s)
         if self._thread.is_alive():
             self._warn("the disk has stalled")
@@ -95,10 +106,11 @@ class Writer:
         self._attempt(lambda: check_writable(self._root))
         self._checked.set()
         while not self._closing:
-            self._wake.wait(FLUSH_EVERY_S)
-            self._wake.clear()
+            self._alarm.acquire(timeout=FLUSH_EVERY_S)
+            flushed = self._flushed
             self._failing = not self._attempt(self._flush)
-            self._flushed.set()
+            if flushed is not None and not flushed.is_set():
+                flushed.set()
             if self._file is not None and not guard.shut:
                 self._tend(self._file)
         self._failing = not self._attempt(self._flush)

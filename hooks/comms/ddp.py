@@ -1,6 +1,7 @@
 """DDP's gradient reductions. Its reducer issues them and waits for them from C++, at the end of backward.
 
-We never register a comm hook, which the job may need for itself.
+We never register a comm hook, which the job may need for itself. So they are seen through the dispatcher. That is slow,
+so between samples the tap comes off, and the process group's own counter says how many there were.
 """
 
 from __future__ import annotations
@@ -14,7 +15,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rankprof.hooks.backward import nodes_of
-from rankprof.hooks.comms.dispatcher import Dispatcher
+from rankprof.hooks.comms.dispatcher import Dispatcher, Tap
+from rankprof.hooks.comms.groups import KnownGroup
 from rankprof.hooks.comms.issue import Issue, Operation, size_of
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.guard import guarded, hidden
@@ -22,6 +24,7 @@ from rankprof.hooks.patches import Function, Patches
 from rankprof.hooks.timeline import in_backward
 from rankprof.schema import STREAM_WAIT
 
+_OPERATOR = "allreduce_"
 _NO_BUCKETS = "this PyTorch hides DDP's reductions, so only the wait for them at the end of backward is recorded"
 
 
@@ -36,6 +39,10 @@ class Ddp:
         self._task = -1  # the backward whose end we are to time
         self._buckets: list[Issue] = []
         self._uncounted: weakref.ref[Any] | None = None  # the group, if its reductions cannot be seen
+        self._group: KnownGroup | None = None
+        self._tapped = False
+        self._counter_agrees = False  # with the tap, over a backward
+        self._pinned = False  # the tap stays on
         patches.wrap(DistributedDataParallel, "_post_forward", self._wrapper, "DDP's reductions")
 
     def _wrapper(self, original: Function) -> Function:
@@ -48,17 +55,60 @@ class Ddp:
 
     @guarded
     def _after_forward(self, model: Any, output: Any) -> None:
-        if self._dispatcher.tap("allreduce_", self._tap):
-            self._transfers.dispatcher_is_tapped = True
-        else:
-            self._loop.recorder.limit(_NO_BUCKETS)
-            self._uncounted = weakref.ref(model.process_group)
-        if (self._loop.detail is not None or self._uncounted is not None) and model.require_backward_grad_sync:
+        loop, group = self._loop, self._transfers.groups.get(model.process_group)
+        if self._group is None:
+            self._group = group
+            self._pinned = not group.has_counter()
+        # In a graph's capture, and in a rank that has joined, reductions come outside any backward that we see.
+        if group is not self._group or model._join_config.enable or loop.recorder.device.capturing():
+            self._pinned = True
+        if loop.detail is not None or self._pinned or not self._counter_agrees:
+            if not self._tap_on():
+                loop.recorder.limit(_NO_BUCKETS)
+                self._uncounted, self._pinned = weakref.ref(model.process_group), True
+        elif self._tapped:
+            self._tap_off()
+        if (loop.detail is not None or self._uncounted is not None) and model.require_backward_grad_sync:
             for node in nodes_of(output):
-                node.register_prehook(self._backward_begins)
+                node.register_prehook(self._output_reached)
+
+    # Counting
+
+    def _tap_on(self) -> bool:
+        self._tapped = self._dispatcher.tap(_OPERATOR, Tap(self._before, self._after))
+        self._transfers.dispatcher_is_tapped |= self._tapped
+        return self._tapped
+
+    def _tap_off(self) -> None:
+        """It must not go while another thread may be in it."""
+        threads = self._loop.threads
+        self._pinned = any(each.has_issued and each is not threads.mine() for each in list(threads.states.values()))
+        if not self._pinned:
+            self._dispatcher.untap(_OPERATOR)
+            self._tapped = False
+
+    def backward_begins(self) -> None:
+        if self._group is not None and not self._pinned:
+            self._group.start_tally(self._interrupted)
+
+    def backward_ends(self) -> None:
+        if self._group is not None and self._group.tally is not None:
+            by_counter, by_tap = self._group.end_tally(add=not self._tapped)
+            if self._tapped and (by_counter or by_tap):
+                self._counter_agrees = True
+                self._pinned |= by_counter != by_tap
 
     @guarded
-    def _backward_begins(self, gradients: Any) -> None:
+    def _interrupted(self) -> None:
+        """The job uses the group during a backward, and backends differ in how they count its operations."""
+        self.backward_ends()
+        self._pinned = True
+        self._tap_on()
+
+    # Timing
+
+    @guarded
+    def _output_reached(self, gradients: Any) -> None:
         task = torch._C._current_graph_task_id()
         if task != self._task:
             self._task = task
@@ -82,20 +132,20 @@ class Ddp:
             self._transfers.after_wait(Waiting(None, None, bucket))
 
     @hidden
-    def _tap(self, args: tuple[Any, ...], run: Callable[[], Any]) -> None:
-        pending = self._before(args)
-        work = run()
-        if pending is not None:
-            pending.inner_work, pending.by_future = work, True
-            self._transfers.after(pending, work)
+    def _after(self, issue: Issue, work: Any) -> None:
+        issue.inner_work, issue.by_future = work, True
+        self._transfers.after(issue, work)
 
     @guarded
     def _before(self, args: tuple[Any, ...]) -> Issue | None:
         if self._loop.threads.mine().in_wrapper:
             return None
         tensors, group = list(args[0]), dist.ProcessGroup.unbox(args[1])
-        sequence = self._transfers.groups.count_collective(group, "all_reduce")
-        if not in_backward() or self._task == -1:
+        known = self._transfers.groups.get(group)
+        sequence = known.add("all_reduce")
+        # One that the counter is not there to see would be missed without the tap.
+        self._pinned |= known.tally is None
+        if self._loop.detail is None or not in_backward() or self._task == -1:
             return None
         issue = self._transfers.before(group, [Operation("all_reduce", tensors, size_of(tensors), sequence)])
         if issue is not None:

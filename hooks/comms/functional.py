@@ -12,7 +12,7 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from rankprof.hooks.comms.dispatcher import Dispatcher
+from rankprof.hooks.comms.dispatcher import Dispatcher, Tap
 from rankprof.hooks.comms.issue import Issue, size_of
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.comms.wrappers import collective_operations
@@ -79,7 +79,7 @@ class Functional:
                 return original(*args, **kwargs)
             pending = self._before(kind, args, kwargs)
             thread = loop.threads.mine()
-            thread.in_wrapper = True
+            thread.in_wrapper = thread.has_issued = True
             try:
                 result = original(*args, **kwargs)
             finally:
@@ -105,16 +105,13 @@ class Functional:
         issue = self._transfers.before(group, collective_operations(kind, [args[0]], args[1:3], sequence))
         if issue is not None and kind in _BELOW and (thread.ring or (thread.calls and thread.calls[-1].kind.attends)):
             for name in _BELOW[kind]:
-                self._dispatcher.tap(name, self._tap)
+                self._dispatcher.tap(name, Tap(self._inner_begins, self._inner_issued))
             self._issuing[id(thread)] = issue
         return issue
 
     @hidden
-    def _tap(self, args: tuple[Any, ...], run: Callable[[], Any]) -> None:
-        issue = self._inner_begins(args)
-        work = run()
-        if issue is not None:
-            issue.inner_work = work
+    def _inner_issued(self, issue: Issue, work: Any) -> None:
+        issue.inner_work = work
 
     @guarded
     def _inner_begins(self, args: tuple[Any, ...]) -> Issue | None:

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,15 @@ from rankprof.schema import COLLECTIVE, Group, Issued
 _NAMES_KEPT = 64
 
 
+class Tally(NamedTuple):
+    """Where the backend's counter and ours stood when a backward began."""
+
+    group: Any
+    by_counter: int
+    collectives: int
+    interrupted: Callable[[], None]  # to call before any operation that Python issues meanwhile
+
+
 class KnownGroup:
     def __init__(self, group: Any) -> None:
         world = dist.distributed_c10d._world
@@ -27,14 +36,48 @@ class KnownGroup:
         self.collectives = 0
         self.names = [""] * _NAMES_KEPT  # a collective's is at its place, modulo the length
         self.counts: dict[tuple[str, int | None], int] = {}  # of sends to and receives from each peer
+        self.tally: Tally | None = None
+        self._reference = weakref.ref(group)
+
+    @hidden
+    def add(self, name: str) -> int:
+        place = self.collectives
+        self.collectives, self.names[place % _NAMES_KEPT] = place + 1, name
+        return place
+
+    def has_counter(self) -> bool:
+        try:
+            return isinstance(self._reference()._get_sequence_number_for_group(), int)  # type: ignore[union-attr]
+        except (AttributeError, RuntimeError):
+            return False
+
+    def start_tally(self, interrupted: Callable[[], None]) -> None:
+        if self.tally is not None:  # another thread's backward is running
+            interrupted()
+        elif (group := self._reference()) is not None:
+            self.tally = Tally(group, group._get_sequence_number_for_group(), self.collectives, interrupted)
+
+    def end_tally(self, add: bool) -> tuple[int, int]:
+        """The reductions since its start, by the backend's counter and by ours."""
+        assert self.tally is not None
+        group, began, collectives, _ = self.tally
+        by_counter, by_us = group._get_sequence_number_for_group() - began, self.collectives - collectives
+        for _ in range(by_counter if add else 0):
+            self.add("all_reduce")
+        self.tally = None
+        return by_counter, by_us
 
     def global_rank(self, peer: int | None) -> int | None:
         return self.group.ranks[peer] if peer is not None and 0 <= peer < len(self.group.ranks) else None
 
     def issued(self, names: int) -> Iterator[Issued]:
-        total = self.collectives
+        tally = self.tally
+        total = named = self.collectives
+        if tally is not None:
+            total = max(named, tally.collectives + tally.group._get_sequence_number_for_group() - tally.by_counter)
         places = range(max(0, total - min(names, _NAMES_KEPT)), total)
-        yield Issued(self.group, COLLECTIVE, None, total, tuple(self.names[place % _NAMES_KEPT] for place in places))
+        latest = tuple(self.names[place % _NAMES_KEPT] if place < named else "all_reduce" for place in places)
+        yield Issued(self.group, COLLECTIVE, None, total, latest)
         for (kind, peer), count in list(self.counts.items()):
             yield Issued(self.group, kind, self.global_rank(None if peer is None else int(peer)), count)
 
@@ -66,9 +109,9 @@ class Groups:
         known = self._known.get(id(group)) or self._meet(group)
         if known is None:
             return 0
-        place = known.collectives
-        known.collectives, known.names[place % _NAMES_KEPT] = place + 1, name
-        return place
+        if (tally := known.tally) is not None:
+            tally.interrupted()
+        return known.add(name)
 
     @hidden
     def count(self, group: Any, key: tuple[str, int | None]) -> int:
@@ -76,6 +119,8 @@ class Groups:
         known = self._known.get(id(group)) or self._meet(group)
         if known is None:
             return 0
+        if (tally := known.tally) is not None:
+            tally.interrupted()
         counts = known.counts
         place = counts.get(key, 0)
         counts[key] = place + 1

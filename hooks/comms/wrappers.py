@@ -119,7 +119,7 @@ def _collective(transfers: Transfers, name: str, original: Function) -> Function
         sampled = loop.detail is not None or loop.cut is not None
         pending = before(group, (*args, *kwargs.values()), sequence) if sampled else None
         thread = loop.threads.mine()
-        thread.in_wrapper = True
+        thread.in_wrapper = thread.has_issued = True
         try:
             work = original(group, *args, **kwargs)
         finally:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 import re
@@ -35,6 +36,16 @@ class Cpu(Device):
         return f"{platform.machine()} CPU"
 
 
+@functools.cache
+def _status_file() -> int:
+    """It stays open, since opening it takes longer than reading it."""
+    return os.open("/proc/self/status", os.O_RDONLY)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_status_file.cache_clear)
+
+
 def _read() -> Memory:
     if sys.platform == "darwin":
         import resource
@@ -42,12 +53,8 @@ def _read() -> Memory:
         return Memory(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, None, None)
     # Linux's ru_maxrss survives exec, so it could be the launcher's.
     try:
-        file = os.open("/proc/self/status", os.O_RDONLY)
-        try:
-            status = os.read(file, 1 << 16)
-        finally:
-            os.close(file)
-    except OSError:
+        status = os.pread(_status_file(), 1 << 16, 0)
+    except (OSError, AttributeError):  # Windows has neither
         status = b""
     return Memory(_size(status, b"\nVmHWM:"), _size(status, b"\nVmRSS:"), None)
 

@@ -8,7 +8,7 @@ import planted
 import torch
 
 import rankprof
-from rankprof.hooks import loop, timeline
+from rankprof.hooks import pending, timeline
 from rankprof.hooks.devices import ACCELERATORS
 
 api = planted.accelerator
@@ -75,7 +75,7 @@ def few_events():
 
 
 def far_ahead():
-    with limited(loop, "MAX_PENDING", 4), rankprof.profile("far-ahead", warmup=0):
+    with limited(pending, "MAX_PENDING", 4), rankprof.profile("far-ahead", warmup=0):
         syncs = planted.counter("host_syncs")
         for number in rankprof.iterate(range(10)):
             planted.work(900 if number == 0 else 1)
@@ -84,7 +84,7 @@ def far_ahead():
 
 def never_finishing():
     """The last scenario, as the device stays busy."""
-    with limited(loop, "MAX_PENDING", 50), rankprof.profile("never", warmup=0):
+    with limited(pending, "MAX_PENDING", 50), rankprof.profile("never", warmup=0):
         planted.work(10**9)
         live = []
         for number in rankprof.iterate(range(600)):
