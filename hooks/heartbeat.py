@@ -11,7 +11,7 @@ from rankprof.hooks.stacks import stack_of_error, stack_of_thread
 from rankprof.schema import OTHER, Heartbeat, Issued
 
 EVERY_NS = 2_000_000_000
-_AFTER_A_CHANGE_NS = 400_000_000
+_AFTER_A_CHANGE_NS = 300_000_000
 _STACK_EVERY_NS = 6_000_000_000
 _MAX_OPEN = 32
 _ALL_NAMES = 1000

@@ -264,7 +264,7 @@ class Loop:
 
     def _read_memory(self) -> Memory:
         self.recorder.find_device()
-        return self.recorder.memory.read(self.recorder.device)
+        return self.recorder.memory.read(self.recorder.device, fresh=self.peaks.following)
 
     def point_at(self, timeline: Timeline | None) -> None:
         self.timeline = timeline

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 ALWAYS_DETAILED = 32
-TIME_BUDGET = 0.001  # of the iterations' time
+TIME_BUDGET = 0.0005  # of the iterations' time
 BYTE_BUDGET_PER_S = 8e6 / 3600
 
 _SLOWER, _SLOWER_NS, _SLOWER_IN_A_ROW = 1.07, 2_000_000, 3
@@ -14,7 +14,7 @@ _BURST_SHARE = 0.2  # of all detail, in the long run
 # Upper estimates of what one interval costs to mark, read and write.
 _ROW_BYTES = 72
 _ROW_NS = {False: 30_000, True: 50_000}  # by whether it needs events
-_DETAIL_NS = 2_500_000  # for code that has left the caches since the last detail, and for tapping DDP
+_DETAIL_NS = 1_500_000  # for code that has left the caches since the last detail, and for tapping DDP
 _DETAIL_ROWS = 2  # a detail line's own cost, in rows
 
 

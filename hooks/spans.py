@@ -12,20 +12,18 @@ from rankprof.hooks.loop import Loop
 from rankprof.hooks.marks import MAX_INTERVALS
 from rankprof.hooks.patches import Patches
 from rankprof.hooks.ranges import start_range
-from rankprof.hooks.threads import QUICK_ITEMS, Scope
+from rankprof.hooks.threads import Scope
 from rankprof.schema import ABANDONED, CLOSED, SPAN
 
 # Far above any real nesting. It bounds what a job costs that opens spans and never closes them.
 MAX_DEPTH = 1000
-_MAX_QUICK_ITEMS = QUICK_ITEMS * MAX_DEPTH
-_LAST = slice(-QUICK_ITEMS, None)
 _MAX_LOG_ITEMS = 4 * MAX_INTERVALS
 
 
 class Spans:
     """Most spans need no event: their iteration has no detail, or runs on the CPU. Those are quick.
 
-    A quick span goes on a flat list and, with detail, in a flat log. Nothing on that way can fail, so it does
+    A quick span goes on a list and, with detail, in a flat log. Nothing on that way can fail, so it does
     without the guard, which would cost more than it does.
     """
 
@@ -57,13 +55,13 @@ class Spans:
     def close(self, owner: object) -> None:
         """Abandons any that were left open inside it."""
         quick = self.loop.threads.mine().quick_spans
-        if not any(each is owner for each in quick[QUICK_ITEMS - 1 :: QUICK_ITEMS]):
+        if not any(each is owner for each, _ in quick):
             self.pop(owner)
             return
         found = False
         while not found:
-            log, found = quick[-2], quick[-1] is owner
-            del quick[-QUICK_ITEMS:]
+            span, log = quick.pop()
+            found = span is owner
             if log is not None:
                 log += CLOSED if found else ABANDONED, perf_counter_ns()
 
@@ -104,12 +102,12 @@ def _enter(owner: Any) -> None:
         return
     loop = spans.loop
     quick, log = loop.quick_spans, loop.span_log
-    if loop.quick_thread != get_ident() or loop.cut is not None or len(quick) >= _MAX_QUICK_ITEMS:
+    if loop.quick_thread != get_ident() or loop.cut is not None or len(quick) >= MAX_DEPTH:
         spans.open(owner)
     elif log is None:
-        quick += owner._name, None, owner
+        quick.append((owner, None))
     elif len(log) < _MAX_LOG_ITEMS:
-        quick += owner._name, log, owner
+        quick.append((owner, log))
         log += owner._name, perf_counter_ns()
     else:
         spans.open(owner)
@@ -123,9 +121,8 @@ def _leave(owner: object, kind: object, error: BaseException | None, traceback: 
     if error is not None:
         loop.saw_error(error)
     quick = loop.quick_spans
-    if loop.quick_thread == get_ident() and quick and quick[-1] is owner:
-        log = quick[-2]
-        del quick[_LAST]
+    if loop.quick_thread == get_ident() and quick and quick[-1][0] is owner:
+        log = quick.pop()[1]
         if log is not None:
             log += CLOSED, perf_counter_ns()
     else:

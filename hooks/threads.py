@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from rankprof.hooks.rings.call import Call
     from rankprof.hooks.rings.marked import Pass
 
-
-QUICK_ITEMS = 3
 _MANY_THREADS = 1000
 
 
@@ -37,7 +35,7 @@ class Scope(NamedTuple):
 class ThreadState:
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
-        self.quick_spans: list[Any] = []  # for each: its name, the log that it is in, and its owner
+        self.quick_spans: list[tuple[Any, list[Any] | None]] = []  # each with the log that it is in
         self.parts: list[tuple[object, str]] = []  # each with its owner
         self.ring: Pass | None = None
         self.calls: list[Call] = []  # that may be passes of attention
@@ -59,8 +57,8 @@ class ThreadState:
 
     def open_names(self) -> list[str]:
         """Outermost first. Safe to call from any thread."""
-        quick = list(enumerate(self.quick_spans[::QUICK_ITEMS]))
-        scopes = [(scope.quick_depth / QUICK_ITEMS - 0.5, scope.name) for scope in list(self.scopes)]
+        quick = [(depth, span._name) for depth, (span, _) in enumerate(list(self.quick_spans))]
+        scopes = [(scope.quick_depth - 0.5, scope.name) for scope in list(self.scopes)]
         return [name for _, name in sorted([*quick, *scopes], key=lambda pair: pair[0])]
 
     def abandon_above(self, depth: int) -> None:

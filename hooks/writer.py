@@ -16,8 +16,8 @@ from rankprof.schema import DROPPED_LINES, Detail, End, Fact, Header, Iteration,
 from rankprof.text import say
 
 # A killed rank may lose half a second. Waking costs more than writing, so it is as rare as that allows.
-FLUSH_EVERY_S = 0.35
-_WAKE_AT_LINES = 2000  # so that memory does not follow the job's pace
+FLUSH_EVERY_S = 0.4
+_WAKE_AT_BACKLOG = 2000  # so that memory does not follow the job's pace
 # Lines and rows that may wait for the disk. Past this, iterations are dropped and counted; past twice this, all are.
 MAX_BACKLOG = 100_000
 _CHECK_WAIT_S = 1.0
@@ -69,7 +69,7 @@ class Writer:
             return
         self._given += 1 + line.size if type(line) is Detail else 1
         self._lines.append(line)
-        if len(self._lines) == _WAKE_AT_LINES:
+        if backlog < _WAKE_AT_BACKLOG <= self._given - self._taken:
             self._wake()
 
     def _wake(self) -> None:

@@ -2,11 +2,12 @@
 
     $(scripts/environment peers)/python scripts/bench_cost.py [calls] [ddp] [memory]
 
-It takes about five minutes, and needs the machine to itself. The exit status is 1 if a target is missed.
+It takes about ten minutes, and needs the machine to itself. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
 
+import collections
 import json
 import os
 import statistics
@@ -36,11 +37,15 @@ def output_of(*command: object) -> list[Any]:
 
 
 def calls() -> Iterator[Result]:
-    span, iteration = {}, {}
-    for tool in ("none", "off", "torch", "sampled", "detailed", "probing", "traceml"):
-        span[tool], iteration[tool] = map(
-            output_of(sys.executable, JOBS / "peer_cost.py", tool)[-1].get, ("span_us", "iteration_us")
-        )
+    """The machine's speed swings, so the quick ones take turns, and each gives its median."""
+    costs = collections.defaultdict(list)
+    for tool in (*("none", "off", "torch", "sampled", "detailed") * 5, "probing", "traceml"):
+        costs[tool].append(output_of(sys.executable, JOBS / "peer_cost.py", tool)[-1])
+    span, iteration = (
+        {tool: statistics.median(each[key] for each in own) for tool, own in costs.items()}
+        for key in ("span_us", "iteration_us")
+    )
+    for tool in costs:
         print(f"  {tool:9} span {span[tool]:8.2f} us   iteration {iteration[tool]:8.2f} us", flush=True)
     cheapest = min(span[peer] for peer in ("torch", "traceml", "probing"))
     yield "a span while off, over the floor", span["off"] / span["none"], 2

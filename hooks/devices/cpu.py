@@ -7,13 +7,16 @@ import functools
 import os
 import platform
 import re
+import resource
 import sys
 import time
 
 from rankprof.hooks.devices.base import Device, Memory
 
-# A reading costs more than all the rest of an iteration's bookkeeping.
-_READ_EVERY_S = 0.01
+_SCOPE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # either gives the process's peak
+# A reading costs more than all the rest of an iteration's bookkeeping. Asking if the peak has risen costs far less.
+_READ_EVERY_S = 1.0
+_SLACK_BYTES = 4 << 20  # between the kernel's two counts of one peak
 
 
 class Cpu(Device):
@@ -22,11 +25,14 @@ class Cpu(Device):
     def __init__(self) -> None:
         self._reading = Memory(None, None, None)
         self._stale_at = 0.0
+        self._peak_seen: int | None = None
 
     def memory(self, fresh: bool = False) -> Memory:
-        now = time.monotonic()
-        if fresh or now >= self._stale_at:
+        now, peak = time.monotonic(), resource.getrusage(_SCOPE).ru_maxrss
+        if fresh or peak != self._peak_seen or now >= self._stale_at:
             self._reading, self._stale_at = _read(), now + _READ_EVERY_S
+            # Linux's ru_maxrss survives exec. While it is the launcher's, it says nothing of this process.
+            self._peak_seen = peak if peak << 10 < (self._reading.peak_bytes or 0) + _SLACK_BYTES else None
         return self._reading
 
     def hardware(self) -> str | None:
@@ -42,19 +48,15 @@ def _status_file() -> int:
     return os.open("/proc/self/status", os.O_RDONLY)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_status_file.cache_clear)
+os.register_at_fork(after_in_child=_status_file.cache_clear)
 
 
 def _read() -> Memory:
     if sys.platform == "darwin":
-        import resource
-
         return Memory(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, None, None)
-    # Linux's ru_maxrss survives exec, so it could be the launcher's.
     try:
         status = os.pread(_status_file(), 1 << 16, 0)
-    except (OSError, AttributeError):  # Windows has neither
+    except OSError:
         status = b""
     return Memory(_size(status, b"\nVmHWM:"), _size(status, b"\nVmRSS:"), None)
 

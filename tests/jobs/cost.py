@@ -17,13 +17,12 @@ from rankprof.schema import record_name
 device = planted.start()
 
 
-def ddp(rounds=20, settling=8, measured=60):
-    """With no marker, as under RANKPROF=1. A long run's share of detail is reached at once.
+def ddp(rounds=8, settling=sampling.ALWAYS_DETAILED + 2, measured=220):
+    """With no marker, as under RANKPROF=1. The first iterations, which all have detail, are left out.
 
     The two ranks take turns to be profiled. What the host does to both cancels within a round, and what sets them
     apart cancels over two.
     """
-    sampling.ALWAYS_DETAILED = 2
     model = torch.nn.parallel.DistributedDataParallel(planted.Block(32, 65).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = torch.utils.data.DataLoader(torch.ones(settling + measured + 2, 4, 16), batch_size=None)
