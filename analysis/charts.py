@@ -14,7 +14,8 @@ from rankprof.analysis.findings.spike import excess_ns
 from rankprof.analysis.folders import Progress
 from rankprof.analysis.replay.sample import Sample, candidates
 from rankprof.analysis.ring import RingProfile
-from rankprof.analysis.series import ALL_PARTS, Series
+from rankprof.analysis.series import Series
+from rankprof.schema import ALL_PARTS
 
 # Each row and column of a map must be a few pixels wide, or a browser would drop some.
 _MOST_ROWS, _MOST_COLUMNS, _MOST_POINTS = 128, 200, 1500

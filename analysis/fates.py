@@ -22,7 +22,9 @@ _FROM_A_PEER = re.compile(
     r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|HCCL|Timed out waiting|Connection (closed|reset) by peer)", re.DOTALL
 )
 _FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)
-_OUR_FRAME = re.compile(r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|taps|probes|rings/\w+))\.py$|/rankprof/hooks/")
+_OUR_FRAME = re.compile(
+    r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|patches|probes|recompute|rings/\w+))\.py$|/rankprof/hooks/"
+)
 
 
 class Fate(NamedTuple):

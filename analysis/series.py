@@ -14,8 +14,6 @@ from rankprof.analysis.summaries import Columns
 from rankprof.analysis.throughput import Throughput, Totals, throughput_from
 from rankprof.schema import OTHER, PARTS, TOKENS_SEEN, TRAIN, UNTIMED
 
-ALL_PARTS = (*PARTS, OTHER)
-
 
 def _timed(columns: Columns) -> Array:
     return np.flatnonzero((np.array(columns["flags"]) & UNTIMED == 0) & (np.array(columns["device_ns"]) >= 0))

@@ -14,11 +14,10 @@ from rankprof.analysis.record import Record, timed
 from rankprof.analysis.ring import passes_in
 from rankprof.analysis.timings import parts_of
 from rankprof.schema import (
+    ALL_PARTS,
     CAPTURED,
     GATED,
-    OTHER,
     OUT_OF_MEMORY,
-    PARTS,
     SPAN,
     UNFINISHED,
     WARMUP,
@@ -32,7 +31,6 @@ Rows = Iterator[tuple[Any, ...]]
 LazyWire = Callable[[], Wire]  # it reads every rank's detail, and few tables need it
 
 _WHEN = ("phase", "iteration", "warmup")
-_PARTS = (*PARTS, OTHER)
 
 
 def _when(iteration: Iteration) -> tuple[str, int, bool]:
@@ -50,7 +48,7 @@ def _iterations(record: Record, wire: LazyWire) -> Rows:
         shares = _ms(None, None) if waited_ns is None or time_ns is None else _ms(time_ns - waited_ns, waited_ns)
         flags = not iteration.flags & UNFINISHED, bool(iteration.flags & GATED), bool(iteration.flags & CAPTURED)
         parts = parts_of(iteration)
-        times = _ms(iteration.device_ns, iteration.host_ns, *(parts.get(part) for part in _PARTS))
+        times = _ms(iteration.device_ns, iteration.host_ns, *(parts.get(part) for part in ALL_PARTS))
         yield *_when(iteration), *flags, *times, iteration.tokens, iteration.flops, *shares
 
 
@@ -143,7 +141,7 @@ TABLES: dict[str, tuple[tuple[str, ...], Callable[[Record, LazyWire], Rows]]] = 
             "captured",
             "time_ms",
             "host_ms",
-            *(f"{part}_ms" for part in _PARTS),
+            *(f"{part}_ms" for part in ALL_PARTS),
             "tokens",
             "flops",
             "work_ms",

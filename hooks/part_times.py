@@ -5,9 +5,9 @@ from __future__ import annotations
 from operator import itemgetter
 
 from rankprof.hooks.marks import MAX_INTERVALS, Interval, Mark
-from rankprof.schema import OTHER, PART, PARTS, PAUSED
+from rankprof.schema import ALL_PARTS, OTHER, PART, PARTS, PAUSED
 
-_ZEROS = dict.fromkeys((*PARTS, OTHER, PAUSED), 0)
+_ZEROS = dict.fromkeys((*ALL_PARTS, PAUSED), 0)
 _in_order = itemgetter(*PARTS)
 
 

@@ -16,6 +16,7 @@ from rankprof.analysis.results import Results, results_of
 from rankprof.exporters import peak_memory, ring_profile, step_time, timings
 from rankprof.exporters.notes import notes
 from rankprof.exporters.summary import summary
+from rankprof.files import staged
 
 # Formats with rows from every run, and formats with files for each run.
 TABLES = (peak_memory, step_time)
@@ -84,17 +85,12 @@ def write(files: Mapping[Path, str | bytes], folder: Path) -> list[str]:
         if path.is_file() and path.read_bytes() == content:
             continue
         path.parent.mkdir(parents=True, exist_ok=True)
-        staged = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-        try:
-            staged.write_bytes(content)
+        with staged(path, [content]):
             if os.path.lexists(path):
                 spares = (path.with_name(f"{path.name}.old{number}") for number in itertools.count(1))
                 spare = next(spare for spare in spares if not os.path.lexists(spare))
                 path.rename(spare)
                 kept.append(f"the earlier {path} is kept as {spare.name}")
-            staged.rename(path)
-        finally:
-            staged.unlink(missing_ok=True)
     return kept
 
 

@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 
-def replace(path: Path, chunks: Iterable[bytes]) -> None:
-    staged = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}")
+@contextlib.contextmanager
+def staged(path: Path, chunks: Iterable[bytes]) -> Iterator[None]:
+    """The new file is written before the block, and takes its place after it."""
+    new = path.with_name(f".{path.name[:100]}.{os.urandom(4).hex()}")
     try:
-        with staged.open("xb") as file:
+        with new.open("xb") as file:
             file.writelines(chunks)
-        staged.replace(path)
+        yield
+        new.replace(path)
     finally:
-        staged.unlink(missing_ok=True)
+        new.unlink(missing_ok=True)
+
+
+def replace(path: Path, chunks: Iterable[bytes]) -> None:
+    with staged(path, chunks):
+        pass

@@ -11,9 +11,9 @@ import torch.distributed as dist
 _BACKENDS = {"npu": "hccl", "cuda": "nccl"}
 
 
-def torchrun(ranks: int) -> list[str]:
+def torchrun(ranks: int, port: int = 0) -> list[str]:
     launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    return [*launcher, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    return [*launcher, "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
 
 
 def accelerator(count: int) -> str | None:

@@ -49,6 +49,7 @@ TRAIN, EVAL = "train", "eval"
 DATA, OPTIMIZER, CHECKPOINT, GC, GRAPH, OTHER = "data", "optimizer", "checkpoint", "gc", "graph", "other"
 # An iteration holds these in this order. The rest of its time is `OTHER`.
 PARTS = (DATA, FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, CHECKPOINT, GC, GRAPH)
+ALL_PARTS = (*PARTS, OTHER)
 PAUSED = "paused"  # in place of a part: the time belongs to another iteration inside this one
 
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"

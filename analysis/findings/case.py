@@ -12,9 +12,9 @@ import numpy as np
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.replay.sample import Sample
 from rankprof.analysis.replay.work import Work
-from rankprof.analysis.series import ALL_PARTS, Series
+from rankprof.analysis.series import Series
 from rankprof.analysis.timings import FEWEST_ITERATIONS
-from rankprof.schema import CHECKPOINT, DATA, GC
+from rankprof.schema import ALL_PARTS, CHECKPOINT, DATA, GC
 
 # A cause that costs less than this is not worth a finding.
 LEAST_SLOWDOWN = 1.05

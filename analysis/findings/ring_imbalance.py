@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.findings.case import Case, Finding
-from rankprof.analysis.series import ALL_PARTS
+from rankprof.schema import ALL_PARTS
 
 _LEAST_RATIO = 1.3
 # It is named even where slow transfers mask most of its cost, since it explains the early ranks' long waits.

@@ -15,8 +15,8 @@ from rankprof.analysis.replay.graph import Graph
 from rankprof.analysis.replay.operations import Operation, operations_of
 from rankprof.analysis.replay.stages import declared_stages, stages_seen
 from rankprof.analysis.replay.tracks import RING_KINDS, Track
-from rankprof.analysis.series import ALL_PARTS, Series
-from rankprof.schema import GATED
+from rankprof.analysis.series import Series
+from rankprof.schema import ALL_PARTS, GATED
 
 KINDS = (*ALL_PARTS, *RING_KINDS.values())
 _KIND_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}

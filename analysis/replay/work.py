@@ -10,8 +10,8 @@ import numpy as np
 from rankprof.analysis.arrays import Array, lower_median
 from rankprof.analysis.replay.sample import KINDS, Sample
 from rankprof.analysis.replay.tracks import RING_KINDS
-from rankprof.analysis.series import ALL_PARTS, Series
-from rankprof.schema import BACKWARD, CHECKPOINT, FORWARD, GC, GRAPH, RECOMPUTE
+from rankprof.analysis.series import Series
+from rankprof.schema import ALL_PARTS, BACKWARD, CHECKPOINT, FORWARD, GC, GRAPH, RECOMPUTE
 
 # Work that grows with the batch.
 MODEL = (FORWARD, BACKWARD, RECOMPUTE, GRAPH, *RING_KINDS.values())

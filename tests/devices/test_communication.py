@@ -32,7 +32,8 @@ SCENARIOS += ["sharded"] * (KIND == "cuda") + ["slow_backward"]
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    return torchrun(2, "communication.py", *SCENARIOS, folder=tmp_path_factory.mktemp("communication"))
+    counting = ["between_samples", "interrupted"] * MODERN
+    return torchrun(2, "communication.py", *SCENARIOS, *counting, folder=tmp_path_factory.mktemp("communication"))
 
 
 def load(job, name):
@@ -91,6 +92,17 @@ def test_ddps_buckets_are_seen_one_by_one(job):
     assert count >= 2
     assert sum(bucket["size_bytes"] for bucket in buckets[-count:]) == 2 * 4 * ((1000 if KIND == "cpu" else 2e6) + 272)
     assert min(bucket["exposed_ms"] for bucket in buckets if bucket["size_bytes"] > 4000) == 0
+
+
+@modern
+@pytest.mark.parametrize(("name", "untapped"), [("between_samples", [3, 4, 5, 6, 7, 9, 10]), ("interrupted", [3, 4])])
+def test_ranks_that_sample_different_iterations_count_ddps_buckets_alike(job, name, untapped):
+    always, seldom = (facts[f"issued, interrupted: {name == 'interrupted'}"] for facts in job.facts.values())
+    assert [each[1:] for each in always] == [each[1:] for each in seldom]
+    assert [number for number, each in enumerate(seldom) if not each[0]] == untapped
+    run = load(job, name)
+    first, second = ([row["sequence"] for row in rows(run, "transfers", rank=rank, iteration=8)] for rank in (0, 1))
+    assert (first, len(first) > 3) == (second, True)
 
 
 @needs_cuda
@@ -166,7 +178,10 @@ def test_all_to_all_attention_gets_comm_compute_and_wait(job):
 def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job):
     for rank, bare in torchrun(2, "communication.py", *SCENARIOS, env={"RANKPROF": 0}).facts.items():
         syncs, peak_bytes = bare["slow_backward"]
-        assert job.facts[rank] == {**bare, "slow_backward": [syncs, same_peak(peak_bytes, ddp_blocks=16)]}
+        assert {name: job.facts[rank][name] for name in bare} == {
+            **bare,
+            "slow_backward": [syncs, same_peak(peak_bytes, ddp_blocks=16)],
+        }
 
 
 @needs_shared

@@ -3,11 +3,13 @@ import re
 import sys
 from pathlib import Path
 
-from harness import DEVICES, KIND, SIMULATED, run
+import pytest
+from harness import DEVICES, KIND, SIMULATED, SLOW, run
 
 import rankprof
 
 
+@pytest.mark.skipif(SIMULATED and not SLOW, reason="slow; scripts/check-all runs it on this device")
 def test_the_demo_trains_on_accelerators_if_there_are_four_and_leaves_every_file():
     job = run([sys.executable, "-m", "rankprof", "demo", "-o", "demo runs"])
     assert job.said == [

@@ -11,7 +11,9 @@ import torch.utils.checkpoint
 from torch import nn
 
 import rankprof
+from rankprof import lifecycle
 from rankprof.hooks.devices import ACCELERATORS
+from rankprof.hooks.sampling import Sampler
 from rankprof.hooks.timeline import RESERVED_EVENTS
 
 ON_CPU = planted.accelerator is None
@@ -81,6 +83,35 @@ def slow_backward():
         lead()
         model(torch.ones(4, 16, device=device)).sum().backward()
         optimizer.step()
+
+
+def between_samples(interrupted=False):
+    """Rank 0 has detail in every iteration, and rank 1 in few. Each tells what it had issued in mid-backward.
+
+    If `interrupted`, the job has a transfer of its own in one backward that rank 1 does not sample.
+    """
+    layers = nn.Sequential(*(nn.Linear(64, 64) for _ in range(4)))
+    model = nn.parallel.DistributedDataParallel(layers.to(device), bucket_cap_mb=0.01)
+    optimizer, session, seen = torch.optim.SGD(model.parameters(), lr=0.01), lifecycle.state.session, []
+
+    def half_way(gradient):
+        if interrupted and number == 5:
+            swap(buffer(4))()
+        tapped = torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
+        seen.append([tapped, *session._pulse.issued(2)[0][3:]])
+
+    layers[0].weight.register_hook(half_way)
+    wants, Sampler.wants = Sampler.wants, lambda sampler, number: rank == 0 or number in (0, 1, 2, 8)
+    for number in range(11):  # noqa: B007
+        model(torch.ones(4, 64, device=device)).sum().backward()
+        optimizer.step()
+        dist.all_reduce(buffer(1))
+    Sampler.wants = wants
+    planted.tell(**{f"issued, interrupted: {interrupted}": seen})
+
+
+def interrupted():
+    between_samples(interrupted=True)
 
 
 def sharded():

@@ -5,9 +5,10 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
+
+from rankprof.local_job import torchrun
 
 ROOT = Path(__file__).resolve().parents[2]
 RANKS = 4
@@ -15,10 +16,8 @@ BLAMES = ("slow_rank", "slow_link", "slow_stage", "hang", "crash", "out_of_memor
 FAILURES = {"hang": "hang", "kill": "crash", "oom": "out_of_memory"}
 
 
-def command(cases, python=sys.executable):
-    launcher = [python, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    return [*map(str, launcher), *rendezvous, str(ROOT / "tests/jobs/faults.py"), json.dumps(cases)]
+def command(cases):
+    return [*torchrun(RANKS), str(ROOT / "tests/jobs/faults.py"), json.dumps(cases)]
 
 
 def _receiver(case):

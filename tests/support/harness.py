@@ -13,6 +13,9 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from launcher import ForkedLauncher
+
+from rankprof import local_job
 
 ROOT = Path(__file__).resolve().parents[2]
 JOBS = ROOT / "tests" / "jobs"
@@ -56,13 +59,17 @@ class Job(NamedTuple):
         return [line for line in self.stderr.splitlines() if line.startswith("rankprof: ")]
 
 
+def _variables(env):
+    environment = {**os.environ, "PYTHONPATH": str(JOBS), **(env or {})}
+    return {name: str(value) for name, value in environment.items() if value is not None}
+
+
 def start(command, folder, env=None):
     Path(folder).mkdir(parents=True, exist_ok=True)
-    environment = {**os.environ, "PYTHONPATH": str(JOBS), **(env or {})}
     return subprocess.Popen(
         [str(part) for part in command],
         cwd=folder,
-        env={name: str(value) for name, value in environment.items() if value is not None},
+        env=_variables(env),
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
@@ -70,7 +77,7 @@ def start(command, folder, env=None):
     )
 
 
-def finish(process, folder, check=True, timeout=240):
+def finish(process, folder, check=True, timeout=900 if SLOW else 240):
     try:
         stdout, stderr = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
@@ -85,7 +92,7 @@ def finish(process, folder, check=True, timeout=240):
 
 
 def run(command, folder=".", env=None, check=True):
-    return finish(start(command, folder, env), folder, check, timeout=900 if SLOW else 240)
+    return finish(start(command, folder, env), folder, check)
 
 
 def script(source, folder="."):
@@ -108,14 +115,14 @@ def free_port():
 
 
 def torchrun_command(ranks, *options, port=0):
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    return [*launcher, "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", *options]
+    return [*local_job.torchrun(ranks, port), *options]
 
 
 def torchrun(ranks, source, *arguments, folder=".", env=None, check=True, options=()):
     if KIND != "cpu" and ranks > DEVICES and not (env or {}).items() >= ON_CPU.items():
         pytest.skip(f"needs {ranks} devices")
-    return run([*torchrun_command(ranks, *options), script(source, folder), *arguments], folder, env, check)
+    command = [*torchrun_command(ranks, *options), script(source, folder), *arguments]
+    return finish(ForkedLauncher(command, folder, _variables(env)), folder, check)
 
 
 def environment(name):
