@@ -255,8 +255,9 @@ class Timeline:
                 _difference(start.on_device(), self.start.device_ns),
                 device_ns_between(start, end),
                 positions.get(interval.transfer),
+                **interval.extra or {},
             )
-            rows.append(row._replace(**interval.extra) if interval.extra else row)
+            rows.append(row)
         return rows
 
 

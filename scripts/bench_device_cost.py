@@ -2,7 +2,7 @@
 
     PATH=$(scripts/environment cuda):$PATH tests/devsim/run cuda python scripts/bench_device_cost.py
 
-On real devices, leave out the simulator. It needs two. The exit status is 1 if a long run misses the limit.
+On real devices, leave out the simulator. The one rank sends to itself. The exit status is 1 if a long run misses the limit.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ SHAPES = {"span": (300, 1), "step": (300, 5)}
 
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
-        costs = torchrun(2, "cost.py", "device_calls", folder=folder).facts[0]
+        costs = torchrun(1, "cost.py", "device_calls", folder=folder).facts[0]
     print(f"device: {'simulated ' if SIMULATED else ''}{KIND}")
     means = []
     for name, (count, rows) in SHAPES.items():

@@ -70,7 +70,7 @@ def best_us(body, count, profile):
                 for _ in range(calls):
                     body()
                 planted.synchronize()
-            time.sleep(0.3 * profile)
+            time.sleep(0.5 * profile)
             bursts.append(time.process_time() - began)
     return (min(bursts[::2]) - min(bursts[1::2])) / 20 / count * 1e6
 
@@ -78,7 +78,7 @@ def best_us(body, count, profile):
 def device_calls():
     """A span, and a marked ring step, beside the calls of torch that any timer of them needs."""
     api, block, steps = planted.accelerator, torch.ones(2, device=device), 10
-    rank, side = dist.get_rank(), planted.accelerator.Stream()
+    side = api.Stream()
     events = [api.Event(enable_timing=True) for _ in range(6)]
 
     def span():
@@ -98,7 +98,7 @@ def device_calls():
 
     def issue():
         return dist.batch_isend_irecv(
-            [dist.P2POp(dist.isend, block[:1], 1 - rank), dist.P2POp(dist.irecv, block[1:], 1 - rank)]
+            [dist.P2POp(dist.isend, block[:1], dist.get_rank()), dist.P2POp(dist.irecv, block[1:], dist.get_rank())]
         )
 
     def ring():
@@ -129,9 +129,8 @@ def device_calls():
 
     costs = {"bare span": best_us(bare_span, 100, False), "bare step": best_us(bare_step, 100, False)}
     plain_us = best_us(plain_ring, 10, False)
-    for name, detailed in (("sampled", 0), ("detailed", 10**9)):
-        sampling.ALWAYS_DETAILED = detailed
-        sampling.Sampler.wants = lambda sampler, number, detailed=detailed: bool(detailed)
+    for name, detailed in (("sampled", False), ("detailed", True)):
+        sampling.Sampler.wants = lambda sampler, number, detailed=detailed: detailed
         costs[f"{name} span"] = best_us(span, 100, True)
         costs[f"{name} step"] = (best_us(ring, 10, True) - plain_us) / steps
     planted.tell(**costs)
