@@ -15,6 +15,7 @@ from rankprof.schema import FINISHED, OTHER, OUT_OF_MEMORY
 _MOST_FRAMES = 8
 _MOST_WAITERS = 3
 _MOST_ERROR_CHARACTERS = 200
+_SAME_COUNT = "giving every rank the same number of batches"
 
 
 def failure_words(evidence: Failure, finding: Finding) -> Words:
@@ -59,9 +60,6 @@ def _hang(evidence: Failure, finding: Finding, where: str) -> tuple[str, str]:
         )
     problem = f"{hung}: {subject(finding.ranks, evidence.host, 'is', 'are')} stuck{where}"
     return problem, f"looking at {evidence.stack[-1] if evidence.stack else f'rank {evidence.first} with py-spy'}"
-
-
-_SAME_COUNT = "giving every rank the same number of batches"
 
 
 def _crash(evidence: Failure, finding: Finding, where: str) -> tuple[str, str]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rankprof.schema import OTHER, PARTS
+from rankprof.schema import ALL_PARTS
 from rankprof.text import encodable
 
 # For each metric: its help, and its figures, each with a scale and any label of its own.
 _GAUGES: dict[str, tuple[str, list[tuple[str, float, dict[str, str]]]]] = {
     "iteration": ("The number of the latest finished iteration.", [("iteration", 1, {})]),
     "iteration_seconds": ("That iteration's time.", [("iteration_ms", 1e-3, {})]),
-    "part_seconds": ("Its time in each part.", [(f"{part}_ms", 1e-3, {"part": part}) for part in (*PARTS, OTHER)]),
+    "part_seconds": ("Its time in each part.", [(f"{part}_ms", 1e-3, {"part": part}) for part in ALL_PARTS]),
     "waiting_seconds": ("Waiting for transfers, in the latest iteration with detail.", [("waiting_ms", 1e-3, {})]),
     "tokens_per_second": ("This rank's tokens over the iteration's time.", [("tokens_per_s", 1, {})]),
     "flops_per_second": ("This rank's model FLOPs over the iteration's time.", [("flops_per_s", 1, {})]),

@@ -15,7 +15,7 @@ from rankprof.analysis.overview import RingStep
 from rankprof.analysis.series import Series
 from rankprof.exporters.memory_text import contents, place, size_text
 from rankprof.exporters.verdict import message, report_notes, verdict, words_of
-from rankprof.exporters.wording import counted, time_text
+from rankprof.exporters.wording import counted, rates_text, time_text
 from rankprof.text import one_line
 
 WIDTH = 120
@@ -79,11 +79,8 @@ def phase_lines(series: Series) -> Iterator[str]:
     times = {key: time_text(ns or 0) for key, ns in series.spread_ns.items()}
     spread = f"least {times['min']}, 90% under {times['p90']}, most {times['max']}"
     yield f"  {name}: {times['median']} per iteration over {len(series):,} ({spread})"
-    rates = series.throughput
-    speeds = [f"{rates.tokens_per_s:,.0f} tokens/s"] if rates.tokens_per_s is not None else []
-    speeds += [f"{rates.flops_per_s:.3g} model FLOP/s"] if rates.flops_per_s is not None else []
-    if speeds:
-        yield f"    {' and '.join(speeds)} for the job"
+    if rates := rates_text(series.throughput):
+        yield f"    {rates}"
     parts = {part: float(np.nanmean(ns)) for part, ns in series.mean_parts_ns.items()}
     total_ns = sum(parts.values())
     if shares := [

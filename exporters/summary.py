@@ -8,7 +8,7 @@ from rankprof.analysis.memory import picture_of
 from rankprof.analysis.results import Results
 from rankprof.analysis.ring import StepTimes
 from rankprof.exporters.memory_text import contents, place
-from rankprof.exporters.wording import counted
+from rankprof.exporters.wording import counted, rates_text
 
 _MOST_PHASES = 6
 
@@ -29,11 +29,8 @@ def _phases(results: Results) -> Iterator[str]:
             shares = [f"{part} {ns / 1e6:.2f}" for part, ns in phase.parts_ns.items() if ns >= 5000]
             if len(shares) > 1:
                 yield f"  {', '.join(shares)}"
-            rates = results.throughput[phase.name]
-            tokens = [] if rates.tokens_per_s is None else [f"{rates.tokens_per_s:,.0f} tokens/s"]
-            flops = [] if rates.flops_per_s is None else [f"{rates.flops_per_s:.3g} model FLOP/s"]
-            if tokens or flops:
-                yield f"  {' and '.join(tokens + flops)} for the job"
+            if rates := rates_text(results.throughput[phase.name]):
+                yield f"  {rates}"
 
 
 def _waiting(results: Results) -> Iterator[str]:

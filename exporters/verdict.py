@@ -13,7 +13,7 @@ from rankprof.exporters.failure_text import failure_words
 from rankprof.exporters.findings_text import Words, words
 from rankprof.exporters.notes import HOW_TO_MARK, about_records, uneven_counts
 from rankprof.exporters.wording import counted, listed, ranks
-from rankprof.schema import GRAPH, STOPPED
+from rankprof.schema import FINISHED, GRAPH, STOPPED
 
 _BLAME_WORK = ("slow_rank", "slow_stage", "uneven_work")
 
@@ -46,7 +46,7 @@ def verdict(diagnosis: Diagnosis) -> str:
     if findings:
         return lead + message(findings[0], words_of(findings[0], diagnosis))
     if case is None:
-        cause = f": {HOW_TO_MARK}" if diagnosis.run.status == "finished" else ""
+        cause = f": {HOW_TO_MARK}" if diagnosis.run.status == FINISHED else ""
         return f"{lead}No iteration was recorded, so there is nothing to judge{cause}."
     if len(case.series) < FEWEST_ITERATIONS:
         return f"{lead}Too few iterations to tell: {len(case.series)} after warm-up, and it takes {FEWEST_ITERATIONS}."

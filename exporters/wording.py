@@ -1,14 +1,16 @@
-"""Counts and lists, as a sentence gives them."""
+"""Counts, lists, rates and times, as a sentence gives them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 
+from rankprof.analysis.throughput import Throughput
+
 _MOST_LISTED = 8
 
 
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count} {noun if count == 1 else plural or noun + 's'}"
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(items: list[str]) -> str:
@@ -31,6 +33,13 @@ def numbered(noun: str, numbers: Iterable[int]) -> str:
 
 def ranks(numbers: Iterable[int]) -> str:
     return numbered("rank", numbers)
+
+
+def rates_text(rates: Throughput) -> str:
+    """Empty if neither is known."""
+    speeds = [] if rates.tokens_per_s is None else [f"{rates.tokens_per_s:,.0f} tokens/s"]
+    speeds += [] if rates.flops_per_s is None else [f"{rates.flops_per_s:.3g} model FLOP/s"]
+    return f"{' and '.join(speeds)} for the job" if speeds else ""
 
 
 def time_text(ns: float) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from operator import itemgetter
 from typing import Any, Callable
 
 import orjson
@@ -55,6 +56,7 @@ class Encoder:
     def __init__(self) -> None:
         self._numbers: dict[str, dict[Hashable, int]] = {"phase": {}, "name": {}, "group": {}, "schedule": {}}
         self._groups: dict[str, tuple[Group, int]] = {}
+        self._span_numbers: dict[Any, int] = {}  # of a recent iteration's spans, which mostly come again
         self._out: list[bytes] = []
 
     def encode(self, line: Line) -> bytes:
@@ -122,8 +124,14 @@ class Encoder:
 
     def _spans(self, log: SpanLog) -> dict[str, Any]:
         names = log.items[::2]
-        numbers = {name: name if type(name) is int else self._name(name) for name in dict.fromkeys(names)}
-        return {"names": list(map(numbers.__getitem__, names)), "origin": log.origin_ns, "at": log.items[1::2]}
+        look_up = itemgetter(schema.CLOSED, *names)  # with one item, it would give no tuple
+        try:
+            numbers = look_up(self._span_numbers)
+        except KeyError:
+            distinct = dict.fromkeys((schema.CLOSED, *names))
+            self._span_numbers = {name: name if type(name) is int else self._name(name) for name in distinct}
+            numbers = look_up(self._span_numbers)
+        return {"names": numbers[1:], "origin": log.origin_ns, "at": log.items[1::2]}
 
     def _row(self, row: Row) -> list[Any]:
         cells = [_KIND_NUMBERS[row.kind], self._name(row.name), *row[2:8]]

@@ -266,6 +266,11 @@ class Loop:
         self.recorder.find_device()
         return self.recorder.memory.read(self.recorder.device, fresh=self.peaks.following)
 
+    def detail_here(self) -> Timeline | None:
+        """The timeline that has detail, if this thread may mark it now."""
+        timeline = self.detail
+        return timeline if timeline is not None and timeline.reaches_device() else None
+
     def point_at(self, timeline: Timeline | None) -> None:
         self.timeline = timeline
         self.detail = self.span_log = self.quick_thread = None

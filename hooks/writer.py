@@ -17,7 +17,7 @@ from rankprof.text import say
 
 # A killed rank may lose half a second. Waking costs more than writing, so it is as rare as that allows.
 FLUSH_EVERY_S = 0.4
-_WAKE_AT_BACKLOG = 2000  # so that memory does not follow the job's pace
+_WAKE_AT_BACKLOG = 5000  # so that memory does not follow the job's pace
 # Lines and rows that may wait for the disk. Past this, iterations are dropped and counted; past twice this, all are.
 MAX_BACKLOG = 100_000
 _CHECK_WAIT_S = 1.0

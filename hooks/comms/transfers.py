@@ -38,10 +38,6 @@ class Transfers:
         self.dispatcher_is_tapped = False
         self.outside_a_pass: Callable[[bool], None] = lambda point_to_point: None
 
-    def _timeline(self) -> Timeline | None:
-        timeline = self.loop.detail
-        return timeline if timeline is not None and timeline.reaches_device() else None
-
     def _open(self, timeline: Timeline, kind: str, name: str, start: Mark | None = None) -> Interval | None:
         thread = self.loop.threads.mine()
         if thread.ring is not None and thread.ring.timeline is timeline:
@@ -56,7 +52,7 @@ class Transfers:
     @guarded
     def start_batch(self) -> None:
         self.loop.settle()
-        timeline = self._timeline()
+        timeline = self.loop.detail_here()
         self.loop.threads.mine().batch = None if timeline is None else Issue(timeline, batched=True)
 
     @guarded
@@ -70,7 +66,7 @@ class Transfers:
     ) -> Issue | None:
         """Notes operations that are about to be issued. Returns their issue, unless a batch has yet to end."""
         self.loop.settle()
-        timeline, thread = self._timeline(), self.loop.threads.mine()
+        timeline, thread = self.loop.detail_here(), self.loop.threads.mine()
         if timeline is None or not operations:
             return None
         batch = thread.batch if thread.batch is not None and thread.batch.timeline is timeline else None
@@ -220,7 +216,7 @@ class Transfers:
     def before_wait(self, handle: Any, name: str = "") -> Waiting | None:
         issue = self.unwaited.pop(id(handle), None)
         self.loop.settle()
-        timeline, thread = self._timeline(), self.loop.threads.mine()
+        timeline, thread = self.loop.detail_here(), self.loop.threads.mine()
         if timeline is None:
             return Waiting(None, None, issue)
         if issue is not None and issue.settled and timeline.just_issued:
@@ -239,7 +235,7 @@ class Transfers:
     @guarded
     def before_stream_wait(self, stream: Any) -> Waiting | None:
         """FSDP issues its collectives on streams of its own, and then has the compute stream wait for those."""
-        timeline = self._timeline()
+        timeline = self.loop.detail_here()
         if timeline is None or not isinstance(timeline.device, Accelerator):
             return None
         current, number = timeline.device.current_stream()

@@ -145,8 +145,7 @@ class Finder:
 
     def _timeline(self) -> Timeline | None:
         self._loop.settle()
-        timeline = self._loop.detail
-        return timeline if timeline is not None and timeline.reaches_device() else None
+        return self._loop.detail_here()
 
     def _begin(self, kind: Kind, direction: str, argument: Callable[[str], Any]) -> Call | None:
         timeline, thread = self._timeline(), self._loop.threads.mine()

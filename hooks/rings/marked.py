@@ -28,8 +28,8 @@ class Rings:
         loop.settle()
         if loop.timeline is None:
             loop.outside += 1
-        timeline = loop.detail
-        if timeline is None or not timeline.reaches_device():
+        timeline = loop.detail_here()
+        if timeline is None:
             return None
         interval = timeline.open(RING, direction, loop.threads.mine().parent_in(timeline))
         return None if interval is None else Pass(loop, timeline, interval)

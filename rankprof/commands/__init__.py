@@ -14,6 +14,10 @@ class BadInput(Exception):
     """Ends a command with its message, which is one line."""
 
 
+def unwritable(folder: object, error: OSError) -> BadInput:
+    return BadInput(f"cannot write in {folder}: {error.strerror}; choose a folder with -o")
+
+
 def numbers_in(text: str) -> list[range]:
     """For argparse: `0,2,8-15`."""
     try:

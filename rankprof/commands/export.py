@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from rankprof.commands import BAD_INPUT, BadInput
+from rankprof.commands import BAD_INPUT, BadInput, unwritable
 from rankprof.text import one_line, say
 
 ABOUT = "write the CSV, text and JSON files; join runs into one table, and nodes' folders into one run"
@@ -46,8 +46,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         kept = write(files, folder)
     except OSError as error:
-        say(f"error: cannot write in {folder}: {error.strerror}; choose a folder with -o")
-        return BAD_INPUT
+        raise unwritable(folder, error) from None
     for note in (*layout.notes, *kept):
         say(note)
     for path in files:

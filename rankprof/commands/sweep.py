@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from rankprof.commands import FAILED, BadInput
+from rankprof.commands import FAILED, BadInput, unwritable
 from rankprof.text import say
 
 ABOUT = "run a job over many configs, tabulate them, and name the fastest that fits"
@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
     try:
         standings = sweep(plan, folder, options.retry)
     except OSError as error:
-        raise BadInput(f"cannot write in {folder}: {error.strerror}; choose a folder with -o") from None
+        raise unwritable(folder, error) from None
     except KeyboardInterrupt:
         say("interrupted; the same command goes on from here")
         raise

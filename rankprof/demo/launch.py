@@ -10,6 +10,7 @@ from pathlib import Path
 from rankprof.analysis.folders import find_runs
 from rankprof.analysis.results import results_of
 from rankprof.cli import main
+from rankprof.commands import FAILED, BadInput, unwritable
 from rankprof.schema import LATEST_LINK
 from rankprof.settings import Settings, switch, with_variables
 from rankprof.text import say
@@ -19,11 +20,9 @@ RANKS = 4
 
 def launch(output: str | None) -> int:
     if importlib.util.find_spec("torch") is None:
-        say("error: the demo needs PyTorch; install it with: pip install torch")
-        return 2
+        raise BadInput("the demo needs PyTorch; install it with: pip install torch")
     if switch() is False:
-        say("error: RANKPROF=0 turns profiling off, so the demo would show nothing; unset it")
-        return 2
+        raise BadInput("RANKPROF=0 turns profiling off, so the demo would show nothing; unset it")
     root = Path(output or with_variables(Settings()).dir)
     from rankprof.hooks.run_folder import check_writable
     from rankprof.local_job import torchrun
@@ -31,13 +30,12 @@ def launch(output: str | None) -> int:
     try:
         check_writable(root)
     except OSError as error:
-        say(f"error: cannot write in {root}: {error.strerror}; choose a folder with -o")
-        return 2
+        raise unwritable(root, error) from None
     command = [*torchrun(RANKS), "-m", "rankprof.demo.train"]
     environment = {"OMP_NUM_THREADS": "1", **os.environ, "RANKPROF_DIR": str(root)}
     if status := subprocess.run(command, env=environment, check=False).returncode:
         say(f"error: the demo's job ended with status {status}")
-        return 1
+        return FAILED
     for run in find_runs([root]).runs:
         for profile in results_of(run).rings[:1]:
             print("\nThe forward ring's steps, in ms. It is causal, so early ranks compute less and wait more.")
