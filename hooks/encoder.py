@@ -128,7 +128,7 @@ class Encoder:
         try:
             numbers = look_up(self._span_numbers)
         except KeyError:
-            distinct = dict.fromkeys((schema.CLOSED, *names))
+            distinct: dict[Any, None] = dict.fromkeys((schema.CLOSED, *names))
             self._span_numbers = {name: name if type(name) is int else self._name(name) for name in distinct}
             numbers = look_up(self._span_numbers)
         return {"names": numbers[1:], "origin": log.origin_ns, "at": log.items[1::2]}

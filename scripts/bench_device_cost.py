@@ -2,7 +2,8 @@
 
     PATH=$(scripts/environment cuda):$PATH tests/devsim/run cuda python scripts/bench_device_cost.py
 
-On real devices, leave out the simulator. The one rank sends to itself. The exit status is 1 if a long run misses the limit.
+On real devices, leave out the simulator. The one rank sends to itself. The exit status is 1 if a long run misses
+the limit.
 """
 
 from __future__ import annotations

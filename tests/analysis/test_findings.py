@@ -118,8 +118,9 @@ def test_stages_may_differ_in_memory():
     assert not report(write_ddp("runs", facts=facts, allocated=lambda rank, _: BYTES * (2 - rank // 2)))["findings"]
 
 
-def test_hosts_clocks_change_nothing():
+def test_clocks_that_differ_drift_and_jump_change_nothing():
     clocks = {
+        "clock": lambda rank, ns: ns + ns * rank // 100 + 5 * 10**9 * (rank == 1 and ns > 10**9),
         "header": lambda rank: {"wall_ns": 10**18 + rank * 7 * 10**9},
         "facts": lambda rank: {"clock": {"id": "one", "origin_ns": rank * 3 * 10**9}},
     }

@@ -16,12 +16,14 @@ def folder():
     def header(rank):
         return {"host": f"node{rank}", "wall_ns": 10**18 + (-1) ** rank * rank * 7 * 10**9}
 
-    return write_ddp(
-        "runs", 4, 200, lambda rank, _: {"backward": 30 * (rank == 2)}, sampled=True, header=header, span=HOSTILE
-    )
+    def clock(rank, ns):
+        return ns + (-1) ** rank * ns // 20_000
+
+    options = {"sampled": True, "header": header, "clock": clock, "span": HOSTILE}
+    return write_ddp("runs", 4, 200, lambda rank, _: {"backward": 30 * (rank == 2)}, **options)
 
 
-def test_ranks_stay_aligned_when_their_hosts_clocks_differ_by_seconds(folder, capsys):
+def test_ranks_stay_aligned_when_their_hosts_clocks_differ_by_seconds_and_drift(folder, capsys):
     trace, ends, starts = Trace(folder), collections.defaultdict(list), collections.defaultdict(list)
     for event in trace.slices:
         if event["name"] == "all_reduce":

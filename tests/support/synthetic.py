@@ -31,7 +31,8 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
     """An iteration takes 100 ms. `extra(rank, number)` gives further ms by part. Returns the run's folder.
 
     `header(rank)`, `facts(rank)`, `tokens(rank, number)`, `allocated(rank, number)` and `span` are optional.
-    So is `like(rank)`, another rank whose times it has, which makes a large run quicker to write.
+    So are `clock(rank, ns)`, what a rank's clock reads at that time, and `like(rank)`, another rank whose times it
+    has, which makes a large run quicker to write.
     """
     chance = random.Random(seed)
     jitters = [chance.gauss(1, noise) for _ in range(9973)]
@@ -59,8 +60,9 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
             parts_ns = tuple(times.get(part, 0) for part in PARTS)
             tokens = options.get("tokens", lambda *_: None)(rank, number)
             flags = WARMUP * (number < 2)
+            read_ns = options.get("clock", lambda rank, ns: ns)(rank, at_ns)
             lines.append(
-                Iteration("train", number, at_ns, total_ns, total_ns, flags, size, size, size, parts_ns, tokens)
+                Iteration("train", number, read_ns, total_ns, total_ns, flags, size, size, size, parts_ns, tokens)
             )
             if not sampled or sampler.wants(number):
                 rows = _rows(times, group, number, issued_ns, over_ns, options.get("span", "loss"))
