@@ -8,6 +8,7 @@ from rankprof.hooks.marks import MAX_INTERVALS, Interval, Mark
 from rankprof.schema import ALL_PARTS, OTHER, PART, PARTS, PAUSED
 
 _ZEROS = dict.fromkeys((*ALL_PARTS, PAUSED), 0)
+_NO_PARTS = (0,) * len(PARTS)
 _in_order = itemgetter(*PARTS)
 
 
@@ -62,6 +63,8 @@ class PartTimes:
         """The totals until then, by the host's clock. None if the iteration has held another, or has had many edges."""
         if self.edges[0] is not start:
             return None
+        if len(self.edges) == 1 and start.part is OTHER:
+            return _NO_PARTS
         sums_ns = _ZEROS.copy()
         for edge in reversed(self.edges):
             if edge.part is PAUSED:
