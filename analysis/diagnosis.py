@@ -63,6 +63,20 @@ def _window(series: Series) -> int:
     return max(by_time, 2 * _WINDOW_DETAILS, int((series.numbers >= detailed[0]).sum()) if detailed else 0)
 
 
+def _worst_first(findings: list[Finding]) -> list[Finding]:
+    """A leak goes before the slowness of the very same ranks, since taking new memory takes their hosts time."""
+    slow = next((finding for finding in findings if finding.kind == "slow_rank"), None)
+    slow = None if slow is None or slow.evidence.held_up_by == "device" else slow
+
+    def place(finding: Finding) -> tuple[float, bool]:
+        weight = finding.slowdown or _WEIGHTS.get(finding.kind, 1.1)
+        if finding.kind == "memory_growth" and slow is not None and slow.ranks == finding.ranks:
+            return -max(weight, slow.slowdown or 0), False
+        return -weight, True
+
+    return sorted(findings, key=place)
+
+
 def diagnose(run: Run, progress: Progress = lambda *_: None, recent: bool = False) -> Diagnosis:
     """With `recent`, only each phase's latest iterations are looked at."""
     phases = [Series(run, phase) for phase in run.phases]
@@ -76,7 +90,7 @@ def diagnose(run: Run, progress: Progress = lambda *_: None, recent: bool = Fals
         for done, finder in enumerate(FINDERS):
             progress("looking for causes", done, len(FINDERS))
             findings += finder.find(case)
-        findings.sort(key=lambda finding: -(finding.slowdown or _WEIGHTS.get(finding.kind, 1.1)))
+        findings = _worst_first(findings)
         if case.work is not None:
             slowdown, replay = case.overall_slowdown(), Replay(len(case.sample), case.measured_ns, case.replayed_ns)
             if abs(case.replay_error) > MOST_REPLAY_ERROR:

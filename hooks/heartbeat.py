@@ -12,6 +12,7 @@ from rankprof.schema import OTHER, Heartbeat, Issued
 
 EVERY_NS = 2_000_000_000
 _AFTER_A_CHANGE_NS = 300_000_000
+_YOUNG_NS = 100_000_000  # of so young an iteration, the line of the one before says enough
 _STACK_EVERY_NS = 6_000_000_000
 _MAX_OPEN = 32
 _ALL_NAMES = 1000
@@ -41,11 +42,13 @@ class Pulse:
 
     def beat(self) -> Heartbeat | None:
         """For the writer's thread."""
-        now_ns = self._loop.recorder.now_ns()
-        if self._loop.ended != self._ended:
-            self._ended, self._written, self._stack = self._loop.ended, None, ()
+        loop, now_ns = self._loop, self._loop.recorder.now_ns()
+        if loop.ended != self._ended:
+            self._ended, self._written, self._stack = loop.ended, None, ()
             self._moved_ns, self._beat_ns = now_ns, now_ns - _AFTER_A_CHANGE_NS
-            return None
+            turns = loop.open[-1:]
+            if not turns or now_ns + loop.recorder.origin_ns - turns[0].timeline.start.host_ns < _YOUNG_NS:
+                return None
         position = self._position(names=1)
         if position.operations != self._operations:
             self._operations, self._moved_ns, self._stack = position.operations, now_ns, ()

@@ -113,6 +113,12 @@ def test_findings_come_worst_first():
     assert all(f"; try {each['advice']}." in each["message"] for each in findings)
 
 
+def test_a_leak_comes_before_the_slowness_of_the_same_rank():
+    allocated = lambda rank, number: BYTES + (rank == 2) * number * 10**7  # noqa: E731
+    findings = report(write_ddp("runs", extra=slow("forward", 30), allocated=allocated))["findings"]
+    assert [(each["kind"], each["ranks"]) for each in findings] == [("memory_growth", [2]), ("slow_rank", [2])]
+
+
 def test_stages_may_differ_in_memory():
     facts = lambda rank: {"layout": {"sizes": {"pp": 2}, "coordinates": {"pp": rank // 2}}}  # noqa: E731
     assert not report(write_ddp("runs", facts=facts, allocated=lambda rank, _: BYTES * (2 - rank // 2)))["findings"]
