@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rankprof
+from rankprof.hooks.devices.cpu import Cpu
 from rankprof.hooks.sampling import Sampler
 
 
@@ -62,3 +64,14 @@ def test_barrier_mode_details_every_iteration():
             with rankprof.span("work"):
                 pass
     assert len(rankprof.load("runs").table("spans")["name"]) == 200
+
+
+def test_between_samples_a_peak_on_the_cpu_is_still_found_in_its_own_iteration():
+    peak_bytes, resident_bytes = Cpu().memory()[:2]
+    with rankprof.profile("runs"):
+        for number in rankprof.iterate(range(45)):
+            time.sleep(0.011)
+            if number == 40:
+                b"x" * (peak_bytes - resident_bytes + (64 << 20))
+    run = rankprof.load("runs")
+    assert (run.table("peaks")["iteration"], run.table("memory")["peak_bytes"][40] > peak_bytes) == ([40], True)
