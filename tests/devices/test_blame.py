@@ -2,8 +2,10 @@
 
 import campaign
 import pytest
-from harness import DEVICES, KIND, SIMULATED, run
+from harness import DEVICES, KIND, SIMULATED, run, slow_on_ascend
 from trace_format import Trace
+
+pytestmark = slow_on_ascend
 
 HEALTHY = [
     {"name": "pipeline", "layout": "pipeline"},

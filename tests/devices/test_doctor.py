@@ -1,7 +1,7 @@
 import re
 import sys
 
-from harness import DEVICES, KIND, python, run, slow_but_on_cuda
+from harness import DEVICES, KIND, python, run, slow_but_on_cuda, slow_on_ascend
 
 WRONG_TIMER = """
     import os, sys, torch
@@ -21,6 +21,7 @@ def results(job):
     return dict(re.findall(r"^(\S.*?)  .*  (pass|FAIL)$", job.stdout, re.MULTILINE))
 
 
+@slow_on_ascend
 def test_the_doctor_passes_here_whatever_the_jobs_settings():
     queues = 1 if KIND == "cuda" else 8
     env = {"RANKPROF": 0, "RANKPROF_DIR": "unused", "CUDA_DEVICE_MAX_CONNECTIONS": queues}

@@ -14,6 +14,7 @@ from harness import (
     needs_simulator,
     planted,
     rows,
+    slow_on_ascend,
     torchrun,
 )
 
@@ -185,6 +186,7 @@ def test_with_one_work_queue_comm_is_given_only_where_the_job_waited(one_queue):
 
 
 @needs_accelerator
+@slow_on_ascend
 def test_with_blocking_waits_computation_keeps_its_overlap_and_comm_is_left_out(tmp_path_factory):
     job = ring_job(tmp_path_factory, 2, "hidden", TORCH_NCCL_BLOCKING_WAIT=1, HCCL_BLOCKING_WAIT=1)
     run, scale = rankprof.load(job.folder / "hidden"), job.facts[0]["hidden"]["scale"]

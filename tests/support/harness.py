@@ -31,6 +31,9 @@ slow = pytest.mark.skipif(not SLOW, reason="slow; scripts/check-all runs it")
 slow_but_on_cuda = pytest.mark.skipif(
     not SLOW and KIND != "cuda", reason="slow; scripts/check-all runs it on this device"
 )
+slow_on_ascend = pytest.mark.skipif(
+    not SLOW and SIMULATED and KIND == "npu", reason="slow on this simulator; scripts/check-all runs it"
+)
 needs_accelerator = pytest.mark.skipif(KIND == "cpu", reason="needs an accelerator, real or simulated")
 needs_cuda = pytest.mark.skipif(KIND != "cuda", reason="needs CUDA, real or simulated")
 needs_ascend = pytest.mark.skipif(KIND != "npu", reason="needs Ascend, real or simulated")
