@@ -93,6 +93,7 @@ class Recorder:
         self.state("clock", {"id": boot_id(), "origin_ns": self.origin_ns})
         for action in self.on_open:
             action()
+        writer.wake()  # so that a rank which is killed at once leaves a record
         return place
 
     def write(self, line: Line) -> None:

@@ -70,9 +70,9 @@ class Writer:
         self._given += 1 + line.size if type(line) is Detail else 1
         self._lines.append(line)
         if backlog < _WAKE_AT_BACKLOG <= self._given - self._taken:
-            self._wake()
+            self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         with contextlib.suppress(RuntimeError):  # it is released already
             self._alarm.release()
 
@@ -83,13 +83,13 @@ class Writer:
     def flush(self) -> None:
         """Waits a moment for what has been given so far to reach the file."""
         flushed = self._flushed = threading.Event()
-        self._wake()
+        self.wake()
         flushed.wait(FLUSH_EVERY_S)
 
     def close(self, patience_s: float | None = None) -> bool:
         """Returns whether the whole record reached its file."""
         self._closing = True
-        self._wake()
+        self.wake()
         self._thread.join(patience_s)
         if self._thread.is_alive():
             self._warn("the disk has stalled")

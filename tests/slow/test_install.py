@@ -53,4 +53,7 @@ def test_an_install_exports_without_torch_and_runs_the_demo_with_it(sources, sou
     assert str(Path("env").absolute()) in run([python, "-c", "import rankprof.hooks as h; print(h.__file__)"]).stdout
     unmarked = run([python, JOBS / "unmarked.py", "memory"], env={**ON_CPU, "RANKPROF": 1})
     assert unmarked.said == ["rankprof: world1, 1 rank on cpu, finished"]
-    assert run([command, "demo"], env=ON_CPU).said == ["rankprof: dp1-tp1-pp1-cp4-noRC, 4 ranks on cpu, finished"]
+    assert run([command, "demo"], env=ON_CPU).said == [
+        "rankprof: dp1-tp1-pp1-cp4-noRC, 4 ranks on cpu, finished",
+        "rankprof: wrote rankprof-runs/latest/report.html",
+    ]
