@@ -127,6 +127,7 @@ class Session:
             if error is not None:
                 self.loop.saw_error(error)
             self.loop.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S, status != FINISHED)
+            self.recorder.device.drop_events()
             self._captures.stop()
             if self.recorder.header is not None or keep_empty or status == OUT_OF_MEMORY:
                 self._write_end(status, error)

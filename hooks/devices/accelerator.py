@@ -151,6 +151,9 @@ class Accelerator(Device):
     def release(self, event: Any) -> None:
         self._free.append(event)
 
+    def drop_events(self) -> None:
+        self._free.clear()
+
     def side_stream(self, lane: Hashable) -> Any:
         """A stream of our own for each lane of transfers. None if there are too many lanes."""
         if lane not in self._side_streams and len(self._side_streams) < _MAX_SIDE_STREAMS:

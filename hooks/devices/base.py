@@ -38,6 +38,9 @@ class Device(abc.ABC):
     def events_left(self) -> int:
         return sys.maxsize
 
+    def drop_events(self) -> None:  # noqa: B027
+        """Left to the garbage collector, they could be destroyed on a new thread, which would touch device 0."""
+
     def capturing(self) -> bool:
         """Whether a graph is being captured, during which no event may be recorded or read."""
         return False

@@ -1,6 +1,7 @@
 """Data-parallel training with planted times and allocations. Each scenario that is named gets a profile of its own."""
 
 import contextlib
+import gc
 import sys
 import threading
 import time
@@ -156,6 +157,10 @@ def benchmark():
 early()
 for scenario in sys.argv[1:]:
     globals()[scenario]()
+    # A collection can come on any thread. On Ascend, an event that a new thread destroys touches device 0.
+    collector = threading.Thread(target=gc.collect)
+    collector.start()
+    collector.join()
     planted.synchronize()
 planted.tell(device_mask=planted.counter("device_mask"))
 planted.finish()
