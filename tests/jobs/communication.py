@@ -28,12 +28,12 @@ def lead():
     dist.broadcast(token, 1)
 
 
-def empty_backend():
+def empty_backend(pause_s=0.3):
     """When a backend frees the tensors of Works that nobody waited for is up to its watchdog. This leaves it none."""
     gc.collect()
     for _ in range(2):
         planted.synchronize()
-        time.sleep(0 if ON_CPU else 0.3)
+        time.sleep(0 if ON_CPU else pause_s)
         dist.broadcast(token, 0, async_op=True).wait()
 
 
@@ -79,7 +79,7 @@ def slow_backward():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for number in range(10):
         if number < 2:  # DDP makes its buckets anew after the first iteration
-            empty_backend()
+            empty_backend(pause_s=1.1 if planted.KIND == "npu" else 0.3)  # HCCL's watchdog comes by less often
         lead()
         model(torch.ones(4, 16, device=device)).sum().backward()
         optimizer.step()
