@@ -23,7 +23,7 @@ _FROM_A_PEER = re.compile(
 )
 _FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)
 _OUR_FRAME = re.compile(
-    r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|patches|probes|recompute|rings/\w+))\.py$|/rankprof/hooks/"
+    r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|taps|patches|probes|recompute|rings/\w+))\.py$|/rankprof/hooks/"
 )
 
 

@@ -136,5 +136,5 @@ def device_calls():
     planted.tell(**costs)
 
 
-globals()[sys.argv[1]](*map(int, sys.argv[2:]))
+globals()[sys.argv[1]]()
 planted.finish()
