@@ -8,7 +8,6 @@ Evaluation is found in the same way, with a cut after each forward.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable
 
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.marks import Mark
@@ -23,7 +22,7 @@ class Detection:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._training, self._evaluating = object(), object()  # the owners of our iterations
-        self._feeds: dict[int, str] = {}  # the phase that each dataset feeds, by its id
+        self.feeds: dict[int, str] = {}  # the phase that each dataset feeds, by its id
         # The datasets that gave the latest batch, each with the edge at which it was first asked.
         self._batch: dict[int, Mark | None] = {}
         self._batch_used = False
@@ -47,37 +46,42 @@ class Detection:
     # Data
 
     def fetch_begins(self, dataset: int) -> None:
-        if self._batch_used:
-            self._batch, self._batch_used = {}, False
-        if self._feeds.get(dataset) != EVAL:
+        if self.feeds.get(dataset) != EVAL:
             self.next_work()
         elif self._turn() is not None:
             self._evaluate(None)
 
     def fetched(self, dataset: int, began: Mark | None, exhausted: bool) -> None:
-        if exhausted and self._feeds.get(dataset) == EVAL:
+        if self._batch_used:
+            self._batch, self._batch_used = {}, False
+            if len(self.feeds) > _MAX_DATASETS:
+                self.feeds.clear()
+        if exhausted and self.feeds.get(dataset) == EVAL:
             self._batch.pop(dataset, None)
         elif len(self._batch) < _MAX_DATASETS:
             self._batch[dataset] = self._batch.pop(dataset, began)
 
-    def _feed(self, datasets: Iterable[int], phase: str) -> None:
-        if len(self._feeds) > _MAX_DATASETS:
-            self._feeds.clear()
-        for dataset in datasets:
-            if phase == TRAIN or dataset not in self._feeds:
-                self._feeds[dataset] = phase
+    @property
+    def batch_is_known(self) -> bool:
+        """Whether all of the latest batch is from datasets that have been trained on."""
+        return all(self.feeds.get(dataset) == TRAIN for dataset in list(self._batch))
+
+    def batch_is_trained_on(self) -> None:
+        for dataset in list(self._batch):
+            self.feeds[dataset] = TRAIN
+        self._batch_used = True
 
     # Forward
 
     def forward_begins(self, model: Model, with_gradients: bool) -> None:
         if with_gradients and model.trainable:
             model.trained = True
-            self._feed(self._batch, TRAIN)
+            self.batch_is_trained_on()
             self.next_work()
             self.worked()
         elif self._turn() is not None:
             latest = next(reversed(self._batch), None)
-            new_data = latest is not None and self._feeds.get(latest) != TRAIN
+            new_data = latest is not None and self.feeds.get(latest) != TRAIN
             # A teacher or a reference model also runs without gradients, but on the training batch.
             if not with_gradients and (new_data or (model.trained and not model.in_training_mode)):
                 self._evaluate(model)
@@ -96,7 +100,7 @@ class Detection:
             loop.split()
             latest = next(reversed(self._batch), None)
             if model is not None and latest is not None and not self._batch_used:
-                self._feed([latest], EVAL)
+                self.feeds.setdefault(latest, EVAL)
                 loop.open[-1].timeline.parts.pause_since(self._batch[latest])
             loop.begin_detected(self._evaluating, EVAL)
             self._evaluated = []

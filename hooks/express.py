@@ -51,13 +51,13 @@ class Express:
         phase, timeline, thread = turn.phase, turn.timeline, turn.thread
         if phase.name != phase_name or timeline.thread != get_ident() or phase.sampler.wants(phase.count):
             return False
-        if thread.parts or perf_counter_ns() > self._chores_due_ns:
+        if thread.parts or (now_ns := perf_counter_ns()) > self._chores_due_ns:
             return False
         turn.owner, turn.number, turn.counts = owner, phase.count, Counts()
         turn.depth, turn.quick_depth = len(thread.scopes), len(thread.quick_spans)
         turn.worked = turn.updated = False
         phase.count += 1
-        timeline.restart()
+        timeline.restart(now_ns)
         loop.open.append(turn)
         loop.point_at(timeline)
         return True

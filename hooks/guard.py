@@ -34,10 +34,11 @@ class Guard:
         self.shut = False  # the hooks do nothing: one of them failed, or this is a forked child
         self.warned = False
         self.on_failure: Callable[[str], None] | None = None
+        self.catch_up: Callable[[], None] | None = None  # while the loop's state is behind; see `Cruise`
 
     def reset(self) -> None:
         self.shut = self.warned = False
-        self.on_failure = None
+        self.on_failure = self.catch_up = None
 
     def fail(self, error: Exception) -> None:
         if raising():
@@ -70,13 +71,23 @@ def hidden(function: F) -> F:
 
 def guarded(function: F) -> F:
     """For each hook that a job calls. It returns None if it fails, after any has failed, and while compiling."""
+    return _guarded(function, catches_up=True)
 
+
+def guarded_aside(function: F) -> F:
+    """The same, for a hook that may run during a cruise."""
+    return _guarded(function, catches_up=False)
+
+
+def _guarded(function: F, catches_up: bool) -> F:
     @functools.wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
         if compiling() or guard.shut:
             return None
         dynamo = _set_eval_frame(None)
         try:
+            if catches_up and (catch_up := guard.catch_up) is not None:
+                catch_up()
             return function(*args, **kwargs)
         except Exception as error:  # noqa: BLE001
             guard.fail(error)
@@ -87,13 +98,19 @@ def guarded(function: F) -> F:
     return cast(F, hidden(entry))
 
 
-_GUARDED_CODE = guarded(print).__code__
+_hook_code = {id(guarded(print).__code__)}
+
+
+def unguarded(function: F) -> F:
+    """For a hook that cannot fail, and would cost less than the guard. It may call only C, and other hooks."""
+    _hook_code.add(id(function.__code__))
+    return hidden(function)
 
 
 def inside_hook() -> bool:
-    """Whether this thread is inside a guarded call. It walks the stack, so it is for rare callers."""
+    """Whether this thread is inside a hook. It walks the stack, so it is for rare callers."""
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_code is not _GUARDED_CODE:
+    while frame is not None and id(frame.f_code) not in _hook_code:
         frame = frame.f_back
     return frame is not None
 

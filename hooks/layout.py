@@ -10,16 +10,15 @@ from rankprof.hooks.frameworks.fused import fused_communication
 from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.guard import tolerating
 from rankprof.hooks.identity import distributed
+from rankprof.hooks.loop import Loop
 from rankprof.hooks.models import submodules
 from rankprof.hooks.probes import compiled_in_place
-from rankprof.hooks.recorder import Recorder
 
 
 class Layout:
-    def __init__(self, recorder: Recorder, job: Job) -> None:
-        self._recorder, self._job = recorder, job
+    def __init__(self, loop: Loop, job: Job) -> None:
+        self._loop, self._recorder, self._job = loop, loop.recorder, job
         self.on_import: list[Callable[[], None]] = [job.taps.tap_loaded]
-        self._modules_loaded = 0
         self._iterations = 0
         self._recomputes = False
         self._axes: dict[str, Axis] = {}
@@ -27,8 +26,8 @@ class Layout:
 
     def attach(self) -> None:
         """Wraps what the job has imported since the last call."""
-        if len(sys.modules) != self._modules_loaded:
-            self._modules_loaded = len(sys.modules)
+        if len(sys.modules) != self._loop.modules_seen:
+            self._loop.modules_seen = len(sys.modules)
             for action in self.on_import:
                 action()
             for name, framework in FRAMEWORKS.items():

@@ -17,7 +17,7 @@ from rankprof.hooks.pending import Pending
 from rankprof.hooks.ranges import start_range
 from rankprof.hooks.recorder import Recorder
 from rankprof.hooks.stacks import hide_our_frames
-from rankprof.hooks.threads import Threads
+from rankprof.hooks.threads import Threads, ThreadState
 from rankprof.hooks.timeline import Timeline
 from rankprof.hooks.turns import Cut, Phase, Turn
 from rankprof.schema import GATED, TRAIN, UNFINISHED, WARMUP
@@ -50,6 +50,9 @@ class Loop:
         self.closed = False
         self.after_iteration: Callable[[], None] = lambda: None
         self.before_close: Callable[[], None] = lambda: None
+        self.cruise_lands: Callable[[], None] = lambda: None
+        self.cruise_settles: Callable[[], bool] = bool  # as `settle` does, if the cut is a cruise's
+        self.modules_seen = 0  # how many the job had imported when the hooks last looked
         self.on_error: list[Callable[[BaseException], None]] = [self.peaks.saw_error]
         self.phases: dict[str, Phase] = {}
         self._pending = Pending(recorder)
@@ -79,8 +82,7 @@ class Loop:
         return self._begin(owner, phase, flags)
 
     def _yield_to_script(self, phase_name: str) -> None:
-        self.before_close()
-        self.split()
+        self._end_at_cut()
         if phase_name == TRAIN:
             self.cancel(self.open[-1].owner)
 
@@ -121,8 +123,7 @@ class Loop:
             turn.counts, self._early_counts = self._early_counts, Counts()
 
     def place_cut(self) -> None:
-        if self.cut is not None:
-            self.drop_cut()
+        self.drop_cut()
         turn = self.open[-1]
         if self._barrier is not None and self._barrier.on and turn.phase.name == TRAIN:
             self._end(turn.owner, finished=True)  # a barrier cannot be placed after the fact
@@ -142,7 +143,13 @@ class Loop:
         if self.cut is not None:
             turn, following = self.open[-1], self.cut.following
             self._end(turn.owner, finished=True, goes_on=True)
-            self._begin(turn.owner, turn.phase, None, detected=True, timeline=following)
+            self._begin(turn.owner, turn.phase, None, detected=True, timeline=following, thread=turn.thread)
+
+    def _end_at_cut(self) -> None:
+        """Any thread may come here."""
+        self.cruise_lands()
+        self.before_close()
+        self.split()
 
     def settle(self) -> None:
         """Call this before recording an interval. After an update it is the next iteration's, unless in a step."""
@@ -207,8 +214,9 @@ class Loop:
         given_flags: int | None,
         detected: bool = False,
         timeline: Timeline | None = None,
+        thread: ThreadState | None = None,
     ) -> Turn:
-        recorder, thread = self.recorder, self.threads.mine()
+        recorder, thread = self.recorder, thread or self.threads.mine()
         if timeline is None:
             recorder.find_device()
         if self.captures.requests:
@@ -304,8 +312,7 @@ class Loop:
     @guarded
     def close(self, patience_s: float, failed: bool) -> None:
         self.leave_barrier()
-        self.before_close()
-        self.split()
+        self._end_at_cut()
         if self.open:
             # What follows the last update is no iteration, unless the job died in it.
             first = self.open[0]

@@ -93,6 +93,7 @@ class Model:
         self._first_argument = ""
         with contextlib.suppress(TypeError, ValueError, AttributeError):  # compiled code may have no signature
             self._first_argument = next(iter(inspect.signature(unwrapped(module).forward).parameters), "")
+        self.takes_tokens_first = self._first_argument in _TOKEN_ARGUMENTS
 
     @property
     def module(self) -> nn.Module | None:

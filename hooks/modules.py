@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from rankprof.hooks.backward import Backward, Call
+from rankprof.hooks.cruise import Cruise
 from rankprof.hooks.detection import Detection
-from rankprof.hooks.guard import guarded
+from rankprof.hooks.guard import guarded, guarded_aside, unguarded
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.models import (
     Model,
@@ -27,6 +28,7 @@ from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Patches
 from rankprof.hooks.probes import Probe, Probes
 from rankprof.hooks.spans import Spans
+from rankprof.hooks.threads import Scope
 from rankprof.hooks.timeline import in_backward
 from rankprof.schema import FORWARD, OPTIMIZER, RECOMPUTE
 
@@ -39,11 +41,16 @@ class Entered(NamedTuple):
     call: Call | None
 
 
+_CRUISING = Entered(True, True, None)
+
+
 class Modules:
-    def __init__(self, loop: Loop, spans: Spans, parts: Parts, detection: Detection, patches: Patches) -> None:
+    def __init__(
+        self, loop: Loop, spans: Spans, parts: Parts, detection: Detection, cruise: Cruise, patches: Patches
+    ) -> None:
         self.on_new_model: Callable[[], None] = lambda: None
         self._loop, self._spans, self._parts, self._detection = loop, spans, parts, detection
-        self._backward = Backward(loop)
+        self._cruise, self._backward = cruise, Backward(loop)
         self._probes = Probes(self, patches)
         self._names: dict[str, None] = {}
         self.outermost: tuple[int | None, str | None] = None, None
@@ -109,13 +116,38 @@ class Modules:
         for submodule in submodules(module):
             self._probes.pass_over(submodule)
 
-    @guarded
+    @unguarded
     def enter(self, probe: Probe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
+        cruise, scopes, model = self._cruise, probe.cruises_in, probe.model
+        if cruise.thread is None or scopes is None or not torch.is_grad_enabled():
+            return self._enter(probe, module, args, kwargs)
+        thread = cruise.turn.thread
+        as_before = not scopes or scopes[0].quick_depth == len(thread.quick_spans)
+        if not (as_before and cruise.enter(probe, FORWARD, model is not None)):
+            return self._enter(probe, module, args, kwargs)
+        if model is not None and (kwargs or model.takes_tokens_first):
+            self._count_aside(model, args, kwargs, True)
+        thread.scopes += scopes
+        self.outermost = cruise.thread, probe.name
+        return _CRUISING
+
+    @unguarded
+    def leave(self, probe: Probe, entered: Entered, output: Any, error: BaseException | None) -> None:
+        if error is None and self._cruise.leave(probe):
+            self.outermost = None, None
+            self._cruise.turn.thread.scopes.clear()
+        else:
+            self._leave(probe, entered, output, error)
+
+    @guarded
+    def _enter(self, probe: Probe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
         outermost = self._is_outermost()
         if outermost:
             self._begin_forward(probe, module, args, kwargs)
         if probe.shows_dtype_of is not None:
             probe.shows_dtype_of.dtype, probe.shows_dtype_of = dtype_in_use(module), None
+            if probe.name is None and not probe.adopted:
+                self._probes.remove(module)
         name, scopes = probe.name, self._loop.threads.mine().scopes
         kind = RECOMPUTE if in_backward() else FORWARD
         if name is None or (scopes and any(scope.name == name and scope.kind == kind for scope in scopes)):
@@ -129,17 +161,27 @@ class Modules:
         model, with_gradients = probe.model, torch.is_grad_enabled()
         if model is not None and not self._loop.recorder.device.capturing():
             self._detection.forward_begins(model, with_gradients)
-            tokens = model.tokens_in(args, kwargs)
-            # Several models may be given the same tokens, so one model's are counted.
-            if tokens is not None and (self._token_source is None or model.trained > self._token_source.trained):
-                self._token_source = model
-            if tokens is not None and model is self._token_source:
-                self._loop.saw_tokens(tokens, with_gradients)
+            self._count(model, args, kwargs, with_gradients)
         self._parts.push(probe, FORWARD)
         self.outermost = get_ident(), probe.name
+        if (model is None or model.trained) and not self._loop.recorder.device.asynchronous:
+            depth = len(self._loop.threads.mine().quick_spans)
+            probe.cruises_in = (
+                () if probe.name is None else (Scope(probe, FORWARD, probe.name, None, None, None, None, depth),)
+            )
+
+    def _count(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], with_gradients: bool) -> None:
+        """Several models may be given the same tokens, so one model's are counted."""
+        tokens = model.tokens_in(args, kwargs)
+        if tokens is not None and (self._token_source is None or model.trained > self._token_source.trained):
+            self._token_source = model
+        if tokens is not None and model is self._token_source:
+            self._loop.saw_tokens(tokens, with_gradients)
+
+    _count_aside = guarded_aside(_count)
 
     @guarded
-    def leave(self, probe: Probe, entered: Entered, output: Any, error: BaseException | None) -> None:
+    def _leave(self, probe: Probe, entered: Entered, output: Any, error: BaseException | None) -> None:
         if error is not None:
             self._loop.saw_error(error)
         if entered.timed:

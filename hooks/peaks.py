@@ -125,14 +125,20 @@ class Peaks:
     def _census(self) -> Census:
         return take_census(self._loop.models, self._recorder.device.label)
 
-    def _note(self, reading: Memory, turn: Turn | None, part: str | None, module: str | None) -> bool:
+    def stays(self, reading: Memory) -> bool:
+        """Whether the peak is still where it was."""
         if reading.peak_bytes is None or reading.peak_bytes <= self._peak_bytes:
-            return False
+            return True
         # A process's resident memory creeps up by pages, which says nothing about where its peak is.
-        creep = not self._recorder.device.asynchronous and reading.peak_bytes < self._peak_bytes * 1.002
-        self._peak_bytes = reading.peak_bytes
-        if creep:
+        if self._recorder.device.asynchronous or reading.peak_bytes >= self._peak_bytes * 1.002:
             return False
+        self._peak_bytes = reading.peak_bytes
+        return True
+
+    def _note(self, reading: Memory, turn: Turn | None, part: str | None, module: str | None) -> bool:
+        if reading.peak_bytes is None or self.stays(reading):
+            return False
+        self._peak_bytes = reading.peak_bytes
         self._picture = _picture(turn, part, module, reading.peak_bytes, reading)
         self._incomplete = self._rose = True
         return True

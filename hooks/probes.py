@@ -16,6 +16,7 @@ from torch import nn
 from rankprof.hooks.guard import compiling, hidden
 from rankprof.hooks.models import Model
 from rankprof.hooks.patches import Function, Patches
+from rankprof.hooks.threads import Scope
 
 _SLOT = "_compiled_call_impl"
 
@@ -40,6 +41,7 @@ class Probe:
         self.adopted = False  # it has been called from outside any module
         self.model: Model | None = None
         self.shows_dtype_of: Model | None = None
+        self.cruises_in: tuple[Scope, ...] | None = None  # what its call opens, if that may be part of a cruise
 
     @hidden
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -105,6 +107,9 @@ class Probes:
         if _SLOT not in vars(module):
             vars(module)[_SLOT] = None
             self._touched[id(module)] = module
+
+    def remove(self, module: nn.Module) -> None:
+        vars(module)[_SLOT] = self.of(module).compiled
 
     def _keeping_probe(self, original: Function) -> Function:
         def compile(module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ _BURST_SHARE = 0.2  # of all detail, in the long run
 # Upper estimates of what one interval costs to mark, read and write.
 _ROW_BYTES = 72
 _ROW_NS = {False: 30_000, True: 50_000}  # by whether it needs events
-_DETAIL_NS = 1_500_000  # for code that has left the caches since the last detail, and for tapping DDP
+_DETAIL_NS = 5_000_000  # for code that has long left the caches, for tapping DDP, and for landing a cruise
 _DETAIL_ROWS = 2  # a detail line's own cost, in rows
 
 
@@ -35,9 +35,13 @@ class Sampler:
         self._usual_ns = 0.0
         self._slower = 0  # iterations in a row
         self._bursts = float(_BURSTS_SAVED)
+        self.may_burst = False  # if the next iteration is slower too
 
     def wants(self, number: int) -> bool:
         return number < self._detailed_until or position(number) < self.rate
+
+    def next_wanted(self, first: int, within: int) -> int:
+        return next((number for number in range(first, first + within) if self.wants(number)), first + within)
 
     def watch(self, iteration_ns: int, next_number: int) -> None:
         """When iterations turn slower, the next few get detail. Every rank sees that at once, without talking."""
@@ -51,6 +55,7 @@ class Sampler:
             if self._bursts >= 1 and next_number + _BURST // 2 > self._detailed_until:
                 self._bursts -= 1
                 self._detailed_until = max(self._detailed_until, next_number + _BURST)
+        self.may_burst = self._slower == _SLOWER_IN_A_ROW - 1
 
     def learn(self, rows: int, iteration_ns: int, with_events: bool) -> None:
         rows += _DETAIL_ROWS

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
 from rankprof.hooks.captures import Captures
+from rankprof.hooks.cruise import Cruise
 from rankprof.hooks.detection import Detection
 from rankprof.hooks.exits import Exits, status_after
 from rankprof.hooks.express import Express
@@ -56,11 +57,12 @@ class Session:
         spans.take_over(span, patches)
         self.parts = Parts(self.loop, patches)
         detection = Detection(self.loop)
-        self.modules = Modules(self.loop, spans, self.parts, detection, patches)
-        taps = Taps(self.loop, self.parts, detection, patches)
+        cruise = self._cruise = Cruise(self.loop, detection)
+        self.modules = Modules(self.loop, spans, self.parts, detection, cruise, patches)
+        taps = Taps(self.loop, self.parts, detection, cruise, patches)
         recomputation = Recomputation(self.loop, spans, self.parts, patches)
         self._layout = Layout(
-            self.recorder, Job(taps, recomputation, self.loop.models, patches, self.loop.framework_tokens)
+            self.loop, Job(taps, recomputation, self.loop.models, patches, self.loop.framework_tokens)
         )
         self.modules.on_new_model = self._layout.attach
         self.loop.after_iteration = self._layout.iteration_ended
@@ -87,8 +89,8 @@ class Session:
         wrap_comms(transfers, self._patches)
         self.recorder.on_device.append(lambda: wrap_comms(transfers, self._patches))
         dispatcher = Dispatcher(self._patches)
-        ddp = Ddp(transfers, dispatcher, self._patches)
-        taps.before_backward, taps.after_backward = ddp.backward_begins, ddp.backward_ends
+        reductions = Ddp(transfers, dispatcher, self._cruise, self._patches).reductions
+        taps.before_backward, taps.after_backward = reductions.backward_begins, reductions.backward_ends
         Functional(transfers, dispatcher, self._patches)
         if find_rings:
             finder = Finder(self.loop, self._patches)
@@ -102,6 +104,7 @@ class Session:
     def failed(self, cause: str) -> None:
         self.recorder.incident(PROFILER_ERROR, f"recording stopped early, after {cause}")
         self.loop.quick_thread = None
+        self._cruise.stop()
         self.loop.leave_barrier()
 
     @property
@@ -117,6 +120,7 @@ class Session:
         """For a forked child, in which every hook must only pass calls through."""
         guard.shut = True
         self.loop.closed, self.loop.quick_thread = True, None
+        self._cruise.stop()
         self.recorder.sigterm.stop()
         self._captures.disown()
 

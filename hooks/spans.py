@@ -102,7 +102,7 @@ def _enter(owner: Any) -> None:
         return
     loop = spans.loop
     quick, log = loop.quick_spans, loop.span_log
-    if loop.quick_thread != get_ident() or loop.cut is not None or len(quick) >= MAX_DEPTH:
+    if loop.quick_thread != get_ident() or len(quick) >= MAX_DEPTH or not (loop.cut is None or loop.cruise_settles()):
         spans.open(owner)
     elif log is None:
         quick.append((owner, None))

@@ -12,28 +12,27 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
+from rankprof.hooks.cruise import Cruise
 from rankprof.hooks.detection import Detection
-from rankprof.hooks.guard import guarded
+from rankprof.hooks.guard import guarded, tracing, unguarded
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.marks import Mark
 from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Patches, between, loaded, subclasses
 from rankprof.hooks.timeline import in_backward
-from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER
+from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER, TRAIN
 
 # There, the first `torch.compile` takes the hooks off every built-in optimizer.
 _COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
 
 
-class Fetch(NamedTuple):
-    dataset: int
-    began: Mark | None
+# The owner of a data part: the id of its dataset, and its edge.
+Fetch = list[Any]
 
 
 class HookedStep(NamedTuple):
     """A step that torch's hooks told us of. They do not tell us if it raises."""
 
-    optimizer: int
+    optimizer: weakref.ref[Any]
 
 
 def _steps_on_the_stack() -> int:
@@ -46,22 +45,23 @@ def _steps_on_the_stack() -> int:
 
 
 class Taps:
-    def __init__(self, loop: Loop, parts: Parts, detection: Detection, patches: Patches) -> None:
-        self._loop, self._parts, self._detection, self._patches = loop, parts, detection, patches
+    def __init__(self, loop: Loop, parts: Parts, detection: Detection, cruise: Cruise, patches: Patches) -> None:
+        self._loop, self._parts, self._detection, self._cruise, self._patches = loop, parts, detection, cruise, patches
+        self._latest_step: HookedStep | None = None
         self.before_backward: Callable[[], None] = lambda: None
         self.after_backward: Callable[[], None] = lambda: None
         self._stepped_in_backward = self._stepped_in_capture = False
         self._graphs_that_step: weakref.WeakSet[Any] = weakref.WeakSet()
         self._tap_engine()
-        patches.on_undo(register_optimizer_step_pre_hook(self._before_hooked_step).remove)
-        patches.on_undo(register_optimizer_step_post_hook(self._after_hooked_step).remove)
+        patches.on_undo(register_optimizer_step_pre_hook(self._cruise_step).remove)
+        patches.on_undo(register_optimizer_step_post_hook(self._cruised_step).remove)
         patches.wrap(torch, "save", between(self._begin_torch_save, self._after_part), "checkpoint saving")
         self.tap_loaded()
 
     def tap_loaded(self) -> None:
         """Call this again when the job has imported more."""
         # Not `__next__`, which torch-npu replaces each time that a loop begins.
-        fetching = between(self._begin_fetch, self._end_fetch)
+        fetching = between(self._cruise_fetch, self._cruised_fetch)
         for name, method in (("DataLoader", "__iter__"), ("_BaseDataLoaderIter", "_next_data")):
             base = getattr(dataloader, name, None)
             self._patches.wrap(base, method, fetching, "data loading")
@@ -116,35 +116,83 @@ class Taps:
 
     _after_part = guarded(_end_part)
 
+    # The commonest calls are offered to the cruise first.
+
+    @unguarded
+    def _cruise_fetch(self, source: Any, *args: Any, **kwargs: Any) -> Fetch | None:
+        if not tracing() and self._cruise.thread is not None:
+            owner: Fetch = [id(source.__dict__.get("_dataset")), None]
+            if self._detection.feeds.get(owner[0]) is TRAIN and self._cruise.enter(owner, DATA, True):
+                return owner
+        return self._begin_fetch(source)
+
+    @unguarded
+    def _cruised_fetch(self, owner: Fetch, error: BaseException | None) -> None:
+        if error is not None or not self._cruise.leave(owner):
+            self._end_fetch(owner, error)
+
+    @unguarded
+    def _cruise_backward(self, *args: Any, **kwargs: Any) -> object:
+        if tracing() or not self._cruise.enter(self, BACKWARD):
+            return self._begin_backward()
+        if not self._cruise.tally_lingers:
+            self.before_backward()
+        return self
+
+    @unguarded
+    def _cruised_backward(self, owner: object, error: BaseException | None) -> None:
+        if error is not None or not self._cruise.leave(owner):
+            self._end_backward(owner, error)
+        elif not self._cruise.tally_lingers:
+            self.after_backward()
+
+    @unguarded
+    def _cruise_step(self, optimizer: Any, args: object, kwargs: object) -> None:
+        step = None if tracing() else self._latest_step
+        if step is None or step.optimizer() is not optimizer or not self._cruise.enter(step, OPTIMIZER):
+            self._before_hooked_step(optimizer)
+
+    @unguarded
+    def _cruised_step(self, optimizer: Any, args: object, kwargs: object) -> None:
+        if tracing() or not self._cruise.leave(self._latest_step):
+            self._after_hooked_step(optimizer)
+        elif not self._cruise.place_cut():
+            self._updated()
+
+    @guarded
+    def _updated(self) -> None:
+        self._detection.updated()
+
     # Data
 
     @guarded
-    def _begin_fetch(self, source: Any) -> list[Fetch] | None:
+    def _begin_fetch(self, source: Any) -> Fetch | None:
         timeline = self._loop.timeline
         if self._busy() or (timeline is not None and not timeline.reaches_device()):
             return None
         dataset = id(vars(source).get("_dataset", vars(source).get("dataset")))
         self._detection.fetch_begins(dataset)
-        owner: list[Fetch] = []
-        owner.append(Fetch(dataset, self._parts.push(owner, DATA)))
+        owner: Fetch = [dataset, None]
+        owner[1] = self._parts.push(owner, DATA)
         return owner
 
     @guarded
-    def _end_fetch(self, owner: list[Fetch], error: BaseException | None) -> None:
+    def _end_fetch(self, owner: Fetch, error: BaseException | None) -> None:
         self._end_part(owner, None if isinstance(error, StopIteration) else error)
-        self._detection.fetched(*owner[0], exhausted=error is not None)
+        self._detection.fetched(owner[0], owner[1], exhausted=error is not None)
+        self._cruise.take_off()
 
     # Backward
 
     def _tap_engine(self) -> None:
         """Every backward goes through this object, Megatron's too, which passes `torch.autograd.backward` by."""
         engine: Any = type(torch.autograd.Variable._execution_engine)
-        run_backward = between(self._begin_backward, self._end_backward)(engine.run_backward)
+        run_backward = between(self._cruise_backward, self._cruised_backward)(engine.run_backward)
         tapped = type(engine.__name__, (engine,), {"run_backward": run_backward})
         self._patches.replace(torch.autograd.Variable, "_execution_engine", tapped())
 
     @guarded
-    def _begin_backward(self, *args: Any, **kwargs: Any) -> object:
+    def _begin_backward(self) -> object:
         if in_backward() or self._loop.recorder.device.capturing():
             return None
         if not self._busy():
@@ -159,6 +207,7 @@ class Taps:
         if self._stepped_in_backward:
             self._stepped_in_backward = False
             self._detection.updated()
+        self._cruise.take_off()
 
     # The optimizer
 
@@ -182,15 +231,16 @@ class Taps:
     _after_step = guarded(_end_step)
 
     @guarded
-    def _before_hooked_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _before_hooked_step(self, optimizer: Any) -> None:
         self._loop.models.saw_optimizer(optimizer)
         self._forget_failed_step(steps_running=1)
-        self._parts.push(HookedStep(id(optimizer)), OPTIMIZER)
+        step = self._latest_step = HookedStep(weakref.ref(optimizer))
+        self._parts.push(step, OPTIMIZER)
 
     @guarded
-    def _after_hooked_step(self, optimizer: Any, args: object, kwargs: object) -> None:
+    def _after_hooked_step(self, optimizer: Any) -> None:
         for owner, _ in reversed(self._loop.threads.mine().parts):
-            if isinstance(owner, HookedStep) and owner.optimizer == id(optimizer):
+            if isinstance(owner, HookedStep) and owner.optimizer() is optimizer:
                 self._end_step(owner, None)
                 return
 

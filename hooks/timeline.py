@@ -53,9 +53,8 @@ class Timeline:
         self.start.part = part
         self.parts = PartTimes(self.start)
 
-    def restart(self) -> None:
+    def restart(self, now_ns: int) -> None:
         """For one on the CPU that has no detail and has not been finished."""
-        now_ns = perf_counter_ns()
         self.start.host_ns = self.start.device_ns = now_ns
         self.start.part, self.parts.edges = OTHER, [self.start]
 

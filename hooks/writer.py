@@ -17,6 +17,7 @@ from rankprof.text import say
 
 # A killed rank may lose half a second. Waking costs more than writing, so it is as rare as that allows.
 FLUSH_EVERY_S = 0.4
+_LOOK_ROUND_EVERY = 3  # wakings: whether the file was deleted, and the periodic actions
 _WAKE_AT_BACKLOG = 5000  # so that memory does not follow the job's pace
 # Lines and rows that may wait for the disk. Past this, iterations are dropped and counted; past twice this, all are.
 MAX_BACKLOG = 100_000
@@ -39,6 +40,7 @@ class Writer:
         # Each of these is changed by one thread.
         self._given = self._taken = 0
         self._refused = self._lost = self._dropped_written = 0
+        self._wakings = 0
         self._file: RecordFile | None = None
         self._end: End | None = None
         self._warned = self._failing = self._closing = False
@@ -107,11 +109,11 @@ class Writer:
         self._checked.set()
         while not self._closing:
             self._alarm.acquire(timeout=FLUSH_EVERY_S)
-            flushed = self._flushed
+            flushed, self._wakings = self._flushed, (self._wakings + 1) % _LOOK_ROUND_EVERY
             self._failing = not self._attempt(self._flush)
             if flushed is not None and not flushed.is_set():
                 flushed.set()
-            if self._file is not None and not guard.shut:
+            if not self._wakings and self._file is not None and not guard.shut:
                 self._tend(self._file)
         self._failing = not self._attempt(self._flush)
         if (file := self._file) is not None:
@@ -144,7 +146,7 @@ class Writer:
             lines.popleft()
             self._taken += 1
         file = self._file
-        if (lost := file.start_again_if_deleted()) is not None:
+        if (self._closing or not self._wakings) and (lost := file.start_again_if_deleted()) is not None:
             self._lost += lost
             self._warn("its file was deleted, so it starts again")
         file.flush()

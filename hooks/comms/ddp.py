@@ -1,7 +1,6 @@
-"""DDP's gradient reductions. Its reducer issues them and waits for them from C++, at the end of backward.
+"""Times DDP's gradient reductions. Its reducer issues them and waits for them from C++, at the end of backward.
 
-We never register a comm hook, which the job may need for itself. So they are seen through the dispatcher. That is slow,
-so between samples the tap comes off, and the process group's own counter says how many there were.
+We never register a comm hook, which the job may need for itself. So they are seen through the dispatcher.
 """
 
 from __future__ import annotations
@@ -16,15 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rankprof.hooks.backward import nodes_of
 from rankprof.hooks.comms.dispatcher import Dispatcher, Tap
-from rankprof.hooks.comms.groups import KnownGroup
 from rankprof.hooks.comms.issue import Issue, Operation, size_of
+from rankprof.hooks.comms.reductions import Reductions
 from rankprof.hooks.comms.transfers import Transfers, Waiting
-from rankprof.hooks.guard import guarded, hidden
+from rankprof.hooks.cruise import Cruise
+from rankprof.hooks.guard import guarded, hidden, tracing
 from rankprof.hooks.patches import Function, Patches
 from rankprof.hooks.timeline import in_backward
 from rankprof.schema import STREAM_WAIT
 
-_OPERATOR = "allreduce_"
 _NO_BUCKETS = "this PyTorch hides DDP's reductions, so only the wait for them at the end of backward is recorded"
 
 
@@ -34,78 +33,35 @@ def _at_end_of_backward(callback: Callable[[], None]) -> None:
 
 
 class Ddp:
-    def __init__(self, transfers: Transfers, dispatcher: Dispatcher, patches: Patches) -> None:
-        self._transfers, self._dispatcher, self._loop = transfers, dispatcher, transfers.loop
+    def __init__(self, transfers: Transfers, dispatcher: Dispatcher, cruise: Cruise, patches: Patches) -> None:
+        self._transfers, self._loop = transfers, transfers.loop
+        self.reductions = Reductions(transfers, dispatcher, Tap(self._before, self._after), cruise, patches)
         self._task = -1  # the backward whose end we are to time
         self._buckets: list[Issue] = []
         self._uncounted: weakref.ref[Any] | None = None  # the group, if its reductions cannot be seen
-        self._group: KnownGroup | None = None
-        self._tapped = False
-        self._counter_agrees = False  # with the tap, over a backward
-        self._pinned = False  # the tap stays on
         patches.wrap(DistributedDataParallel, "_post_forward", self._wrapper, "DDP's reductions")
 
     def _wrapper(self, original: Function) -> Function:
+        loop, reductions = self._loop, self.reductions
+
         def post_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             output = original(model, *args, **kwargs)
-            self._after_forward(model, output)
+            settled = not tracing() and reductions.settled_on is not None and loop.detail is None
+            if not settled or reductions.settled_on != id(model.process_group) or model._join_config.enable:
+                self._after_forward(model, output)
             return output
 
         return post_forward
 
     @guarded
     def _after_forward(self, model: Any, output: Any) -> None:
-        loop, group = self._loop, self._transfers.groups.get(model.process_group)
-        if self._group is None:
-            self._group = group
-            self._pinned = not group.has_counter()
-        # In a graph's capture, and in a rank that has joined, reductions come outside any backward that we see.
-        if group is not self._group or model._join_config.enable or loop.recorder.device.capturing():
-            self._pinned = True
-        if loop.detail is not None or self._pinned or not self._counter_agrees:
-            if not self._tap_on():
-                loop.recorder.limit(_NO_BUCKETS)
-                self._uncounted, self._pinned = weakref.ref(model.process_group), True
-        elif self._tapped:
-            self._tap_off()
+        loop = self._loop
+        if not self.reductions.prepare(model):
+            loop.recorder.limit(_NO_BUCKETS)
+            self._uncounted = weakref.ref(model.process_group)
         if (loop.detail is not None or self._uncounted is not None) and model.require_backward_grad_sync:
             for node in nodes_of(output):
                 node.register_prehook(self._output_reached)
-
-    # Counting
-
-    def _tap_on(self) -> bool:
-        self._tapped = self._dispatcher.tap(_OPERATOR, Tap(self._before, self._after))
-        self._transfers.dispatcher_is_tapped |= self._tapped
-        return self._tapped
-
-    def _tap_off(self) -> None:
-        """It must not go while another thread may be in it."""
-        threads = self._loop.threads
-        self._pinned = any(each.has_issued and each is not threads.mine() for each in list(threads.states.values()))
-        if not self._pinned:
-            self._dispatcher.untap(_OPERATOR)
-            self._tapped = False
-
-    def backward_begins(self) -> None:
-        if self._group is not None and not self._pinned:
-            self._group.start_tally(self._interrupted)
-
-    def backward_ends(self) -> None:
-        if self._group is not None and self._group.tally is not None:
-            by_counter, by_tap = self._group.end_tally(add=not self._tapped)
-            if self._tapped and (by_counter or by_tap):
-                self._counter_agrees = True
-                self._pinned |= by_counter != by_tap
-
-    @guarded
-    def _interrupted(self) -> None:
-        """The job uses the group during a backward, and backends differ in how they count its operations."""
-        self.backward_ends()
-        self._pinned = True
-        self._tap_on()
-
-    # Timing
 
     @guarded
     def _output_reached(self, gradients: Any) -> None:
@@ -144,7 +100,7 @@ class Ddp:
         known = self._transfers.groups.get(group)
         sequence = known.add("all_reduce")
         # One that the counter is not there to see would be missed without the tap.
-        self._pinned |= known.tally is None
+        self.reductions.pinned |= known.tally is None
         if self._loop.detail is None or not in_backward() or self._task == -1:
             return None
         issue = self._transfers.before(group, [Operation("all_reduce", tensors, size_of(tensors), sequence)])

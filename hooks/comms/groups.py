@@ -37,6 +37,8 @@ class KnownGroup:
         self.names = [""] * _NAMES_KEPT  # a collective's is at its place, modulo the length
         self.counts: dict[tuple[str, int | None], int] = {}  # of sends to and receives from each peer
         self.tally: Tally | None = None
+        self.was_idle = False  # between the latest tally and the one before
+        self._counter_at_end = -1
         self._reference = weakref.ref(group)
 
     @hidden
@@ -56,12 +58,14 @@ class KnownGroup:
             interrupted()
         elif (group := self._reference()) is not None:
             self.tally = Tally(group, group._get_sequence_number_for_group(), self.collectives, interrupted)
+            self.was_idle = self.tally.by_counter == self._counter_at_end
 
     def end_tally(self, add: bool) -> tuple[int, int]:
         """The reductions since its start, by the backend's counter and by ours."""
         assert self.tally is not None
         group, began, collectives, _ = self.tally
-        by_counter, by_us = group._get_sequence_number_for_group() - began, self.collectives - collectives
+        self._counter_at_end = group._get_sequence_number_for_group()
+        by_counter, by_us = self._counter_at_end - began, self.collectives - collectives
         for _ in range(by_counter if add else 0):
             self.add("all_reduce")
         self.tally = None

@@ -114,6 +114,8 @@ def _collective(transfers: Transfers, name: str, original: Function) -> Function
 
     def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
         sequence = count(group, name)
+        if loop.cut is not None:
+            loop.cruise_settles()
         if loop.detail is None and loop.cut is None and not transfers.dispatcher_is_tapped:
             return original(group, *args, **kwargs)
         sampled = loop.detail is not None or loop.cut is not None

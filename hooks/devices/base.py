@@ -21,7 +21,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def memory(self, fresh: bool = False) -> Memory:
-        """Unless `fresh`, a reading that is slow to take may be a second old, if the peak has not risen."""
+        """Unless `fresh`, a reading that is slow to take may be seconds old, if the peak has not risen."""
 
     def whole_memory(self) -> tuple[int | None, int | None]:
         """The bytes that everything on the device uses, and its size."""

@@ -12,10 +12,11 @@ import sys
 import time
 
 from rankprof.hooks.devices.base import Device, Memory
+from rankprof.hooks.guard import unguarded
 
 _SCOPE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # either gives the process's peak
 # A reading costs more than all the rest of an iteration's bookkeeping. Asking if the peak has risen costs far less.
-_READ_EVERY_S = 1.0
+_READ_EVERY_S = 5.0
 _SLACK_BYTES = 4 << 20  # between the kernel's two counts of one peak
 
 
@@ -34,6 +35,12 @@ class Cpu(Device):
             # Linux's ru_maxrss survives exec. While it is the launcher's, it says nothing of this process.
             self._peak_seen = peak if peak << 10 < (self._reading.peak_bytes or 0) + _SLACK_BYTES else None
         return self._reading
+
+    @unguarded
+    def still_reads(self, reading: Memory) -> bool:
+        """Whether `memory` would return that same object."""
+        unchanged = reading is self._reading and resource.getrusage(_SCOPE).ru_maxrss == self._peak_seen
+        return unchanged and time.monotonic() < self._stale_at
 
     def hardware(self) -> str | None:
         with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as file:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 ABOUT = "ask a running job for a kernel trace of its next iterations"
 # For the record to reach us and the request to reach the ranks, so that they all start together.
-_LEAD_NS = 1e9
+_LEAD_NS = 2e9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

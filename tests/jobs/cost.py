@@ -17,13 +17,13 @@ from rankprof.schema import record_name
 device = planted.start()
 
 
-def ddp(rounds=8, settling=sampling.ALWAYS_DETAILED + 2, measured=220):
+def ddp(rounds=16, settling=sampling.ALWAYS_DETAILED + 2, measured=220):
     """With no marker, as under RANKPROF=1. The first iterations, which all have detail, are left out.
 
     The two ranks take turns to be profiled. What the host does to both cancels within a round, and what sets them
-    apart cancels over two.
+    apart cancels over two. One rank always reaches the reduction first, since gloo's cost depends on who does.
     """
-    model = torch.nn.parallel.DistributedDataParallel(planted.Block(32, 65).to(device))
+    model = torch.nn.parallel.DistributedDataParallel(planted.Block(32, 62 + 3 * dist.get_rank()).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     loader = torch.utils.data.DataLoader(torch.ones(settling + measured + 2, 4, 16), batch_size=None)
     rank, rounds_ms, sizes = dist.get_rank(), [], []

@@ -56,7 +56,7 @@ WAYS = {
 class Model(torch.nn.Linear):
     def forward(self, way, number):
         if number == 4:
-            time.sleep(0.4)
+            time.sleep(0.7)
             WAYS[way]()
         return super().forward(torch.ones(2))
 

@@ -15,7 +15,10 @@ from torch.utils.checkpoint import checkpoint
 import rankprof
 from rankprof import text
 from rankprof.demo.ring_attention import RingAttention
-from rankprof.hooks.guard import inside_hook
+from rankprof.hooks import cruise, sampling
+from rankprof.hooks.guard import guarded
+
+GUARD = guarded(print).__code__
 
 
 class Exchange(torch.autograd.Function):
@@ -67,44 +70,70 @@ def train(marked):
     return losses
 
 
-def profiled(on_entry):
+def train_plainly():
+    """It cruises."""
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+    for batch in torch.utils.data.DataLoader(torch.full((10, 2), 1.0 + rank)):
+        loss = model(input=batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def inside_guard(frame):
+    while frame is not None and frame.f_code is not GUARD:
+        frame = frame.f_back
+    return frame is not None
+
+
+def profiled(train, on_entry):
     """Returns the losses, and the warnings."""
 
     def trace(frame, event, argument):
         name = frame.f_globals.get("__name__", "")
         # Python runs these callbacks whenever it likes, and swallows their errors itself.
         callback = frame.f_code.co_name in ("<lambda>", "_on_collection", "_forget", "ended")
-        if name.startswith("rankprof.") and name != "rankprof.hooks.guard" and not callback and inside_hook():
+        if name.startswith("rankprof.") and name != "rankprof.hooks.guard" and not callback and inside_guard(frame):
             on_entry(f"{name}:{frame.f_code.co_name}:{frame.f_code.co_firstlineno}")
 
     text._said.clear()
     with contextlib.redirect_stderr(io.StringIO()) as said, rankprof.profile("runs", module_depth=1):
         sys.settrace(trace if rank == 0 else None)
         try:
-            losses = train(False) + train(True)
+            losses = train()
         finally:
             sys.settrace(None)
     return losses, said.getvalue().count("recording has stopped and the job goes on")
 
 
+def inject(train, step, only=""):
+    expected, reached = train(), {}
+    for _ in range(2):  # some are reached only in a process's first profile
+        reached.clear()
+        assert profiled(train, reached.setdefault) == (expected, 0)
+    shared = [[name for name in reached if only in name][::step]]
+    dist.broadcast_object_list(shared)
+    for target in shared[0]:
+        fired = []
+
+        def fail(name, target=target, fired=fired):
+            if name == target:
+                fired.append(target)
+                raise ZeroDivisionError(target)
+
+        losses, warnings = profiled(train, fail)
+        tried.extend(fired[:1])
+        if losses != expected or warnings != bool(fired):
+            harmful.append([target, warnings])
+
+
 planted.start()
-rank, reached = dist.get_rank(), {}
-expected = train(False) + train(True)
-for _ in range(2):  # some are reached only in a process's first profile
-    reached.clear()
-    assert profiled(reached.setdefault) == (expected, 0)
-shared = [list(reached)[:: int(sys.argv[1])]]
-dist.broadcast_object_list(shared)
-harmful, fired = [], []
-for target in shared[0]:
-
-    def fail(name, target=target):
-        if name == target:
-            fired.append(target)
-            raise ZeroDivisionError(target)
-
-    losses, warnings = profiled(fail)
-    if losses != expected or warnings != (target in fired):
-        harmful.append([target, warnings])
-planted.tell(tried=len(fired), harmful=harmful)
+rank, harmful, tried = dist.get_rank(), [], []
+inject(lambda: train(False) + train(True), int(sys.argv[1]))
+sampling.Sampler.wants = lambda sampler, number: number < 3
+inject(train_plainly, 1, only="" if sys.argv[1] == "1" else cruise.__name__)
+planted.tell(tried=tried, harmful=harmful)
 planted.finish()
