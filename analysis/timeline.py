@@ -12,6 +12,8 @@ from rankprof.analysis.replay.operations import matched
 from rankprof.analysis.replay.tracks import Track
 from rankprof.schema import Detail, Iteration
 
+_REACH = 4  # how far a drift is followed past the stretch that showed it, in lengths of that stretch
+
 
 class Placed(NamedTuple):
     rank: int
@@ -50,12 +52,22 @@ def timeline_of(records: list[Record], wanted: dict[str, set[int]]) -> Timeline:
         known = sorted(shifts[rank]) or [(0, guessed[rank][0])]
         free_ns: dict[str, int] = {}
         for placed, _ in pairs:
-            start_ns = placed.start_ns + known[max(0, bisect.bisect_right(known, (placed.start_ns + 1,)) - 1)][1]
+            start_ns = placed.start_ns + _shift_ns(known, placed.start_ns)
             # Each iteration is aligned on its own, which must not make it overlap the one before.
             start_ns = max(start_ns, free_ns.get(placed.iteration.phase, start_ns))
             free_ns[placed.iteration.phase] = start_ns + (placed.iteration.device_ns or 0)
             iterations.append(placed._replace(start_ns=start_ns))
     return Timeline(iterations, sorted(rank for rank in own if rank not in tied and not guessed[rank][1]))
+
+
+def _shift_ns(known: list[tuple[int, int]], at_ns: int) -> int:
+    """Clocks drift between the moments at which their shift is known, so it is read off a line through them."""
+    after = bisect.bisect_left(known, (at_ns,))
+    (from_ns, first), (to_ns, last) = known[after - 1 : after + 1] if 0 < after < len(known) else (known[0], known[-1])
+    if from_ns == to_ns:
+        return first
+    share = min(max((at_ns - from_ns) / (to_ns - from_ns), -_REACH), 1 + _REACH)
+    return first + round((last - first) * share)
 
 
 def _guess_ns(record: Record, first: Record, clock_of: dict[int, tuple[str, int]]) -> tuple[int, bool]:

@@ -31,7 +31,7 @@ def test_ranks_stay_aligned_when_their_hosts_clocks_differ_by_seconds_and_drift(
         elif event["cat"] == "iteration":
             starts[event["name"]].append(event["ts"])
     assert (len(starts), {len(each) for each in (*ends.values(), *starts.values())}) == (200, {4})
-    assert max(max(each) - min(each) for each in (*ends.values(), *starts.values())) < 1000
+    assert max(max(each) - min(each) for each in (*ends.values(), *starts.values())) < 600
     assert HOSTILE in {event["name"] for event in trace.slices}
     assert {event["args"]["name"] for event in trace.events if event["name"] == "thread_name"} == {
         *("compute", "spans and modules", "waiting", "transfers")
