@@ -37,16 +37,16 @@ def output_of(*command: object) -> list[Any]:
 
 
 def calls() -> Iterator[Result]:
-    """The machine's speed swings, so the quick ones take turns, and each gives its median."""
+    """In floors. The quick ones take turns, and each gives its median."""
     costs = collections.defaultdict(list)
     for tool in (*("none", "off", "torch", "sampled", "detailed") * 5, "probing", "traceml"):
         costs[tool].append(output_of(sys.executable, JOBS / "peer_cost.py", tool)[-1])
-    span, iteration = (
+    span, iteration, floor_us = (
         {tool: statistics.median(each[key] for each in own) for tool, own in costs.items()}
-        for key in ("span_us", "iteration_us")
+        for key in ("span", "iteration", "floor_us")
     )
     for tool in costs:
-        print(f"  {tool:9} span {span[tool]:8.2f} us   iteration {iteration[tool]:8.2f} us", flush=True)
+        print(f"  {tool:9} span {span[tool]:7.2f}   iteration {iteration[tool]:7.2f}   floor {floor_us[tool]:.2f} us")
     cheapest = min(span[peer] for peer in ("torch", "traceml", "probing"))
     yield "a span while off, over the floor", span["off"] / span["none"], 2
     yield "a span with the defaults, over the cheapest peer's", span["sampled"] / cheapest, 0.2
