@@ -72,6 +72,12 @@ def _slow(case: Case, links: dict[Link, list[int]]) -> Iterator[_Slow]:
         for iteration, own in itertools.groupby((transfers[index] for index in indices), lambda each: each.iteration):
             column[iteration] = statistics.median_low(each.wire_ns for each in own)
     typical_ns = lower_median(medians, axis=1)
+    # Without aligned clocks a slow link makes its neighbours look slow too, so such iterations are a last resort.
+    blurred = {
+        transfers[index].iteration for indices in links.values() for index in indices if transfers[index].blurred
+    }
+    if len(case.sample) - len(blurred) >= FEWEST_ITERATIONS:
+        medians[list(blurred)] = np.nan
     for column, (link, indices) in zip(medians.T, links.items()):
         known = ~np.isnan(column)
         if known.sum() < FEWEST_ITERATIONS or np.mean([transfers[index].seen for index in indices]) < 0.5:

@@ -25,6 +25,7 @@ class Operation(NamedTuple):
     size_bytes: int | None
     payload: str | None
     link: tuple[int, int] | None  # sender and receiver
+    blurred: bool  # it has its batch's time, since no aligned clocks tell it from the other members
 
 
 def matched(tracks: list[Track]) -> list[list[End]]:
@@ -113,4 +114,5 @@ def _operation(own: list[End], needed: list[End], clocks: Clocks) -> Operation:
         link = (rank, row.peer) if row.name.endswith(SEND) else (row.peer, rank)
     seen = any(end.post.end_ns is not None for end in own)
     name = row.name.replace(RECV, SEND)
-    return Operation(name, needed, max(0, wire_ns), seen, row.size_bytes, row.payload, link)
+    blurred = all(len(end.post.batch) > 1 for end in own) and not clocks.joined(end.rank for end in needed)
+    return Operation(name, needed, max(0, wire_ns), seen, row.size_bytes, row.payload, link, blurred)

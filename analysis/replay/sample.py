@@ -38,6 +38,7 @@ class Transfer(NamedTuple):
     link: tuple[int, int] | None
     wire_ns: int
     seen: bool
+    blurred: bool
 
     @property
     def kind(self) -> Hashable:
@@ -156,9 +157,9 @@ class Sample:
                 self.ring_places[index] = (group.name, group.ranks[0]), group.ranks.index(track.rank)
 
     def _transfer(self, operation: Operation) -> Transfer:
-        name, ends, wire_ns, seen, size_bytes, payload, link = operation
+        name, ends, wire_ns, seen, size_bytes, payload, link, blurred = operation
         between_hosts = len({self._hosts[end.rank] for end in ends}) > 1
-        return Transfer(len(self), name, size_bytes, payload, len(ends), between_hosts, link, wire_ns, seen)
+        return Transfer(len(self), name, size_bytes, payload, len(ends), between_hosts, link, wire_ns, seen, blurred)
 
     def play(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
         """The mean time of an iteration, with these lengths for the activities and the transfers.
