@@ -2,7 +2,7 @@
 
     $(scripts/environment peers)/python scripts/bench_cost.py [calls] [ddp] [memory]
 
-It takes about ten minutes, and needs the machine to itself. The exit status is 1 if a target is missed.
+It takes about fifteen minutes, and needs the machine to itself. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
