@@ -11,7 +11,7 @@ from typing import Callable, NamedTuple
 from rankprof.analysis.decoder import RecordError
 from rankprof.analysis.record import Record, read_header
 from rankprof.analysis.run import Run
-from rankprof.schema import LATEST_LINK, RECORD_PATTERN, Header
+from rankprof.schema import RECORD_PATTERN, Header, latest_link
 
 # Told what is being done, how much of it is done, and of how much.
 Progress = Callable[[str, int, int], None]
@@ -62,7 +62,7 @@ def find_runs(
     by_run: dict[tuple[str, int], dict[int, tuple[Path, Header]]] = {}
     for given in paths:
         try:
-            files = _files(Path(given))
+            files = _files(Path(os.path.expanduser(given)))
         except RecordError as error:
             errors.append(str(error))
             continue
@@ -100,7 +100,7 @@ def _files(path: Path) -> list[Path]:
         raise RecordError(f"{path} does not exist")
     if not path.is_dir():
         return [path]
-    files = _records_in(path) or _records_in(path / LATEST_LINK) or _newest_run(path)
+    files = _records_in(path) or _records_in(latest_link(path)) or _newest_run(path)
     if not files:
         raise RecordError(f"{path} holds no rankprof record ({RECORD_PATTERN}), and no folder of them")
     return files

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, TypeVar
 
 from rankprof.analysis.decoder import Decoder, Malformed, PastLimit, RecordError, decode_header
 from rankprof.analysis.summaries import PREFIX, Summaries
+from rankprof.redaction import redact_message
 from rankprof.schema import (
     MAX_FACTS,
     MAX_LINE_BYTES,
@@ -182,7 +183,7 @@ class Record:
             same_stall = last is not None and not line.stack and line.idle_ns > last.idle_ns
             self.heartbeat = line._replace(stack=last.stack) if last is not None and same_stall else line
         elif isinstance(line, Incident):
-            self.incidents.append(line)
+            self.incidents.append(line._replace(message=redact_message(line.message, [])))
         elif isinstance(line, End):
             self.end = line
 

@@ -12,6 +12,7 @@ from rankprof.analysis.record import Record
 from rankprof.analysis.status import outcome_of
 from rankprof.analysis.tables import TABLES
 from rankprof.analysis.throughput import throughput_of
+from rankprof.redaction import redact_meta
 from rankprof.schema import CAPTURED
 
 
@@ -34,7 +35,7 @@ class Run:
         self.world_size = records[0].header.world_size
         self.label = label_of(records)
         self.config, self.assumed = self.label.text, self.label.assumed
-        self.given_meta: dict[str, Any] = records[0].fact("meta", dict) or {}
+        self.given_meta: dict[str, Any] = redact_meta(records[0].fact("meta", dict) or {}, [])
         detected = next(filter(None, (record.fact("model", dict) for record in records)), {})
         self.meta = {**{key: value for key, value in detected.items() if value is not None}, **self.given_meta}
         self.captured = _leave_out_captures(records)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
+import re
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from rankprof.schema import Row
 
 Event = dict[str, Any]
 
+# How every timeline of ours starts.
+SIGNATURE = re.compile(rb'{"displayTimeUnit":"ms","traceEvents":\[\n.*"name":"process_name","args":{"name":"rank ')
 TRACKS = ("compute", "spans and modules", "ring", "waiting", "transfers")
 _TRACK_OF = {
     schema.PART: 0,

@@ -11,6 +11,7 @@ from rankprof.hooks.guard import guarded, guarded_cleanup
 from rankprof.hooks.patches import Patches, between
 from rankprof.hooks.recorder import Recorder
 from rankprof.hooks.tracers import Tracer, job_is_profiling, starts_of_other_profilers, tracer_for
+from rankprof.redaction import own_secrets, redact_message
 from rankprof.schema import CAPTURE_FOLDER, CAPTURE_REQUEST, TRAIN, Capture, Request, parse_request
 from rankprof.text import say
 
@@ -110,7 +111,8 @@ class Captures:
         try:
             action()
         except (OSError, RuntimeError, AssertionError) as error:
-            self._note(self._captures.pop()._replace(refusal=f"{type(error).__name__}: {error}"[:300]))
+            refusal = redact_message(f"{type(error).__name__}: {error}", own_secrets())
+            self._note(self._captures.pop()._replace(refusal=refusal[:300]))
             return False
         return True
 

@@ -18,6 +18,7 @@ from rankprof.hooks.memory import PeakMemory
 from rankprof.hooks.patches import Patches
 from rankprof.hooks.sigterm import SigtermNote
 from rankprof.hooks.writer import Writer
+from rankprof.redaction import own_secrets, redact_message
 from rankprof.schema import Fact, Header, Incident, Line
 from rankprof.settings import Settings
 from rankprof.version import VERSION
@@ -117,4 +118,4 @@ class Recorder:
             self.state("limits", list(self._limits))
 
     def incident(self, kind: str, message: str) -> None:
-        self.write(Incident(self.now_ns(), kind, message[:2000]))
+        self.write(Incident(self.now_ns(), kind, redact_message(message, own_secrets())[:2000]))

@@ -5,10 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import re
 import tempfile
 from pathlib import Path
 
-from rankprof.schema import LATEST_LINK, record_name
+from rankprof.schema import LATEST_LINK, RECORD_PATTERN, latest_link, record_name
+
+_RUN_ID = re.compile(r"(\d{8}-\d{6}-[0-9a-f]{8}|(job|launch)-[0-9a-f]{12})(\.\d+)?")
 
 
 def check_writable(root: Path) -> None:
@@ -34,9 +37,18 @@ def create_record(root: Path, run_id: str, rank: int) -> tuple[Path, int]:
 
 
 def _link_latest(folder: Path, rank: int) -> None:
-    link, staged = folder.parent / LATEST_LINK, folder / f".link-{rank}"
+    link, staged = latest_link(folder.parent), folder / f".link-{rank}"
     # Some file systems have no links. Readers then go by the runs' start times.
     with contextlib.suppress(OSError):
-        if os.readlink(link) != folder.name if link.is_symlink() else not link.exists():
+        if not os.path.lexists(link) or (_is_our_link(link) and os.readlink(link) != folder.name):
             staged.symlink_to(folder.name)
             staged.replace(link)
+        if link.name != LATEST_LINK and _is_our_link(link.with_name(LATEST_LINK)):
+            link.with_name(LATEST_LINK).unlink()  # it would lead to an older run, and stand in the job's way
+
+
+def _is_our_link(link: Path) -> bool:
+    """Whether it leads to a run beside it, or did until that run was deleted."""
+    if not link.is_symlink() or os.sep in (target := os.readlink(link)):
+        return False
+    return any(link.glob(RECORD_PATTERN)) or _RUN_ID.fullmatch(target) is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, cast
 
@@ -55,7 +56,7 @@ class profile:
         markers: bool = False,
     ) -> None:
         self._settings = Settings(
-            dir=DEFAULT_DIR if dir is None else check_text("dir", os.fspath(dir)),
+            dir=DEFAULT_DIR if dir is None else os.path.expanduser(check_text("dir", os.fspath(dir))),
             config=None if config is None else check_text("config", config),
             warmup=check_count("warmup", warmup),
             barrier=check_flag("barrier", barrier),
@@ -95,18 +96,32 @@ class iteration:
 
 
 class _Iterations(Generic[T]):
-    """Can be looped over as often as its source can, or stepped with `next`."""
+    """Can be looped over as often as its source can, or stepped with `next`.
+
+    A loop takes up where `next` left off, and whatever follows that loop starts the source anew.
+    """
 
     def __init__(self, source: Iterable[T], phase: str) -> None:
         self._source, self._phase = source, phase
-        self._stepped: Iterator[T] | None = None
+        self._stepped: Iterator[T] | None = None  # the pass that `next` began
+        self._taken_up: weakref.ref[Iterator[T]] | None = None  # the same pass, for as long as a loop holds it
+        self._exhausted = False
 
     def __iter__(self) -> Iterator[T]:
-        return self._stepped or lifecycle.each_iteration(self._source, self._phase)
+        stepped = None if self._exhausted else self._stepped
+        self._stepped, self._exhausted = None, False
+        self._taken_up = None if stepped is None else weakref.ref(stepped)
+        return stepped or lifecycle.each_iteration(self._source, self._phase)
 
     def __next__(self) -> T:
-        self._stepped = iter(self)
-        return next(self._stepped)
+        items = self._stepped if self._taken_up is None else self._taken_up()
+        if items is None:
+            items = self._stepped = iter(self)
+        try:
+            return next(items)
+        except BaseException:  # a generator that has raised gives nothing more
+            self._exhausted = True
+            raise
 
 
 class _SizedIterations(_Iterations[T]):

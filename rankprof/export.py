@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import itertools
 import os
 import re
 import shlex
@@ -16,7 +15,7 @@ from rankprof.analysis.results import Results, results_of
 from rankprof.exporters import peak_memory, ring_profile, step_time, timings
 from rankprof.exporters.notes import notes
 from rankprof.exporters.summary import summary
-from rankprof.files import staged
+from rankprof.files import set_aside, staged
 
 # Formats with rows from every run, and formats with files for each run.
 TABLES = (peak_memory, step_time)
@@ -87,10 +86,7 @@ def write(files: Mapping[Path, str | bytes], folder: Path) -> list[str]:
         path.parent.mkdir(parents=True, exist_ok=True)
         with staged(path, [content]):
             if os.path.lexists(path):
-                spares = (path.with_name(f"{path.name}.old{number}") for number in itertools.count(1))
-                spare = next(spare for spare in spares if not os.path.lexists(spare))
-                path.rename(spare)
-                kept.append(f"the earlier {path} is kept as {spare.name}")
+                kept.append(set_aside(path))
     return kept
 
 

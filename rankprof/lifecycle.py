@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import itertools
 import os
 import sys
 import weakref
@@ -130,7 +131,7 @@ def watch(model: Any, name: str | None) -> None:
 def each_iteration(source: Iterable[T], phase: str) -> Iterator[T]:
     session = current()
     if session is None:
-        yield from source
+        yield from itertools.chain(source)  # without `chain`, leaving the loop early would close a generator
         return
     owner, loop = object(), session.loop
     try:

@@ -5,12 +5,15 @@ This is all that the code which writes records shares with the code which reads 
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import Any, NamedTuple, Union
 
 FORMAT = "rankprof"
 FORMAT_VERSION = 1
 
-LATEST_LINK = "latest"
+# The link to a folder's newest run. Jobs use the first name themselves, so it is only for folders named after us.
+LATEST_LINK, PREFIXED_LATEST_LINK = "latest", "rankprof-latest"
 RECORD_PATTERN = "rank-*.jsonl"
 SIGTERM_SUFFIX = ".sigterm"  # of the file beside a record into which that signal writes a stack
 
@@ -58,6 +61,11 @@ RUNNING, HUNG = "running", "hung"
 
 def record_name(rank: int) -> str:
     return f"rank-{rank:05d}.jsonl"
+
+
+def latest_link(root: Path) -> Path:
+    named_after_us = Path(os.path.abspath(root)).name.startswith("rankprof")
+    return root / (LATEST_LINK if named_after_us else PREFIXED_LATEST_LINK)
 
 
 class Header(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import math
 import numbers
@@ -11,6 +12,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, Callable, NamedTuple
 
+from rankprof.redaction import own_secrets, redact_meta
 from rankprof.schema import MAX_CAPTURED
 from rankprof.text import encodable, say_once
 
@@ -18,7 +20,8 @@ SWITCH = "RANKPROF"
 DEFAULT_DIR = "rankprof-runs"
 _MAX_COUNT = 10**15
 _MAX_META_DEPTH = 16
-_TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_MAX_META_SIZE = 1_000_000  # characters of text, where any other value counts as ten
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 class Settings(NamedTuple):
@@ -68,71 +71,99 @@ def check_flag(name: str, value: object) -> bool:
 
 
 def check_meta(meta: object) -> dict[str, Any]:
-    """Returns a copy that JSON can hold. Values of other types, such as a dtype, become their text."""
+    """Returns a copy that JSON can hold, without secrets. Values of other types, such as a dtype, become their text."""
     if not isinstance(meta, Mapping):
         raise TypeError(f"meta must be a mapping, not {type(meta).__name__}")
-    plain = {encodable(check_text("a key of meta", key)): _plain(value, 0) for key, value in meta.items()}
+    for key in meta:
+        check_text("a key of meta", key)
+    plain: dict[str, Any] = redact_meta(_MetaCopier().copy(meta, 0), own_secrets())
     if "pp_size" in meta:
         plain["pp_size"] = check_count('meta["pp_size"]', meta["pp_size"], least=1)
     return plain
 
 
-def _plain(value: Any, depth: int) -> Any:
-    if depth > _MAX_META_DEPTH:
-        raise ValueError(f"meta is nested more than {_MAX_META_DEPTH} deep")
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, int) and abs(value) < 2**63:
-        return int(value)
-    if isinstance(value, float) and math.isfinite(value):
-        return float(value)
-    if isinstance(value, (list, tuple)):
-        return [_plain(item, depth + 1) for item in value]
-    if isinstance(value, Mapping):
-        return {encodable(str(key)): _plain(item, depth + 1) for key, item in value.items()}
-    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-        return _plain(value.tolist(), depth + 1)
-    return encodable(str(value))
+class _MetaCopier:
+    """It counts as it copies, so that a huge value is refused before it is read whole."""
+
+    def __init__(self) -> None:
+        self._size = 0
+
+    def _count(self, size: int) -> None:
+        self._size += size
+        if self._size > _MAX_META_SIZE:
+            raise ValueError(f"meta is too large: it may hold {_MAX_META_SIZE:,} characters, or a tenth as many values")
+
+    def copy(self, value: Any, depth: int) -> Any:
+        if depth > _MAX_META_DEPTH + 1:
+            raise ValueError(f"meta is nested more than {_MAX_META_DEPTH} deep")
+        if isinstance(value, Mapping):
+            self._count(10 * len(value))
+            return {self.copy(str(key), depth): self.copy(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, (list, tuple)):
+            self._count(10 * len(value))
+            return [self.copy(item, depth + 1) for item in value]
+        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+            self._count(value.size)
+            return self.copy(value.tolist(), depth + 1)
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, int) and abs(value) < 2**63:
+            return int(value)
+        if isinstance(value, float) and math.isfinite(value):
+            return float(value)
+        text = str(value)
+        self._count(len(text))
+        return encodable(text)
 
 
 def _parse_flag(text: str) -> bool:
-    word = text.lower()
-    if word in _TRUTH:
-        return _TRUTH[word]
-    close = difflib.get_close_matches(word, _TRUTH, n=1, cutoff=0.5)
-    raise ValueError(f"is neither 1 nor 0; the nearest valid value is {int(_TRUTH[close[0]]) if close else 1}")
+    if text.lower() not in (*_ON, *_OFF):
+        raise ValueError(f"must be one of {', '.join(_ON)} to turn it on, or one of {', '.join(_OFF)} to turn it off")
+    return text.lower() in _ON
 
 
 def _parse_count(text: str) -> int:
-    try:
+    with contextlib.suppress(ValueError):
         return check_count("", int(text))
-    except ValueError:
-        pass
-    try:
-        nearest = round(min(max(float(text), 0), _MAX_COUNT))
-    except ValueError:
-        nearest = 0
-    raise ValueError(f"is not a whole number from 0 up; the nearest valid value is {nearest}")
+    raise ValueError("must be a whole number from 0 up")
 
 
 def parse_range(text: str) -> tuple[int, int]:
     """`10-12`, or `10` alone. A dash may have come through a word processor."""
     found = re.fullmatch(r"\s*([0-9]{1,15})\s*(?:[-\u2010-\u2015\u2212]\s*([0-9]{1,15})\s*)?", text)
-    numbers = sorted(map(int, re.findall(r"[0-9]{1,15}", text))) or [10, 12]
     if found is None or int(found[1]) > int(found[2] or found[1]):
-        raise ValueError(f"is not a number or a rising range; the nearest valid value is {numbers[0]}-{numbers[-1]}")
-    return numbers[0], numbers[-1]
+        raise ValueError("must be a number or a rising range, such as 10 or 10-12")
+    return int(found[1]), int(found[2] or found[1])
 
 
-def _parse_capture(text: str) -> tuple[int, int]:
+def _means_nothing(text: str) -> bool:
+    """Whether a word that stands for a range or a folder says that the user wants none."""
+    return text.lower() in ("false", "no", "off", "none", "null", "disable", "disabled")
+
+
+def _parse_capture(text: str) -> tuple[int, int] | None:
+    if _means_nothing(text):
+        return None
     first, last = parse_range(text)
-    if last > (most := first + MAX_CAPTURED - 1):
-        raise ValueError(f"is over {MAX_CAPTURED} iterations; the nearest valid value is {first}-{most}")
+    if last - first >= MAX_CAPTURED:
+        raise ValueError(f"must span at most {MAX_CAPTURED} iterations")
     return first, last
 
 
+def _parse_folder(text: str) -> str:
+    if _means_nothing(text) or text.lower() in (*_ON[1:], "enable", "enabled"):
+        raise ValueError(f"must name a folder; for one that has this name, write ./{text}")
+    return os.path.expanduser(text)
+
+
+def _parse_prometheus(text: str) -> str | None:
+    if text == "1":
+        raise ValueError("must name a folder; for one that has this name, write ./1")
+    return None if text == "0" or _means_nothing(text) else _parse_folder(text)
+
+
 _PARSERS: dict[str, Callable[[str], Any]] = {
-    "dir": os.path.expanduser,
+    "dir": _parse_folder,
     "config": str,
     "warmup": _parse_count,
     "barrier": _parse_flag,
@@ -140,7 +171,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "module_depth": _parse_count,
     "markers": _parse_flag,
     "capture": _parse_capture,
-    "prometheus": os.path.expanduser,
+    "prometheus": _parse_prometheus,
 }
 VARIABLES = {f"{SWITCH}_{field.upper()}": field for field in _PARSERS}
 

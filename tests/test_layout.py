@@ -11,8 +11,8 @@ from rankprof.analysis.tables import TABLES
 from rankprof.settings import VARIABLES
 
 ALLOWED = {
-    "hooks": {"hooks", "schema", "settings", "text", "version"},
-    "analysis": {"analysis", "schema"},
+    "hooks": {"hooks", "redaction", "schema", "settings", "text", "version"},
+    "analysis": {"analysis", "redaction", "schema"},
     "exporters": {"exporters", "analysis", "schema", "text", "version"},
 }
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import gzip
 import html
+import re
 import string
 from collections.abc import Iterable
 from importlib import resources
@@ -22,6 +23,9 @@ from rankprof.exporters.report_text import figures_lines
 from rankprof.exporters.verdict import message, report_notes, verdict, words_of
 from rankprof.text import one_line
 from rankprof.version import VERSION
+
+# How every page of ours starts.
+SIGNATURE = re.compile(rb"<!doctype html>\n.*<title>rankprof: ", re.DOTALL)
 
 
 def render(diagnosis: Diagnosis, charts: Charts | None) -> str:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import os
+from pathlib import Path
 
 from rankprof.settings import parse_range
 
@@ -16,6 +18,11 @@ class BadInput(Exception):
 
 def unwritable(folder: object, error: OSError) -> BadInput:
     return BadInput(f"cannot write in {folder}: {error.strerror}; choose a folder with -o")
+
+
+def user_path(text: str) -> Path:
+    """For argparse. A shell leaves the `~` of `--option=~/name` as it is."""
+    return Path(os.path.expanduser(text))
 
 
 def numbers_in(text: str) -> list[range]:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import argparse
 
+from rankprof.commands import user_path
 from rankprof.settings import DEFAULT_DIR
 
 ABOUT = "train a small transformer with ring attention on four local ranks, and show the result"
@@ -9,7 +10,7 @@ ABOUT = "train a small transformer with ring attention on four local ranks, and 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     where = f"the folder in which runs are kept (default: {DEFAULT_DIR})"
-    parser.add_argument("-o", "--output", metavar="DIR", help=where)
+    parser.add_argument("-o", "--output", type=user_path, metavar="DIR", help=where)
 
 
 def run(options: argparse.Namespace) -> int:

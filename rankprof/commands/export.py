@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from rankprof.commands import BAD_INPUT, BadInput, unwritable
+from rankprof.commands import BAD_INPUT, BadInput, unwritable, user_path
 from rankprof.text import one_line, say
 
 ABOUT = "write the CSV, text and JSON files; join runs into one table, and nodes' folders into one run"
@@ -14,7 +14,7 @@ _JOINED_DIR = "rankprof-export"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder, or a folder of runs for its latest")
     where = f"where to write (default: the run's own folder, or {_JOINED_DIR} for several runs)"
-    parser.add_argument("-o", "--output", metavar="DIR", help=where)
+    parser.add_argument("-o", "--output", type=user_path, metavar="DIR", help=where)
     parser.add_argument("--parquet", action="store_true", help="also write each table of the API as a Parquet file")
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import os
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -20,6 +22,7 @@ from rankprof.text import say, say_once
 
 _QUIET_S = 1.5
 _MOST_WARNINGS = 5
+_SIGNATURE_BYTES = 4096
 
 
 @contextlib.contextmanager
@@ -60,10 +63,9 @@ def open_run(
     return run
 
 
-def save(name: str, chunks: Iterable[bytes]) -> None:
-    """The file appears whole, by rename."""
-    path = Path(name)
-    if path.match(RECORD_PATTERN):
+def save(path: Path, chunks: Iterable[bytes], signature: re.Pattern[bytes]) -> None:
+    """The file appears whole, by rename. It replaces only an empty file, or one that starts with the `signature`."""
+    if Path(os.path.realpath(path)).match(RECORD_PATTERN):
         raise BadInput(f"{path} is named like a record, which is never overwritten; choose another name")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -71,10 +73,17 @@ def save(name: str, chunks: Iterable[bytes]) -> None:
             with path.open("wb") as file:
                 file.writelines(chunks)
         else:
-            replace(path.resolve(), chunks)
+            _check_replaceable(path, signature)
+            replace(Path(os.path.realpath(path)), chunks)
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None
     say(f"wrote {path}")
+
+
+def _check_replaceable(path: Path, signature: re.Pattern[bytes]) -> None:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        if (start := file.read(_SIGNATURE_BYTES)) and not signature.match(start):
+            raise BadInput(f"{path} exists and this command did not write it, so it is kept; choose another name")
 
 
 def show(lines: Iterable[str]) -> None:

@@ -3,16 +3,16 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from rankprof.commands import FAILED, BadInput, unwritable
+from rankprof.commands import FAILED, BadInput, unwritable, user_path
 from rankprof.text import say
 
 ABOUT = "run a job over many configs, tabulate them, and name the fastest that fits"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="a TOML file with a command and a grid")
+    parser.add_argument("file", type=user_path, metavar="FILE", help="a TOML file with a command and a grid")
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="DIR", help="(default: rankprof-sweep/ and the file's name)"
+        "-o", "--output", type=user_path, metavar="DIR", help="(default: rankprof-sweep/ and the file's name)"
     )
     parser.add_argument("--memory-limit", metavar="SIZE", help="such as 60GiB, in place of the file's")
     parser.add_argument("--retry", action="store_true", help="run the configs that failed before again")

@@ -3,7 +3,7 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING
 
-from rankprof.commands import RUN_HELP, BadInput, chosen_ranks, numbers_in
+from rankprof.commands import RUN_HELP, BadInput, chosen_ranks, numbers_in, user_path
 from rankprof.text import say
 
 if TYPE_CHECKING:
@@ -18,7 +18,12 @@ _MOST_HELPING = 64
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help=RUN_HELP)
     parser.add_argument(
-        "-o", "--output", metavar="FILE", default="rankprof-timeline.json", help="(default: %(default)s)"
+        "-o",
+        "--output",
+        type=user_path,
+        metavar="FILE",
+        default="rankprof-timeline.json",
+        help="(default: %(default)s)",
     )
     parser.add_argument("--ranks", type=numbers_in, metavar="LIST", help="such as 0,2,8-15 (default: all)")
     parser.add_argument(
@@ -40,7 +45,8 @@ def run(options: argparse.Namespace) -> int:
         shown = [] if timeline is None else [each for each in timeline.iterations if each.rank in chosen]
         if timeline is None or not shown:
             raise BadInput(f"run {job.id} has no record of those iterations on those ranks")
-        save(options.output, perfetto.render(shown, {record.rank: record.header.host for record in records}))
+        hosts = {record.rank: record.header.host for record in records}
+        save(options.output, perfetto.render(shown, hosts), perfetto.SIGNATURE)
     if not any(each.detail for each in shown):
         say("none of these iterations has detail, so only their times and memory are shown")
     if loose := chosen.intersection(timeline.by_wall_clock):

@@ -11,14 +11,14 @@ from rankprof.analysis.folders import find_runs
 from rankprof.analysis.results import results_of
 from rankprof.cli import main
 from rankprof.commands import FAILED, BadInput, unwritable
-from rankprof.schema import LATEST_LINK
+from rankprof.schema import latest_link
 from rankprof.settings import Settings, switch, with_variables
 from rankprof.text import say
 
 RANKS = 4
 
 
-def launch(output: str | None) -> int:
+def launch(output: Path | None) -> int:
     if importlib.util.find_spec("torch") is None:
         raise BadInput("the demo needs PyTorch; install it with: pip install torch")
     if switch() is False:
@@ -45,4 +45,4 @@ def launch(output: str | None) -> int:
                     cells = " ".join(f"{'-':>8}" if ns is None else f"{ns / 1e6:8.2f}" for ns in times)
                     print(f"{mean.rank:4} {step:4} {cells}")
     print()
-    return main(["report", str(root), "--html", str(root / LATEST_LINK / "report.html")])
+    return main(["report", str(root), "--html", str(latest_link(root) / "report.html")])

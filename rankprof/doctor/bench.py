@@ -21,7 +21,7 @@ from rankprof.analysis.folders import find_runs
 from rankprof.hooks.devices import accelerator_in_use
 from rankprof.hooks.devices.cpu import Cpu
 from rankprof.local_job import join
-from rankprof.schema import LATEST_LINK, PROFILER_ERROR, record_name
+from rankprof.schema import PROFILER_ERROR, latest_link, record_name
 
 REPEATS = 7
 
@@ -83,7 +83,7 @@ class Bench:
             root = Path(shared if os.path.isdir(shared) else own)
             with contextlib.redirect_stderr(io.StringIO()) as said, rankprof.profile(root, warmup=1):
                 yield
-            runs = find_runs([root / LATEST_LINK / record_name(self.rank)]).runs
+            runs = find_runs([latest_link(root) / record_name(self.rank)]).runs
             if not runs or any(each.kind == PROFILER_ERROR for each in runs[0].records[0].incidents):
                 raise RuntimeError(f"nothing was recorded: {said.getvalue().strip()}")
             self._tables = {name: runs[0].table(name) for name in ("iterations", "spans", "ring_steps")}

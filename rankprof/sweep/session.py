@@ -79,5 +79,6 @@ def _join(trials: dict[str, Trial], folder: Path) -> list[Standing]:
         for run in find_runs([folder / label / str(trial.run)]).runs[:1] if trial.status == OK else ():
             every.append(results_of(run))
             standings[-1] = measured(standings[-1], every[-1])
-    write({**lay_out(every).files, Path(forms.NAME): forms.csv(standings)}, folder)
+    for note in write({**lay_out(every).files, Path(forms.NAME): forms.csv(standings)}, folder):
+        say(note)
     return standings

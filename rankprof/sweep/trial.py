@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import re
@@ -13,10 +14,12 @@ from typing import Callable, NamedTuple
 
 from rankprof.analysis.folders import Follower, find_runs
 from rankprof.analysis.run import Run
-from rankprof.files import replace
+from rankprof.files import replace, set_aside
+from rankprof.redaction import redact_message, secrets_in
 from rankprof.schema import CRASHED, OUT_OF_MEMORY, TRAIN
 from rankprof.sweep import guardian
 from rankprof.sweep.plan import Config, Plan
+from rankprof.text import say
 
 OK, FAILED, TIMED_OUT = "ok", "failed", "timed_out"
 _RESULT, _LOG = "result.json", "job.log"
@@ -26,22 +29,42 @@ _RAN_OUT = re.compile(r"OutOfMemoryError|out of memory|can't allocate memory|Mem
 
 
 class Trial(NamedTuple):
-    asked: list[object]  # it stands only as long as this is unchanged
+    asked: str  # a digest of the command, variables and iterations; it stands only as long as those are unchanged
     time_limit_s: float
     status: str
     run: str | None  # its folder, inside the config's
     reason: str
 
 
-def _asked(plan: Plan, config: Config) -> list[object]:
-    return [config.command, config.env, plan.iterations]
+def _digest(asked: object) -> str:
+    """The command and its variables may hold secrets, so only this is kept of them."""
+    return hashlib.sha256(json.dumps(asked).encode()).hexdigest()
+
+
+def _asked(plan: Plan, config: Config) -> str:
+    return _digest([config.command, config.env, plan.iterations])
+
+
+def _read_trial(folder: Path) -> Trial | None:
+    try:
+        return Trial(**json.loads((folder / _RESULT).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _write_trial(folder: Path, trial: Trial) -> None:
+    if os.path.lexists(folder / _RESULT) and _read_trial(folder) is None:
+        say(set_aside(folder / _RESULT))
+    replace(folder / _RESULT, [json.dumps(trial._asdict(), indent=2).encode()])
 
 
 def earlier_trial(plan: Plan, config: Config, folder: Path) -> Trial | None:
-    try:
-        trial = Trial(**json.loads((folder / _RESULT).read_bytes()))
-    except (OSError, ValueError, TypeError):
+    trial = _read_trial(folder)
+    if trial is None:
         return None
+    if not isinstance(trial.asked, str):  # the file spells them out, which must not stay so
+        trial = trial._replace(asked=_digest(trial.asked), reason=redact_message(trial.reason, _secrets(config)))
+        _write_trial(folder, trial)
     has_longer = trial.status == TIMED_OUT and trial.time_limit_s != plan.time_limit_s
     lost = trial.status == OK and not find_runs([folder / str(trial.run)], reader=Follower(1)).runs
     return None if trial.asked != _asked(plan, config) or has_longer or lost else trial
@@ -76,11 +99,15 @@ def run_trial(plan: Plan, config: Config, folder: Path, lock: int, tell: Callabl
             if status is not None or (done >= plan.iterations and not failing) or stuck or taken_s > plan.time_limit_s:
                 break
             time.sleep(0.2)
-    outcome = _judge(plan, run, done, status, runs / _LOG)
+    outcome = _judge(plan, config, run, done, status, runs / _LOG)
     path = None if run is None else str(run.records[0].path.parent.relative_to(runs.parent))
     trial = Trial(_asked(plan, config), plan.time_limit_s, outcome[0], path, outcome[1])
-    replace(folder / _RESULT, [json.dumps(trial._asdict(), indent=2).encode()])
+    _write_trial(folder, trial)
     return trial
+
+
+def _secrets(config: Config) -> list[str]:
+    return secrets_in({**os.environ, **config.env}, config.command)
 
 
 def _timed_iterations(run: Run) -> int:
@@ -92,7 +119,9 @@ def _timed_iterations(run: Run) -> int:
     return 0 if run.missing_ranks else max((min(each.get(phase, 0) for each in counts) for phase in phases), default=0)
 
 
-def _judge(plan: Plan, run: Run | None, done: int, exit_status: int | None, log: Path) -> tuple[str, str]:
+def _judge(
+    plan: Plan, config: Config, run: Run | None, done: int, exit_status: int | None, log: Path
+) -> tuple[str, str]:
     """The run is as it stood before the job was stopped."""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - (1 << 20)))
@@ -104,7 +133,8 @@ def _judge(plan: Plan, run: Run | None, done: int, exit_status: int | None, log:
     if failed:
         errors = [fate.error for fate in run.outcome.first if fate.error] if run is not None else []
         errors += re.findall(r"\b(?!ChildFailed)\w*(?:Error|Exception|error): .*", said)
-        return FAILED, f"{errors[0].splitlines()[0][:160] if errors else f'exit status {exit_status}'}; {where}"
+        cause = redact_message(errors[0], _secrets(config)) if errors else f"exit status {exit_status}"
+        return FAILED, f"{cause.splitlines()[0][:160]}; {where}"
     if done >= plan.iterations or (exit_status == 0 and done):
         return OK, "" if done >= plan.iterations else f"it ended after {done} timed iterations"
     if exit_status is None:
