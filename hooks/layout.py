@@ -11,8 +11,7 @@ from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.guard import tolerating
 from rankprof.hooks.identity import distributed
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.models import submodules
-from rankprof.hooks.probes import compiled_in_place
+from rankprof.hooks.models import is_compiled
 
 
 class Layout:
@@ -57,10 +56,7 @@ class Layout:
             recorder.state("layout", layout)
         recorder.state("fused_communication", fused_communication() or None)
         for model, module in job.models.alive()[:1]:
-            compiled = any(
-                type(each).__name__ == "OptimizedModule" or compiled_in_place(each) for each in submodules(module)
-            )
-            recorder.state("model", {"dtype": model.dtype, "compile": compiled})
+            recorder.state("model", {"dtype": model.dtype, "compile": is_compiled(module)})
 
     def _ask_frameworks(self) -> None:
         axes: dict[str, Axis] = {}

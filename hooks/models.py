@@ -54,6 +54,14 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return list(wrappers(module))[-1]
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether any of it has gone through `torch.compile`, or through `Module.compile`."""
+    return any(
+        type(each).__name__ == "OptimizedModule" or vars(each).get("_compiled_call_impl") is not None
+        for each in submodules(module)
+    )
+
+
 def first_matrix_layer(module: nn.Module) -> nn.Module | None:
     """A layer that shows what the model computes in. Embeddings and norms often keep more precision."""
     for layer in submodules(module):

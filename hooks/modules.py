@@ -95,8 +95,11 @@ class Modules:
         self._probes.pass_over(module)
         return None
 
+    @guarded
     def passing(self, error: BaseException) -> None:
-        self._loop.saw_error(error)
+        """For an error that leaves a module which is not timed. A checkpoint stops its second run with one."""
+        if not in_backward():
+            self._loop.saw_error(error)
 
     def _adopt(self, probe: Probe, module: nn.Module) -> None:
         probe.adopted = True
@@ -112,7 +115,6 @@ class Modules:
                 if layer is not None:  # autocast and FSDP's casts may begin inside the model
                     self._probes.of(layer).shows_dtype_of = model
             self.on_new_model()
-        # All at once, so that what Dynamo finds in their slots never changes.
         for submodule in submodules(module):
             self._probes.pass_over(submodule)
 

@@ -14,14 +14,14 @@ def test_the_demo_trains_on_accelerators_if_there_are_four_and_leaves_every_file
     job = run([sys.executable, "-m", "rankprof", "demo", "-o", "demo runs"])
     assert job.said == [
         f"rankprof: dp1-tp1-pp1-cp4-noRC, 4 ranks on {KIND if DEVICES >= 4 else 'cpu'}, finished",
-        "rankprof: wrote demo runs/latest/report.html",
+        "rankprof: wrote demo runs/rankprof-latest/report.html",
     ]
     assert [line for line in job.stderr.splitlines() if "note:" in line and "this PyTorch" not in line] == []
     assert len(re.findall(r"^ +\d +\d( +\d+\.\d\d){4}$", job.stdout, re.MULTILINE)) == 4 * 4
     if not SIMULATED:  # which does no arithmetic
         first, last = map(float, re.search(r"from (\S+) to (\S+)\.", job.stdout).groups())
         assert last < first / 10
-    folder = Path("demo runs/latest")
+    folder = Path("demo runs/rankprof-latest")
     assert len(json.loads((folder / "ring_attention_profile.json").read_text())) == 4 * 2 * (1 + 4 * 4)
     assert len((folder / "peak_memory.csv").read_text().split()) == 1 + 4
     assert "Each rank in each ring step" in (folder / "report.html").read_text()

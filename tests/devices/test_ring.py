@@ -79,7 +79,7 @@ def test_hidden_transfers_keep_their_comm_and_show_no_waiting(job, case):
 
 def test_with_no_markers_the_payloads_bytes_and_peers_are_the_same_and_no_block_is_invented(job):
     marked, found = (
-        json.loads((job.folder / case / "latest/ring_attention_profile.json").read_text())
+        json.loads((job.folder / case / "rankprof-latest/ring_attention_profile.json").read_text())
         for case in ("exposed", "exposed-auto")
     )
     assert list(found) == list(marked)
@@ -108,7 +108,7 @@ def test_early_ranks_of_a_causal_ring_compute_nothing_in_later_steps(job):
 
 def test_the_export_holds_each_steps_mean_and_the_schedule(job):
     run = rankprof.load(job.folder / "exposed")
-    exported = json.loads((job.folder / "exposed/latest/ring_attention_profile.json").read_text())
+    exported = json.loads((job.folder / "exposed/rankprof-latest/ring_attention_profile.json").read_text())
     assert len(exported) == 4 * 2 * (1 + 4 * 4)
     for name in TIMES:
         mean_ms = statistics.mean(
@@ -179,7 +179,7 @@ def test_with_one_work_queue_and_an_idle_device_the_time_to_issue_is_not_computa
 @needs_cuda
 def test_with_one_work_queue_comm_is_given_only_where_the_job_waited(one_queue):
     assert_steps(one_queue, "exposed", {"fwd": EXPOSED["fwd"]})
-    exported = json.loads((one_queue.folder / "hidden/latest/ring_attention_profile.json").read_text())
+    exported = json.loads((one_queue.folder / "hidden/rankprof-latest/ring_attention_profile.json").read_text())
     assert "rank_0_fwd_comm_time_step_001(second)" not in exported
     assert "rank_0_fwd_wait_time_step_001(second)" in exported
     assert "comm is known only where the job had to wait" in one_queue.stderr

@@ -22,7 +22,7 @@ def load(job, name):
 
 
 def exported(job, name, file):
-    return (job.folder / name / "latest" / file).read_text()
+    return (job.folder / name / "rankprof-latest" / file).read_text()
 
 
 def peaks(job, name):
@@ -113,7 +113,7 @@ def test_a_job_that_resets_the_peak_counter_sees_what_it_would_and_we_lose_no_pe
 
 def test_a_peak_that_an_earlier_profile_hides_is_left_out(job):
     assert set(load(job, "hidden-peak").table("memory")["peak_bytes"]) == {None}
-    assert not (job.folder / "hidden-peak/latest/peak_memory.csv").exists()
+    assert not (job.folder / "hidden-peak/rankprof-latest/peak_memory.csv").exists()
     assert "run one process per config" in job.stderr
 
 

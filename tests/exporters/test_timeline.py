@@ -58,7 +58,7 @@ def test_ranks_that_nothing_ties_together_are_named(capsys):
         (["--ranks", "4"], "there is no rank 4"),
         (["--iterations", "900"], "no record of those iterations"),
         (["-o", "runs"], "cannot write runs: Is a directory"),
-        (["-o", "runs/latest/rank-00000.jsonl"], "never overwritten"),
+        (["-o", "runs/rankprof-latest/rank-00000.jsonl"], "never overwritten"),
     ],
 )
 def test_bad_input_names_its_cause_and_writes_nothing(folder, options, cause, capsys):

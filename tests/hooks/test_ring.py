@@ -62,7 +62,7 @@ def test_recomputed_passes_get_a_file_of_their_own():
     with rankprof.profile("runs", warmup=0), rankprof.iteration():
         checkpoint(attend, torch.ones(1, requires_grad=True), use_reentrant=True).backward()
     assert rankprof.load("runs").table("ring_steps")["recomputed"] == [False, True]
-    assert "rank_0_fwd" in json.loads(Path("runs/latest/ring_attention_profile_recomputed.json").read_text())
+    assert "rank_0_fwd" in json.loads(Path("runs/rankprof-latest/ring_attention_profile_recomputed.json").read_text())
 
 
 def test_ring_can_be_turned_off():

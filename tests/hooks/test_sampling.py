@@ -54,7 +54,7 @@ def test_fast_iterations_all_get_a_summary_and_few_get_detail():
     assert run.table("iterations")["iteration"] == list(range(3000))
     assert detailed[:32] == list(range(32))
     assert len(detailed) < 100
-    lines = Path("runs/latest/rank-00000.jsonl").read_bytes().splitlines(keepends=True)
+    lines = Path("runs/rankprof-latest/rank-00000.jsonl").read_bytes().splitlines(keepends=True)
     assert max(len(line) for line in lines if b'"type":"iteration"' in line) <= 250
 
 

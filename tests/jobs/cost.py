@@ -34,7 +34,7 @@ def ddp(rounds=16, settling=sampling.ALWAYS_DETAILED + 2, measured=220):
             for number, batch in enumerate(loader):
                 if number in (settling, settling + measured):
                     stamps.append(time.process_time())
-                    sizes += [Path(f"runs{turn}/latest", record_name(rank)).stat().st_size] if on else []
+                    sizes += [Path(f"runs{turn}/rankprof-latest", record_name(rank)).stat().st_size] if on else []
                 model(batch.to(device)).square().mean().backward()
                 optimizer.step()
                 optimizer.zero_grad()

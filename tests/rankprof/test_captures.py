@@ -15,7 +15,7 @@ CPU = [torch.profiler.ProfilerActivity.CPU]
 
 
 def traced_spans():
-    (path,) = Path("runs/latest/captures").iterdir()
+    (path,) = Path("runs/rankprof-latest/captures").iterdir()
     return [name for name in traced_names(path) if name.startswith("pass ")]
 
 
@@ -33,7 +33,7 @@ def test_the_variable_captures_its_iterations_and_they_are_not_timed(text, monke
         list(rankprof.iterate(range(2), "eval"))
         loop(10)
     assert traced_spans() == ["pass 4", "pass 5", "pass 6"]
-    timings = Path("runs/latest/timings_pp1_world1_summary.txt").read_text()
+    timings = Path("runs/rankprof-latest/timings_pp1_world1_summary.txt").read_text()
     assert [line.split()[0] for line in timings.splitlines() if line.startswith("  iter_")] == [
         "iter_0",
         "iter_6",
@@ -47,7 +47,7 @@ def test_a_bad_range_gets_one_warning(text, nearest, monkeypatch, capsys):
     with rankprof.profile("runs"):
         loop(14)
     assert capsys.readouterr().err.count(f"the nearest valid value is {nearest}\n") == 1
-    assert not Path("runs/latest/captures").exists()
+    assert not Path("runs/rankprof-latest/captures").exists()
 
 
 @pytest.mark.filterwarnings("ignore:.*clears events")

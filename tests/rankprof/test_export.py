@@ -51,7 +51,7 @@ def test_runs_that_share_a_label_get_their_own_files_with_a_note(capsys):
 def test_the_folders_of_nodes_join_into_one_run_and_missing_ranks_are_named(capsys):
     for rank in (0, 1, 4, 5):
         write_rank(f"node{rank // 2}", iterations([rank + 1]), rank=rank, world_size=8)
-    assert export("node2", "node0", "node0/latest", "-o", "out") == 0
+    assert export("node2", "node0", "node0/rankprof-latest", "-o", "out") == 0
     assert "no record of ranks 2, 3, 6, 7" in capsys.readouterr().err
     assert [line.split(",")[1] for line in Path("out/peak_memory.csv").read_text().split()[1:]] == list("0145")
     with pytest.warns(UserWarning, match="no record of ranks 2, 3, 6, 7"):
@@ -75,7 +75,7 @@ def test_a_folder_of_runs_means_its_latest_even_without_the_link():
     for run_id, wall_ns in (("z-old", 1), ("a-new", 2)):
         write_rank("runs", run_id=run_id, config=run_id, wall_ns=wall_ns)
     assert rankprof.load("runs").config == "a-new"
-    Path("runs/latest").unlink()
+    Path("runs/rankprof-latest").unlink()
     assert rankprof.load("runs").config == "a-new"
 
 

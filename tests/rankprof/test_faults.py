@@ -141,9 +141,9 @@ def test_a_stalled_disk_holds_up_neither_training_nor_the_end(monkeypatch, capsy
 def test_a_folder_that_is_deleted_gets_one_warning_and_a_new_record(capsys):
     with rankprof.profile("runs", config="mine"):
         iterate(100)
-        until(lambda: Path("runs/latest").exists() and report("runs") and kept() == 100)
+        until(lambda: Path("runs/rankprof-latest").exists() and report("runs") and kept() == 100)
         shutil.rmtree("runs")
-        until(Path("runs/latest").exists)
+        until(Path("runs/rankprof-latest").exists)
         iterate(50)
     assert capsys.readouterr().err.count("cannot write the record") == 1
     assert (kept(), rankprof.load("runs").config, dropped() >= 100) == (50, "mine", True)

@@ -63,7 +63,7 @@ def test_a_profile_leaves_its_files_and_prints_one_summary(capsys):
     output = capsys.readouterr()
     assert (output.out, output.err.count("rankprof: ")) == ("", 1)
     assert output.err.startswith("rankprof: label, 1 rank on cpu, finished\n  train: ")
-    assert {path.name for path in Path("latest").glob("[!.]*")} == {
+    assert {path.name for path in Path("rankprof-latest").glob("[!.]*")} == {
         *("rank-00000.jsonl", "peak_memory.csv", "step_time_summary.csv", "timings_pp1_world1_summary.txt"),
         *("ring_attention_profile.txt", "ring_attention_profile.json"),
     }
@@ -102,7 +102,7 @@ def test_a_large_record_is_not_exported_inside_the_job(monkeypatch, capsys):
     monkeypatch.setattr(closing, "MAX_EXPORTED_BYTES", 10_000)
     with rankprof.profile("my runs"):
         list(rankprof.iterate(range(500)))
-    assert not list(Path("my runs/latest").glob("*.csv"))
+    assert not list(Path("my runs/rankprof-latest").glob("*.csv"))
     assert f"run: rankprof export '{Path('my runs/latest').resolve()}'" in capsys.readouterr().err
 
 
@@ -204,7 +204,7 @@ def test_the_record_says_how_the_rank_ended(error, status):
         list(rankprof.iterate(range(3)))
         raise error
     assert rankprof.load("runs").status == status
-    assert Path("runs/latest/peak_memory.csv").exists() == (status == "finished")
+    assert Path("runs/rankprof-latest/peak_memory.csv").exists() == (status == "finished")
 
 
 def test_an_unwritable_folder_gets_one_warning_at_start_up(capsys):
@@ -238,7 +238,7 @@ def test_a_running_job_can_be_read_and_a_killed_one_leaves_a_record_that_opens()
     """
     process = start([sys.executable, script(source)], ".", ON_CPU)
     try:
-        deadline, record = time.monotonic() + 120, Path("runs/latest/rank-00000.jsonl")
+        deadline, record = time.monotonic() + 120, Path("runs/rankprof-latest/rank-00000.jsonl")
         while not (record.exists() and "heartbeat" in record.read_text()):
             assert time.monotonic() < deadline
             time.sleep(0.1)

@@ -44,7 +44,7 @@ def test_a_capture_traces_the_chosen_ranks_only(live):
     folder, _ = live
     job = run([*RANKPROF, "capture", folder / "runs", "--ranks", "1,3", "--iterations", "2"])
     paths = sorted(map(Path, job.stdout.splitlines()))
-    assert paths == sorted((folder / "runs/latest").resolve().glob("captures/*"))
+    assert paths == sorted((folder / "runs/rankprof-latest").resolve().glob("captures/*"))
     assert [path.name[:10] for path in paths] == ["rank-00001", "rank-00003"]
     for path in paths:
         assert traced_names(path).count("Optimizer.step#SGD.step") == 2
@@ -52,7 +52,7 @@ def test_a_capture_traces_the_chosen_ranks_only(live):
 
 def test_a_request_that_is_not_numbers_is_never_run(live):
     folder, process = live
-    (folder / "runs/latest/capture-request").write_text("__import__('os').mkdir('ran')")
+    (folder / "runs/rankprof-latest/capture-request").write_text("__import__('os').mkdir('ran')")
     time.sleep(1)
     assert (process.poll(), (folder / "ran").exists()) == (None, False)
 

@@ -62,6 +62,6 @@ def test_steps_are_found_and_results_are_bit_identical(library, name, simulator)
                 assert median(run, "ring_steps", "total_ms", **where) >= compute_ms
                 assert median(run, "ring_steps", "comm_ms", **where) >= 0
         if case in BLOCKS:
-            exported = json.loads(Path(case, "latest/ring_attention_profile.json").read_text())
+            exported = json.loads(Path(case, "rankprof-latest/ring_attention_profile.json").read_text())
             blocks = [[step["computation_list"] for step in exported[f"rank_1_{way}"]] for way in ("fwd", "bwd")]
             assert blocks == BLOCKS[case], case

@@ -78,7 +78,8 @@ def await_status(folder, status, process, timeout_s=180):
 def rank_ids(folder):
     """The process ids of a job that we started."""
     headers = (
-        json.loads(path.read_text().partition("\n")[0]) for path in sorted(Path(folder, "latest").glob("*.jsonl"))
+        json.loads(path.read_text().partition("\n")[0])
+        for path in sorted(Path(folder, "rankprof-latest").glob("*.jsonl"))
     )
     return [header["pid"] for header in headers]
 
