@@ -59,17 +59,27 @@ def match_key(rank: int, row: Row) -> Hashable:
     return group, row.name, row.sequence
 
 
+def path_of(row: Row, alone: bool) -> Hashable:
+    """Transfers on one path go one after another. A device says which; gloo has a path each way to each peer."""
+    if row.lane is not None:
+        return row.lane
+    group = None if row.group is None else row.group.name
+    return (group, row.name, row.peer) if row.peer is not None and alone else group
+
+
 def _at_front(rows: list[Row]) -> Iterator[tuple[int, Row]]:
     """Each timed transfer, from when the one before it on the same path was over."""
     free_at: dict[Hashable, int] = {}
+    fronts_ns: dict[int | None, int] = {}  # by the first row of the batch
     for position, row in enumerate(rows):
         if row.kind == TRANSFER and _timed(row):
-            group = None if row.group is None else row.group.name
-            path = (group, row.name, row.peer) if row.peer is not None else group
-            start_ns, end_ns = row.device_start_ns or 0, _end_ns(row)
+            path, start_ns, end_ns = path_of(row, alone=True), row.device_start_ns or 0, _end_ns(row)
             before_ns = free_at.get(path, start_ns)
             # gloo runs collectives side by side, so an earlier one may end later.
-            yield position, _between(row, max(start_ns, before_ns) if before_ns < end_ns else start_ns, end_ns)
+            front_ns = max(start_ns, before_ns) if before_ns < end_ns else start_ns
+            if row.lane is not None:
+                front_ns = fronts_ns.setdefault(row.transfer, front_ns)
+            yield position, _between(row, front_ns, end_ns)
             free_at[path] = max(before_ns, end_ns)
 
 

@@ -230,6 +230,7 @@ class Decoder:
                 peer=_maybe_size(cells[11]),
                 size_bytes=_maybe_size(cells[12]),
                 payload=self._look_up("name", cells[13]),
+                lane=_maybe_size(cells[14]) if len(cells) > 14 else None,
             )
         if kind == schema.RING:
             schedule, method = self._look_up("schedule", cells[8]), self._tables["name"][cells[10]]

@@ -7,6 +7,7 @@ import statistics
 from typing import NamedTuple
 
 from rankprof.analysis.fates import ALIVE, CUT_OFF, SILENT_NS, TERMINATED, VANISHED, Fate, fate_of
+from rankprof.analysis.findings.waiting import blocked_ranks
 from rankprof.analysis.record import Record
 from rankprof.schema import CHECKPOINT, CRASHED, FINISHED, HUNG, OUT_OF_MEMORY, PROFILER_ERROR, RUNNING, STOPPED, WARMUP
 
@@ -19,6 +20,7 @@ _LONG_TASK_FRAME = re.compile(
     r"_dynamo/convert_frame|/triton/compiler/|torch(_npu)?/profiler/| in (compile_fx|bw_compiler|autotune|\w*save)"
 )
 _LONG_TASK_SPAN = re.compile(r"checkpoint|ckpt|save|saving|compil", re.IGNORECASE)
+_LAST_BEAT_NS = 3 * 10**9  # how much a stalled rank's last heartbeat can understate its stall
 # A launcher signals all its ranks within this. It takes longer to notice that one has died.
 _TOGETHER_NS = 14_000_000
 _TOGETHER_ACROSS_HOSTS_NS = 10**9
@@ -33,7 +35,7 @@ class Outcome(NamedTuple):
 
 
 def outcome_of(records: list[Record]) -> Outcome:
-    fates = [fate_of(record) for record in records]
+    fates = _after_watchdogs([fate_of(record) for record in records])
     kinds = {fate.kind for fate in fates}
     if kinds == {FINISHED}:
         return Outcome(FINISHED, fates, [])
@@ -51,6 +53,19 @@ def outcome_of(records: list[Record]) -> Outcome:
     # What is left may have a status that only a later version knows.
     status = STOPPED if signalled else CRASHED if CUT_OFF in kinds else min(kinds - {ALIVE, FINISHED})
     return Outcome(status, fates, [], *stall)
+
+
+def _after_watchdogs(fates: list[Fate]) -> list[Fate]:
+    """NCCL's and HCCL's watchdogs abort a rank that has waited for its group's timeout, and it leaves no last word."""
+    vanished = {fate.rank: fate for fate in fates if fate.kind == VANISHED}
+    timed_out = {}
+    for blocked in blocked_ranks(fates) if vanished else ():
+        if (fate := vanished.get(blocked.rank)) is not None:
+            timeout_s = (fate.record.fact("timeouts_s", dict) or {}).get(blocked.group)
+            if isinstance(timeout_s, (int, float)) and _idle_ns(fate) > max(0.9e9 * timeout_s - _LAST_BEAT_NS, 1e9):
+                error = f"Timed out after {timeout_s:g} s in {blocked.operation}, and was aborted by the watchdog"
+                timed_out[fate.rank] = fate._replace(kind=CUT_OFF, error=error)
+    return [timed_out.get(fate.rank, fate) for fate in fates]
 
 
 def _gone_elsewhere(fates: list[Fate], kind: str) -> list[Fate]:

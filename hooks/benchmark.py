@@ -101,7 +101,7 @@ def _barrier() -> None:
     if not distributed():
         return
     device = accelerator_in_use()
-    if device is not None and dist.get_backend() == "nccl":
+    if device is not None and str(dist.get_backend()).startswith("nccl"):
         dist.barrier(device_ids=[device.index])  # or NCCL guesses the device from the rank
     else:
         dist.barrier()

@@ -142,7 +142,7 @@ class Encoder:
         elif row.kind == schema.TRANSFER:
             group = None if row.group is None else self._group_number(row.group)
             payload = None if row.payload is None else self._name(row.payload)
-            cells += row.transfer, group, row.sequence, row.peer, row.size_bytes, payload
+            cells += row.transfer, group, row.sequence, row.peer, row.size_bytes, payload, row.lane
         elif row.kind == schema.RING:
             cells += self._schedule(row.schedule), int(row.recomputed), self._name(row.method)
         return cells

@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 # The first pair that is set gives the rank and the world size. Slurm sets its own for a batch script too, where
@@ -36,6 +37,15 @@ class Place(NamedTuple):
 
 def distributed() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def group_timeouts_s(device: torch.device) -> dict[str, float]:
+    """By the group's name: how long a rank may wait in an operation before its backend gives up."""
+    timeouts_s = {}
+    for group, name in list(dist.distributed_c10d._world.pg_names.items()):
+        with contextlib.suppress(RuntimeError, AttributeError):  # it has no backend for the device, or no such option
+            timeouts_s[str(name)] = group._get_backend(device).options._timeout.total_seconds()
+    return timeouts_s
 
 
 def find_place() -> Place:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import sys
 from typing import Callable
 
+import torch
+
 from rankprof.hooks.frameworks import FRAMEWORKS
 from rankprof.hooks.frameworks.fused import fused_communication
 from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.guard import tolerating
-from rankprof.hooks.identity import distributed
+from rankprof.hooks.identity import distributed, group_timeouts_s
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.models import is_compiled
 
@@ -46,6 +48,8 @@ class Layout:
         # Once the process group is gone, so are the frameworks' answers.
         if distributed():
             self._ask_frameworks()
+            with tolerating("the timeouts of process groups"):
+                recorder.state("timeouts_s", group_timeouts_s(torch.device(recorder.device.label)))
         if self._axes or self._recomputes:
             layout = {
                 "sizes": {name: axis.size for name, axis in self._axes.items()},

@@ -39,7 +39,7 @@ class Timeline:
         self.span_log: list[Any] = []  # see `SpanLog`
         self.dropped = 0
         self.full = False
-        self.held: list[Any] = []  # kept alive until every event has been passed
+        self.held: list[list[Any]] = []  # lists of tensors, which are emptied once every event has been passed
         self.transfer_streams: set[int | None] = set()  # on which transfers have been issued
         self.end: Mark | None = None
         self.thread = get_ident()
@@ -219,7 +219,8 @@ class Timeline:
                     cast(Accelerator, self.device).release(mark.event)
                     mark.event = None
             self._unread.clear()
-            self.held.clear()
+            while self.held:
+                self.held.pop().clear()
             self._place_after_idle()
         self.parts.add_up(self.detailed)
 

@@ -160,6 +160,7 @@ class Row(NamedTuple):
     schedule: tuple[StepPlan, ...] | None = None
     recomputed: bool = False
     method: str = RING
+    lane: int | None = None  # a device runs the transfers of one lane one after another
 
 
 CLOSED, ABANDONED = -1, -2

@@ -7,7 +7,7 @@ import collections
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from rankprof.analysis.communication import waits_of
+from rankprof.analysis.communication import path_of, waits_of
 from rankprof.schema import (
     ALL_TO_ALL,
     GC,
@@ -173,12 +173,10 @@ def _queue(posts: list[Post]) -> None:
     """Puts each transfer behind the one before it on the same path."""
     last: dict[Hashable, Post] = {}
     for post in posts:
-        row = post.row
-        assert row.group is not None
         if post is not post.batch[0]:
             post.before, post.front_ns = post.batch[0].before, post.batch[0].front_ns
             continue
-        path = (row.group.name, row.name, row.peer) if row.peer is not None and len(post.batch) == 1 else row.group.name
+        path = path_of(post.row, alone=len(post.batch) == 1)
         earlier, last[path] = last.get(path), post
         # gloo runs collectives side by side, so an earlier one may end later.
         if earlier is not None and (earlier.end_ns is None or post.end_ns is None or earlier.end_ns <= post.end_ns):

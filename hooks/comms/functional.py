@@ -15,27 +15,31 @@ import torch.distributed as dist
 from rankprof.hooks.comms.dispatcher import Dispatcher, Tap
 from rankprof.hooks.comms.issue import Issue, size_of
 from rankprof.hooks.comms.transfers import Transfers, Waiting
-from rankprof.hooks.comms.wrappers import collective_operations
+from rankprof.hooks.comms.wrappers import collective_operations, transfer_operations
 from rankprof.hooks.guard import compiling, guarded, hidden
 from rankprof.hooks.patches import Function, Patches, moved
 from rankprof.hooks.tensors import tensors_in
 
+_BATCH = "batch"  # of sends and receives
 _OPERATORS = {
     "all_reduce": ("all_reduce", "all_reduce_", "all_reduce_coalesced", "all_reduce_coalesced_"),
     "all_gather": ("all_gather_into_tensor", "all_gather_into_tensor_out", "all_gather_into_tensor_coalesced"),
     "reduce_scatter": ("reduce_scatter_tensor", "reduce_scatter_tensor_out", "reduce_scatter_tensor_coalesced"),
     "all_to_all": ("all_to_all_single",),
     "broadcast": ("broadcast", "broadcast_"),
+    "send": ("isend",),
+    "recv": ("irecv",),
+    _BATCH: ("batch_p2p_ops",),
 }
+_NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd")
 # Inside attention it matters when a hidden transfer ends, and only the Work of the operator below can say.
 _BELOW = {"all_gather": ("_allgather_base_", "allgather_into_tensor_coalesced_"), "all_to_all": ("alltoall_base_",)}
 _REAL = (torch.Tensor, torch.nn.Parameter)  # a subclass is being traced, or will call again with what it wraps
 
 
-def _storage(value: Any) -> Any:
-    """A wait may be given a view of the result. A storage's Python object lasts as long as the storage."""
-    tensor = next(tensors_in(value), None)
-    return tensor.untyped_storage() if tensor is not None and type(tensor) in _REAL else None
+def _storages(value: Any) -> list[Any]:
+    """A wait may be given a view of a result. A storage's Python object lasts as long as the storage."""
+    return [tensor.untyped_storage() for tensor in tensors_in(value) if type(tensor) in _REAL]
 
 
 class _StandIn:
@@ -62,23 +66,30 @@ class Functional:
         makers: dict[str, Callable[[Function], Function]] = {"wait_tensor": self._wait}
         for kind, names in _OPERATORS.items():
             makers.update(dict.fromkeys(names, functools.partial(self._collective, kind)))
-        for name, make in makers.items():
-            packet = getattr(torch.ops._c10d_functional, name, None)  # torch 2.1's call the Python methods
-            for operator in () if packet is None else (packet, packet.default):
-                if "_op" in vars(operator):
-                    patches.replace(operator, "_op", _StandIn(operator._op, make))
-                else:
-                    moved("functional collectives")
+        self._patches = patches
+        for namespace in _NAMESPACES:
+            for name, make in makers.items():
+                self._wrap(namespace, name, make)  # torch 2.1 has none of them, and calls the Python methods
+        self._wrap("_dtensor", "shard_dim_alltoall", functools.partial(self._collective, "all_to_all", waits=True))
 
-    def _collective(self, kind: str, original: Function) -> Function:
-        loop = self._loop
+    def _wrap(self, namespace: str, name: str, make: Callable[[Function], Function]) -> None:
+        packet = getattr(getattr(torch.ops, namespace), name, None)
+        for operator in () if packet is None else (packet, packet.default):
+            if "_op" in vars(operator):
+                self._patches.replace(operator, "_op", _StandIn(operator._op, make))
+            else:
+                moved("functional collectives")
+
+    def _collective(self, kind: str, original: Function, waits: bool = False) -> Function:
+        """An operator that `waits` for its own result returns when the stream has done so."""
+        loop, place = self._loop, 3 if kind == _BATCH else 0
 
         def issue(*args: Any, **kwargs: Any) -> Any:
-            first = args[0][0] if args and type(args[0]) is list and args[0] else args[0] if args else None
-            if type(first) not in _REAL or compiling():
+            data = args[place] if len(args) > place else None
+            first = data[0] if type(data) is list and data else data
+            if type(first) not in _REAL or compiling() or (thread := loop.threads.mine()).in_wrapper:
                 return original(*args, **kwargs)
-            pending = self._before(kind, args, kwargs)
-            thread = loop.threads.mine()
+            pending = self._before(kind, data, (*args, *kwargs.values()), kwargs.get("group_name", args[-1]))
             thread.in_wrapper = thread.has_issued = True
             try:
                 result = original(*args, **kwargs)
@@ -86,28 +97,34 @@ class Functional:
                 thread.in_wrapper = False
                 self._issuing.pop(id(thread), None)
             if pending is not None:
-                self._after(pending, result)
+                self._after(pending, None if waits else result)
             return result
 
         return issue
 
     @guarded
-    def _before(self, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Issue | None:
-        group = kwargs.get("group_name", args[-1])
+    def _before(self, kind: str, data: Any, args: tuple[Any, ...], group: Any) -> Issue | None:
         if isinstance(group, str):
             group = torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
-        if not isinstance(group, dist.ProcessGroup):
+        if not isinstance(group, dist.ProcessGroup) or next(tensors_in(data)).is_meta:
             return None
+        if kind in (_BATCH, "send", "recv"):
+            return self._before_transfers(group, kind, data, args)
         sequence = self._transfers.groups.count_collective(group, kind)
-        if (self._loop.detail is None and self._loop.cut is None) or next(tensors_in(args[0])).is_meta:
+        if self._loop.detail is None and self._loop.cut is None:
             return None
         thread = self._loop.threads.mine()
-        issue = self._transfers.before(group, collective_operations(kind, [args[0]], args[1:3], sequence))
+        issue = self._transfers.before(group, collective_operations(kind, [data], args[1:3], sequence))
         if issue is not None and kind in _BELOW and (thread.ring or (thread.calls and thread.calls[-1].kind.attends)):
             for name in _BELOW[kind]:
                 self._dispatcher.tap(name, Tap(self._inner_begins, self._inner_issued))
             self._issuing[id(thread)] = issue
         return issue
+
+    def _before_transfers(self, group: Any, kind: str, data: Any, args: tuple[Any, ...]) -> Issue | None:
+        names, peers, tensors = (args[0], args[1], data) if kind == _BATCH else ([kind], [args[1]], [data])
+        operations = transfer_operations(self._transfers, group, names, tensors, peers)
+        return self._transfers.before(group, operations, batched=kind == _BATCH)
 
     @hidden
     def _inner_issued(self, issue: Issue, work: Any) -> None:
@@ -126,7 +143,7 @@ class Functional:
         extra = issue.rows[0].extra
         if extra is not None and len(issue.rows) == 1:
             extra["size_bytes"] = max(extra["size_bytes"], size_of(list(tensors_in(result))))
-        self._transfers.after(issue, issue.inner_work, stands_for=_storage(result))
+        self._transfers.after(issue, issue.inner_work, stands_for=_storages(result))
         issue.inner_work = None  # it holds the result, which would then never be freed if the job never waits
 
     def _wait(self, original: Function) -> Function:
@@ -143,5 +160,5 @@ class Functional:
 
     @guarded
     def _before_wait(self, args: tuple[Any, ...]) -> Waiting | None:
-        storage = _storage(args)
+        storage = next(iter(_storages(args)), None)
         return self._transfers.before_wait(storage) if id(storage) in self._transfers.unwaited else None

@@ -33,20 +33,20 @@ class Issue:
         self.rows: list[Interval] = []
         self.group: KnownGroup | None = None
         self.backend: Any = None
-        self.lane: Hashable = None  # transfers in one lane run one after another
+        self.lane: Hashable = None  # on a device, transfers in one lane run one after another
+        self.lone_peer: int | None = None  # of a send or receive that is in no batch
         self.tensors: list[torch.Tensor] = []
         self.point_to_point = True
         self.synchronous = False  # the job waits for it at once
         self.allocations: int | None = None  # the allocator's count as it was issued
         self.may_wait_early = False
         self.by_future = False  # the job waits for the Work's future, and its buffers outlive the iteration
-        self.work: weakref.ref[Any] | None = None
+        self.handles: list[weakref.ref[Any]] = []  # what the job may wait on: the Work, or its results' storages
         self.inner_work: Any = None  # one that the job never sees in Python
         self.stand_in: Any = None  # to give the job in place of its Work
         self.end: Mark | None = None
         self.end_from_wait = False  # nothing but a wait can show its end
         self.settled = False  # the compute stream has waited for it
-        self.lent: list[tuple[weakref.ref[torch.Tensor], Any]] = []  # tensors, each with a stream that we lent it to
 
     def end_at(self, mark: Mark) -> None:
         self.end = mark

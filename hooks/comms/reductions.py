@@ -34,10 +34,7 @@ class Reductions:
         self._tapped = False
         self._counter_agrees = False  # with the tap, over a backward
         cruise.on_land.append(self._stop_lingering)
-        from_cpp = between(self._used_from_cpp, lambda *_: None)
-        patches.wrap(dist, "_broadcast_coalesced", from_cpp, None)
-        patches.wrap(dist, "_verify_params_across_processes", from_cpp, None)
-        patches.wrap(dist.ProcessGroup, "monitored_barrier", from_cpp, None)
+        patches.wrap(dist, "_verify_params_across_processes", between(self._used_from_cpp, lambda *_: None), None)
 
     def prepare(self, model: Any) -> bool:
         """Puts the tap on or takes it off, after a forward. False if it is needed and cannot be had."""

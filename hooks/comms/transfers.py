@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Hashable, Sequence
 from datetime import timedelta
 from time import perf_counter_ns
 from typing import Any, Callable, NamedTuple
 
-from rankprof.hooks.comms.buffers import Buffers
+from rankprof.hooks.comms.ends import Ends
 from rankprof.hooks.comms.gloo import Helpers
 from rankprof.hooks.comms.groups import Groups, backend_of
 from rankprof.hooks.comms.issue import Issue, Operation
@@ -17,11 +18,12 @@ from rankprof.hooks.guard import guarded, hidden
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.marks import Interval, Mark
 from rankprof.hooks.timeline import Timeline
-from rankprof.schema import STREAM_WAIT, TRANSFER, WAIT
+from rankprof.schema import STREAM_WAIT, TRANSFER, WAIT, WARMUP
 
-_ONE_QUEUE = "with CUDA_DEVICE_MAX_CONNECTIONS=1, comm is known only where the job had to wait for the transfer"
-_BLOCKING = "with blocking waits, the end of a transfer cannot be seen"
-_UNFOLLOWED = "some transfers could not be followed safely, so their comm is known only where the job had to wait"
+
+def _runs_on_device(backend: Any) -> bool:
+    """In a job on an accelerator, any backend but these is taken to queue its transfers on a stream."""
+    return backend is not None and type(backend).__name__ not in ("ProcessGroupGloo", "ProcessGroupMPI")
 
 
 class Waiting(NamedTuple):
@@ -33,7 +35,8 @@ class Waiting(NamedTuple):
 class Transfers:
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
-        self.groups, self.helpers, self._buffers = Groups(), Helpers(), Buffers()
+        self.groups, self.helpers, self._ends = Groups(), Helpers(), Ends(loop.recorder)
+        self._lane_numbers: dict[Hashable, int] = {}
         self.unwaited: dict[int, Issue] = {}  # by the id of the Work, or of what stands for it
         self.dispatcher_is_tapped = False
         self.outside_a_pass: Callable[[bool], None] = lambda point_to_point: None
@@ -87,6 +90,7 @@ class Transfers:
                 "peer": issue.group.global_rank(peer),
                 "size_bytes": size_bytes,
                 "payload": None if thread.ring is None else thread.ring.saw_transfer(issue.rows[0]),
+                "lane": self._lane_numbers.get(issue.lane),
             }
         if thread.ring is None and not thread.calls and len(issue.rows) == len(operations):
             self.outside_a_pass(operations[0].peer is not None)
@@ -96,19 +100,21 @@ class Transfers:
         timeline, device = issue.timeline, issue.timeline.device
         issue.group, issue.synchronous = self.groups.get(group), synchronous and not issue.batched
         issue.backend = backend_of(group, first.tensors[0].device) if first.tensors else None
-        alone = first.name in ("send", "recv") and not issue.batched
-        issue.lane = (issue.group.group, first.peer) if alone else issue.group.group
+        issue.lone_peer = first.peer if first.name in ("send", "recv") and not issue.batched else None
         if isinstance(device, Accelerator):
-            self._buffers.release_finished()
-            if first.name not in ("send", "recv"):
+            self._ends.release_finished()
+            if _runs_on_device(issue.backend):
+                issue.lane = device.lane(group, issue.backend, issue.lone_peer)
+                self._lane_numbers.setdefault(issue.lane, len(self._lane_numbers))
+            if device.allows_early_waits and first.name not in ("send", "recv"):
                 issue.allocations = device.allocations()
             if device.one_queue:
-                self._join_queue(issue, device)
+                self._join_queue(issue)
         if not timeline.has_room():
             return Mark(perf_counter_ns())
         return timeline.start_mark()
 
-    def _join_queue(self, issue: Issue, device: Accelerator) -> None:
+    def _join_queue(self, issue: Issue) -> None:
         """With one work queue, a transfer behind another in its lane holds up everything that is queued after it.
 
         The job is then waiting, though it called no wait, and an event here costs it no overlap. We put that same wait
@@ -118,37 +124,50 @@ class Transfers:
         if issue.synchronous:
             timeline.note_wait()
         for earlier in list(self.unwaited.values()):
-            if earlier.lane == issue.lane and earlier.timeline is timeline and not earlier.settled:
+            same_lane = issue.lane is not None and earlier.lane == issue.lane
+            if same_lane and earlier.timeline is timeline and not earlier.settled:
                 timeline.note_wait()
-                work = earlier.inner_work or (earlier.work and earlier.work())
-                row = self._open(timeline, WAIT, "queued") if earlier.may_wait_early and work is not None else None
+                work = earlier.inner_work or earlier.handles[0]()
+                may_wait = work is not None and self._ends.can_wait_early(earlier)
+                row = self._open(timeline, WAIT, "queued") if may_wait else None
                 if row is not None:
-                    self._buffers.wait_early(earlier, work, device)
+                    self._ends.wait_early(earlier, work)
                     earlier.settled = True
                     self._end_wait(timeline, row, earlier, by_the_job=False)
 
     @guarded
-    def after(self, issue: Issue, work: Any, stands_for: Any = None) -> None:
-        """Follows an issue to its end. If the job will wait on something other than the Work, it `stands_for` that."""
+    def after(self, issue: Issue, work: Any, stands_for: Sequence[Any] = ()) -> None:
+        """Follows an issue to its end. If the job will wait on things other than the Work, it `stands_for` those."""
         timeline, thread = issue.timeline, self.loop.threads.mine()
         backend, issue.backend = issue.backend, None
         call = thread.found_call
         timeline.transfer_streams.add(issue.rows[0].start.stream)
-        if work is None and stands_for is None:
+        if work is None and not stands_for:
             self._ran_in_stream(issue)
             return
         if issue.synchronous:
             issue.tensors.clear()
-        elif isinstance(timeline.device, Accelerator) and type(backend).__name__ == timeline.device.backend:
-            self._follow_on_device(issue, work, timeline.device, in_pass=thread.ring is not None or call is not None)
+        elif isinstance(timeline.device, Accelerator) and _runs_on_device(backend):
+            if timeline.device.one_queue and (thread.ring is not None or call is not None or issue.point_to_point):
+                timeline.note_issue(issue.rows[0].start)
+            first = self.loop.open[-1]
+            self._ends.follow(issue, work, backend, timeline.device, first.number == 0 and bool(first.flags & WARMUP))
         else:
             issue.stand_in = self._follow_on_host(issue, work, backend)
-        handle = next(each for each in (stands_for, issue.stand_in, work) if each is not None)
-        key = id(handle)
-        issue.work = weakref.ref(handle, lambda _: self.unwaited.pop(key, None))
-        self.unwaited[key] = issue
+        for handle in stands_for or [work if issue.stand_in is None else issue.stand_in]:
+            self._expect_wait(issue, handle)
         if call is not None:
             call.saw_issue(issue)
+
+    def _expect_wait(self, issue: Issue, handle: Any) -> None:
+        key = id(handle)
+
+        def forget(_: object) -> None:
+            if (unwaited := self.unwaited.pop(key, None)) is not None:
+                self._ends.dropped(unwaited)
+
+        issue.handles.append(weakref.ref(handle, forget))
+        self.unwaited[key] = issue
 
     def _ran_in_stream(self, issue: Issue) -> None:
         """Recent NCCL groups run a synchronous collective on the current stream, which waits for all of it."""
@@ -177,30 +196,6 @@ class Transfers:
         with contextlib.suppress(RuntimeError):  # some of gloo's Works have no future
             work.get_future().add_done_callback(lambda _: ended(perf_counter_ns()))
         return None
-
-    def _follow_on_device(self, issue: Issue, work: Any, device: Accelerator, in_pass: bool) -> None:
-        timeline = issue.timeline
-        # A collective that allocated has inner buffers, which a wait would free and Python cannot hold.
-        plain = issue.point_to_point or (issue.allocations is not None and issue.allocations == device.allocations())
-        issue.may_wait_early = (plain or issue.by_future) and work is not None and not device.blocking_wait
-        if device.one_queue and (in_pass or issue.point_to_point):
-            timeline.note_issue(issue.rows[0].start)
-        followed = issue.may_wait_early and not device.one_queue and device.is_current()
-        side = device.side_stream(issue.lane) if followed else None
-        if side is None:
-            reason = _BLOCKING if device.blocking_wait else _ONE_QUEUE if device.one_queue else _UNFOLLOWED
-            self.loop.recorder.limit(reason)
-            issue.end_from_wait = not device.blocking_wait
-            if issue.point_to_point or issue.by_future or not (device.one_queue and issue.may_wait_early):
-                issue.tensors.clear()  # otherwise the backend holds them too, until a wait that may be ours
-            return
-        own, _ = device.current_stream()
-        device.set_stream(side)
-        try:
-            self._buffers.wait_early(issue, work, device)
-            issue.end_at(timeline.mark())
-        finally:
-            device.set_stream(own)
 
     # Waiting
 
@@ -238,6 +233,7 @@ class Transfers:
         timeline = self.loop.detail_here()
         if timeline is None or not isinstance(timeline.device, Accelerator):
             return None
+        timeline.device.note_stream(stream.stream_id)
         current, number = timeline.device.current_stream()
         if current.stream_id != stream.stream_id or number != timeline.start.stream:
             return None
@@ -251,7 +247,7 @@ class Transfers:
             self._end_wait(timeline, row, issue)
         if issue is not None:
             issue.inner_work = None
-            self._buffers.release(issue)
+            self._ends.waited(issue)
 
     def _end_wait(self, timeline: Timeline, row: Interval, issue: Issue | None, by_the_job: bool = True) -> None:
         timeline.note_wait()

@@ -33,7 +33,15 @@ _COLLECTIVES = {
         *("reduce_scatter_single", "reduce_scatter_single_coalesced"),
     ),
     "all_to_all": ("alltoall", "alltoall_base", "all_to_all_single"),
-    **{name: (name,) for name in ("broadcast", "reduce", "gather", "scatter", "barrier")},
+    "gather": ("gather", "gather_single", "gather_into_tensor"),
+    "barrier": ("barrier", "monitored_barrier"),
+    **{name: (name,) for name in ("broadcast", "reduce", "scatter")},
+}
+# torch-npu calls these on the backend, and not on the group.
+_HCCL_COLLECTIVES = {
+    "all_gather_into_tensor_uneven": "all_gather",
+    "reduce_scatter_tensor_uneven": "reduce_scatter",
+    "alltoallvc": "all_to_all",
 }
 
 
@@ -49,12 +57,16 @@ def wrap_comms(transfers: Transfers, patches: Patches) -> None:
             )
     patches.wrap(group, "_start_coalescing", wrapper(_start_batch, transfers), _NEEDED_FOR)
     patches.wrap(group, "_end_coalescing", wrapper(_end_batch, transfers), _NEEDED_FOR)
+    # DDP calls this before each forward of a model that has buffers. It returns once the stream has waited.
+    patches.wrap(dist, "_broadcast_coalesced", wrapper(_collective, transfers, "broadcast"), "DDP's broadcasts")
     patches.wrap(dist.Work, "wait", wrapper(_wait, transfers), _NEEDED_FOR)
     for stream in (torch.cuda.Stream, loaded("torch_npu.npu.streams", "Stream")):
         patches.wrap(stream, "wait_event", wrapper(_stream_wait, transfers), None)
     # Before CANN 9, and on some chips, torch-npu hands a whole batch to the backend.
     hccl = loaded("torch_npu._C._distributed_c10d", "ProcessGroupHCCL")
     patches.wrap(hccl, "batch_isend_irecv", wrapper(_hccl_batch, transfers), None)
+    for method, name in _HCCL_COLLECTIVES.items():
+        patches.wrap(hccl, method, wrapper(_hccl_collective, transfers, name), None)
 
 
 @hidden
@@ -112,7 +124,8 @@ def _collective(transfers: Transfers, name: str, original: Function) -> Function
         synchronous = name == "barrier" or (bool(args) and getattr(args[-1], "asyncOp", True) is False)
         return transfers.before(group, collective_operations(name, sides, args[2:4], sequence), False, synchronous)
 
-    def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
+    def issue(process_group: Any, *args: Any, **kwargs: Any) -> Any:  # `_broadcast_coalesced` takes it by this name
+        group = process_group
         sequence = count(group, name)
         if loop.cut is not None:
             loop.cruise_settles()
@@ -153,17 +166,40 @@ def _end_batch(transfers: Transfers, original: Function) -> Function:
     return end
 
 
+def transfer_operations(
+    transfers: Transfers, group: Any, names: list[str], tensors: list[Any], peers: list[int]
+) -> list[Operation]:
+    """Counts and describes some sends and receives, which may be called `isend` and `irecv`."""
+    return [
+        Operation(name, [tensor], size_of([tensor]), transfers.groups.count(group, (name, peer)), peer)
+        for name, tensor, peer in zip((name.removeprefix("i") for name in names), tensors, peers)
+    ]
+
+
 def _hccl_batch(transfers: Transfers, original: Function) -> Function:
     @guarded
     def before(backend: Any, names: list[str], tensors: list[Any], peers: list[int]) -> Issue | None:
         group = group_of(backend, tensors[0].device) if tensors else None
         if group is None:
             return None
-        operations = [
-            Operation(name, [tensor], size_of([tensor]), transfers.groups.count(group, (name, peer)), peer)
-            for name, tensor, peer in zip((name.removeprefix("i") for name in names), tensors, peers)
-        ]
-        return transfers.before(group, operations, batched=True)
+        return transfers.before(group, transfer_operations(transfers, group, names, tensors, peers), batched=True)
+
+    def issue(*args: Any, **kwargs: Any) -> Any:
+        pending = before(*args, **kwargs)
+        return _followed(transfers, pending, original(*args, **kwargs))
+
+    return issue
+
+
+def _hccl_collective(transfers: Transfers, name: str, original: Function) -> Function:
+    @guarded
+    def before(backend: Any, *args: Any, **kwargs: Any) -> Issue | None:
+        sides = [*args, *kwargs.values()][:2]
+        group = group_of(backend, sides[0].device) if sides and isinstance(sides[0], torch.Tensor) else None
+        if group is None:
+            return None
+        sequence = transfers.groups.count_collective(group, name)
+        return transfers.before(group, collective_operations(name, sides, (), sequence))
 
     def issue(*args: Any, **kwargs: Any) -> Any:
         pending = before(*args, **kwargs)

@@ -10,9 +10,6 @@ from typing import Any, Callable, ClassVar
 
 from rankprof.hooks.devices.base import Device, Memory
 
-# torch deals streams from a pool of 32. Past that, ours would be the job's.
-_MAX_SIDE_STREAMS = 12
-
 
 class Accelerator(Device):
     asynchronous = True
@@ -20,9 +17,7 @@ class Accelerator(Device):
     backend: ClassVar[str]  # the class of its process groups
     blocking_wait_variables: ClassVar[tuple[str, ...]]
     max_events: ClassVar[int]
-    side_stream_priority: ClassVar[int] = 0
-    # Waiting on a Work tells the allocator that the backend's stream has finished with its buffers.
-    wait_ends_stream_use: ClassVar[bool] = False
+    allows_early_waits: ClassVar[bool] = False  # we know all that `Work.wait` does on its backend
 
     @staticmethod
     @abc.abstractmethod
@@ -73,7 +68,6 @@ class Accelerator(Device):
         self._stream_ids = getattr(self.native(), f"_{self.kind}_getCurrentStream")
         self._capturing = getattr(self._api, "is_current_stream_capturing", lambda: False)
         self._streams: dict[int, tuple[Any, int]] = {}
-        self._side_streams: dict[Hashable, Any] = {}
         self._free: list[Any] = []
         self._made = 0
 
@@ -108,13 +102,6 @@ class Accelerator(Device):
             )
         return None
 
-    @property
-    def can_erase_streams(self) -> bool:
-        return False
-
-    def erase_stream(self, tensor: Any, stream: Any) -> None:
-        """Undoes `tensor.record_stream(stream)`, if the device `can_erase_streams`."""
-
     def capturing(self) -> bool:
         return bool(self._capturing())
 
@@ -131,6 +118,7 @@ class Accelerator(Device):
         known = self._streams.get(stream_id)
         if known is None:
             known = self._streams[stream_id] = self._api.current_stream(self.index), len(self._streams)
+            self.note_stream(stream_id)
         return known
 
     def numbered_stream(self, number: int) -> tuple[Any, int]:
@@ -154,11 +142,20 @@ class Accelerator(Device):
     def drop_events(self) -> None:
         self._free.clear()
 
+    @abc.abstractmethod
+    def lane(self, group: Any, backend: Any, lone_peer: int | None) -> Hashable:
+        """Stands for the backend's stream that will carry an operation. Only a lone send or receive has a peer."""
+
+    def backend_stream(self, backend: Any, lone_peer: int | None) -> int | None:
+        """The number of that stream, if the backend says which it is."""
+        return None
+
+    def note_stream(self, stream: Hashable) -> None:
+        """Says that the job uses the stream with this id, or this lane's."""
+
     def side_stream(self, lane: Hashable) -> Any:
-        """A stream of our own for each lane of transfers. None if there are too many lanes."""
-        if lane not in self._side_streams and len(self._side_streams) < _MAX_SIDE_STREAMS:
-            self._side_streams[lane] = self._api.Stream(self.index, priority=self.side_stream_priority)
-        return self._side_streams.get(lane)
+        """A stream of our own for a lane's transfers, or None if one could hold up the job's."""
+        return None
 
     def is_current(self) -> bool:
         return bool(self._api.current_device() == self.index)

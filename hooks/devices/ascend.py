@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -16,7 +17,6 @@ class Ascend(Accelerator):
     blocking_wait_variables = ("TORCH_HCCL_BLOCKING_WAIT", "HCCL_BLOCKING_WAIT")
     # A device has about 65,535, shared with the job, and at that limit recording stalls.
     max_events = 24_576
-    wait_ends_stream_use = True
 
     @staticmethod
     def api() -> Any:
@@ -26,12 +26,28 @@ class Ascend(Accelerator):
     def native() -> Any:
         return getattr(sys.modules.get("torch_npu"), "_C", None)
 
-    @property
-    def can_erase_streams(self) -> bool:
-        return hasattr(sys.modules["torch_npu"], "erase_stream")
+    # We make no stream here. HCCL draws its own from the same pool, which may hold only eight.
 
-    def erase_stream(self, tensor: Any, stream: Any) -> None:
-        sys.modules["torch_npu"].erase_stream(tensor, stream)
+    def _backend_stream_id(self, backend: Any, lone_peer: int | None) -> int | None:
+        """It is None until the first operation has made the stream. HCCL answers for the current device."""
+        if not hasattr(backend, "_get_stream_id") or not self.is_current():
+            return None
+        stream_id: int = backend._get_stream_id(lone_peer is not None, -1 if lone_peer is None else lone_peer)
+        return None if stream_id < 0 else stream_id
+
+    def lane(self, group: Any, backend: Any, lone_peer: int | None) -> Hashable:
+        stream_id = self._backend_stream_id(backend, lone_peer)
+        return (id(group), lone_peer) if stream_id is None else stream_id
+
+    def backend_stream(self, backend: Any, lone_peer: int | None) -> int | None:
+        stream_id = self._backend_stream_id(backend, lone_peer)
+        if stream_id is None:
+            return None
+        if stream_id not in self._streams:
+            device_type = self.current_stream()[0].device_type
+            stream = self._api.Stream(stream_id=stream_id, device_index=self.index, device_type=device_type)
+            self._streams.setdefault(stream_id, (stream, len(self._streams)))
+        return self._streams[stream_id][1]
 
     def range_start(self, name: str) -> Any:
         mstx = getattr(self._api, "mstx", None)

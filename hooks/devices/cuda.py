@@ -5,11 +5,18 @@ from __future__ import annotations
 import ctypes
 import os
 import uuid
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from rankprof.hooks.devices.accelerator import Accelerator
+
+_DEFAULT_QUEUES, _MAX_QUEUES = 8, 32
+# Each priority has a pool of streams of its own. Jobs and NCCL draw from those of 0 and -1.
+_SIDE_STREAM_PRIORITY = -2
+# From this version on, a group that was made with `device_id` runs lone sends and receives on its one stream.
+_EAGER_GROUPS_HAVE_ONE_STREAM = torch.__version__ >= "2.8"
 
 
 class Cuda(Accelerator):
@@ -17,8 +24,7 @@ class Cuda(Accelerator):
     backend = "ProcessGroupNCCL"
     blocking_wait_variables = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
     max_events = 65_536
-    # Each priority has a pool of its own. Jobs and NCCL draw from those of 0 and -1.
-    side_stream_priority = -2
+    allows_early_waits = True
 
     @staticmethod
     def api() -> Any:
@@ -30,7 +36,30 @@ class Cuda(Accelerator):
 
     def __init__(self, index: int) -> None:
         super().__init__(index)
-        self.one_queue = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip() == "1"
+        given = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
+        self._queues = min(int(given), _MAX_QUEUES) if given.isdecimal() and int(given) else _DEFAULT_QUEUES
+        self.one_queue = self._queues == 1
+        self._job_streams: set[Hashable] = set()
+        self._side_streams: dict[Hashable, tuple[Any, int]] = {}  # by lane, each with how many were made before it
+
+    def lane(self, group: Any, backend: Any, lone_peer: int | None) -> Hashable:
+        """Otherwise NCCL has a communicator and a stream for each peer, which sends and receives share."""
+        eager = _EAGER_GROUPS_HAVE_ONE_STREAM and getattr(group, "bound_device_id", None) is not None
+        return id(group), None if eager else lone_peer
+
+    def note_stream(self, stream: Hashable) -> None:
+        if all(stream != side.stream_id for side, _ in self._side_streams.values()):
+            self._job_streams.add(stream)
+
+    def side_stream(self, lane: Hashable) -> Any:
+        """Streams beyond the number of work queues share them, and a stream that waits holds up its whole queue."""
+        side, place = self._side_streams.get(lane, (None, len(self._side_streams)))
+        if len(self._job_streams) + place >= self._queues:
+            return None
+        if side is None:
+            side = torch.cuda.Stream(self.index, priority=_SIDE_STREAM_PRIORITY)
+            self._side_streams[lane] = side, place
+        return side
 
     # torch's own binding keeps no copy of a name, so names may hold a counter.
     def range_start(self, name: str) -> Any:

@@ -10,6 +10,8 @@
 
 using namespace sim;
 
+const int sim::default_work_queues = 0;
+
 namespace {
 
 constexpr int kInvalidParameter = 100000, kNoContext = 107002, kOutOfMemory = 207001;

@@ -13,6 +13,8 @@
 
 using namespace sim;
 
+const int sim::default_work_queues = 8;
+
 namespace {
 
 thread_local int current_device = 0;

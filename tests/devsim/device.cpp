@@ -34,7 +34,8 @@ struct State {
   std::map<int, Stream*> defaults;
   std::map<const char*, Block> blocks;
   std::map<int, size_t> used;
-  std::map<int, MarkPtr> last_started;
+  std::map<std::pair<int, int>, MarkPtr> last_started;  // by device and work queue
+  int shared = 0;  // how often a stream has found no idle work queue
   std::vector<std::string> range_names;
   std::string range_log;
   bool polling = false;
@@ -75,12 +76,26 @@ double bytes_per_ns(const Exchange& exchange, int here, int peer) {
   return exchange.direction != Exchange::collective && here == from && peer == to ? slow : usual;
 }
 
-// With one work queue, ops start in the host's order across all streams. An untimed event is exempt.
+bool busy(const Stream& stream) { return !stream.ops.empty() || stream.free_at > now(); }
+
+// A stream keeps its work queue while it is busy. An idle one takes a queue that no busy stream has, if there is one.
+int choose_work_queue(const Stream& stream, int count) {
+  if (count == 1) return 0;
+  if (stream.queue >= 0 && busy(stream)) return stream.queue;
+  std::vector<bool> taken(count);
+  for (auto* other : state().streams)
+    if (other->device == stream.device && other->queue >= 0 && busy(*other)) taken[other->queue] = true;
+  auto free = std::find(taken.begin(), taken.end(), false);
+  return free != taken.end() ? free - taken.begin() : state().shared++ % count;
+}
+
+// The ops of a work queue start in the host's order, whichever streams they are on. An untimed event is exempt.
 void join_work_queue(Stream& stream, Op& op) {
-  static const bool one_queue = setting("CUDA_DEVICE_MAX_CONNECTIONS", 8) == 1;
-  if (!one_queue || (op.mark && !op.timed)) return;
+  static const int count = setting("CUDA_DEVICE_MAX_CONNECTIONS", default_work_queues);
+  if (count < 1 || (op.mark && !op.timed)) return;
+  stream.queue = choose_work_queue(stream, count);
   op.started = std::make_shared<Mark>();
-  op.ahead = std::exchange(state().last_started[stream.device], op.started);
+  op.ahead = std::exchange(state().last_started[{stream.device, stream.queue}], op.started);
 }
 
 // Fixes the finish time of the op at the head of a stream, if all it depends on is known.

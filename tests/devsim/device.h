@@ -43,14 +43,18 @@ struct Op {
   MarkPtr after, mark;
   std::vector<Exchange> exchanges;
   bool timed = false, posted = false;
-  MarkPtr ahead, started;  // with one work queue: the start of the op before it, and its own
+  MarkPtr ahead, started;  // the start of the op before it in its work queue, and its own
 };
 
 struct Stream {
   int device = 0;
   Ns free_at = 0;
   std::deque<Op> ops;
+  int queue = -1;
 };
+
+// Each driver defines this. Zero means that every stream has a work queue of its own.
+extern const int default_work_queues;
 
 Stream* new_stream(int device);
 Stream* default_stream(int device);

@@ -280,7 +280,7 @@ gc.disable()  # when a collection comes would change the peak, and would hide a 
 rank, token = dist.get_rank(), buffer(1)
 for name in sys.argv[1:]:
     syncs = planted.counter("host_syncs") or 0
-    with rankprof.profile(name, ring=name != "switched_off"):
+    with rankprof.profile(name, ring=name != "switched_off", warmup=0 if name == "few_events" else 2):
         globals()[name]()
     if not ON_CPU:
         planted.tell(**{name: [planted.counter("host_syncs") - syncs, planted.accelerator.max_memory_allocated()]})
