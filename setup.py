@@ -34,6 +34,10 @@ class BuildWithStartup(build_py):
 setup(
     packages=["rankprof", *(f"rankprof.{name}" for name in SUBPACKAGES)],
     package_dir={"rankprof": "rankprof", **{f"rankprof.{stage}": stage for stage in STAGES}},
-    package_data={"rankprof": ["py.typed"], "rankprof.exporters.page": ["*.html", "*.css", "*.js"]},
+    package_data={
+        "rankprof": ["py.typed"],
+        "rankprof.hooks": ["*.txt"],
+        "rankprof.exporters.page": ["*.html", "*.css", "*.js"],
+    },
     cmdclass={"build_py": BuildWithStartup},
 )

@@ -151,7 +151,7 @@ class Decoder:
         if table == "group":
             value = _group(value)
         elif table == "schedule":
-            value = tuple(map(_step_plan, _is(list, value)))
+            value = tuple(map(step_plan, _is(list, value)))
         elif table in self._tables:
             _is(str, value)
         else:
@@ -287,7 +287,7 @@ def _shared_group(raw: bytes) -> tuple[int, Group]:
     return _size(fields["id"]), _group(fields["value"])
 
 
-def _step_plan(value: Any) -> StepPlan:
+def step_plan(value: Any) -> StepPlan:
     communication, computation, parts = value[:3]
     sent = tuple((_is(str, payload), _size(count)) for payload, count in communication)
     if computation is None or parts is None:

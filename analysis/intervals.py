@@ -30,6 +30,14 @@ def covered_ns(rows: Iterable[Row]) -> int | None:
     return None if merged is None else sum(end - start for start, end in merged)
 
 
+def not_before(row: Row, other: Row) -> Row:
+    """What is left of a row from the other's start on."""
+    if row.device_start_ns is None or row.device_ns is None or other.device_start_ns is None:
+        return row._replace(device_ns=None)
+    early_ns = max(0, other.device_start_ns - row.device_start_ns)
+    return row._replace(device_start_ns=row.device_start_ns + early_ns, device_ns=max(0, row.device_ns - early_ns))
+
+
 class Coverage:
     """How much of any interval some timed rows cover."""
 

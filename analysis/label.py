@@ -1,63 +1,65 @@
-"""A run's config label: the user's, or one made from what the ranks detected."""
+"""A run's config label: the user's, or one made from its layout."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from rankprof.analysis.layout import AXES, Layout, layout_of
 from rankprof.analysis.record import Record
-
-AXES = ("dp", "tp", "ep", "pp", "cp")
 
 
 class Label(NamedTuple):
     text: str
     sizes: dict[str, int]  # of the axes that it names
-    assumed: list[str]  # its parts that nothing confirmed, as it spells them
-    sources: list[str]
-    unexplained: bool = False  # something was detected, but it does not add up
+    gap: str | None = None  # why a detected label does not say more
+    contradiction: str | None = None  # how the job differs from the label that the user gave
 
 
-def _numbers(record: Record, key: str, least: int) -> dict[str, int]:
-    found = (record.fact("layout", dict) or {}).get(key)
-    pairs = found.items() if isinstance(found, dict) else ()
-    return {axis: value for axis, value in pairs if axis in AXES and type(value) is int and value >= least}
-
-
-def coordinates_of(record: Record) -> dict[str, int]:
-    """The rank's place on the axes that were detected."""
-    return _numbers(record, "coordinates", least=0)
+def label_text(sizes: dict[str, int], recomputes: bool | None) -> str:
+    ending = [] if recomputes is None else ["RC" if recomputes else "noRC"]
+    return "-".join([*(f"{axis}{sizes[axis]}" for axis in AXES if axis in sizes), *ending])
 
 
 def label_of(records: list[Record]) -> Label:
     given = next(filter(None, (record.fact("config", str) for record in records)), None)
+    world_size, layout = records[0].header.world_size, layout_of(records)
     if given is not None:
-        named = re.findall(rf"(?<![a-z])({'|'.join(AXES)})([1-9][0-9]{{0,8}})(?![0-9])", given.lower())
-        return Label(given, {axis: int(size) for axis, size in named}, [], [])
-    return _detected(records)
+        sizes = sizes_in(given)
+        differences = "; ".join(_differences(given, sizes, layout, records))
+        return Label(given, sizes, contradiction=size_contradiction(given, world_size) or differences or None)
+    plain = world_size == 1 and not layout.recomputes and not (records[0].fact("layout", dict) or {}).get("sizes")
+    if plain or not layout.sizes:
+        return Label(f"world{world_size}", {}, layout.doubt)
+    unseen = "the job may recompute where rankprof cannot see it" if layout.recomputes is None else None
+    return Label(label_text(layout.sizes, layout.recomputes), layout.sizes, unseen)
 
 
-def _detected(records: list[Record]) -> Label:
-    world_size = records[0].header.world_size
-    layouts = [record.fact("layout", dict) or {} for record in records]
-    known = max((_numbers(record, "sizes", least=1) for record in records), key=len)
-    recomputes = any(layout.get("recomputation") for layout in layouts)
-    if not known and not (world_size == 1 and recomputes):
-        return Label(f"world{world_size}", {}, [], [])
-    sizes = {axis: known.get(axis, 1) for axis in AXES if axis != "ep" or axis in known}
-    sizes["dp"], left_over = divmod(world_size, math.prod(size for axis, size in sizes.items() if axis != "dp"))
-    # A wrapper's data-parallel group may take in the expert and context-parallel ranks too.
-    if left_over or known.get("dp", world_size) < sizes["dp"]:
-        return Label(f"world{world_size}", {}, [], [], unexplained=True)
-    parts = {axis: f"{axis}{size}" for axis, size in sizes.items()}
-    # Axes that split the model leave no room for another if they account for every rank.
-    certain = sizes["dp"] == 1
-    assumed = [] if certain else [part for axis, part in parts.items() if axis not in known]
-    if not recomputes and any((record.fact("model", dict) or {}).get("compile") for record in records):
-        assumed.append("noRC")  # compiled code recomputes out of our sight
-    sources: list[object] = next(
-        (layout["sources"] for layout in layouts if isinstance(layout.get("sources"), list)), []
-    )
-    text = "-".join([*parts.values(), "RC" if recomputes else "noRC"])
-    return Label(text, sizes, assumed, list(map(str, sources)))
+def sizes_in(label: str) -> dict[str, int]:
+    named = re.findall(rf"(?<![a-z])({'|'.join(AXES)})([1-9][0-9]{{0,8}})(?![0-9])", label.lower())
+    return {axis: int(size) for axis, size in named}
+
+
+def size_contradiction(label: str, world_size: int) -> str | None:
+    """A label without `dp` leaves that axis the remaining ranks. `ep` may be folded over the others, or mean epochs."""
+    sizes = sizes_in(label)
+    needed = math.prod(size for axis, size in sizes.items() if axis != "ep")
+    with_experts = needed * sizes.get("ep", 1)
+    if "dp" in sizes:
+        return None if world_size in (needed, with_experts) else f"it takes {with_experts} ranks, not {world_size}"
+    return f"it takes a multiple of {needed} ranks, not {world_size}" if world_size % needed else None
+
+
+def _differences(given: str, sizes: dict[str, int], layout: Layout, records: list[Record]) -> Iterator[str]:
+    for axis, size in layout.sizes.items():
+        if axis != "dp" and sizes.get(axis, size) != size:
+            yield f"it says {axis}{sizes[axis]}, and the job has {axis}{size}"
+    ending = re.search(r"(?<![A-Za-z])(no)?RC(?![A-Za-z])", given)
+    # A job that has trained for no whole iteration may have yet to recompute.
+    trained = all(record.fact("trainable_bytes", int) is not None and record.summaries.phases for record in records)
+    if ending is not None and ending[1] and layout.recomputes:
+        yield "it says noRC, and the job recomputes activations"
+    elif ending is not None and not ending[1] and layout.recomputes is False and trained:
+        yield "it says RC, and the job recomputes nothing"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 
 from rankprof.analysis.record import Record
+from rankprof.analysis.totals import RankTotals
 from rankprof.schema import Picture
 
 LEAST_ITERATIONS = 6
@@ -19,29 +20,31 @@ def picture_of(record: Record, kind: str) -> Picture | None:
     return Picture._make(value if type(value) is expected else None for value, expected in values)
 
 
-def _thirds(record: Record) -> tuple[list[float], int] | None:
-    """The median allocated bytes in each third of the commonest phase, and how many iterations apart they are."""
-    longest = max(record.summaries.phases.values(), key=len, default=None)
-    sizes = [] if longest is None else [size for size in longest.of_timed("allocated_bytes") if size >= 0]
+def _thirds(sizes: list[int], stride: int) -> tuple[list[float], int] | None:
+    """The median of each third of some sizes, which are `stride` iterations apart, and how far apart those are."""
     if len(sizes) < LEAST_ITERATIONS:
         return None
     third = len(sizes) // 3
     starts = (len(sizes) - third * count for count in (3, 2, 1))
-    return [statistics.median(sizes[start : start + third]) for start in starts], third
+    return [statistics.median(sizes[start : start + third]) for start in starts], third * stride
+
+
+def _growth_bytes(medians: list[float], apart: int) -> int:
+    return round((medians[2] - medians[0]) / (2 * apart))
 
 
 def growth_bytes(record: Record) -> int | None:
-    """From one iteration to the next, after warm-up."""
-    found = _thirds(record)
-    return None if found is None else round((found[0][2] - found[0][0]) / (2 * found[1]))
+    """From one iteration of the commonest phase to the next, after warm-up."""
+    longest = max(record.summaries.phases.values(), key=len, default=None)
+    found = _thirds([] if longest is None else [size for size in longest.of_timed("allocated_bytes") if size >= 0], 1)
+    return None if found is None else _growth_bytes(*found)
 
 
-def steady_growth_bytes(record: Record) -> int | None:
+def steady_growth_bytes(totals: RankTotals) -> int | None:
     """The same, if it is worth a word."""
-    found = _thirds(record)
-    if found is None:
-        return None
-    return growth_bytes(record) if is_steady(*found[0]) else None
+    longest = max(totals.phases.values(), key=lambda phase: phase.count, default=None)
+    found = None if longest is None else _thirds(longest.allocated_bytes, longest.stride)
+    return _growth_bytes(*found) if found is not None and is_steady(*found[0]) else None
 
 
 def is_steady(first: float, middle: float, last: float) -> bool:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.modules import ModuleTimes, module_times
-from rankprof.analysis.ring import RingMean, RingProfile, StepTimes, add_passes, profiles
+from rankprof.analysis.ring import Means, RingMean, RingProfile, StepTimes, add_passes, profiles
 from rankprof.analysis.run import Run
+from rankprof.analysis.weights import weights_of
 from rankprof.schema import SPAN
 
 # Ranks times iterations.
@@ -38,14 +39,16 @@ def overview_of(run: Run, case: Case | None) -> Overview:
         return Overview(None, [], {}, fused, {})
     series, numbers = case.series, case.sample.numbers
     numbers = numbers[:: len(numbers) * len(series.records) // _DETAILS_READ + 1]
+    # Ranks of one job take the same time over an iteration, so the first rank's weights serve all.
+    weights = weights_of(series.records[0].summaries.phases[series.phase], set(numbers))
     means: list[RingMean] = []
     modules: dict[str, dict[int, list[ModuleTimes]]] = collections.defaultdict(dict)
     spans: dict[str, list[int]] = collections.defaultdict(list)
     for position, record in enumerate(series.records):
-        own: dict[tuple[object, ...], RingMean] = {}
+        own: Means = {}
         names: set[str] = set()
         for _, detail in record.details(series.phase, numbers):
-            add_passes(own, record.rank, series.phase, detail.rows)
+            add_passes(own, record.rank, series.phase, detail.rows, weights[detail.number])
             for times in module_times(detail.rows):
                 modules[times.name].setdefault(record.rank, []).append(times)
             names.update(row.name for row in detail.rows if row.kind == SPAN)

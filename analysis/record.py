@@ -15,8 +15,10 @@ from rankprof.analysis.decoder import Decoder, Malformed, PastLimit, RecordError
 from rankprof.analysis.summaries import PREFIX, Summaries
 from rankprof.redaction import redact_message
 from rankprof.schema import (
+    DROPPED_LINES,
     MAX_FACTS,
     MAX_LINE_BYTES,
+    PROFILER_ERROR,
     UNTIMED,
     Capture,
     Detail,
@@ -259,6 +261,12 @@ class Record:
         # An iteration that holds others is written after them, so the last line has the latest reading.
         last = self.summaries.last
         return None if last is None else last.peak_bytes
+
+    @property
+    def whole(self) -> bool:
+        """Whether it has all that its rank did, to the end."""
+        stopped_early = any(each.kind == PROFILER_ERROR for each in self.incidents)
+        return self.end is not None and not (stopped_early or self.damage or self.fact(DROPPED_LINES, int))
 
     @property
     def damage(self) -> str | None:

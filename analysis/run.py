@@ -34,10 +34,15 @@ class Run:
         self.id = records[0].header.run_id
         self.world_size = records[0].header.world_size
         self.label = label_of(records)
-        self.config, self.assumed = self.label.text, self.label.assumed
+        self.config = self.label.text
+        self.assumed: list[str] = []  # a label has only what was seen
         self.given_meta: dict[str, Any] = redact_meta(records[0].fact("meta", dict) or {}, [])
         detected = next(filter(None, (record.fact("model", dict) for record in records)), {})
         self.meta = {**{key: value for key, value in detected.items() if value is not None}, **self.given_meta}
+        self.phase_facts: dict[str, dict[str, Any]] = {}  # for some phases: the `dtype`, and the `name` it was given
+        for record in reversed(records):
+            facts = record.fact("phases", dict) or {}
+            self.phase_facts.update({phase: each for phase, each in facts.items() if isinstance(each, dict)})
         self.captured = _leave_out_captures(records)
         self.outcome = outcome_of(records)
         self.status = self.outcome.status
@@ -45,6 +50,11 @@ class Run:
     @property
     def missing_ranks(self) -> list[int]:
         return sorted(set(range(self.world_size)) - {record.rank for record in self.records})
+
+    def unheard_in(self, phase: str) -> list[int]:
+        """The ranks that may have run the phase, though nothing of it is in their records. One may be the slowest."""
+        cut_short = (each.rank for each in self.records if phase not in each.summaries.phases and not each.whole)
+        return sorted([*self.missing_ranks, *cut_short])
 
     @property
     def phases(self) -> list[str]:

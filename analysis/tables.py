@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from rankprof.analysis.communication import Wire, split_ns, waiting_ns
-from rankprof.analysis.label import AXES, coordinates_of
+from rankprof.analysis.layout import AXES, coordinates_of
 from rankprof.analysis.memory import growth_bytes, picture_of
 from rankprof.analysis.modules import module_times
 from rankprof.analysis.record import Record, timed
 from rankprof.analysis.ring import passes_in
 from rankprof.analysis.timings import parts_of
+from rankprof.analysis.weights import weights_of
 from rankprof.schema import (
     ALL_PARTS,
     CAPTURED,
@@ -118,18 +119,23 @@ def _group(group: Group | None) -> tuple[str | None, list[int]]:
 
 
 def _communication(record: Record, wire: LazyWire) -> Rows:
-    sampled: collections.Counter[str] = collections.Counter()
-    alike: dict[tuple[str, str, Group | None], list[tuple[Any, ...]]] = collections.defaultdict(list)
-    for iteration, detail in record.details():
-        if timed(iteration) and not detail.dropped:
-            sampled[iteration.phase] += 1
-            for each in wire().transfers(record.rank, detail).values():
-                figures = each.row.size_bytes, each.row.device_ns, each.exposed_ns, split_ns([each])[1]
-                alike[iteration.phase, each.row.name, each.row.group].append(figures)
-    for (phase, kind, group), figures_of in alike.items():
-        size, *times_ns = (None if None in column else sum(column) / sampled[phase] for column in zip(*figures_of))
-        speed = size / times_ns[2] if size and times_ns[2] else None  # bytes in a nanosecond are GB in a second
-        yield phase, kind, *_group(group), len(figures_of) / sampled[phase], size, *_ms(*times_ns), speed
+    for phase, columns in record.summaries.phases.items():
+        transfers = {
+            detail.number: list(wire().transfers(record.rank, detail).values())
+            for iteration, detail in record.details(phase, set(columns["number"]))
+            if timed(iteration) and not detail.dropped
+        }
+        weights = weights_of(columns, transfers)
+        alike: dict[tuple[str, Group | None], list[tuple[Any, ...]]] = collections.defaultdict(list)
+        for number, weight in weights.items():
+            for each in transfers[number]:
+                figures = 1, each.row.size_bytes, each.row.device_ns, each.exposed_ns, split_ns([each])[1]
+                alike[each.row.name, each.row.group].append(tuple(x if x is None else x * weight for x in figures))
+        for (kind, group), weighted in alike.items():
+            means = (None if None in column else sum(column) / sum(weights.values()) for column in zip(*weighted))
+            calls, size, *times_ns = means
+            speed = size / times_ns[2] if size and times_ns[2] else None  # bytes in a nanosecond are GB in a second
+            yield phase, kind, *_group(group), calls, size, *_ms(*times_ns), speed
 
 
 TABLES: dict[str, tuple[tuple[str, ...], Callable[[Record, LazyWire], Rows]]] = {

@@ -6,7 +6,8 @@ import collections
 from itertools import compress
 from typing import NamedTuple
 
-from rankprof.analysis.label import Label, coordinates_of
+from rankprof.analysis.label import Label
+from rankprof.analysis.layout import coordinates_of
 from rankprof.analysis.record import Record
 from rankprof.analysis.summaries import Columns
 from rankprof.schema import TOKENS_SEEN

@@ -9,10 +9,11 @@ from rankprof.analysis.memory import steady_growth_bytes
 from rankprof.analysis.results import Results
 from rankprof.analysis.ring import StepTimes
 from rankprof.analysis.run import Run
+from rankprof.exporters import timings
 from rankprof.exporters.memory_text import running_out, size_text
 from rankprof.exporters.ring_profile import file_stem
 from rankprof.exporters.wording import counted, listed, numbered, ranks
-from rankprof.schema import DROPPED_LINES, EXCEPTION, FINISHED, RING, UNFINISHED, WARMUP
+from rankprof.schema import DROPPED_LINES, EXCEPTION, FINISHED, OTHER_PHASES, OUT_OF_MEMORY, RING
 
 _HOW_TO_LABEL = "RANKPROF_CONFIG sets it"
 HOW_TO_MARK = (
@@ -49,6 +50,8 @@ def _about_ranks(results: Results) -> Iterator[str]:
 def about_records(run: Run, exceptions: bool) -> Iterator[str]:
     if run.missing_ranks:
         yield f"no record of {ranks(run.missing_ranks)}; the figures cover {len(run.records)} of {run.world_size} ranks"
+    if run.label.contradiction is not None:
+        yield f"the label {run.config} contradicts the job: {run.label.contradiction}"
     if dropped := {each.rank: count for each in run.records if (count := each.fact(DROPPED_LINES, int))}:
         yield f"{ranks(dropped)}: {sum(dropped.values())} lines were dropped, as the disk failed or fell behind"
     if run.captured:
@@ -65,20 +68,22 @@ def about_records(run: Run, exceptions: bool) -> Iterator[str]:
 def _about_memory(results: Results) -> Iterator[str]:
     records = results.run.records
     yield from _by_ranks((record.rank, text) for record in records if (text := running_out(record)))
+    if unreached := [each.rank for each in records if each.peak_bytes and each.rank not in results.peak_bytes]:
+        cause = "ran out of memory" if results.run.status == OUT_OF_MEMORY else "has not run two iterations"
+        yield f"{ranks(unreached)}: peak memory is left out, as the job {cause} and so has not reached its peak"
     if retries := {record.rank: count for record in records if (count := record.fact("allocator_retries", int))}:
         times = counted(max(retries.values()), "time")
         yield f"{ranks(retries)}: the allocator emptied its cache to go on, up to {times}"
-    if growth := {record.rank: size for record in records if (size := steady_growth_bytes(record))}:
+    if growth := {
+        record.rank: size for record in records if (size := steady_growth_bytes(results.totals[record.rank]))
+    }:
         yield f"{ranks(growth)}: memory grows with each iteration, by up to {size_text(max(growth.values()))}"
 
 
 def _about_label(results: Results) -> Iterator[str]:
     label = results.run.label
-    if label.assumed:
-        sources = " and ".join(label.sources) or "what ran"
-        yield f"the label comes from {sources}; assumed: {', '.join(label.assumed)}. {_HOW_TO_LABEL}"
-    elif label.unexplained:
-        yield f"the layout that was detected does not account for {results.run.world_size} ranks. {_HOW_TO_LABEL}"
+    if label.gap is not None:
+        yield f"the label is only {label.text}, as {label.gap}. {_HOW_TO_LABEL}"
     for phase, rates in results.throughput.items():
         if rates.caveat is not None:
             yield f"{phase}: {rates.caveat}"
@@ -92,12 +97,21 @@ def _about_iterations(results: Results) -> Iterator[str]:
         if outside := max(record.fact("outside_iterations", int) or 0 for record in records):
             yield f"spans and ring passes are timed only inside iterations, and {outside} were outside"
     for phase in results.phases:
-        if note := uneven_counts(results.run, phase.name, phase.counts):
+        own = {rank: each.phases[phase.name] for rank, each in results.totals.items() if phase.name in each.phases}
+        if phase.name in results.unheard:
+            unheard = ranks(results.unheard[phase.name])
+            yield f"{phase.name}: the slowest rank's times are left out, as nothing of {unheard} is recorded"
+        elif phase.name == OTHER_PHASES:
+            yield f"there were too many phases, so the last are recorded as {OTHER_PHASES} and have no timings"
+        elif note := uneven_counts(results.run, phase.name, {rank: each.count for rank, each in own.items()}):
             yield note
         elif not phase.slowest_ns:
             yield f"{phase.name}: no iteration was timed after warm-up; run more, or lower RANKPROF_WARMUP"
     for record_note in (_unfinished, _untimed):
         yield from _by_ranks(record_note(results))
+    for name in timings.render(results):
+        if "/" in name:
+            yield f"the phases that ran in another dtype are in {name}"
 
 
 def uneven_counts(run: Run, phase: str, by_rank: dict[int, int]) -> str | None:
@@ -109,45 +123,46 @@ def uneven_counts(run: Run, phase: str, by_rank: dict[int, int]) -> str | None:
 
 
 def _unfinished(results: Results) -> Iterator[tuple[int, str]]:
-    for record in results.run.records:
-        if count := sum(flags & (UNFINISHED | WARMUP) == UNFINISHED for flags in record.summaries.column("flags")):
-            yield record.rank, f"left out {counted(count, 'iteration')} that ended in a break or an exception"
+    for rank, totals in results.totals.items():
+        if count := sum(phase.unfinished for phase in totals.phases.values()):
+            yield rank, f"left out {counted(count, 'iteration')} that ended in a break or an exception"
 
 
 def _untimed(results: Results) -> Iterator[tuple[int, str]]:
-    for record in results.run.records:
-        if count := sum(ns < 0 for ns in record.summaries.column("device_ns")):
-            yield record.rank, f"left out {counted(count, 'iteration')} whose device time could not be read"
+    for rank, totals in results.totals.items():
+        if count := sum(phase.unread for phase in totals.phases.values()):
+            yield rank, f"left out {counted(count, 'iteration')} whose device time could not be read"
 
 
 def _about_detail(results: Results) -> Iterator[str]:
-    details = results.details
     yield from _by_ranks(
-        (each.rank, f"dropped {each.dropped} intervals and ring passes, for lack of events or room")
-        for each in details
-        if each.dropped
+        (rank, f"dropped {totals.dropped} intervals and ring passes, for lack of events or room")
+        for rank, totals in results.totals.items()
+        if totals.dropped
     )
     yield from _by_ranks(
-        (each.rank, f"not timed, as they were not called or ran inside fused or compiled code: {listed(names)}")
-        for each in details
-        if (names := each.never_called)
+        (record.rank, f"not timed, as they were not called or ran inside fused or compiled code: {listed(names)}")
+        for record in results.run.records
+        if record.summaries.phases
+        and (names := [name for name in record.texts("watched") if name not in results.totals[record.rank].called])
     )
 
 
 def _about_rings(results: Results) -> Iterator[str]:
-    details = results.details
+    every = results.totals.items()
     yield from _by_ranks(
-        (each.rank, "no ring pass was timed after warm-up") for each in details if each.saw_ring and not each.ring_means
+        (rank, "no ring pass was timed after warm-up") for rank, each in every if each.saw_ring and not each.ring_means
     )
     yield from _by_ranks(
-        (each.rank, "left out some ring passes, as there were too many different schedules")
-        for each in details
+        (rank, "left out some ring passes, as there were too many different schedules")
+        for rank, each in every
         if each.unscheduled
     )
-    if sampled := [each for each in details if each.ring_iterations < each.ring_iterations_possible]:
-        fewest = min(sampled, key=lambda each: each.ring_iterations)
-        share = f"{fewest.ring_iterations} of {fewest.ring_iterations_possible}"
-        yield f"ring times are means over a sample of the iterations, as few as {share}"
+    phases = (phase for _, each in every for phase in each.phases.values())
+    if sampled := [(phase.with_rings, phase.count) for phase in phases if 0 < phase.with_rings < phase.count]:
+        yield "ring times are means over the whole run, from a sample of as few as {} of {} iterations".format(
+            *min(sampled)
+        )
     for profile in results.rings:
         if methods := sorted({mean.method for mean in profile.means} - {RING}):
             yield f"{file_stem(profile)} holds attention that uses no ring, but {' and '.join(methods)}"

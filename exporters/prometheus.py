@@ -19,8 +19,12 @@ _GAUGES: dict[str, tuple[str, list[tuple[str, float, dict[str, str]]]]] = {
 }
 
 
-def render(labels: dict[str, str], phases: dict[str, dict[str, float]], running: bool) -> str:
-    lines = [*_head("running", "1 until the profile ends."), _sample("running", labels, running)]
+def render(labels: dict[str, str], phases: dict[str, dict[str, float]], now_s: float, ended: bool) -> str:
+    """The file outlives a rank that is killed, so it never says that the rank runs. It says when it was written."""
+    name = "updated_timestamp_seconds"
+    lines = [*_head(name, "When the rank last wrote these figures."), _sample(name, labels, now_s)]
+    if ended:
+        lines += [*_head("running", "0 once the profile has ended."), _sample("running", labels, 0)]
     for name, (about, figures) in _GAUGES.items():
         samples = [
             _sample(name, {**labels, "phase": phase, **own}, latest[figure] * scale)

@@ -76,9 +76,10 @@ def _finding(finding: Finding, diagnosis: Diagnosis) -> dict[str, Any]:
 
 
 def _phase(series: Series) -> dict[str, Any]:
+    unheard = series.run.unheard_in(series.phase)  # one of them may be the slowest
     return {
         "iterations": len(series),
-        "iteration_ms": {name: _ms(ns) for name, ns in series.spread_ns.items()},
+        "iteration_ms": {name: None if unheard else _ms(ns) for name, ns in series.spread_ns.items()},
         "parts_ms": {part: _ms(float(np.nanmean(ns))) for part, ns in series.mean_parts_ns.items()},
         "tokens_per_s": series.throughput.tokens_per_s,
         "flops_per_s": series.throughput.flops_per_s,

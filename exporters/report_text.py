@@ -78,7 +78,8 @@ def phase_lines(series: Series) -> Iterator[str]:
         return
     times = {key: time_text(ns or 0) for key, ns in series.spread_ns.items()}
     spread = f"least {times['min']}, 90% under {times['p90']}, most {times['max']}"
-    yield f"  {name}: {times['median']} per iteration over {len(series):,} ({spread})"
+    whose = " on the recorded ranks alone," if series.run.unheard_in(series.phase) else ""
+    yield f"  {name}: {times['median']} per iteration{whose} over {len(series):,} ({spread})"
     if rates := rates_text(series.throughput):
         yield f"    {rates}"
     parts = {part: float(np.nanmean(ns)) for part, ns in series.mean_parts_ns.items()}

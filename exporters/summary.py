@@ -9,6 +9,7 @@ from rankprof.analysis.results import Results
 from rankprof.analysis.ring import StepTimes
 from rankprof.exporters.memory_text import contents, place
 from rankprof.exporters.wording import counted, rates_text
+from rankprof.schema import ALL_PARTS
 
 _MOST_PHASES = 6
 
@@ -22,13 +23,16 @@ def summary(results: Results) -> list[str]:
 
 def _phases(results: Results) -> Iterator[str]:
     for phase in results.phases[:_MOST_PHASES]:
-        if phase.slowest_mean is not None:
+        if phase.slowest_mean is not None and phase.iteration_ns is not None:
             rank, mean_ns = phase.slowest_mean
-            iterations = counted(phase.counts[rank], "iteration")
-            yield f"{phase.name}: {mean_ns / 1e6:.2f} ms per iteration on the slowest rank ({rank}), over {iterations}"
-            shares = [f"{part} {ns / 1e6:.2f}" for part, ns in phase.parts_ns.items() if ns >= 5000]
-            if len(shares) > 1:
-                yield f"  {', '.join(shares)}"
+            who = f"the slowest rank ({rank})" if phase.iteration_ns == mean_ns else "whichever rank was slowest"
+            count, time_ms = len(phase.slowest_ns), phase.iteration_ns / 1e6
+            yield f"{phase.name}: {time_ms:.2f} ms per iteration on {who}, over {counted(count, 'iteration')}"
+            own = results.totals[rank].phases[phase.name]
+            if own.count == own.with_parts == count and phase.iteration_ns == mean_ns:
+                parts_ns = zip(ALL_PARTS, [*own.parts_ns, own.time_ns - sum(own.parts_ns)])
+                shares = [f"{part} {ns / count / 1e6:.2f}" for part, ns in parts_ns if ns / count >= 5000]
+                yield from [f"  {', '.join(shares)}"] * (len(shares) > 1)
             if rates := rates_text(results.throughput[phase.name]):
                 yield f"  {rates}"
 

@@ -18,6 +18,7 @@ from rankprof.hooks.loop import Loop
 from rankprof.hooks.marks import Interval
 from rankprof.hooks.tensors import tensors_in
 from rankprof.hooks.timeline import Timeline
+from rankprof.hooks.upstream import MODULES_BACKWARD, has
 from rankprof.schema import BACKWARD
 
 
@@ -41,7 +42,7 @@ class Backward:
 
     def before_forward(self, name: str, inputs: Any) -> Call | None:
         timeline = self._loop.detail
-        if timeline is None or not torch.is_grad_enabled():
+        if timeline is None or not torch.is_grad_enabled() or not has(MODULES_BACKWARD):
             return None
         # They are taken now, because an in-place operation gives its input a new node.
         return Call(name, timeline, next(self._order), nodes_of(inputs))
@@ -99,7 +100,7 @@ def nodes_of(value: Any) -> list[Any]:
     """The nodes that made the tensors in a value. A view's own node is dropped if it is later changed in place."""
     nodes = {}
     for tensor in tensors_in(value):
-        for source in (tensor, tensor._base):
+        for source in (tensor, getattr(tensor, "_base", None)):
             node = None if source is None else _node_of(source)
             if node is not None:
                 nodes[id(node)] = node

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rankprof.hooks.comms.groups import backend_of
-from rankprof.hooks.devices import accelerator_in_use
+from rankprof.hooks.devices import accelerator_in_use, accelerators_with_memory
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.devices.cpu import Cpu
@@ -29,11 +29,13 @@ def measure(
 
     It makes the same collectives whether or not this rank is recording, since other ranks may be.
     """
+    # Each call may time something else, so no two share a phase.
+    own_phase = (None if loop is None else loop.unused_phase(phase)) or phase
     for _ in range(warmup):
-        with _iteration(loop, phase, WARMUP):
+        with _iteration(loop, own_phase, WARMUP):
             function()
     _barrier()  # NCCL's makes a context, so the device is looked for after it
-    device = accelerator_in_use() or Cpu()
+    device = _every_device() or Cpu()
     vendor = device if announce else Cpu()
     times_ns = []
     device.synchronize()
@@ -41,16 +43,27 @@ def measure(
         for index in range(repeat):
             _barrier()
             device.synchronize()
-            with _range(vendor, f"{phase}_iter_{index}"), _iteration(loop, phase, GATED) as turn:
+            with _range(vendor, f"{phase}_iter_{index}"), _iteration(loop, own_phase, GATED) as turn:
                 stopwatch = Timeline(device, detailed=False)
                 function()
                 stopwatch.finish()
-            if not device.asynchronous:  # with no warm-up, the function may have been the first to use one
-                device = accelerator_in_use() or device
+            if not device.asynchronous and (found := _every_device()) is not None:
+                # With no warm-up, the function was the first to use a device. Only the host's clock can time it.
+                device = found
+                device.synchronize()
+                stopwatch.finish()
             device.synchronize()
             _barrier()
             times_ns.append(_read(stopwatch, loop, turn))
     return _slowest(times_ns, device)
+
+
+def _every_device() -> Accelerator | None:
+    """A repeat lasts until all the devices that the process uses have finished it."""
+    device = accelerator_in_use()
+    if device is not None:
+        device.companions = [other for other in accelerators_with_memory() if other.index != device.index]
+    return device
 
 
 def _read(stopwatch: Timeline, loop: Loop | None, turn: Turn | None) -> int:

@@ -11,6 +11,7 @@ from rankprof.hooks.guard import guarded, guarded_cleanup
 from rankprof.hooks.patches import Patches, between
 from rankprof.hooks.recorder import Recorder
 from rankprof.hooks.tracers import Tracer, job_is_profiling, starts_of_other_profilers, tracer_for
+from rankprof.hooks.upstream import CAPTURES, has, losses
 from rankprof.redaction import own_secrets, redact_message
 from rankprof.schema import CAPTURE_FOLDER, CAPTURE_REQUEST, TRAIN, Capture, Request, parse_request
 from rankprof.text import say
@@ -27,9 +28,17 @@ class Captures:
         self._captures: list[Capture] = []
         self._tracer: Tracer | None = None
         self._request_seen: tuple[int, int] | None = None
+        self.disturbed: list[range] = []  # iterations that a capture on any rank was asked to cover, or borders
         if (wanted := recorder.settings.capture) is not None:
             self.requests.append(Request(0, wanted[0], wanted[1] - wanted[0] + 1, ()))
+            self._expect(self.requests[0])
         recorder.periodic.append(self._poll)
+
+    def _expect(self, request: Request) -> None:
+        self.disturbed = [
+            *self.disturbed[-_MOST_KEPT:],
+            range(request.first - 1, request.first + request.iterations + 1),
+        ]
 
     def _poll(self, folder: Path) -> None:
         """For the writer's thread."""
@@ -49,8 +58,13 @@ class Captures:
         header = self._recorder.header
         if request is None:
             say(f"ignoring {path}, which is not a list of numbers from rankprof capture")
-        elif header is not None and (not request.ranks or header.rank in request.ranks):
+            return
+        self._expect(request)
+        if header is not None and (not request.ranks or header.rank in request.ranks):
             self.requests.append(request)
+
+    def is_due(self, number: int) -> bool:
+        return any(request.first <= number for request in list(self.requests))
 
     def iteration_begins(self, phase: str, number: int, trains: bool) -> None:
         """`trains` says whether the job has had a training iteration. If so, other phases are not counted."""
@@ -69,8 +83,8 @@ class Captures:
 
     def _start(self, request: Request, phase: str, number: int) -> None:
         capture = Capture(request.id, phase, number, number + request.iterations - 1)
-        if job_is_profiling():
-            self._note(capture._replace(refusal="the job is profiling itself"))
+        if not has(CAPTURES) or job_is_profiling():
+            self._note(capture._replace(refusal="".join(losses(CAPTURES)) or "the job is profiling itself"))
             return
         tracer = tracer_for(self._recorder.device)
         self._note(capture._replace(tool=tracer.name))
@@ -78,7 +92,7 @@ class Captures:
             self._tracer = tracer
             self.requests.appendleft(request)
             for owner, name in starts_of_other_profilers():
-                self._patches.wrap(owner, name, between(self._stand_back, lambda *_: None), None)
+                self._patches.wrap(owner, name, between(self._stand_back, lambda *_: None))
 
     @guarded
     def _stand_back(self, *args: Any, **kwargs: Any) -> None:

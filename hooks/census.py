@@ -48,7 +48,7 @@ def _bytes(tensors: Iterable[Any], device: str, seen: set[int]) -> int:
         ):
             with contextlib.suppress(RuntimeError):  # sparse tensors and wrapper subclasses have no storage
                 storage = local.untyped_storage()
-                if storage._cdata not in seen:
-                    seen.add(storage._cdata)
+                if storage.data_ptr() not in seen:
+                    seen.add(storage.data_ptr())
                     total += storage.nbytes()
     return total

@@ -30,7 +30,7 @@ class Exits:
     def __init__(self, loop: Loop, patches: Patches) -> None:
         self._loop = loop
         self._last: tuple[int, Any] | None = None  # how many iterations had ended, and the code
-        patches.wrap(sys, "exit", self._wrapper, None)
+        patches.wrap(sys, "exit", self._wrapper)
 
     def _wrapper(self, original: Function) -> Function:
         def exit(code: Any = None, /) -> Any:

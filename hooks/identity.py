@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from rankprof.hooks.upstream import STORE, has
+
 # The first pair that is set gives the rank and the world size. Slurm sets its own for a batch script too, where
 # the script is not one of the tasks; the step's task count exists only under `srun`.
 _RANK_VARIABLES = (
@@ -50,13 +52,22 @@ def group_timeouts_s(device: torch.device) -> dict[str, float]:
 
 def find_place() -> Place:
     if distributed():
-        return Place(dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store())
+        store = dist.distributed_c10d._get_default_store() if has(STORE) else None
+        return Place(dist.get_rank(), dist.get_world_size(), store)
     for rank_variable, size_variable in _RANK_VARIABLES:
         with contextlib.suppress(KeyError, ValueError):
             rank, world_size = int(os.environ[rank_variable]), int(os.environ[size_variable])
-            if 0 <= rank < world_size:
+            if 0 <= rank < world_size and not (rank_variable == "SLURM_PROCID" and rank == 0 and _typed_under_srun()):
                 return Place(rank, world_size, None)
     return Place(0, 1, None)
+
+
+def _typed_under_srun() -> bool:
+    """`srun --pty bash` makes a shell its first task. That shell gives each command its own process group."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        if os.getpgid(int(os.environ["SLURM_TASK_PID"])) == os.getpgrp():
+            return False
+    return "SLURM_PTY_PORT" in os.environ
 
 
 def agree_on_run_id(place: Place, config: str | None) -> str:

@@ -6,6 +6,7 @@ import sys
 from typing import Callable
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from rankprof.hooks.frameworks import FRAMEWORKS
 from rankprof.hooks.frameworks.fused import fused_communication
@@ -13,13 +14,15 @@ from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.guard import tolerating
 from rankprof.hooks.identity import distributed, group_timeouts_s
 from rankprof.hooks.loop import Loop
-from rankprof.hooks.models import is_compiled
+from rankprof.hooks.models import is_compiled, trainable_bytes
+from rankprof.hooks.upstream import losses
+from rankprof.text import say_once
 
 
 class Layout:
     def __init__(self, loop: Loop, job: Job) -> None:
         self._loop, self._recorder, self._job = loop, loop.recorder, job
-        self.on_import: list[Callable[[], None]] = [job.taps.tap_loaded]
+        self.on_import: list[Callable[[], None]] = [job.taps.tap_loaded, job.recomputation.follow_compiler]
         self._iterations = 0
         self._recomputes = False
         self._axes: dict[str, Axis] = {}
@@ -34,6 +37,9 @@ class Layout:
             for name, framework in FRAMEWORKS.items():
                 with tolerating(f"the calls of {name}"):
                     framework.attach(self._job)
+            for loss in losses():
+                say_once(loss)
+                self._recorder.limit(loss)
 
     def iteration_ended(self) -> None:
         """A layout is settled early, so it is looked at ever more rarely."""
@@ -45,22 +51,27 @@ class Layout:
     def describe(self) -> None:
         job, recorder = self._job, self._recorder
         self._recomputes = job.recomputation.seen
+        self._loop.follow_models()
         # Once the process group is gone, so are the frameworks' answers.
         if distributed():
             self._ask_frameworks()
             with tolerating("the timeouts of process groups"):
                 recorder.state("timeouts_s", group_timeouts_s(torch.device(recorder.device.label)))
-        if self._axes or self._recomputes:
-            layout = {
-                "sizes": {name: axis.size for name, axis in self._axes.items()},
-                "coordinates": {name: axis.position for name, axis in self._axes.items()},
-                "recomputation": self._recomputes or job.says_it_recomputes,
-                "sources": list(self._sources),
-            }
-            recorder.state("layout", layout)
-        recorder.state("fused_communication", fused_communication() or None)
+        recomputes = job.says_it_recomputes or job.recomputation.happens
+        layout = {
+            "sizes": {name: axis.size for name, axis in self._axes.items()},
+            "coordinates": {name: axis.position for name, axis in self._axes.items()},
+            "recomputation": bool(recomputes),
+            "recomputation_is_certain": recomputes or (recomputes is not None and not job.taps.saw_nested_backward),
+            "replicated": any(isinstance(module, DistributedDataParallel) for _, module in job.models.alive()),
+            "sources": list(self._sources),
+        }
+        recorder.state("layout", layout)
+        recorder.state("fused_communication", fused_communication(job) or None)
         for model, module in job.models.alive()[:1]:
             recorder.state("model", {"dtype": model.dtype, "compile": is_compiled(module)})
+        if trained := [module for model, module in job.models.alive() if model.trained]:
+            recorder.state("trainable_bytes", trainable_bytes(trained))
 
     def _ask_frameworks(self) -> None:
         axes: dict[str, Axis] = {}

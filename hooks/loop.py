@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, Callable
 
 from torch.utils.data import get_worker_info
@@ -10,6 +11,7 @@ from rankprof.hooks.barrier import AFTER, BEFORE, Barrier
 from rankprof.hooks.captures import Captures
 from rankprof.hooks.counts import Counts
 from rankprof.hooks.devices.base import Memory
+from rankprof.hooks.devices.choice import choose_devices
 from rankprof.hooks.guard import guarded, raising
 from rankprof.hooks.models import Models
 from rankprof.hooks.peaks import Peaks
@@ -20,11 +22,10 @@ from rankprof.hooks.stacks import hide_our_frames
 from rankprof.hooks.threads import Threads, ThreadState
 from rankprof.hooks.timeline import Timeline
 from rankprof.hooks.turns import Cut, Phase, Turn
-from rankprof.schema import GATED, TRAIN, UNFINISHED, WARMUP
+from rankprof.schema import GATED, OTHER_PHASES, TRAIN, UNFINISHED, WARMUP
 from rankprof.text import say_once
 
 MAX_PHASES = 256
-OTHER_PHASES = "(other phases)"
 
 
 class Loop:
@@ -59,6 +60,7 @@ class Loop:
         self._barrier: Barrier | None = None
         self._markers = recorder.settings.markers
         self._early_counts = Counts()
+        self._phase_facts: dict[str, dict[str, str | None]] = {}
 
     # Iterations that the script marks
 
@@ -130,7 +132,7 @@ class Loop:
             self._begin(turn.owner, turn.phase, None, detected=True)
         else:
             end = turn.timeline.mark()
-            following = Timeline(self.recorder.device, False, turn.thread.part)
+            following = Timeline(turn.timeline.device, False, turn.thread.part)
             self.cut = Cut(end, following, self._read_memory(), turn.counts.given)
 
     def drop_cut(self) -> None:
@@ -143,6 +145,9 @@ class Loop:
         if self.cut is not None:
             turn, following = self.open[-1], self.cut.following
             self._end(turn.owner, finished=True, goes_on=True)
+            if following.device is not self.recorder.device:
+                following.release()
+                following = Timeline(self.recorder.device, False, turn.thread.part)
             self._begin(turn.owner, turn.phase, None, detected=True, timeline=following, thread=turn.thread)
 
     def _end_at_cut(self) -> None:
@@ -194,12 +199,29 @@ class Loop:
         if not raising():
             hide_our_frames(error)
 
+    def follow_models(self) -> None:
+        self.recorder.follow(choose_devices(self.models))
+
     def open_record(self) -> None:
         if self.recorder.header is None:
             place = self.recorder.open()
             assert self.recorder.header is not None
             if self.recorder.settings.barrier:
                 self._barrier = Barrier(place, self.recorder.header.run_id)
+
+    @guarded
+    def unused_phase(self, name: str) -> str:
+        """The name, or a numbered form of it if the run has such a phase already."""
+        numbered = (f"{name}#{number}" for number in itertools.count(2))
+        unused = next(each for each in itertools.chain([name], numbered) if each not in self.phases)
+        if unused != name:
+            self.state_of_phase(unused, "name", name)
+        return unused
+
+    def state_of_phase(self, name: str, key: str, value: str | None) -> None:
+        if name in self.phases or len(self.phases) < MAX_PHASES:
+            self._phase_facts = {**self._phase_facts, name: {**self._phase_facts.get(name, {}), key: value}}
+            self.recorder.state("phases", self._phase_facts)
 
     def _phase(self, name: str) -> Phase:
         if name not in self.phases:
@@ -220,6 +242,8 @@ class Loop:
         if timeline is None:
             recorder.find_device()
         if self.captures.requests:
+            if self.captures.is_due(phase.count):
+                self.open_record()  # a trace needs the run's folder
             self.captures.iteration_begins(phase.name, phase.count, TRAIN in self.phases)
         # Ranks need not all evaluate, so detected evaluation is never gated.
         gates = given_flags is None and timeline is None and not (detected and phase.name != TRAIN)
@@ -231,6 +255,7 @@ class Loop:
         if recorder.settings.markers and given_flags is None:
             vendor_range = start_range(recorder.device, f"{phase.name}_iter_{phase.count}")
         detailed = gating or given_flags is not None or phase.sampler.wants(phase.count)
+        detailed &= len(recorder.device.indices) < 2
         self.peaks.begin(detailed, phase.count)
         turn = Turn(owner, phase, flags, timeline or Timeline(recorder.device, False, thread.part), thread)
         turn.timeline.detailed = detailed
@@ -265,6 +290,7 @@ class Loop:
             self._pending.turns.append(turn)
             self.ended += 1
             self.after_iteration()
+            turn.on_wrong_device = turn.timeline.device is not self.recorder.device
         else:
             turn.timeline.release()
         self._pending.collect()

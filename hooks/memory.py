@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from rankprof.hooks.devices import ACCELERATORS
+from rankprof.hooks.devices import ACCELERATORS, accelerator_family
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device, Memory
+from rankprof.hooks.devices.cpu import Cpu
 from rankprof.hooks.guard import guarded
 from rankprof.hooks.patches import Function, Patches
 
@@ -21,6 +22,8 @@ class PeakMemory:
         # What an earlier profile left on a device's counter. Any peak up to this is hidden behind it.
         self._floors: dict[str, int] = {}
         self._started = False
+        self.others: list[Device] = []  # further devices that hold a model
+        self.highest: Device | None = None  # whose peak was the highest at the last reading
         self.follow_resets()
 
     def follow_resets(self) -> None:
@@ -28,9 +31,9 @@ class PeakMemory:
         for family in ACCELERATORS:
             if family.native() is not None:
                 wrapper = functools.partial(self._wrapper, (family,))
-                self._patches.wrap(family.native(), f"_{family.kind}_resetPeakMemoryStats", wrapper, None)
+                self._patches.wrap(family.native(), f"_{family.kind}_resetPeakMemoryStats", wrapper)
         wrapper = functools.partial(self._wrapper, ACCELERATORS)
-        self._patches.wrap(torch._C, "_accelerator_resetPeakStats", wrapper, None)
+        self._patches.wrap(torch._C, "_accelerator_resetPeakStats", wrapper)
 
     def _wrapper(self, families: tuple[type[Accelerator], ...], original: Function) -> Function:
         def reset(*args: Any, **kwargs: Any) -> Any:
@@ -50,10 +53,12 @@ class PeakMemory:
         else:
             self._note(label, family.memory_of(index))
 
-    def follow_earlier_profile(self, device: Device) -> None:
-        peak_bytes, allocated_bytes = device.memory(fresh=True)[:2]
-        if peak_bytes is not None and peak_bytes != allocated_bytes:
-            self._floors[device.label] = peak_bytes
+    def follow_earlier_profile(self) -> None:
+        peaks = {Cpu.label: Cpu().memory(fresh=True).peak_bytes}
+        if (family := accelerator_family()) is not None:
+            for index in range(family.api().device_count()):
+                peaks[f"{family.kind}:{index}"] = family.memory_of(index).peak_bytes
+        self._floors = {label: peak_bytes for label, peak_bytes in peaks.items() if peak_bytes}
 
     def _note(self, label: str, reading: Memory) -> None:
         if reading.peak_bytes is not None and reading.peak_bytes > self._peaks.get(label, -1):
@@ -64,9 +69,20 @@ class PeakMemory:
         return device.label in self._floors and self._peaks.get(device.label, 0) <= self._floors[device.label]
 
     def read(self, device: Device, fresh: bool = False) -> Memory:
-        """The device's reading, with this profile's peak in place of the counter's."""
+        """The reading of the device whose peak is highest, with this profile's peak in place of the counter's."""
         self._started = True
-        reading = device.memory(fresh)
-        self._note(device.label, reading)
+        reading = self._read(device, fresh)
+        for other in self.others:
+            theirs = self._read(other, fresh)
+            if self._peaks.get(other.label, 0) > self._peaks.get(device.label, 0):
+                device, reading = other, theirs
+        self.highest = device
         peak_bytes = None if self.hidden(device) else self._peaks.get(device.label)
         return reading if peak_bytes == reading.peak_bytes else reading._replace(peak_bytes=peak_bytes)
+
+    def _read(self, device: Device, fresh: bool) -> Memory:
+        reading = device.memory(fresh)
+        self._note(device.label, reading)
+        if device.label in self._floors and (reading.allocated_bytes or 0) >= self._floors[device.label]:
+            del self._floors[device.label]  # this profile holds as much as the earlier one ever did
+        return reading

@@ -54,6 +54,13 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return list(wrappers(module))[-1]
 
 
+def trainable_bytes(modules: list[nn.Module]) -> int:
+    """This rank's share of them."""
+    own = {id(each): each for module in modules for each in parameters(module) if each.requires_grad}
+    shares = (getattr(each, "_local_tensor", each) for each in own.values() if not nn.parameter.is_lazy(each))
+    return sum(each.numel() * each.element_size() for each in shares)
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether any of it has gone through `torch.compile`, or through `Module.compile`."""
     return any(
@@ -96,7 +103,9 @@ class Model:
         self._inner = weakref.ref(unwrapped(module))
         self.outer = weakref.ref(module)
         self.trained = False
-        self.dtype: str | None = None
+        self.dtype: str | None = None  # in training, or else in the first phase that it ran in
+        self.dtype_phase: str | None = None
+        self.output_on_cpu: bool | None = None  # None until a call has returned
         self._trainable = False
         self._first_argument = ""
         with contextlib.suppress(TypeError, ValueError, AttributeError):  # compiled code may have no signature
@@ -129,6 +138,7 @@ class Model:
 class Models:
     def __init__(self) -> None:
         self.any_called = False
+        self.held_on: dict[int, None] = {}  # the indices of the accelerators that have held any
         self._known: dict[int, Model] = {}  # by the id of the innermost module
         self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._latest_optimizer: Callable[[], object] = lambda: None

@@ -28,9 +28,10 @@ from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Patches
 from rankprof.hooks.probes import Probe, Probes
 from rankprof.hooks.spans import Spans
+from rankprof.hooks.tensors import tensors_in
 from rankprof.hooks.threads import Scope
 from rankprof.hooks.timeline import in_backward
-from rankprof.schema import FORWARD, OPTIMIZER, RECOMPUTE
+from rankprof.schema import FORWARD, OPTIMIZER, RECOMPUTE, TRAIN
 
 MAX_WATCHED = 10_000
 
@@ -104,16 +105,11 @@ class Modules:
     def _adopt(self, probe: Probe, module: nn.Module) -> None:
         probe.adopted = True
         if next(parameters(module), None) is not None:
-            model = probe.model = self._loop.models.get(module)
+            probe.model = self._loop.models.get(module)
             for wrapper in wrappers(module):
                 self._probes.of(wrapper)
             if not self._told_which:
                 self._watch(module, None)
-            if model.dtype is None:
-                layer = first_matrix_layer(module)
-                model.dtype = dtype_in_use(module if layer is None else layer)
-                if layer is not None:  # autocast and FSDP's casts may begin inside the model
-                    self._probes.of(layer).shows_dtype_of = model
             self.on_new_model()
         for submodule in submodules(module):
             self._probes.pass_over(submodule)
@@ -147,7 +143,8 @@ class Modules:
         if outermost:
             self._begin_forward(probe, module, args, kwargs)
         if probe.shows_dtype_of is not None:
-            probe.shows_dtype_of.dtype, probe.shows_dtype_of = dtype_in_use(module), None
+            self._note_dtype(probe.shows_dtype_of, module)
+            probe.shows_dtype_of = None
             if probe.name is None and not probe.adopted:
                 self._probes.remove(module)
         name, scopes = probe.name, self._loop.threads.mine().scopes
@@ -158,12 +155,18 @@ class Modules:
         return Entered(outermost, True, self._backward.before_forward(name, (args, kwargs)))
 
     def _begin_forward(self, probe: Probe, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if not probe.adopted:
+        first_call = not probe.adopted
+        if first_call:
             self._adopt(probe, module)
         model, with_gradients = probe.model, torch.is_grad_enabled()
         if model is not None and not self._loop.recorder.device.capturing():
+            if first_call or (with_gradients and not model.trained and model.trainable):
+                model.trained |= with_gradients and model.trainable
+                self._loop.follow_models()
             self._detection.forward_begins(model, with_gradients)
             self._count(model, args, kwargs, with_gradients)
+        if model is not None:
+            self._look_for_dtype(model, module)
         self._parts.push(probe, FORWARD)
         self.outermost = get_ident(), probe.name
         if (model is None or model.trained) and not self._loop.recorder.device.asynchronous:
@@ -171,6 +174,27 @@ class Modules:
             probe.cruises_in = (
                 () if probe.name is None else (Scope(probe, FORWARD, probe.name, None, None, None, None, depth),)
             )
+
+    def _look_for_dtype(self, model: Model, module: nn.Module) -> None:
+        """A job may cast between phases. A phase's dtype is that of its first trained model, or else its first."""
+        phase = self._loop.open[-1].phase if self._loop.open else None
+        if phase is None:
+            wanted = model.dtype is None
+        else:
+            wanted = phase.dtype_is_of_trained is None or phase.dtype_is_of_trained < model.trained
+            phase.dtype_is_of_trained = model.trained if wanted else phase.dtype_is_of_trained
+        if wanted:
+            layer = first_matrix_layer(module)
+            self._note_dtype(model, module if layer is None else layer)
+            if layer is not None:  # autocast and FSDP's casts may begin inside the model
+                self._probes.of(layer).shows_dtype_of = model
+
+    def _note_dtype(self, model: Model, layer: nn.Module) -> None:
+        dtype, name = dtype_in_use(layer), self._loop.open[-1].phase.name if self._loop.open else None
+        if name == TRAIN or model.dtype_phase in (None, name):
+            model.dtype, model.dtype_phase = dtype, name
+        if name is not None:
+            self._loop.state_of_phase(name, "dtype", dtype)
 
     def _count(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], with_gradients: bool) -> None:
         """Several models may be given the same tokens, so one model's are counted."""
@@ -195,6 +219,9 @@ class Modules:
             self._parts.pop(probe)
             if probe.model is not None:
                 self._detection.forward_ended()
+                if probe.model.output_on_cpu is None and error is None:
+                    devices = {tensor.device.type for tensor in tensors_in(output)}
+                    probe.model.output_on_cpu = devices == {"cpu"}
 
 
 def _to_depth(module: nn.Module, name: str, depth: int) -> Iterator[tuple[str, nn.Module]]:

@@ -9,12 +9,17 @@ from rankprof.schema import Health
 
 _SM_CLOCK, _GPU_SENSOR = 1, 0
 _THROTTLES = {
+    0x2: "a clock setting",
     0x4: "its power limit",
     0x8: "a hardware slowdown",
     0x20: "heat",
     0x40: "heat",
     0x80: "its power supply",
+    0x200: "its board's limit",
+    0x400: "a reliability limit",
 }
+# The first field of `nvmlTemperature_v1_t`: the structure's version and size. The sensor and the reading follow it.
+_TEMPERATURE_V1 = 1 << 24 | 12
 
 
 class Nvml:
@@ -39,12 +44,19 @@ class Nvml:
             else int(value.value)
         )
 
+    def _temperature_c(self) -> int | None:
+        fields = (ctypes.c_int * 3)(_TEMPERATURE_V1, _GPU_SENSOR)
+        failed = self._call("nvmlDeviceGetTemperatureV", self._handle, fields)
+        return self._get("Temperature", _GPU_SENSOR) if failed else int(fields[2])
+
     def read(self, health: Health) -> Health:
+        """Old drivers have only the second call for the temperature and for the reasons, and CUDA 14 drops those."""
         milliwatts = self._get("PowerUsage")
-        reasons = self._get("CurrentClocksThrottleReasons", kind=ctypes.c_ulonglong) or 0
+        answers = (self._get(f"CurrentClocks{word}Reasons", kind=ctypes.c_ulonglong) for word in ("Event", "Throttle"))
+        reasons = next((bits for bits in answers if bits is not None), 0)
         return health._replace(
             clock_mhz=self._get("ClockInfo", _SM_CLOCK),
-            temperature_c=self._get("Temperature", _GPU_SENSOR),
+            temperature_c=self._temperature_c(),
             power_w=None if milliwatts is None else round(milliwatts / 1000),
             throttled_by=tuple(sorted({name for bit, name in _THROTTLES.items() if reasons & bit})),
         )

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterator
 from typing import Any, Callable
 
 from rankprof.hooks.guard import hidden
-from rankprof.text import say_once
+from rankprof.hooks.upstream import PATCHED
 
 Function = Callable[..., Any]
 _ABSENT = object()
@@ -38,14 +37,6 @@ def between(begin: Begin, end: End) -> Callable[[Function], Function]:
     return make
 
 
-def loaded(module: str, *attributes: str) -> Any:
-    """Something in a module that the job has imported, or None. We import no framework ourselves."""
-    found: Any = sys.modules.get(module)
-    for attribute in attributes:
-        found = getattr(found, attribute, None)
-    return found
-
-
 def subclasses(base: type | None) -> Iterator[type]:
     direct: list[type] = [] if base is None else base.__subclasses__()
     for subclass in direct:
@@ -53,32 +44,25 @@ def subclasses(base: type | None) -> Iterator[type]:
         yield from subclasses(subclass)
 
 
-def moved(needed_for: str) -> None:
-    say_once(f"not recording {needed_for}, as this version has moved what rankprof wraps")
-
-
 class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
         self._wrapped: set[tuple[int, str]] = set()
 
-    def wrap(self, owner: Any, name: str, make: Callable[[Function], Function], needed_for: str | None) -> None:
-        """Replaces a function of a class or module by `make(function)`, once.
-
-        If it is missing, a warning names what it was `needed_for`. With None, it may well be missing.
-        """
+    def wrap(self, owner: Any, name: str, make: Callable[[Function], Function]) -> bool:
+        """Replaces a function of a class or module by `make(function)`, once. False if it is not there."""
         if (id(owner), name) in self._wrapped:
-            return
+            return True
         original = None if owner is None else getattr(owner, name, None)
         if original is None:
-            if needed_for is not None:
-                moved(needed_for)
-            return
+            return False
         self._wrapped.add((id(owner), name))
         wrapper: Any = hidden(functools.wraps(original)(make(original)))
         self.replace(owner, name, staticmethod(wrapper) if isinstance(vars(owner).get(name), staticmethod) else wrapper)
+        return True
 
     def replace(self, owner: Any, name: str, value: object) -> None:
+        assert name in PATCHED or "rankprof." in repr(owner), f"upstream.txt must list {name}"
         stored = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rankprof.hooks import sampling
 from rankprof.hooks.census import Census, take_census
-from rankprof.hooks.devices.base import Memory
+from rankprof.hooks.devices.base import Device, Memory
 from rankprof.hooks.guard import guarded
 from rankprof.hooks.timeline import in_backward
 from rankprof.schema import BACKWARD, SPAN, Picture
@@ -27,7 +27,7 @@ _UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
 _REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 
 # An allocator's observer cannot be removed, so one is attached for the life of the process.
-_observed: set[str] = set()
+_observed: set[type] = set()
 _listening: weakref.WeakSet[Peaks] = weakref.WeakSet()
 
 
@@ -41,7 +41,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def _on_failed_request(index: int, request_bytes: int, *_: int) -> None:
     for peaks in list(_listening):
-        peaks.request_failed(request_bytes)
+        peaks.request_failed(request_bytes, index)
 
 
 class Peaks:
@@ -67,8 +67,8 @@ class Peaks:
         self._peak_bytes = self._resting_bytes = 0
         self._picture = None
         _listening.add(self)
-        if device.label not in _observed and device.observe_failed_requests(_on_failed_request):
-            _observed.add(device.label)
+        if type(device) not in _observed and device.observe_failed_requests(_on_failed_request):
+            _observed.add(type(device))
 
     # Following the counter
 
@@ -122,8 +122,13 @@ class Peaks:
         scopes = self._loop.threads.mine().scopes
         return next((scope.name for scope in reversed(scopes) if scope.kind != SPAN), self.backward_module)
 
-    def _census(self) -> Census:
-        return take_census(self._loop.models, self._recorder.device.label)
+    @property
+    def _device(self) -> Device:
+        """The one whose peak is highest."""
+        return self._recorder.memory.highest or self._recorder.device
+
+    def _census(self, device: Device | None = None) -> Census:
+        return take_census(self._loop.models, (device or self._device).label)
 
     def stays(self, reading: Memory) -> bool:
         """Whether the peak is still where it was."""
@@ -161,8 +166,8 @@ class Peaks:
             self._picture = self._written = self._with_device(self._picture)
             recorder.state("peak", self._picture._asdict())
 
-    def _with_device(self, picture: Picture) -> Picture:
-        used_bytes, total_bytes = self._recorder.device.whole_memory()
+    def _with_device(self, picture: Picture, device: Device | None = None) -> Picture:
+        used_bytes, total_bytes = (device or self._device).whole_memory()
         return picture._replace(device_used_bytes=used_bytes, device_total_bytes=total_bytes)
 
     def close(self, reading: Memory) -> None:
@@ -187,14 +192,18 @@ class Peaks:
         self._unclaimed = False
 
     @guarded
-    def request_failed(self, request_bytes: int | None) -> None:
+    def request_failed(self, request_bytes: int | None, index: int | None = None) -> None:
         loop, recorder = self._loop, self._recorder
         self._unclaimed = True
         reading = recorder.memory.read(recorder.device, fresh=True)
+        holding = recorder.device, *recorder.memory.others
+        device = next((each for each in holding if each.indices[:1] == (index,)), self._device)
+        reading = reading if device is self._device else device.memory()
         turn = loop.open[-1] if loop.open else None
         part = None if turn is None else loop.threads.mine().part
         picture = _picture(turn, part, self._module(), reading.allocated_bytes, reading)
-        self.failure = self._with_device(self._divided(picture, self._census()))._replace(request_bytes=request_bytes)
+        picture = self._with_device(self._divided(picture, self._census(device)), device)
+        self.failure = picture._replace(request_bytes=request_bytes)
         self._failures += 1
         if self._failures <= _MAX_FAILURES_WRITTEN and (turn is not None or recorder.header is not None):
             loop.open_record()

@@ -7,7 +7,7 @@ import time
 
 from rankprof.hooks.recorder import Recorder
 from rankprof.hooks.turns import Turn
-from rankprof.schema import UNFINISHED, Detail, SpanLog
+from rankprof.schema import RING, UNFINISHED, Detail, SpanLog
 
 # How far the host may run ahead. Past this, the oldest iteration is written without its device times.
 MAX_PENDING = 1024
@@ -42,8 +42,10 @@ class Pending:
         recorder, timeline, phase = self._recorder, turn.timeline, turn.phase
         timeline.release()
         host_ns, turn.device_ns = timeline.durations()
+        if turn.on_wrong_device:
+            turn.device_ns, timeline.detailed = None, False
         self._last_device_ns = turn.device_ns or self._last_device_ns
-        parts_ns = None if turn.device_ns is None else timeline.parts.totals_ns()
+        parts_ns = None if turn.device_ns is None or len(timeline.device.indices) > 1 else timeline.parts.totals_ns()
         line = turn.summary(timeline.start.host_ns - recorder.origin_ns, host_ns, parts_ns)
         recorder.write(line)
         if not turn.flags & UNFINISHED and turn.device_ns is not None:
@@ -54,4 +56,5 @@ class Pending:
             spans = SpanLog(start.host_ns, timeline.span_log) if timeline.span_log else None
             phase.latest_detail = Detail(phase.name, turn.number, rows, timeline.dropped, start.stream, spans)
             recorder.write(phase.latest_detail)
+            phase.sampler.has_ring |= any(row.kind == RING for row in rows)
             phase.sampler.learn(phase.latest_detail.size, turn.device_ns or host_ns, timeline.device.asynchronous)

@@ -15,8 +15,9 @@ from torch import nn
 
 from rankprof.hooks.guard import compiling, tracing
 from rankprof.hooks.models import Model
-from rankprof.hooks.patches import Function, Patches, loaded
+from rankprof.hooks.patches import Function, Patches
 from rankprof.hooks.threads import Scope
+from rankprof.hooks.upstream import loaded
 
 
 class Listener(Protocol):
@@ -46,7 +47,7 @@ class Probes:
         self._probes: dict[int, Probe | None] = {}
         self._references: dict[int, weakref.ref[nn.Module]] = {}
         original = nn.Module.__call__
-        patches.wrap(nn.Module, "__call__", self._wrapper, "models")
+        patches.wrap(nn.Module, "__call__", self._wrapper)
         wrapped = nn.Module.__call__
         _tell_dynamo(original, wrapped)
         patches.on_undo(lambda: _tell_dynamo(wrapped, original))

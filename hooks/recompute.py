@@ -11,18 +11,48 @@ from rankprof.hooks.loop import Loop
 from rankprof.hooks.parts import Parts
 from rankprof.hooks.patches import Function, Patches
 from rankprof.hooks.spans import Spans
+from rankprof.hooks.upstream import loaded
 from rankprof.schema import RECOMPUTE, SPAN
 
-_NEEDED_FOR = "recomputation"
+
+def _has_compiled() -> bool:
+    module = loaded("torch._dynamo.convert_frame")
+    return module is not None and bool(getattr(module, "FRAME_COUNTER", True))
 
 
 class Recomputation:
     def __init__(self, loop: Loop, spans: Spans, parts: Parts, patches: Patches) -> None:
         self.seen = False
+        self.may_be_hidden = False  # the job did something that could be a kind of recomputation that we do not know
+        self._sees_compiled: bool | None = None  # None until the compiler is loaded
         self._loop, self._spans, self._parts, self._patches = loop, spans, parts, patches
         checkpoint = torch.utils.checkpoint
         self.follow(getattr(checkpoint, "CheckpointFunction", None), "forward", "run_function")
         self.follow(getattr(checkpoint, "_CheckpointFrame", None), "__init__", "recompute_fn")
+        self.follow_compiler()
+
+    def follow_compiler(self) -> None:
+        """Compiled code recomputes inside its backward graph, so a checkpoint shows only while Dynamo traces it."""
+        owner = loaded("torch._higher_order_ops.wrap", "TagActivationCheckpoint")
+        if self._sees_compiled is not None or owner is None:
+            return
+
+        def make(original: Function) -> Function:
+            def traced(*args: Any, **kwargs: Any) -> Any:
+                self.seen |= torch.is_grad_enabled()
+                return original(*args, **kwargs)
+
+            return traced
+
+        self._sees_compiled = self._patches.wrap(owner, "divide_kwargs", make) and not _has_compiled()
+
+    @property
+    def happens(self) -> bool | None:
+        """None if it cannot be told."""
+        compiled, budget = _has_compiled(), loaded("torch._functorch.config", "activation_memory_budget")
+        if self.seen or (compiled and budget is not None and budget < 1):
+            return True
+        return None if self.may_be_hidden or (compiled and not self._sees_compiled) else False
 
     def follow(self, owner: Any, method: str, attribute: str) -> None:
         """For a method that leaves the function to be run again in an attribute of its first argument."""
@@ -35,7 +65,7 @@ class Recomputation:
 
             return keep
 
-        self._patches.wrap(owner, method, make, _NEEDED_FOR)
+        self.may_be_hidden |= not self._patches.wrap(owner, method, make)
 
     @guarded
     def _stand_in(self, holder: Any, attribute: str) -> None:

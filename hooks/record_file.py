@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Protocol
 
 from rankprof.hooks.encoder import Encoder
 from rankprof.hooks.run_folder import create_record
@@ -17,9 +17,21 @@ _CHUNK_BYTES = 1 << 18
 _TAIL_BYTES = 1 << 16
 
 
+class Digest(Protocol):
+    """A short form of the record, which is kept up beside it."""
+
+    def add(self, line: Line) -> Fact | None: ...
+    def flush(self) -> None: ...
+    def close(self, whole: bool) -> None: ...
+
+
+MakeDigest = Callable[[Path, Header], "Digest | None"]
+
+
 class RecordFile:
-    def __init__(self, root: Path, header: Header, while_open: WhileOpen) -> None:
-        self._root, self._while_open = root, while_open
+    def __init__(self, root: Path, header: Header, while_open: WhileOpen, make_digest: MakeDigest) -> None:
+        self._root, self._while_open, self._make_digest = root, while_open, make_digest
+        self._digest: Digest | None = None
         self._facts: dict[str, Any] = {}
         self._open = contextlib.ExitStack()
         self._create(header)
@@ -33,6 +45,25 @@ class RecordFile:
         for line in (self._header, *(Fact(*pair) for pair in self._facts.items())):
             self._unwritten += self._encoder.encode(line)
         self._open.enter_context(self._while_open(self._path))
+        self._close_digest(whole=False)
+        with contextlib.suppress(OSError):
+            self._digest = self._make_digest(self.folder, self._header)
+        for pair in list(self._facts.items()):
+            self._tell_digest(Fact(*pair))
+
+    def _tell_digest(self, line: Line) -> None:
+        try:
+            learnt = None if self._digest is None else self._digest.add(line)
+        except OSError:  # the record matters more, so a digest that fails is given up
+            self._close_digest(whole=False)
+            return
+        if learnt is not None and learnt.value != self._facts.get(learnt.key):
+            self.add(learnt)
+
+    def _close_digest(self, whole: bool) -> None:
+        digest, self._digest = self._digest, None
+        if digest is not None:
+            digest.close(whole)
 
     def add(self, line: Line) -> None:
         """What cannot be written is kept for the next `flush`."""
@@ -40,12 +71,20 @@ class RecordFile:
             self._facts[line.key] = line.value
         self._unwritten += self._encoder.encode(line)
         self._lines += 1
+        self._tell_digest(line)
         if len(self._unwritten) >= _CHUNK_BYTES:
             self.flush()
 
     def flush(self) -> None:
         while self._unwritten:
             del self._unwritten[: os.write(self._file, self._unwritten)]
+
+    def flush_digest(self) -> None:
+        try:
+            if self._digest is not None:
+                self._digest.flush()
+        except OSError:
+            self._close_digest(whole=False)
 
     def start_again_if_deleted(self) -> int | None:
         """Returns how many lines went with it."""
@@ -68,5 +107,6 @@ class RecordFile:
                 file.write(b"".join(map(Encoder().encode, [Fact(DROPPED_LINES, dropped), *lines])))
                 file.truncate()
 
-    def close(self) -> None:
+    def close(self, whole: bool) -> None:
+        self._close_digest(whole)
         self._open.close()

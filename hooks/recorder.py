@@ -10,18 +10,22 @@ import time
 from pathlib import Path
 from typing import Any, Callable
 
-from rankprof.hooks.devices import accelerator_in_use
+from rankprof.hooks.devices import accelerator_family, accelerator_in_use
 from rankprof.hooks.devices.base import Device
+from rankprof.hooks.devices.choice import Choice
 from rankprof.hooks.devices.cpu import Cpu
 from rankprof.hooks.identity import Place, agree_on_run_id, boot_id, distributed, find_place
 from rankprof.hooks.memory import PeakMemory
 from rankprof.hooks.patches import Patches
+from rankprof.hooks.record_file import Digest, MakeDigest
 from rankprof.hooks.sigterm import SigtermNote
 from rankprof.hooks.writer import Writer
 from rankprof.redaction import own_secrets, redact_message
 from rankprof.schema import Fact, Header, Incident, Line
 from rankprof.settings import Settings
 from rankprof.version import VERSION
+
+_SEVERAL_DEVICES = "the model spans devices, whose events cannot be compared, so only whole iterations are timed"
 
 
 class Recorder:
@@ -32,38 +36,66 @@ class Recorder:
     def __init__(self, settings: Settings, patches: Patches, heartbeat: Callable[[], Line | None]) -> None:
         self.settings = settings
         self.device: Device = Cpu()
+        self._chosen: Choice | None = None
+        self._left: list[Device] = []  # devices that were timed earlier, and may still have events out
         self.memory = PeakMemory(patches)
         self.on_device: list[Callable[[], None]] = [self.memory.follow_resets]
         self.on_open: list[Callable[[], None]] = []
         self.periodic: list[Callable[[Path], None]] = []  # run on the writer's thread, and given the run's folder
+        self.make_digest: MakeDigest = lambda folder, header: None
         self.header: Header | None = None
         self.writer: Writer | None = None
         self.sigterm = SigtermNote()
         self.origin_ns, self._wall_ns = time.perf_counter_ns(), time.time_ns()
-        self._root = Path(os.path.abspath(settings.dir))  # the job may change directory
+        self.root = Path(os.path.abspath(settings.dir))  # the job may change directory
         self._heartbeat = heartbeat
         self._facts: dict[str, Any] = {"config": settings.config, "meta": dict(settings.meta)}
         self._limits: list[str] = []
         self._early_place = find_place() if distributed() else None
         if Recorder.opened_in_process:
-            self.memory.follow_earlier_profile(accelerator_in_use() or self.device)
+            self.memory.follow_earlier_profile()
 
     def now_ns(self) -> int:
         return time.perf_counter_ns() - self.origin_ns
 
     def start_writer(self) -> Writer:
         if self.writer is None:
-            self.writer = Writer(self._root, self._heartbeat, self.periodic, self.sigterm.kept_beside)
+            self.writer = Writer(self.root, self._heartbeat, self.periodic, self.sigterm.kept_beside, self._digest)
         return self.writer
+
+    def _digest(self, folder: Path, header: Header) -> Digest | None:
+        return self.make_digest(folder, header)
 
     def find_device(self) -> None:
         """Until the job uses an accelerator, its device is the CPU."""
-        if not self.device.asynchronous and (accelerator := accelerator_in_use()) is not None:
-            self.device = accelerator
-            for action in self.on_device:
-                action()
-            self.state("device", accelerator.label)
-            self.state("hardware", accelerator.hardware())
+        if self._chosen is None and not self.device.asynchronous and (accelerator := accelerator_in_use()) is not None:
+            self._move_to(accelerator)
+
+    def follow(self, choice: Choice | None) -> None:
+        """Corrects the first guess at the device, once the job's models show where they are."""
+        family = accelerator_family()
+        if choice is None or choice == self._chosen or family is None:
+            return
+        self._chosen = choice
+        if choice.timed != self.device.indices:
+            timed = [family(index) for index in choice.timed]
+            if len(timed) > 1:
+                timed[0].companions = timed[1:]
+                self.limit(_SEVERAL_DEVICES)
+            self._move_to(timed[0] if timed else Cpu())
+        self.memory.others = [family(index) for index in choice.holding if index != choice.timed[0]]
+
+    def _move_to(self, device: Device) -> None:
+        self._left.append(self.device)
+        self.device = device
+        for action in self.on_device:
+            action()
+        self.state("device", device.label)
+        self.state("hardware", device.hardware())
+
+    def drop_events(self) -> None:
+        for device in (*self._left, self.device):
+            device.drop_events()
 
     def open(self) -> Place:
         Recorder.opened_in_process = True

@@ -11,6 +11,10 @@ _BURST = 10  # iterations
 _BURSTS_SAVED = 3
 _BURST_SHARE = 0.2  # of all detail, in the long run
 
+# A ring's means are exported as the whole run's, so whatever the budget, samples lie about an eighth of the run so far
+# apart at most. That is 55 more in 30,000 iterations.
+_RING_SAMPLES = 8
+
 # Upper estimates of what one interval costs to mark, read and write.
 _ROW_BYTES = 72
 _ROW_NS = {False: 30_000, True: 50_000}  # by whether it needs events
@@ -31,6 +35,7 @@ class Sampler:
 
     def __init__(self) -> None:
         self.rate = 1.0
+        self.has_ring = False
         self._detailed_until = ALWAYS_DETAILED
         self._usual_ns = 0.0
         self._slower = 0  # iterations in a row
@@ -38,7 +43,9 @@ class Sampler:
         self.may_burst = False  # if the next iteration is slower too
 
     def wants(self, number: int) -> bool:
-        return number < self._detailed_until or position(number) < self.rate
+        if number < self._detailed_until:
+            return True
+        return position(number) < (max(self.rate, _RING_SAMPLES / number) if self.has_ring else self.rate)
 
     def next_wanted(self, first: int, within: int) -> int:
         return next((number for number in range(first, first + within) if self.wants(number)), first + within)

@@ -29,6 +29,7 @@ from rankprof.hooks.rings.marked import Rings
 from rankprof.hooks.spans import Spans
 from rankprof.hooks.taps import Taps
 from rankprof.hooks.threads import Threads
+from rankprof.hooks.upstream import FUNCTIONAL, TRANSFERS, has
 from rankprof.schema import EXCEPTION, FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
 from rankprof.settings import Settings
 
@@ -49,8 +50,8 @@ class Session:
     def __init__(self, settings: Settings, span: type, patches: Patches) -> None:
         self._patches = patches
         self.recorder = Recorder(settings, patches, self._heartbeat)
-        self._captures = Captures(self.recorder, patches)
-        self.loop = Loop(self.recorder, Threads(), self._captures)
+        self.captures = Captures(self.recorder, patches)
+        self.loop = Loop(self.recorder, Threads(), self.captures)
         watch_health(self.recorder, patches)
         self.express = Express(self.loop)
         spans = Spans(self.loop)
@@ -71,7 +72,7 @@ class Session:
         self.rings = Rings(self.loop)
         self._pulse = Pulse(self.loop)
         self.exits = Exits(self.loop, patches)
-        if dist.is_available():
+        if dist.is_available() and has(TRANSFERS):
             self._follow_transfers(taps, settings.ring)
 
     def _follow_transfers(self, taps: Taps, find_rings: bool) -> None:
@@ -91,7 +92,8 @@ class Session:
         dispatcher = Dispatcher(self._patches)
         reductions = Ddp(transfers, dispatcher, self._cruise, self._patches).reductions
         taps.before_backward, taps.after_backward = reductions.backward_begins, reductions.backward_ends
-        Functional(transfers, dispatcher, self._patches)
+        if has(FUNCTIONAL):
+            Functional(transfers, dispatcher, self._patches)
         if find_rings:
             finder = Finder(self.loop, self._patches)
             self._layout.on_import.append(finder.attach)
@@ -122,7 +124,7 @@ class Session:
         self.loop.closed, self.loop.quick_thread = True, None
         self._cruise.stop()
         self.recorder.sigterm.stop()
-        self._captures.disown()
+        self.captures.disown()
 
     def close(self, error: BaseException | None, keep_empty: bool) -> Closed | None:
         """Returns None if this rank has no whole record on disk."""
@@ -131,8 +133,8 @@ class Session:
             if error is not None:
                 self.loop.saw_error(error)
             self.loop.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S, status != FINISHED)
-            self.recorder.device.drop_events()
-            self._captures.stop()
+            self.recorder.drop_events()
+            self.captures.stop()
             if self.recorder.header is not None or keep_empty or status == OUT_OF_MEMORY:
                 self._write_end(status, error)
         finally:
@@ -162,10 +164,10 @@ class Session:
     def _final_peak(self) -> int | None:
         recorder = self.recorder
         recorder.find_device()
+        self._layout.describe()
         reading = recorder.memory.read(recorder.device, fresh=True)
         self.loop.peaks.close(reading)
-        self._layout.describe()
-        if recorder.memory.hidden(recorder.device):
+        if recorder.memory.hidden(recorder.memory.highest or recorder.device):
             recorder.limit("an earlier profile in the same process had a higher peak; run one process per config")
         return reading.peak_bytes
 

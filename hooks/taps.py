@@ -17,8 +17,9 @@ from rankprof.hooks.detection import Detection
 from rankprof.hooks.guard import guarded, tracing, unguarded
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.parts import Parts
-from rankprof.hooks.patches import Patches, between, loaded, subclasses
+from rankprof.hooks.patches import Patches, between, subclasses
 from rankprof.hooks.timeline import in_backward
+from rankprof.hooks.upstream import loaded
 from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER, TRAIN
 
 # There, the first `torch.compile` takes the hooks off every built-in optimizer.
@@ -50,25 +51,25 @@ class Taps:
         self._latest_step: HookedStep | None = None
         self.before_backward: Callable[[], None] = lambda: None
         self.after_backward: Callable[[], None] = lambda: None
+        self.saw_nested_backward = False  # as any reentrant checkpoint runs one
         self._stepped_in_backward = self._stepped_in_capture = False
         self._graphs_that_step: weakref.WeakSet[Any] = weakref.WeakSet()
         self._tap_engine()
         patches.on_undo(register_optimizer_step_pre_hook(self._cruise_step).remove)
         patches.on_undo(register_optimizer_step_post_hook(self._cruised_step).remove)
-        patches.wrap(torch, "save", between(self._begin_torch_save, self._after_part), "checkpoint saving")
+        patches.wrap(torch, "save", between(self._begin_torch_save, self._after_part))
         self.tap_loaded()
 
     def tap_loaded(self) -> None:
         """Call this again when the job has imported more."""
         # Not `__next__`, which torch-npu replaces each time that a loop begins.
-        fetching = between(self._cruise_fetch, self._cruised_fetch)
         for name, method in (("DataLoader", "__iter__"), ("_BaseDataLoaderIter", "_next_data")):
             base = getattr(dataloader, name, None)
-            self._patches.wrap(base, method, fetching, "data loading")
+            self.fetching(base, method)
             for subclass in subclasses(base):
                 # A generator's work comes after its call, where we see the loader that it draws on.
                 if method in vars(subclass) and not inspect.isgeneratorfunction(vars(subclass)[method]):
-                    self._patches.wrap(subclass, method, fetching, None)
+                    self.fetching(subclass, method)
         if _COMPILE_STRIPS_STEP_HOOKS:
             for optimizer in subclasses(torch.optim.Optimizer):
                 if "step" in vars(optimizer):
@@ -78,18 +79,21 @@ class Taps:
             if scaler is not None and "step" in vars(scaler):
                 self.step(scaler, "step")  # it may skip the optimizer's
         for graph in (loaded("torch.cuda", "CUDAGraph"), loaded("torch_npu.npu", "NPUGraph")):
-            self._patches.wrap(graph, "replay", between(self._begin_replay, self._end_replay), None)
-            self._patches.wrap(graph, "capture_end", between(self._end_capture, self._after_part), None)
+            self._patches.wrap(graph, "replay", between(self._begin_replay, self._end_replay))
+            self._patches.wrap(graph, "capture_end", between(self._end_capture, self._after_part))
         for name in ("save", "async_save", "save_state_dict"):
             self.saving(loaded("torch.distributed.checkpoint"), name)
         self.saving(loaded("safetensors.torch"), "serialize_file")  # callers hold their own `save_file`
 
+    def fetching(self, owner: Any, name: str) -> None:
+        self._patches.wrap(owner, name, between(self._cruise_fetch, self._cruised_fetch))
+
     def step(self, owner: Any, name: str) -> None:
         """Takes a method for one update of the model. Steps inside it are not counted again."""
-        self._patches.wrap(owner, name, between(self._begin_step, self._after_step), None)
+        self._patches.wrap(owner, name, between(self._begin_step, self._after_step))
 
     def saving(self, owner: Any, name: str) -> None:
-        self._patches.wrap(owner, name, between(self._begin_save, self._after_part), None)
+        self._patches.wrap(owner, name, between(self._begin_save, self._after_part))
 
     def _busy(self) -> bool:
         """Whether this thread is in a part already. A step may hold any other, in its closure."""
@@ -193,6 +197,7 @@ class Taps:
 
     @guarded
     def _begin_backward(self) -> object:
+        self.saw_nested_backward |= in_backward()
         if in_backward() or self._loop.recorder.device.capturing():
             return None
         if not self._busy():

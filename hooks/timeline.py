@@ -24,11 +24,11 @@ _JUST_NS = 1_000_000
 _MANY_EDGES = 512
 
 
-_graph_task = torch._C._current_graph_task_id
+_graph_task = getattr(torch._C, "_current_graph_task_id", None)
 
 
 def in_backward() -> bool:
-    return _graph_task() != -1
+    return torch._C._current_autograd_node() is not None if _graph_task is None else bool(_graph_task() != -1)
 
 
 class Timeline:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import gc
+import inspect
 import os
 import warnings
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ from typing import Any
 import torch
 
 from rankprof.hooks.devices.base import Device
-from rankprof.hooks.patches import loaded
+from rankprof.hooks.upstream import loaded
 
 _NSIGHT_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")
 
@@ -60,12 +63,26 @@ class AscendProfiler(Tracer):
     def start(self, stem: Path) -> None:
         stem.mkdir(parents=True, exist_ok=True)
         self.path, api = stem, loaded("torch_npu.profiler")
-        # Its analysis starts processes and takes minutes, so that is left for later.
-        self._profiler = api.profile(on_trace_ready=api.tensorboard_trace_handler(str(stem), analyse_flag=False))
-        self._profiler.start()
+        # One object holds the folder for every profiler in the process, and the job may have set it for a later one.
+        paths = loaded("torch_npu.profiler._profiler_path_creator").ProfPathCreator()
+        self._restore_paths = functools.partial(vars(paths).update, dict(vars(paths)))
+        # Our ranges are left out unless this is on. Older versions have another name for it.
+        switch = "mstx" if "mstx" in inspect.signature(api._ExperimentalConfig).parameters else "msprof_tx"
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._restore_paths)
+            self._profiler = api.profile(
+                # Its analysis starts processes and takes minutes, so that is left for later.
+                on_trace_ready=api.tensorboard_trace_handler(str(stem), analyse_flag=False),
+                experimental_config=api._ExperimentalConfig(**{switch: True}),
+            )
+            self._profiler.start()
+            on_failure.pop_all()
 
     def stop(self) -> None:
-        self._profiler.stop()
+        try:
+            self._profiler.stop()
+        finally:
+            self._restore_paths()
         _check_written(self.path)
 
 
@@ -101,4 +118,5 @@ def starts_of_other_profilers() -> Iterator[tuple[Any, str]]:
         yield loaded("torch.autograd.profiler", name), "__enter__"
     yield loaded("torch.autograd.profiler_legacy", "profile"), "__enter__"
     yield loaded("torch_npu.profiler", "profile"), "__init__"
+    yield loaded("torch_npu.profiler"), "tensorboard_trace_handler"
     yield loaded("torch_npu.profiler.profiler_interface", "_ProfInterface"), "init_trace"

@@ -21,6 +21,7 @@ class Phase:
         self.name = name
         self.count = 0
         self.sampler = Sampler()
+        self.dtype_is_of_trained: bool | None = None  # whether a trained model gave its dtype; None until any has
         self.latest: Summary | None = None  # that was finished and read
         self.latest_detail: Detail | None = None
 
@@ -34,6 +35,7 @@ class Turn:
         self.thread, self.depth, self.quick_depth = thread, len(thread.scopes), len(thread.quick_spans)
         self.detected = self.gating = False
         self.worked = self.updated = False  # it has had a training forward or a backward; an optimizer's step
+        self.on_wrong_device = False  # by its end, the job turned out to compute on another
         self.counts = Counts()
         self.vendor_range: Range | None = None
         self.memory = _NO_MEMORY

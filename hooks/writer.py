@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Callable
 
 from rankprof.hooks.guard import guard, guarded_cleanup
-from rankprof.hooks.record_file import RecordFile, WhileOpen
+from rankprof.hooks.record_file import MakeDigest, RecordFile, WhileOpen
 from rankprof.hooks.run_folder import check_writable
 from rankprof.schema import DROPPED_LINES, Detail, End, Fact, Header, Iteration, Line
 from rankprof.text import say
@@ -33,7 +33,9 @@ class Writer:
         heartbeat: Callable[[], Line | None] = lambda: None,
         periodic: Sequence[Callable[[Path], None]] = (),
         while_open: WhileOpen = contextlib.nullcontext,
+        make_digest: MakeDigest = lambda folder, header: None,
     ) -> None:
+        self._make_digest = make_digest
         self._root, self._heartbeat, self._periodic, self._while_open = root, heartbeat, periodic, while_open
         self._lines: collections.deque[Line] = collections.deque()
         self._aside: collections.deque[Line] = collections.deque(maxlen=16)
@@ -120,7 +122,7 @@ class Writer:
             if self._failing:
                 ends = [line for line in (self._end, *self._lines) if type(line) is End]
                 self._attempt(lambda: file.end_in_place(list(ends[-1:]), self._refused + self._lost + len(self._lines)))
-            self._failing |= not self._attempt(file.close)
+            self._failing |= not self._attempt(lambda: file.close(whole=not self._failing))
 
     @guarded_cleanup
     def _tend(self, file: RecordFile) -> None:
@@ -142,7 +144,7 @@ class Writer:
             if not lines:
                 return
             assert isinstance(lines[0], Header)
-            self._file = RecordFile(self._root, lines[0], self._while_open)
+            self._file = RecordFile(self._root, lines[0], self._while_open, self._make_digest)
             lines.popleft()
             self._taken += 1
         file = self._file
@@ -164,3 +166,4 @@ class Writer:
         if not self._closing and not lines and (beat := self._heartbeat()) is not None:
             file.add(beat)
         file.flush()
+        file.flush_digest()

@@ -5,33 +5,29 @@ from __future__ import annotations
 import collections
 import os
 import re
-import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from rankprof.analysis.folders import find_runs
-from rankprof.analysis.results import Results, results_of
+from rankprof.analysis.results import Results
 from rankprof.exporters import peak_memory, ring_profile, step_time, timings
-from rankprof.exporters.notes import notes
-from rankprof.exporters.summary import summary
 from rankprof.files import set_aside, staged
 
 # Formats with rows from every run, and formats with files for each run.
 TABLES = (peak_memory, step_time)
 PER_RUN = (timings.render, ring_profile.render)
 
-_MOST_NOTES_IN_A_JOB = 8
-
 
 class Layout(NamedTuple):
-    files: dict[Path, str]
+    files: dict[Path, Iterable[str]]  # each file's text, whole or in pieces
     notes: list[str]
 
 
 def lay_out(runs: list[Results]) -> Layout:
     """Runs join one table unless they share a label. A run whose files would collide with another's gets a folder."""
-    own = [{name: text for render in PER_RUN for name, text in render(each).items()} for each in runs]
+    own: list[dict[str, Iterable[str]]] = [
+        {name: text for render in PER_RUN for name, text in render(each).items()} for each in runs
+    ]
     labels = collections.Counter(each.run.config for each in runs)
     joined = [each for each in runs if labels[each.run.config] == 1]
     names = collections.Counter(
@@ -76,11 +72,11 @@ def _file_name(text: str) -> str:
     return re.sub(r"[^\w-]+", "_", text).strip("_-").encode()[:64].decode(errors="ignore") or "run"
 
 
-def write(files: Mapping[Path, str | bytes], folder: Path) -> list[str]:
+def write(files: Mapping[Path, Iterable[str] | bytes], folder: Path) -> list[str]:
     """Each file appears whole, by rename. One that is already there, and differs, is kept under another name."""
     kept = []
     for relative, text in files.items():
-        path, content = folder / relative, text if isinstance(text, bytes) else text.encode()
+        path, content = folder / relative, text if isinstance(text, bytes) else "".join(text).encode()
         if path.is_file() and path.read_bytes() == content:
             continue
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -88,17 +84,3 @@ def write(files: Mapping[Path, str | bytes], folder: Path) -> list[str]:
             if os.path.lexists(path):
                 kept.append(set_aside(path))
     return kept
-
-
-def export_closed_run(folder: Path) -> list[str]:
-    """Writes a run's files beside its records, and returns the summary."""
-    runs, errors = find_runs([folder])
-    if len(runs) != 1:
-        return [f"cannot export {folder}, which holds {len(runs)} readable runs", *errors]
-    results = results_of(runs[0])
-    write(lay_out([results]).files, folder)
-    said = [*errors, *runs[0].damage, *notes(results)]
-    if len(said) > _MOST_NOTES_IN_A_JOB:
-        said[_MOST_NOTES_IN_A_JOB:] = ["rankprof export gives more notes"]
-    advice = f"for the verdict, run: rankprof report {shlex.quote(str(folder))}"
-    return [*summary(results), *(f"  note: {note}" for note in said), f"  files: {folder}", f"  {advice}"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import itertools
 import os
 import sys
@@ -16,6 +17,7 @@ from rankprof.span_marker import span
 from rankprof.text import say_once
 
 if TYPE_CHECKING:
+    from rankprof.closing import Files
     from rankprof.hooks.session import Session
     from rankprof.live import Live
 
@@ -25,7 +27,8 @@ T = TypeVar("T")
 class State:
     def __init__(self) -> None:
         self.session: Session | None = None
-        self.live: Live | None = None  # the session's
+        self.live: Live | None = None  # these two are the session's
+        self.files: Files | None = None
         self.automatic = False  # the session came from the variable
         self.wanted: bool | None = None  # whether the variable asks for a session; None until it is read
         # Models that were given to `watch` outside a `profile()`. Every later session watches them.
@@ -60,15 +63,22 @@ def start(settings: Settings) -> Session | None:
 
 def _open(settings: Settings, automatic: bool) -> Session | None:
     try:
+        from rankprof.hooks.upstream import ANYTHING, losses
+
+        importlib.import_module("torch")
+        for loss in losses(ANYTHING):
+            say_once(loss)
+            return None
+        from rankprof.closing import Files
         from rankprof.hooks.session import open_session
         from rankprof.live import Live
-    except ImportError as error:
-        say_once(f"not profiling: {error}")
+    except Exception as error:  # noqa: BLE001
+        say_once(f"not profiling, as rankprof cannot load beside this PyTorch: {type(error).__name__}: {error}")
         return None
     session = state.session = open_session(with_variables(settings), span, check_folder=not automatic)
     state.automatic = automatic
     if session is not None:
-        state.live = Live(session)
+        state.live, state.files = Live(session), Files(session)
         for reference, name in state.models:
             if (model := reference()) is not None:
                 session.modules.watch(model, name)
@@ -80,10 +90,9 @@ def _open(settings: Settings, automatic: bool) -> Session | None:
 def stop(session: Session | None, error: BaseException | None, taken_over: bool = False) -> None:
     if session is None or session is not state.session:
         return
-    from rankprof.closing import close
-
-    live, state.session, state.live = state.live, None, None
-    close(session, error, state.automatic, taken_over)
+    live, files, state.session, state.live, state.files = state.live, state.files, None, None, None
+    if files is not None:
+        files.close(error, state.automatic, taken_over)
     if live is not None:
         live.close()
 
@@ -112,7 +121,7 @@ def _forget_in_child() -> None:
     """A forked child has the session's objects without its threads, and must not write its record."""
     if state.session is not None and not (state.automatic and state.session.idle):
         state.session.disown()
-        state.session, state.live, state.wanted = None, None, False
+        state.session, state.live, state.files, state.wanted = None, None, None, False
 
 
 if hasattr(os, "register_at_fork"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import time
 from pathlib import Path
 
 from rankprof.analysis.communication import waiting_ns
@@ -55,12 +56,12 @@ class Live:
 
     @guarded_cleanup
     def _publish(self, folder: Path) -> None:
-        header, running = self._recorder.header, True
+        header, ended = self._recorder.header, False
         assert header is not None
-        while running:
-            running = not self._ended.wait(PUBLISH_EVERY_S)
+        while not ended:
+            ended = self._ended.wait(PUBLISH_EVERY_S)
             phases = {phase.name: self._figures(phase) for phase in list(self._loop.phases.values())}
-            text = prometheus.render({"run": header.run_id, "rank": str(header.rank)}, phases, running)
+            text = prometheus.render({"run": header.run_id, "rank": str(header.rank)}, phases, time.time(), ended)
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 replace(folder / f"rankprof-{header.rank:05d}.prom", [text.encode()])

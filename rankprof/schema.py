@@ -17,6 +17,7 @@ LATEST_LINK, PREFIXED_LATEST_LINK = "latest", "rankprof-latest"
 RECORD_PATTERN = "rank-*.jsonl"
 SIGTERM_SUFFIX = ".sigterm"  # of the file beside a record into which that signal writes a stack
 
+DIGEST_FOLDER = ".digests"
 CAPTURE_REQUEST, CAPTURE_FOLDER = "capture-request", "captures"
 
 DROPPED_LINES = "dropped_lines"  # a fact
@@ -48,6 +49,7 @@ CAPTURED = 16  # some rank's capture disturbed it. A reader sets this, from the 
 UNTIMED = WARMUP | UNFINISHED | CAPTURED
 
 TRAIN, EVAL = "train", "eval"
+OTHER_PHASES = "(other phases)"  # shared by all phases past the limit on their number
 
 DATA, OPTIMIZER, CHECKPOINT, GC, GRAPH, OTHER = "data", "optimizer", "checkpoint", "gc", "graph", "other"
 # An iteration holds these in this order. The rest of its time is `OTHER`.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankprof.analysis.label import coordinates_of
+from rankprof.analysis.layout import coordinates_of
 from rankprof.analysis.record import Record
 from rankprof.analysis.replay.tracks import Post, Track
 from rankprof.schema import RECV, SEND

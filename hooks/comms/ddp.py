@@ -36,10 +36,11 @@ class Ddp:
     def __init__(self, transfers: Transfers, dispatcher: Dispatcher, cruise: Cruise, patches: Patches) -> None:
         self._transfers, self._loop = transfers, transfers.loop
         self.reductions = Reductions(transfers, dispatcher, Tap(self._before, self._after), cruise, patches)
-        self._task = -1  # the backward whose end we are to time
+        self._timing_end = False  # of the backward that is running
+        self._has_timed = False
         self._buckets: list[Issue] = []
         self._uncounted: weakref.ref[Any] | None = None  # the group, if its reductions cannot be seen
-        patches.wrap(DistributedDataParallel, "_post_forward", self._wrapper, "DDP's reductions")
+        patches.wrap(DistributedDataParallel, "_post_forward", self._wrapper)
 
     def _wrapper(self, original: Function) -> Function:
         loop, reductions = self._loop, self.reductions
@@ -56,6 +57,7 @@ class Ddp:
     @guarded
     def _after_forward(self, model: Any, output: Any) -> None:
         loop = self._loop
+        self._timing_end &= in_backward()  # a backward that raised has left it set
         if not self.reductions.prepare(model):
             loop.recorder.limit(_NO_BUCKETS)
             self._uncounted = weakref.ref(model.process_group)
@@ -65,14 +67,14 @@ class Ddp:
 
     @guarded
     def _output_reached(self, gradients: Any) -> None:
-        task = torch._C._current_graph_task_id()
-        if task != self._task:
-            self._task = task
+        if not self._timing_end:
+            self._timing_end = self._has_timed = True
             _at_end_of_backward(self._before_reducer)
 
     @guarded
     def _before_reducer(self) -> None:
         """Callbacks run in order. The reducer queued its own after this one, and ours for the end comes after that."""
+        self._timing_end = False
         if self._uncounted is not None and (group := self._uncounted()) is not None:
             self._transfers.groups.count_collective(group, "all_reduce")  # so that a hang shows who is behind
         waiting = self._transfers.before_wait(None, STREAM_WAIT if self._buckets else "")
@@ -101,7 +103,7 @@ class Ddp:
         sequence = known.add("all_reduce")
         # One that the counter is not there to see would be missed without the tap.
         self.reductions.pinned |= known.tally is None
-        if self._loop.detail is None or not in_backward() or self._task == -1:
+        if self._loop.detail is None or not in_backward() or not self._has_timed:
             return None
         issue = self._transfers.before(group, [Operation("all_reduce", tensors, size_of(tensors), sequence)])
         if issue is not None:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from rankprof.hooks.comms.issue import Issue
 from rankprof.hooks.guard import hidden
 from rankprof.hooks.patches import Patches
+from rankprof.hooks.upstream import BUCKETS, has
 
 
 class Tap(NamedTuple):
@@ -22,7 +23,8 @@ class Tap(NamedTuple):
 
 
 def can_tap() -> bool:
-    return hasattr(dist.Work, "unbox") and "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+    takes_keys = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+    return has(BUCKETS) and takes_keys and hasattr(dist.Work, "unbox") and hasattr(torch.library.Library, "_destroy")
 
 
 class Dispatcher:

@@ -17,7 +17,7 @@ from rankprof.hooks.comms.issue import Issue, size_of
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.comms.wrappers import collective_operations, transfer_operations
 from rankprof.hooks.guard import compiling, guarded, hidden
-from rankprof.hooks.patches import Function, Patches, moved
+from rankprof.hooks.patches import Function, Patches
 from rankprof.hooks.tensors import tensors_in
 
 _BATCH = "batch"  # of sends and receives
@@ -77,8 +77,6 @@ class Functional:
         for operator in () if packet is None else (packet, packet.default):
             if "_op" in vars(operator):
                 self._patches.replace(operator, "_op", _StandIn(operator._op, make))
-            else:
-                moved("functional collectives")
 
     def _collective(self, kind: str, original: Function, waits: bool = False) -> Function:
         """An operator that `waits` for its own result returns when the stream has done so."""

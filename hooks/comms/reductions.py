@@ -34,7 +34,7 @@ class Reductions:
         self._tapped = False
         self._counter_agrees = False  # with the tap, over a backward
         cruise.on_land.append(self._stop_lingering)
-        patches.wrap(dist, "_verify_params_across_processes", between(self._used_from_cpp, lambda *_: None), None)
+        patches.wrap(dist, "_verify_params_across_processes", between(self._used_from_cpp, lambda *_: None))
 
     def prepare(self, model: Any) -> bool:
         """Puts the tap on or takes it off, after a forward. False if it is needed and cannot be had."""

@@ -17,10 +17,10 @@ from rankprof.hooks.comms.groups import group_of
 from rankprof.hooks.comms.issue import Issue, Operation, size_of
 from rankprof.hooks.comms.transfers import Transfers
 from rankprof.hooks.guard import guarded, hidden
-from rankprof.hooks.patches import Function, Patches, loaded
+from rankprof.hooks.patches import Function, Patches
 from rankprof.hooks.tensors import tensors_in
+from rankprof.hooks.upstream import loaded
 
-_NEEDED_FOR = "some transfers"
 # The methods for each kind of collective. No version of torch has them all.
 _COLLECTIVES = {
     "all_reduce": ("allreduce", "allreduce_coalesced"),
@@ -49,24 +49,22 @@ def wrap_comms(transfers: Transfers, patches: Patches) -> None:
     """Call this again when a device is found: its extension may have been imported since."""
     group, wrapper = dist.ProcessGroup, functools.partial
     for method, name in (("send", "send"), ("recv", "recv"), ("recv_anysource", "recv")):
-        patches.wrap(group, method, wrapper(_single, transfers, name, method == name), _NEEDED_FOR)
+        patches.wrap(group, method, wrapper(_single, transfers, name, method == name))
     for name, methods in _COLLECTIVES.items():
         for method in methods:
-            patches.wrap(
-                group, method, wrapper(_collective, transfers, name), _NEEDED_FOR if method == methods[0] else None
-            )
-    patches.wrap(group, "_start_coalescing", wrapper(_start_batch, transfers), _NEEDED_FOR)
-    patches.wrap(group, "_end_coalescing", wrapper(_end_batch, transfers), _NEEDED_FOR)
+            patches.wrap(group, method, wrapper(_collective, transfers, name))
+    patches.wrap(group, "_start_coalescing", wrapper(_start_batch, transfers))
+    patches.wrap(group, "_end_coalescing", wrapper(_end_batch, transfers))
     # DDP calls this before each forward of a model that has buffers. It returns once the stream has waited.
-    patches.wrap(dist, "_broadcast_coalesced", wrapper(_collective, transfers, "broadcast"), "DDP's broadcasts")
-    patches.wrap(dist.Work, "wait", wrapper(_wait, transfers), _NEEDED_FOR)
+    patches.wrap(dist, "_broadcast_coalesced", wrapper(_collective, transfers, "broadcast"))
+    patches.wrap(dist.Work, "wait", wrapper(_wait, transfers))
     for stream in (torch.cuda.Stream, loaded("torch_npu.npu.streams", "Stream")):
-        patches.wrap(stream, "wait_event", wrapper(_stream_wait, transfers), None)
+        patches.wrap(stream, "wait_event", wrapper(_stream_wait, transfers))
     # Before CANN 9, and on some chips, torch-npu hands a whole batch to the backend.
     hccl = loaded("torch_npu._C._distributed_c10d", "ProcessGroupHCCL")
-    patches.wrap(hccl, "batch_isend_irecv", wrapper(_hccl_batch, transfers), None)
+    patches.wrap(hccl, "batch_isend_irecv", wrapper(_hccl_batch, transfers))
     for method, name in _HCCL_COLLECTIVES.items():
-        patches.wrap(hccl, method, wrapper(_hccl_collective, transfers, name), None)
+        patches.wrap(hccl, method, wrapper(_hccl_collective, transfers, name))
 
 
 @hidden

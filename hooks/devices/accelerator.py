@@ -6,9 +6,22 @@ import abc
 import contextlib
 import os
 from collections.abc import Hashable
-from typing import Any, Callable, ClassVar
+from typing import Any, Callable, ClassVar, NamedTuple
 
 from rankprof.hooks.devices.base import Device, Memory
+from rankprof.hooks.upstream import has
+
+
+class _Events(NamedTuple):
+    """Stands for one event in a model that spans devices. It has one on each, as no two can be compared."""
+
+    events: list[Any]
+
+    def query(self) -> bool:
+        return all(event.query() for event in self.events)
+
+    def elapsed_time(self, later: _Events) -> float:
+        return float(max(event.elapsed_time(other) for event, other in zip(self.events, later.events)))
 
 
 class Accelerator(Device):
@@ -35,20 +48,26 @@ class Accelerator(Device):
         return api is not None and bool(api.is_initialized())
 
     @classmethod
+    def reserved_by_index(cls) -> dict[int, int]:
+        """The bytes that the allocator holds on each device where it holds any."""
+        sizes = {index: cls.memory_of(index).reserved_bytes for index in range(cls.api().device_count())}
+        return {index: size for index, size in sizes.items() if size}
+
+    @classmethod
     def index_in_use(cls) -> int | None:
-        api = cls.api()
-        current: int = api.current_device()
-        if cls.memory_of(current).reserved_bytes:
+        """For when no model shows it. A job may name its device in every call, and leave device 0 current."""
+        current: int = cls.api().current_device()
+        if not has(f"{cls.kind} memory") or (current and cls.memory_of(current).reserved_bytes):
             return current
-        # A job may name its device in every call, and never make it the current one.
-        reserved, index = max((cls.memory_of(index).reserved_bytes or 0, index) for index in range(api.device_count()))
-        if reserved:
-            return index
+        if reserved := cls.reserved_by_index():
+            return max(reserved, key=lambda index: (reserved[index], cls.memory_of(index).peak_bytes or 0))
         has_context = getattr(cls.native(), f"_{cls.kind}_hasPrimaryContext", None)
         return current if has_context is None or has_context(current) else None
 
     @classmethod
     def memory_of(cls, index: int) -> Memory:
+        if not has(f"{cls.kind} memory"):
+            return Memory(None, None, None)
         try:
             stats = getattr(cls.native(), f"_{cls.kind}_memoryStats")(index)
         except RuntimeError:  # a pluggable allocator keeps no statistics
@@ -65,11 +84,12 @@ class Accelerator(Device):
             for name in self.blocking_wait_variables
         )
         self._api = self.api()
-        self._stream_ids = getattr(self.native(), f"_{self.kind}_getCurrentStream")
+        self._stream_ids = getattr(self.native(), f"_{self.kind}_getCurrentStream", self._slow_stream_ids)
         self._capturing = getattr(self._api, "is_current_stream_capturing", lambda: False)
         self._streams: dict[int, tuple[Any, int]] = {}
         self._free: list[Any] = []
         self._made = 0
+        self.companions: list[Accelerator] = []  # the model's other devices; set this before any event is recorded
 
     def memory(self, fresh: bool = False) -> Memory:
         return self.memory_of(self.index)
@@ -96,7 +116,7 @@ class Accelerator(Device):
         return True
 
     def allocations(self) -> int | None:
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError, AttributeError):
             return int(
                 getattr(self.native(), f"_{self.kind}_memoryStats")(self.index)["allocation"]["all"]["allocated"]
             )
@@ -106,7 +126,8 @@ class Accelerator(Device):
         return bool(self._capturing())
 
     def synchronize(self) -> None:
-        self._api.synchronize(self.index)
+        for device in (self, *self.companions):
+            self._api.synchronize(device.index)
 
     def events_left(self) -> int:
         return self.max_events - self._made + len(self._free)
@@ -121,6 +142,9 @@ class Accelerator(Device):
             self.note_stream(stream_id)
         return known
 
+    def _slow_stream_ids(self, index: int) -> list[int]:
+        return [self._api.current_stream(index).stream_id]
+
     def numbered_stream(self, number: int) -> tuple[Any, int]:
         return list(self._streams.values())[number]
 
@@ -134,13 +158,24 @@ class Accelerator(Device):
             self._made += 1
             event = self._api.Event(enable_timing=True)
         event.record(stream)
+        if self.companions:
+            return _Events([event, *(device.record(device.current_stream()[0]) for device in self.companions)])
         return event
 
     def release(self, event: Any) -> None:
-        self._free.append(event)
+        if self.companions:
+            for device, own in zip((self, *self.companions), event.events):
+                device._free.append(own)
+        else:
+            self._free.append(event)
 
     def drop_events(self) -> None:
-        self._free.clear()
+        for device in (self, *self.companions):
+            device._free.clear()
+
+    @property
+    def indices(self) -> tuple[int, ...]:
+        return self.index, *(device.index for device in self.companions)
 
     @abc.abstractmethod
     def lane(self, group: Any, backend: Any, lone_peer: int | None) -> Hashable:

@@ -19,6 +19,11 @@ class Device(abc.ABC):
     asynchronous = False  # work is queued, so it must be timed by events
     one_queue = False  # work starts in the host's order across all streams
 
+    @property
+    def indices(self) -> tuple[int, ...]:
+        """Of the accelerators on which it times work. There are several for a model that spans them."""
+        return ()
+
     @abc.abstractmethod
     def memory(self, fresh: bool = False) -> Memory:
         """Unless `fresh`, a reading that is slow to take may be seconds old, if the peak has not risen."""

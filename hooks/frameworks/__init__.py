@@ -16,6 +16,7 @@ from rankprof.hooks.frameworks import (
     megatron,
     pipelining,
     torchtitan,
+    transformer_engine,
     transformers,
 )
 
@@ -30,4 +31,5 @@ FRAMEWORKS: dict[str, ModuleType] = {
     "DDP or FSDP": data_parallel,
     "Transformers": transformers,
     "Lightning": lightning,
+    "TransformerEngine": transformer_engine,
 }

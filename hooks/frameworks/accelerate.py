@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from rankprof.hooks.frameworks.device_mesh import axes_of_mesh
 from rankprof.hooks.frameworks.job import ALONE, Axis, Job
-from rankprof.hooks.patches import loaded
+from rankprof.hooks.upstream import loaded
 
 
 def attach(job: Job) -> None:

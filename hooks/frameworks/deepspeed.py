@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from rankprof.hooks.frameworks.job import ALONE, Axis, Job, axis_of
-from rankprof.hooks.patches import loaded
+from rankprof.hooks.upstream import loaded
 
 
 def attach(job: Job) -> None:
@@ -27,14 +29,17 @@ def axes(job: Job) -> dict[str, Axis]:
                 "pp": Axis(grid.pipe_parallel_size, grid.get_stage_id()),
             }
         if isinstance(module, kind):
-            groups, state = loaded("deepspeed.utils.groups"), vars(module)
-            tp, cp = state["mp_world_size"], state.get("sequence_parallel_size", 1)
-            return {
-                "dp": axis_of(state["data_parallel_group"])
-                if cp == 1
-                else Axis(state["seq_dp_world_size"] // cp, None),
-                "tp": ALONE if tp == 1 else Axis(tp, groups._get_model_parallel_rank()),
-                "pp": ALONE,
-                "cp": ALONE if cp == 1 else Axis(cp, groups._get_sequence_parallel_rank()),
-            }
+            return _axes_of_engine(vars(module))
     return {}
+
+
+def _axes_of_engine(state: dict[str, Any]) -> dict[str, Axis]:
+    tp, cp = state["mp_world_size"], state.get("sequence_parallel_size", 1)
+    experts = [axis_of(group) for group in state["expert_parallel_group"].values()] if state["has_moe_layers"] else []
+    return {
+        "dp": axis_of(state["data_parallel_group"]) if cp == 1 else Axis(state["seq_dp_world_size"] // cp, None),
+        "tp": ALONE if tp == 1 else Axis(tp, state["mpu"].get_model_parallel_rank()),
+        "pp": ALONE,
+        "cp": ALONE if cp == 1 else Axis(cp, loaded("deepspeed.utils.groups")._get_sequence_parallel_rank()),
+        **({"ep": max(experts)} if experts else {}),
+    }

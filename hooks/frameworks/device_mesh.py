@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.patches import loaded
+from rankprof.hooks.upstream import loaded
 
 # The words in a dimension's name that say which axis it is.
 _WORDS = {
@@ -52,7 +52,10 @@ def axes(job: Job) -> dict[str, Axis]:
     if not meshes:
         return {}
     mesh = max(meshes, key=lambda mesh: int(mesh.size()))
-    found = axes_of_mesh(_root(mesh))
+    # A root that was unflattened may have a name like "world". The axes' names are then on the meshes made from it.
+    found: dict[str, Axis] = {}
+    for each in (_root(mesh), *sorted({id(each): each for each in meshes}.values(), key=lambda each: -each.size())):
+        found = {**axes_of_mesh(each), **found}
     if found:
         return found
     # A mesh without names is FSDP2's if that is in use. Otherwise only tensor parallelism shards parameters.

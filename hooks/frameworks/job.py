@@ -48,4 +48,4 @@ class Job:
             with tolerating(f"what {name} is given"):
                 look(*args, **kwargs)
 
-        self._patches.wrap(owner, name, between(begin, lambda begun, error: None), None)
+        self._patches.wrap(owner, name, between(begin, lambda begun, error: None))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.patches import loaded, subclasses
+from rankprof.hooks.patches import subclasses
+from rankprof.hooks.upstream import loaded
 
 _AXES = {"dp": "data", "tp": "tensor_model", "pp": "pipeline_model", "cp": "context"}
 
@@ -20,13 +23,18 @@ def attach(job: Job) -> None:
     job.taps.saving(loaded("megatron.core.dist_checkpointing"), "save")
 
 
+def configs(job: Job) -> list[Any]:
+    kind = loaded("megatron.core.model_parallel_config", "ModelParallelConfig")
+    found = (vars(module).get("config") for module in ([] if kind is None else job.modules()))
+    return list({id(each): each for each in found if isinstance(each, kind)}.values())
+
+
 def axes(job: Job) -> dict[str, Axis]:
     state = loaded("megatron.core.parallel_state")
     if state is None or not state.model_parallel_is_initialized():
         return {}
-    configs = [config for module in job.modules() if (config := vars(module).get("config")) is not None]
-    job.says_it_recomputes |= any(getattr(config, "recompute_granularity", None) for config in configs)
-    experts = {"ep": "expert_model"} if any(getattr(config, "num_moe_experts", None) for config in configs) else {}
+    job.says_it_recomputes |= any(getattr(config, "recompute_granularity", None) for config in configs(job))
+    experts = {"ep": "expert_model"} if any(getattr(each, "num_moe_experts", None) for each in configs(job)) else {}
     return {
         axis: Axis(getattr(state, f"get_{word}_parallel_world_size")(), getattr(state, f"get_{word}_parallel_rank")())
         for axis, word in {**_AXES, **experts}.items()

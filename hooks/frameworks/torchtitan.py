@@ -5,15 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from rankprof.hooks.frameworks.job import ALONE, Axis, Job
-from rankprof.hooks.patches import loaded
+from rankprof.hooks.upstream import loaded
 
 
 def attach(job: Job) -> None:
-    trainer = loaded("torchtitan.trainer", "Trainer") or loaded("torchtitan.train", "Trainer")
+    engine = loaded("torchtitan.training_engine", "TrainingEngine")
+    if engine is not None:
+        _attach_to_engine(job, engine)
+    elif loaded("torchtitan") is not None:
+        # Before 0.3, the trainer is in the program that is being run.
+        for module in ("torchtitan.trainer", "torchtitan.train", "__main__"):
+            _attach_to_trainer(job, loaded(module, "Trainer"))
 
+
+def _attach_to_trainer(job: Job, trainer: Any) -> None:
     def look(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if "torchtitan" not in job.noted:
-            job.noted["torchtitan"] = _axes(trainer.parallel_dims)
+        _note_axes(job, trainer.parallel_dims, "batch")
         labels = kwargs.get("labels", args[1] if len(args) > 1 else [])
         # Every context-parallel rank is given the whole sequence, and keeps a share.
         whole = sum(each.numel() for each in (labels if isinstance(labels, list) else [labels]))
@@ -23,16 +30,35 @@ def attach(job: Job) -> None:
     job.taps.step(loaded("torchtitan.components.optimizer", "OptimizersContainer"), "step")
 
 
-def _axes(dims: Any) -> dict[str, Axis]:
+def _attach_to_engine(job: Job, engine: Any) -> None:
+    """From 0.4 on."""
+
+    def look(engine: Any, *, microbatch_groups: list[list[Any]], **_: Any) -> None:
+        _note_axes(job, engine.parallelism_context, "dp")
+        share = engine.config.training.num_tokens_per_microbatch_per_dp_rank // engine.parallelism_context.cp
+        job.saw_tokens(share * sum(map(len, microbatch_groups)))
+
+    def look_at_loader(trainer: Any, *args: Any, **kwargs: Any) -> None:
+        # Grain's iterators are none of torch's.
+        if (iterator := getattr(trainer.dataloader, "_iterator", None)) is not None:
+            job.taps.fetching(type(iterator), "__next__")
+
+    job.before(engine, "forward_backward", look)
+    job.before(loaded("torchtitan.trainer", "Trainer"), "train_step", look_at_loader)
+    job.taps.step(engine, "optim_step")
+
+
+def _note_axes(job: Job, dims: Any, data_mesh: str) -> None:
     def axis(size: int, mesh: str) -> Axis:
         found = dims.get_optional_mesh(mesh) if size > 1 and hasattr(dims, "get_optional_mesh") else None
         return ALONE if size == 1 else Axis(size, None if found is None else found.get_local_rank())
 
-    sizes = {name: getattr(dims, name) for name in ("tp", "pp", "cp", *["ep"] * (dims.ep > 1))}
-    return {
-        "dp": axis(dims.dp_replicate * dims.dp_shard, "batch"),
-        **{name: axis(n, name) for name, n in sizes.items()},
-    }
+    if "torchtitan" not in job.noted:
+        sizes = {name: getattr(dims, name) for name in ("tp", "pp", "cp", *["ep"] * (dims.ep > 1))}
+        job.noted["torchtitan"] = {
+            "dp": axis(dims.dp_replicate * dims.dp_shard, data_mesh),
+            **{name: axis(size, name) for name, size in sizes.items()},
+        }
 
 
 def axes(job: Job) -> dict[str, Axis]:

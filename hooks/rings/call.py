@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, Callable
 
 from rankprof.hooks.comms.issue import Issue
@@ -20,6 +21,8 @@ from rankprof.schema import ALL_GATHER, ALL_TO_ALL, COMPUTE, RING, STEP, STREAM_
 _RING = re.compile(r"Ring|(?<![a-zA-Z])ring(?![a-z])")
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _ALL_TO_ALL = re.compile(r"all_?(to|2)_?all|a2a", re.IGNORECASE)
+# DeepSpeed's, as a Function of its own or as the one that torch makes for its operator.
+_DIM_ZERO = re.compile(r"dim_?zero_?all_?to_?all", re.IGNORECASE)
 _MAX_SITE_FRAMES = 32
 
 
@@ -32,7 +35,8 @@ class Kind:
         self.all_to_all = bool(_ALL_TO_ALL.search(name)) and not self.attends
         # A fused kernel has attention in its name too.
         self.obvious = bool(_RING.search(name) or (self.attends and self.library.modules) or self.all_to_all)
-        self.obvious &= not module.startswith("torch.")
+        self.swaps_dim_zero = bool(_DIM_ZERO.search(name))
+        self.obvious &= self.swaps_dim_zero or not module.startswith("torch.")
         self.kv_sites = 1  # how many places in its forward exchange keys and values
         self.forward_steps = 0
         self.swaps = 0  # how many all-to-alls one attention takes
@@ -45,6 +49,7 @@ class Call:
         self.moments: list[Moment] = []
         self.hints: list[int] = []
         self.entry: Mark | None = None
+        self.later: list[Moment] = []  # for a ring between all-to-alls: the moments of the call that follow the ring
         self.position = len(timeline.intervals)
         self.parent: Interval | None = None
 
@@ -58,7 +63,9 @@ class Call:
         if self.moments and row.end is not None:
             # One compute stream's wait for another is no wait for a transfer.
             joins = row.name == STREAM_WAIT and self.kind.library.several_streams
-            self.moments.append(Moment(row.start, row.end, [] if joins else [row], issue))
+            # If the other stream has had no transfer to wait for, it is computing.
+            if not joins or any(moment.start.stream != row.start.stream for moment in self.moments):
+                self.moments.append(Moment(row.start, row.end, [] if joins else [row], issue))
 
     def saw_moment(self, start: Mark, end: Mark, issue: Issue | None) -> None:
         self.moments.append(Moment(start, end, [], issue))
@@ -72,7 +79,12 @@ class Call:
         """Makes it a pass, if it is one."""
         moments, kind = self.moments, self.kind
         exchanges, gathers = steps.exchanges(moments), steps.gathers(moments) if kind.attends else []
-        if gathers:
+        swaps = steps.swaps(moments) if kind.attends else []
+        if exchanges and swaps and swaps[0] < exchanges[0].positions[0]:
+            self._finish_ring_between(swaps, exchanges[0].positions[0])
+        elif len(swaps) > 1 and not exchanges:
+            self.finish_all_to_all(swaps)
+        elif gathers:
             kv = steps.rounds(moments, gathers, "kv")
             others = steps.rounds(moments, steps.scatters(moments), "dkv") + steps.rounds(moments, exchanges, "dkv")
             if self.hints:
@@ -81,6 +93,19 @@ class Call:
                 self._add_rows(ALL_GATHER, kv + others, steps.gather_boundaries(moments, kv), ends_before=True)
         elif exchanges and self._is_ring(exchanges):
             self._finish_ring(exchanges)
+
+    def _finish_ring_between(self, swaps: list[int], first: int) -> None:
+        """One Function holds Ulysses' all-to-alls and the ring between them. Each is a pass, as if they were two."""
+        moments = self.moments
+        groups = [issue and issue.group for issue in (moments[at].issue for at in swaps)]
+        end = next((at for at, group in zip(swaps, groups) if at > first and group is groups[0]), None)
+        if end is None:
+            return
+        ring = copy.copy(self)
+        ring.moments, ring.entry, ring.later = moments[first:end], moments[first - 1].end, moments[end:]
+        ring.finish()
+        self.moments = moments[:first] + moments[end:]
+        self.finish_all_to_all(steps.swaps(self.moments))
 
     def _is_ring(self, exchanges: list[steps.Exchange]) -> bool:
         """It sends the same way again and again. A ring of two sends only once in forward, as a halo exchange does."""
@@ -104,8 +129,8 @@ class Call:
             kind.kv_sites, kind.forward_steps = len(sites), len(boundaries) + 1
         self._add_rows(RING, kv + gradients, boundaries)
 
-    def finish_all_to_all(self) -> None:
-        issues = [(at, moment.issue) for at, moment in enumerate(self.moments) if moment.site and moment.issue]
+    def finish_all_to_all(self, positions: Iterable[int]) -> None:
+        issues = [(at, issue) for at in positions if (issue := self.moments[at].issue) and self.moments[at].site]
         rounds = []
         for number, (position, issue) in enumerate(issues):
             if self.direction == "fwd":
@@ -122,7 +147,7 @@ class Call:
         timeline, moments = self.timeline, self.moments
         entry = self.entry or moments[0].start
         ring = Interval(RING, self.direction, self.parent, entry)
-        ring.end = timeline.end_mark(entry, computed=True)
+        ring.end = self.later[0].start if self.later else timeline.end_mark(entry, computed=True)
         starts = [entry, *(moments[at].start if ends_before else moments[at].end for at in boundaries)]
         rows = [Interval(STEP, "", ring, start) for start in starts]
         for row, end in zip(rows, [*starts[1:], ring.end]):
@@ -161,7 +186,8 @@ class Call:
                     rows[-1].end = moment.start
                 running[stream] = Interval(COMPUTE, "", step, moment.end)
         for stream, row in running.items():
-            row.end = ring.end if stream == ring.end.stream else self.timeline.mark(stream)
+            ends = (mark for mark in (ring.end, *(moment.start for moment in self.later)) if mark.stream == stream)
+            row.end = next(ends, None) or self.timeline.mark(stream)
         return [*rows, *running.values()]
 
     def _schedule(self, rounds: list[Round], sent: list[list[Round]]) -> tuple[StepPlan, ...]:

@@ -23,7 +23,6 @@ from rankprof.hooks.rings.call import Call, Kind
 from rankprof.hooks.rings.libraries import LIBRARIES
 from rankprof.hooks.timeline import Timeline, in_backward
 
-_NEEDED_FOR = "ring attention that has no markers"
 _METHODS = {"fwd": "forward", "bwd": "backward"}
 
 
@@ -76,7 +75,7 @@ class Finder:
         self._followed.add(function)
         for direction, method in _METHODS.items():
             if method in vars(function):
-                self._patches.wrap(function, method, functools.partial(self._wrapper, kind, direction), _NEEDED_FOR)
+                self._patches.wrap(function, method, functools.partial(self._wrapper, kind, direction))
 
     def _wrapper(self, kind: Kind, direction: str, original: Function) -> Function:
         loop = self._loop
@@ -107,7 +106,7 @@ class Finder:
     def wrap_loop(self, module: Any, name: str, direction: str) -> None:
         kind = self._loops.setdefault(module.__name__, Kind(module.__name__, "attention"))
         wrapper = functools.partial(self._wrapper, kind, direction)
-        self._patches.wrap(module, name, wrapper, f"the ring attention of {module.__name__}")
+        self._patches.wrap(module, name, wrapper)
 
     def wrap_step_end(self, owner: Any, name: str) -> None:
         """For a method that returns when a step is over, where the transfers do not show that."""
@@ -120,7 +119,7 @@ class Finder:
 
             return end_step
 
-        self._patches.wrap(owner, name, make, "the steps of all-gather attention")
+        self._patches.wrap(owner, name, make)
 
     @guarded
     def _hint(self) -> None:
@@ -138,6 +137,8 @@ class Finder:
             return self._begin(kind, direction, _arguments(original, args, kwargs))
         if direction == "bwd":
             return self._begin_swap(kind, direction, []) if kind.swaps else None
+        if kind.swaps_dim_zero:  # the output is swapped back with its heads merged, so it has one dimension fewer
+            return self._begin_swap(kind, direction, [each.dim() for each in args if isinstance(each, torch.Tensor)])
         # A mixture of experts swaps flat tokens, and names no dimensions.
         dimensions = [each for each in args if type(each) is int][:2]
         heads = any(isinstance(each, torch.Tensor) and each.dim() >= 3 for each in args)
@@ -186,7 +187,7 @@ class Finder:
                 del self._swaps[call.direction]
                 if whole:
                     call.kind.swaps = swaps.count
-                    call.finish_all_to_all()
+                    call.finish_all_to_all(range(len(call.moments)))
         elif whole and call.moments:
             call.finish()
         call.argument = lambda name: None  # it holds the job's tensors

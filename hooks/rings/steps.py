@@ -70,6 +70,11 @@ def scatters(moments: list[Moment]) -> list[Exchange]:
     return _collectives(moments, "reduce_scatter")
 
 
+def swaps(moments: list[Moment]) -> list[int]:
+    """The positions of the all-to-alls."""
+    return [each.positions[0] for each in _collectives(moments, "all_to_all")]
+
+
 def _collectives(moments: list[Moment], name: str) -> list[Exchange]:
     return [
         Exchange([position], moment.site, frozenset([name]))

@@ -6,6 +6,7 @@ import os
 import subprocess
 
 from rankprof.commands import FAILED, BadInput
+from rankprof.doctor import private_names
 from rankprof.settings import SWITCH
 
 ABOUT = "check rankprof's figures against known workloads on this machine's devices, alone or under torchrun"
@@ -13,7 +14,9 @@ _RANKS = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--names", action="store_true", help="only list the private names of other packages that rankprof relies on"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -21,6 +24,9 @@ def run(options: argparse.Namespace) -> int:
         raise BadInput("the doctor needs PyTorch; run it in the job's own environment")
     for name in [name for name in os.environ if name.startswith(SWITCH)]:
         del os.environ[name]  # they are for the user's job
+    if options.names:
+        print(private_names(every=True), end="")
+        return 0
     from rankprof.doctor.visit import visit
     from rankprof.local_job import accelerator, torchrun
 

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 
 from rankprof.commands import BAD_INPUT, BadInput, unwritable, user_path
@@ -19,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    from rankprof import provisional
     from rankprof.analysis.folders import find_runs
     from rankprof.analysis.results import results_of
     from rankprof.export import lay_out, write
@@ -38,11 +40,13 @@ def run(options: argparse.Namespace) -> int:
             say(f"run {each.run.id} ({each.run.config}): {note}" if len(runs) > 1 else note)
     folder = Path(options.output or (runs[0].records[0].path.parent if len(runs) == 1 else _JOINED_DIR))
     layout = lay_out(results)
-    files: dict[Path, str | bytes] = dict(layout.files)
+    files: dict[Path, Iterable[str] | bytes] = dict(layout.files)
     if options.parquet:
         from rankprof.exporters import parquet
 
         files.update({Path(name): content for name, content in parquet.render(runs).items()})
+    if len(runs) == 1 and folder.resolve() == runs[0].records[0].path.parent.resolve() and not runs[0].missing_ranks:
+        provisional.remove(folder)
     try:
         kept = write(files, folder)
     except OSError as error:

@@ -12,6 +12,7 @@ from typing import Callable
 import torch
 import torch.distributed as dist
 
+from rankprof.doctor import private_names
 from rankprof.doctor.bench import Bench
 from rankprof.doctor.checks import CHECKS, Check
 from rankprof.exporters.tables import aligned
@@ -32,7 +33,10 @@ def visit() -> bool:
     results = [pair for check in CHECKS for pair in _worst_of_ranks(bench, check)]
     passed = all(check.error <= 1 for _, check in results)
     if bench.rank == 0:
-        print("\n".join([*_setting(bench), "", *_table(results), "", *_closing(bench, passed)]), flush=True)
+        print(
+            "\n".join([*_setting(bench), "", *_table(results), "", private_names(), *_closing(bench, passed)]),
+            flush=True,
+        )
     bench.from_all(None)
     if dist.is_initialized():
         dist.destroy_process_group()

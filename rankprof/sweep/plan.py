@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rankprof.analysis.label import AXES
+from rankprof.analysis.label import label_text
+from rankprof.analysis.layout import AXES
 from rankprof.sweep.toml_file import TomlFile
 
 _TOP = ("command", "recompute_arguments", "ranks", "iterations", "time_limit_s", "memory_limit", "grid", "model", "env")
@@ -67,11 +68,8 @@ def read_plan(path: Path) -> Plan:
     _check_used(file, grid, command, extra, env)
     configs, skipped = {}, {}
     for layout in _layouts(grid, ranks):
-        label = "-".join(
-            [
-                *(f"{axis}{layout[axis]}" for axis in AXES if axis != "ep" or axis in grid),
-                "RC" if layout["recompute"] else "noRC",
-            ]
+        label = label_text(
+            {axis: layout[axis] for axis in AXES if axis != "ep" or axis in grid}, layout["recompute"] > 0
         )
         if reason := _impossible(layout, ranks, model):
             skipped[label] = reason

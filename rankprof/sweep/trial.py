@@ -135,6 +135,8 @@ def _judge(
         errors += re.findall(r"\b(?!ChildFailed)\w*(?:Error|Exception|error): .*", said)
         cause = redact_message(errors[0], _secrets(config)) if errors else f"exit status {exit_status}"
         return FAILED, f"{cause.splitlines()[0][:160]}; {where}"
+    if run is not None and run.label.contradiction:
+        return FAILED, f"the label contradicts the job: {run.label.contradiction}; {where}"
     if done >= plan.iterations or (exit_status == 0 and done):
         return OK, "" if done >= plan.iterations else f"it ended after {done} timed iterations"
     if exit_status is None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from rankprof.hooks.patches import loaded
 from rankprof.hooks.rings.libraries.library import Blocks, Library, Observed, in_turn
+from rankprof.hooks.upstream import loaded
 
 if TYPE_CHECKING:
     from rankprof.hooks.rings.finder import Finder

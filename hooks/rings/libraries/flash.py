@@ -9,7 +9,7 @@ def _blocks(observed: Observed) -> Blocks:
     name = observed.name.lower()
     if name.startswith(("zigzag", "stripe")):
         return in_turn(observed)
-    causal = observed.argument("causal")
+    causal = observed.argument("is_causal" if observed.name == "RingAttentionFunc" else "causal")
     # llama3's steps are groups of heads, and have no blocks.
     return in_turn(observed, skips_later_ranks=causal) if name.startswith("ring") and type(causal) is bool else None
 
