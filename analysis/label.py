@@ -13,7 +13,8 @@ from rankprof.analysis.record import Record
 
 class Label(NamedTuple):
     text: str
-    sizes: dict[str, int]  # of the axes that it names
+    sizes: dict[str, int]  # of the axes that it names, and of any others that were detected
+    layout: Layout
     gap: str | None = None  # why a detected label does not say more
     contradiction: str | None = None  # how the job differs from the label that the user gave
 
@@ -29,12 +30,13 @@ def label_of(records: list[Record]) -> Label:
     if given is not None:
         sizes = sizes_in(given)
         differences = "; ".join(_differences(given, sizes, layout, records))
-        return Label(given, sizes, contradiction=size_contradiction(given, world_size) or differences or None)
+        contradiction = size_contradiction(given, world_size) or differences or None
+        return Label(given, {**layout.sizes, **sizes}, layout, contradiction=contradiction)
     plain = world_size == 1 and not layout.recomputes and not (records[0].fact("layout", dict) or {}).get("sizes")
     if plain or not layout.sizes:
-        return Label(f"world{world_size}", {}, layout.doubt)
+        return Label(f"world{world_size}", {}, layout, layout.doubt)
     unseen = "the job may recompute where rankprof cannot see it" if layout.recomputes is None else None
-    return Label(label_text(layout.sizes, layout.recomputes), layout.sizes, unseen)
+    return Label(label_text(layout.sizes, layout.recomputes), layout.sizes, layout, unseen)
 
 
 def sizes_in(label: str) -> dict[str, int]:
@@ -48,7 +50,8 @@ def size_contradiction(label: str, world_size: int) -> str | None:
     needed = math.prod(size for axis, size in sizes.items() if axis != "ep")
     with_experts = needed * sizes.get("ep", 1)
     if "dp" in sizes:
-        return None if world_size in (needed, with_experts) else f"it takes {with_experts} ranks, not {world_size}"
+        folded = world_size == needed and ("pp" not in sizes or needed // sizes["pp"] % sizes.get("ep", 1) == 0)
+        return None if folded or world_size == with_experts else f"it takes {with_experts} ranks, not {world_size}"
     return f"it takes a multiple of {needed} ranks, not {world_size}" if world_size % needed else None
 
 

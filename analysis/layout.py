@@ -18,6 +18,7 @@ class Layout(NamedTuple):
     sizes: dict[str, int]  # empty if they are unknown
     recomputes: bool | None
     doubt: str | None = None  # why the sizes are unknown, if something was seen
+    whole_models: bool = False  # though the sizes are unknown, no rank works on another's tokens
 
 
 def _numbers(record: Record, key: str, least: int) -> dict[str, int]:
@@ -50,7 +51,16 @@ def layout_of(records: list[Record]) -> Layout:
         return Layout(_sizes(records, said, traffic), recomputes)
     except _Unknown as error:
         seen = said or any(any(each[:3]) for each in traffic.values())
-        return Layout({}, recomputes, str(error) if seen else None)
+        whole_models = bool(traffic) and all(map(_runs_whole_model, traffic.values()))
+        return Layout({}, recomputes, str(error) if seen else None, whole_models)
+
+
+def _runs_whole_model(traffic: Traffic) -> bool:
+    """Ranks that split a model have to communicate during its forward, or send to each other."""
+    if traffic.peers_in_forward or traffic.peers_elsewhere:
+        return False
+    in_forward = (_splits_layers(use) or use.gathers_in_forward or use.swaps_in_forward for use in traffic.groups)
+    return not traffic.groups or (traffic.trains and not any(in_forward))
 
 
 def _recomputes(records: list[Record]) -> bool | None:

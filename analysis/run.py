@@ -33,6 +33,7 @@ class Run:
         self.records = records
         self.id = records[0].header.run_id
         self.world_size = records[0].header.world_size
+        self.phases = list(dict.fromkeys(phase for record in records for phase in record.summaries.phases))
         self.label = label_of(records)
         self.config = self.label.text
         self.assumed: list[str] = []  # a label has only what was seen
@@ -55,10 +56,6 @@ class Run:
         """The ranks that may have run the phase, though nothing of it is in their records. One may be the slowest."""
         cut_short = (each.rank for each in self.records if phase not in each.summaries.phases and not each.whole)
         return sorted([*self.missing_ranks, *cut_short])
-
-    @property
-    def phases(self) -> list[str]:
-        return list(dict.fromkeys(phase for record in self.records for phase in record.summaries.phases))
 
     @property
     def damage(self) -> list[str]:

@@ -12,7 +12,7 @@ from rankprof.analysis.record import Record
 from rankprof.analysis.run import Run
 from rankprof.analysis.summaries import Columns
 from rankprof.analysis.throughput import Throughput, Totals, throughput_from
-from rankprof.schema import OTHER, PARTS, TOKENS_SEEN, TRAIN, UNTIMED
+from rankprof.schema import OTHER, PARTS, TRAIN, UNTIMED
 
 
 def _timed(columns: Columns) -> Array:
@@ -97,8 +97,7 @@ class Series:
             [None if np.isnan(own).all() else float(np.nansum(own)) for own in self.column(name).T]
             for name in ("tokens", "flops")
         )
-        seen: Any = (self.column("flags").astype(np.int64) & TOKENS_SEEN).any(axis=0)
-        totals = map(Totals, self.time_ns.sum(axis=0).tolist(), tokens, flops, seen.tolist())
+        totals = map(Totals, self.time_ns.sum(axis=0).tolist(), tokens, flops)
         return throughput_from(dict(zip(self.records, totals)), self.run.label, not self.run.missing_ranks)
 
 

@@ -10,7 +10,6 @@ from rankprof.analysis.label import Label
 from rankprof.analysis.layout import coordinates_of
 from rankprof.analysis.record import Record
 from rankprof.analysis.summaries import Columns
-from rankprof.schema import TOKENS_SEEN
 
 _SAME_TOKENS = ("tp", "pp")  # ranks that differ only on these axes work on the same tokens
 
@@ -27,7 +26,6 @@ class Totals(NamedTuple):
     time_ns: float
     tokens: float | None
     flops: float | None
-    tokens_seen: bool
 
 
 def throughput_of(records: list[Record], label: Label, phase: str) -> Throughput:
@@ -46,12 +44,10 @@ def _totals(columns: Columns, numbers: set[int]) -> Totals:
     tokens, flops = (
         [each for each in compress(column, chosen) if each >= 0] for column in (columns["tokens"], columns.flops)
     )
-    seen = any(flags & TOKENS_SEEN for flags in compress(columns["flags"], chosen))
     return Totals(
         sum(compress(columns["device_ns"], chosen)),
         sum(tokens) if tokens else None,
         sum(flops) if flops else None,
-        seen,
     )
 
 
@@ -74,12 +70,10 @@ def _job_tokens(shared: dict[Record, Totals], label: Label) -> tuple[float | Non
     if len(totals) == 1:
         return sum(totals.values()), None
     places = {record: coordinates_of(record) for record in totals}
-    split = [axis for axis in _SAME_TOKENS if label.sizes.get(axis, 1) > 1 or any(p.get(axis) for p in places.values())]
-    if not label.sizes and not any(places.values()):
-        if any(each.tokens_seen for each in shared.values()):
-            return None, "tokens per second is left out, as the layout is unknown and ranks may share tokens"
-        caveat = "tokens per second assumes that no two ranks share a token, as the layout is unknown"
-        return sum(totals.values()), caveat
+    sizes = label.layout.sizes or ({} if label.contradiction else label.sizes)
+    split = [axis for axis in _SAME_TOKENS if sizes.get(axis, 1) > 1 or any(p.get(axis) for p in places.values())]
+    if not sizes and not any(places.values()) and not label.layout.whole_models:
+        return None, "tokens per second is left out, as ranks may share tokens; RANKPROF_CONFIG gives the layout"
     if all(axis in place for place in places.values() for axis in split):
         # Each slice of the model sees every token once. Some, such as a pipeline's later stages, may count none.
         slices: dict[tuple[int, ...], float] = collections.defaultdict(float)
@@ -88,5 +82,5 @@ def _job_tokens(shared: dict[Record, Totals], label: Label) -> tuple[float | Non
         return max(slices.values()), None
     # With a label alone, each rank that counted stands for one share of the batch.
     counted = [total for total in totals.values() if total]
-    shares = len(totals) / (label.sizes.get("tp", 1) * label.sizes.get("pp", 1))
+    shares = len(totals) / (sizes.get("tp", 1) * sizes.get("pp", 1))
     return sum(counted) / max(len(counted), 1) * shares, None

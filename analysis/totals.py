@@ -12,7 +12,7 @@ from typing import Any
 from rankprof.analysis.communication import waiting_ns
 from rankprof.analysis.record import Record, timed
 from rankprof.analysis.ring import Means, RingMean, RingSample, add_passes
-from rankprof.schema import FORWARD, PARTS, RING, TOKENS_SEEN, UNFINISHED, UNTIMED, WARMUP, Detail, Iteration, Summary
+from rankprof.schema import FORWARD, PARTS, RING, UNFINISHED, UNTIMED, WARMUP, Detail, Iteration, Summary
 
 _MOST_SIZES = 256
 _MOST_WAITS = 64
@@ -26,7 +26,6 @@ class PhaseTotals:
     time_ns: int = 0
     tokens: float | None = None
     flops: float | None = None
-    tokens_seen: bool = False
     parts_ns: list[int] = dataclasses.field(default_factory=lambda: [0] * len(PARTS))
     with_parts: int = 0  # how many have their parts known
     unfinished: int = 0
@@ -44,12 +43,11 @@ class PhaseTotals:
             self.unread += sum(each[4] is None and not each[5] & WARMUP for each in iterations)
         if not kept:
             return []
-        _, _, _, _, times_ns, flags, _, allocated_bytes, _, parts_ns, tokens, flops = zip(*kept)
+        _, _, _, _, times_ns, _, _, allocated_bytes, _, parts_ns, tokens, flops = zip(*kept)
         self._add_sizes(allocated_bytes)
         self.count += len(kept)
         self.time_ns += sum(times_ns)
         self.tokens, self.flops = _plus(self.tokens, tokens), _plus(self.flops, flops)
-        self.tokens_seen |= any(each & TOKENS_SEEN for each in set(flags))
         known = [each for each in parts_ns if each is not None]
         self.with_parts += len(known)
         self.parts_ns = list(map(sum, zip(self.parts_ns, *known)))

@@ -84,7 +84,7 @@ class Captures:
     def _start(self, request: Request, phase: str, number: int) -> None:
         capture = Capture(request.id, phase, number, number + request.iterations - 1)
         if not has(CAPTURES) or job_is_profiling():
-            self._note(capture._replace(refusal="".join(losses(CAPTURES)) or "the job is profiling itself"))
+            self._note(capture._replace(refusal=losses().get(CAPTURES, "the job is profiling itself")))
             return
         tracer = tracer_for(self._recorder.device)
         self._note(capture._replace(tool=tracer.name))

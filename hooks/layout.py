@@ -37,9 +37,9 @@ class Layout:
             for name, framework in FRAMEWORKS.items():
                 with tolerating(f"the calls of {name}"):
                     framework.attach(self._job)
-            for loss in losses():
-                say_once(loss)
-                self._recorder.limit(loss)
+            for feature, cause in losses().items():
+                say_once(f"not recording {feature}, as {cause}")
+                self._recorder.limit(f"the run leaves out {feature}, as {cause}")
 
     def iteration_ended(self) -> None:
         """A layout is settled early, so it is looked at ever more rarely."""

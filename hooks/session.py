@@ -176,6 +176,7 @@ class Session:
 def open_session(settings: Settings, span: type, check_folder: bool) -> Session | None:
     """Returns None, after a warning, if it fails."""
     guard.reset()
+    has.cache_clear()
     patches, session = Patches(), None
     try:
         session = Session(settings, span, patches)

@@ -20,7 +20,6 @@ CAPTURES = "captures"
 
 PRESENT, MISSING, NOT_LOADED = "present", "MISSING", "not loaded"
 NOT_EXPECTED, ON_OBJECTS = "absent", "checked in the job"
-_ABSENT = object()
 
 
 def loaded(module: str, *attributes: str) -> Any:
@@ -65,8 +64,10 @@ class Name(NamedTuple):
     def _exists(self, path: str) -> bool:
         found = self._loaded
         for attribute in path.split("."):
-            found = getattr(found, attribute, _ABSENT)
-        return found is not _ABSENT
+            if not hasattr(found, attribute):
+                return False
+            found = getattr(found, attribute)
+        return True
 
 
 def _read_table() -> Iterator[Name]:
@@ -92,7 +93,7 @@ def has(feature: str) -> bool:
     return all(name.state != MISSING for name in TABLE if name.feature == feature)
 
 
-def losses(feature: str | None = None) -> list[str]:
-    """A sentence for each feature that is off."""
-    missing = {name.feature: name for name in TABLE if feature in (None, name.feature) and name.state == MISSING}
-    return [f"not recording {name.feature}, as this {name.package} has no {name.text}" for name in missing.values()]
+def losses(feature: str | None = None) -> dict[str, str]:
+    """Each feature that is off, with the cause."""
+    missing = (name for name in TABLE if feature in (None, name.feature) and name.state == MISSING)
+    return {name.feature: f"this {name.package} has no {name.text}" for name in missing}

@@ -120,14 +120,15 @@ class DigestWriter:
         for each in self._new:
             by_phase.setdefault(each[0], []).append(each)
         disturbed = self._disturbed()
-        for phase, iterations in sorted(by_phase.items(), key=lambda pair: pair[0] == self._new[-1][0]):
+        for phase, iterations in by_phase.items():
             self._urgent |= phase not in self._latest
             self._append_times(phase, iterations)
             if disturbed and (phase == TRAIN or TRAIN not in self._latest):
                 iterations = [_unless_disturbed(each, disturbed) for each in iterations]
             self._totals.add_iterations(phase, iterations)
-            self._latest.pop(phase, None)
             self._latest[phase], self._changed = iterations[-1], True
+        if self._new:  # a reader takes the last line for the rank's latest iteration
+            self._latest[self._new[-1][0]] = self._latest.pop(self._new[-1][0])
         self._new.clear()
 
     def _append_times(self, phase: str, iterations: list[Summary]) -> None:

@@ -51,6 +51,7 @@ def export(folder: Path, pause: Pause, keep_progress: bool = False) -> Results |
         records.append(_read_digest(folder, name))
         pause()
     run = Run(records)
+    run.phases = list(dict.fromkeys(name for record in records for name in record.texts("timed_phases")))
     totals = {record.rank: RankTotals.from_fact(record.fact("totals", dict) or {}) for record in records}
     timings = functools.partial(_timings, run, pause, keep_progress)
     results = results_from(run, totals, timings, functools.partial(_throughput, run, totals))
@@ -111,7 +112,7 @@ def _throughput(run: Run, totals: dict[int, RankTotals], phase: str) -> Throughp
     own = {each: totals[each.rank].phases[phase] for each in run.records if phase in totals[each.rank].phases}
     if len({each.count for each in own.values()}) > 1:
         return Throughput(None, None)
-    sums = {record: Totals(each.time_ns, each.tokens, each.flops, each.tokens_seen) for record, each in own.items()}
+    sums = {record: Totals(each.time_ns, each.tokens, each.flops) for record, each in own.items()}
     return throughput_from(sums, run.label, complete=not run.missing_ranks)
 
 

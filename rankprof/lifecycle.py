@@ -66,8 +66,8 @@ def _open(settings: Settings, automatic: bool) -> Session | None:
         from rankprof.hooks.upstream import ANYTHING, losses
 
         importlib.import_module("torch")
-        for loss in losses(ANYTHING):
-            say_once(loss)
+        for cause in losses(ANYTHING).values():
+            say_once(f"not recording anything, as {cause}")
             return None
         from rankprof.closing import Files
         from rankprof.hooks.session import open_session

@@ -43,8 +43,8 @@ def measure(run: Path) -> tuple[float, float]:
     ) as report:
         assert report.stdout is not None
         lines = report.stdout.readlines()
-        usage = os.wait4(report.pid, 0)[2]
-    if not lines[0].startswith(f"Rank {SLOW_RANK} is slow in backward") or len(lines) > MOST_LINES:
+        _, status, usage = os.wait4(report.pid, 0)
+    if status or not lines[0].startswith(f"Rank {SLOW_RANK} is slow in backward") or len(lines) > MOST_LINES:
         raise RuntimeError("".join(lines))
     return time.monotonic() - began, usage.ru_maxrss * 1024 / 1e9
 

@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "support"
 from harness import KIND, SIMULATED, torchrun
 
 import rankprof
-from rankprof.analysis.comparison import REGRESSION, compare
+from rankprof.analysis.comparison import NO_REGRESSION, REGRESSION, compare
 
 PAIRS, PLANTED = 20, 3
 JOB = """
@@ -54,7 +54,10 @@ def main() -> int:
         failed[name] = sum(each.outcome == REGRESSION for each in comparisons)
         shares = sorted(each.totals[total].share or 0 for each in comparisons)
         print(f"{name:9} {failed[name]} of {len(comparisons)} fail; changes {shares[0]:+.1%} to {shares[-1]:+.1%}")
-    return int(failed["the same"] > 1 or failed["slower"] + failed["larger"] < 2 * PLANTED)
+    passed = sum(each.outcome == NO_REGRESSION for each in same)
+    print(f"{passed} of {len(same)} pairs of the same job pass; the rest are undecided or fail")
+    caught = failed["slower"] + sum(each.outcome == REGRESSION and each.totals[2] in each.causes for each in larger)
+    return int(passed < PAIRS - 1 or caught < 2 * PLANTED)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """What rankprof costs inside a job on the CPU, beside its peers in the same run. Cost is process CPU time.
 
-    $(scripts/environment peers)/python scripts/bench_cost.py [calls] [ddp] [memory]
+    $(scripts/environment peers)/python scripts/bench_cost.py [calls] [ddp] [memory] [exit]
 
 It takes about fifteen minutes, and needs the machine to itself. The exit status is 1 if a target is missed.
 """
@@ -14,9 +14,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from rankprof.local_job import torchrun
 
@@ -25,12 +26,13 @@ JOBS = Path(__file__).resolve().parents[1] / "tests" / "jobs"
 Result = tuple[str, float, float]  # what, the figure, and its limit
 
 
-def output_of(*command: object) -> list[Any]:
+def output_of(*command: object, then: Callable[[Path], None] = lambda folder: None) -> list[Any]:
     with tempfile.TemporaryDirectory() as folder:
-        env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(JOBS)}
+        env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(JOBS), "_RANKPROF_RAISE": "1"}
         done = subprocess.run(list(map(str, command)), cwd=folder, env=env, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RuntimeError(done.stderr)
+        if done.returncode:
+            raise RuntimeError(done.stderr)
+        then(Path(folder))
     return [
         json.loads(line.removeprefix("FACTS ")) for line in done.stdout.splitlines() if line.startswith(("{", "FACTS"))
     ]
@@ -79,11 +81,38 @@ def memory() -> Iterator[Result]:
     )
     if facts["events"][0]:
         yield "live events, likewise", facts["events"][1] / facts["events"][0], 1
+    else:
+        print("  live events are not checked; for that, run this part under tests/devsim/run cuda")
     yield "the end of that profile, seconds", facts["exit_s"], 2
 
 
+def exit_delay() -> Iterator[Result]:
+    """From a job's last iteration until torchrun has gone, with rankprof and without. Every pair counts."""
+    delays_s = []
+    for _ in range(3):
+        taken_s = []
+        for switch in ("0", "1"):
+            facts = output_of(
+                "env", f"RANKPROF={switch}", *torchrun(2), JOBS / "long_job.py", then=_check_files(switch)
+            )
+            taken_s.append(time.time() - max(each["ended_at"] for each in facts))
+        delays_s.append(taken_s[1] - taken_s[0])
+    print("  later by, s:", *(f"{each:.2f}" for each in delays_s))
+    yield "the exit of a job of 100,000 iterations is later by, seconds", max(delays_s), 5
+
+
+def _check_files(switch: str) -> Callable[[Path], None]:
+    def check(folder: Path) -> None:
+        run = folder / "rankprof-runs" / "latest"
+        if switch == "1":
+            assert (run / "timings_pp1_world2_summary.txt").read_text().count("  iter_") == 100_000 - 2
+            assert len([*run.glob("*.csv"), *run.glob("ring_attention_profile.*")]) == 4
+
+    return check
+
+
 def main() -> int:
-    parts, missed = {"calls": calls, "ddp": ddp, "memory": memory}, False
+    parts, missed = {"calls": calls, "ddp": ddp, "memory": memory, "exit": exit_delay}, False
     for name in sys.argv[1:] or parts:
         for what, figure, limit in parts[name]():
             missed |= figure > limit

@@ -98,7 +98,7 @@ def on_this_device(device: str, seed: int, folder: Path) -> Iterator[dict[str, A
         report = post_mortem(case, folder / name) if case in failing else campaign.report(folder / name)
         result = {"device": device, "name": name, "healthy": "size" not in case, "findings": len(report["findings"])}
         if result["healthy"]:
-            yield {**result, "right": not campaign.blames_someone(report)}
+            yield {**result, "right": not campaign.kinds_found(report)}
             continue
         result["right"] = campaign.first_finding(report, case) == campaign.expected(case)
         if case in slowed:

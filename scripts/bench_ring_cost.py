@@ -59,7 +59,9 @@ def iteration_s(steps: int, iterations: int, detailed: bool | None) -> tuple[flo
         if detailed:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the other ranks do not exist
-                rows = max(len(detail.rows) for _, detail in rankprof.load(folder).records[0].details())
+                run = rankprof.load(folder)
+            rows = max(len(detail.rows) for _, detail in run.records[0].details())
+            assert len(run.table("ring_steps")["step"]) >= steps // 2, "the ring was not found"
     return mean_s if detailed else min(after - before for before, after in zip(stamps, stamps[1:])), rows
 
 

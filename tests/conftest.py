@@ -13,6 +13,16 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 pytest.register_assert_rewrite("harness", "records")
 
+ONLY_TIMING_FAILED = 75
+
+
+def pytest_sessionfinish(session):
+    """`.ci/run` gives a second try only for this status, which says that no other kind of test failed."""
+    results = session.config.pluginmanager.get_plugin("terminalreporter").stats
+    failures = [*results.get("failed", []), *results.get("error", [])]
+    if session.exitstatus == pytest.ExitCode.TESTS_FAILED and all("timing" in each.keywords for each in failures):
+        session.exitstatus = ONLY_TIMING_FAILED
+
 
 @pytest.fixture(autouse=True)
 def fresh_process(tmp_path, monkeypatch):

@@ -57,11 +57,18 @@ def test_the_package_imports_only_the_standard_library_and_reading_needs_only_or
 def test_the_docs_name_every_call_variable_table_and_column():
     manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
     columns = [column for names, _ in TABLES.values() for column in names]
-    assert [name for name in (*rankprof.__all__, *VARIABLES, *TABLES, *columns) if f"`{name}" not in manual] == []
+    assert [
+        name for name in (*rankprof.__all__, *VARIABLES, *TABLES, *columns) if not re.search(rf"`{name}\b", manual)
+    ] == []
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in (ROOT / "README.md", ROOT / "tests/devsim/README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (
+        ROOT / "README.md",
+        ROOT / "CHANGELOG.md",
+        ROOT / "tests/devsim/README.md",
+        *(ROOT / "docs").glob("*.md"),
+    ):
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             path = page.parent / target if target else page
             assert path.exists(), (page, target)

@@ -30,7 +30,7 @@ def _summary() -> Iterator[str]:
         [package, *(str(own[state]) for state in (PRESENT, MISSING, ON_OBJECTS))] for package, own in counts.items()
     ]
     yield from aligned(rows, left=(0,))
-    yield from (f"{MISSING}: {loss}" for loss in losses())
+    yield from (f"{MISSING}: rankprof cannot record {feature}, as {cause}" for feature, cause in losses().items())
 
 
 def _every_name() -> list[str]:

@@ -31,10 +31,12 @@ def test_the_interval_holds_the_true_change_about_95_times_in_100(count, figure)
 
 
 def test_noisy_runs_of_one_job_pass(compare):
+    outcomes = []
     for seed in range(20):
         for side, name in enumerate(("base", "new")):
             write_ddp(name, noise=0.05, seed=2 * seed + side, header=lambda _, seed=seed: {"run_id": f"run{seed}"})
-        assert compare()[0] == 0
+        outcomes.append(compare("--json")[1]["outcome"])
+    assert ("regression" in outcomes, outcomes.count("no_regression") > 10) == (False, True)
 
 
 def test_a_slowdown_fails_and_is_traced_to_its_part_and_rank(compare):

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from campaign import blames_someone, report
+from campaign import report
 from records import iterations, write_rank, write_run
 from synthetic import BYTES, write_ddp
 
@@ -31,8 +31,10 @@ def text_of(folder, capsys):
 def test_noise_alone_blames_no_one(ranks, noise):
     for seed in range(5):
         result = report(write_ddp(f"runs{seed}", ranks, iterations=7 + 3 * seed, noise=noise, seed=seed))
-        assert not blames_someone(result)
-        assert noise > 0.01 or (result["findings"], result["verdict"][:19]) == ([], "Nothing is to blame")
+        # Work that varies by a tenth from rank to rank does slow the job, through no rank's fault.
+        allowed = [[], [("uneven_work", [])]] if noise > 0.01 else [[]]
+        assert [(each["kind"], each["ranks"]) for each in result["findings"]] in allowed
+        assert result["verdict"].startswith("Nothing is to blame") == (not result["findings"])
 
 
 @pytest.mark.parametrize("part", ["forward", "backward", "optimizer"])

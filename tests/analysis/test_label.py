@@ -1,5 +1,5 @@
 import pytest
-from records import write_rank
+from records import export, write_rank, write_run
 
 import rankprof
 from rankprof.schema import TOKENS_SEEN, Fact, Iteration
@@ -13,22 +13,34 @@ def run_of(world_size, sizes, recomputation=False, compiled=False):
 
 
 @pytest.mark.parametrize(
-    ("world_size", "sizes", "options", "config", "assumed"),
+    ("world_size", "sizes", "options", "config"),
     [
-        (4, {}, {}, "world4", []),
-        (4, {}, {"recomputation": True}, "world4", []),
-        (1, {}, {"recomputation": True}, "dp1-tp1-pp1-cp1-RC", []),
-        (4, {"dp": 2}, {}, "world4", []),
-        (4, {"tp": 3}, {}, "world4", []),
-        (4, {"pp": 2}, {}, "dp2-tp1-pp2-cp1-noRC", ["dp2", "tp1", "cp1"]),
-        (4, {"pp": 2, "tp": 2}, {"compiled": True}, "dp1-tp2-pp2-cp1-noRC", ["noRC"]),
-        (8, {"dp": 4, "tp": 2, "ep": 2, "pp": 1, "cp": 1}, {}, "dp2-tp2-ep2-pp1-cp1-noRC", []),
-        (2, {"dp": 2, "tp": 1, "ep": 1, "pp": 1, "cp": 1}, {}, "dp2-tp1-ep1-pp1-cp1-noRC", []),
+        (4, {}, {}, "world4"),
+        (4, {}, {"recomputation": True}, "world4"),
+        (1, {}, {"recomputation": True}, "dp1-tp1-pp1-cp1-RC"),
+        (4, {"dp": 2}, {}, "world4"),
+        (4, {"tp": 3}, {}, "world4"),
+        (4, {"pp": 2}, {}, "world4"),
+        (4, {"pp": 2, "tp": 2}, {"compiled": True}, "dp1-tp2-pp2-cp1"),
+        (8, {"dp": 4, "tp": 2, "ep": 2, "pp": 1, "cp": 1}, {}, "dp2-tp2-ep2-pp1-cp1-noRC"),
+        (2, {"dp": 2, "tp": 1, "ep": 1, "pp": 1, "cp": 1}, {}, "dp2-tp1-ep1-pp1-cp1-noRC"),
+        (4, {"dp": 2, "tp": 2, "ep": 4, "pp": 1, "cp": 1}, {}, "dp2-tp2-ep4-pp1-cp1-noRC"),
     ],
 )
-def test_the_label_says_what_was_assumed_and_is_never_a_guess(world_size, sizes, options, config, assumed):
-    run = run_of(world_size, sizes, **options)
-    assert (run.config, run.assumed) == (config, assumed)
+def test_a_record_with_no_transfers_is_labelled_only_by_what_its_framework_said(world_size, sizes, options, config):
+    assert run_of(world_size, sizes, **options).config == config
+
+
+@pytest.mark.parametrize(
+    ("label", "fits"),
+    [
+        *[(label, True) for label in ("baseline", "tp2", "dp4-ep10", "dp2-tp2-ep4-pp1-cp1-RC", "dp1-tp2-ep2-pp1-cp1")],
+        *[(label, False) for label in ("tp3", "DP2", "dp1-tp8-pp2", "dp2-tp2-ep3-pp1-cp1-RC", "dp1-tp1-pp8")],
+    ],
+)
+def test_a_label_that_cannot_fit_four_ranks_gets_a_note(label, fits, capsys):
+    assert export(write_run("runs", [[1, 2]] * 4, config=label)) == 0
+    assert (f"the label {label} contradicts the job: it takes " not in capsys.readouterr().err) == fits
 
 
 def tokens_per_s(tokens_of, layout=True, config=None, flags=0, ranks=range(8)):
@@ -56,8 +68,9 @@ def test_each_token_is_counted_once(tokens_of, options):
     assert tokens_per_s(tokens_of, **options) == 250
 
 
-def test_tokens_that_were_filled_in_give_no_rate_without_a_layout():
-    assert tokens_per_s(lambda **_: 100, layout=False, flags=TOKENS_SEEN) is None
+@pytest.mark.parametrize("options", [{"flags": TOKENS_SEEN}, {}, {"config": "dp1-tp8-pp2"}])
+def test_there_is_no_rate_while_it_is_unknown_which_ranks_share_tokens(options):
+    assert tokens_per_s(lambda **_: 100, layout=False, **options) is None
 
 
 def test_there_is_no_rate_without_every_rank():

@@ -2,7 +2,7 @@
 
 import campaign
 import pytest
-from harness import DEVICES, KIND, SIMULATED, run, slow_on_ascend
+from harness import DEVICES, KIND, SIMULATED, run, slow_on_ascend, timing
 from trace_format import Trace
 
 pytestmark = slow_on_ascend
@@ -38,6 +38,7 @@ def job(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", BY_NAME)
+@timing
 def test_the_first_finding_is_the_planted_fault(job, name):
     if name == "link" and KIND != "cpu" and not SIMULATED:
         pytest.skip("a real link cannot be slowed")
@@ -45,30 +46,35 @@ def test_the_first_finding_is_the_planted_fault(job, name):
 
 
 @pytest.mark.parametrize("name", ["ddp", "pipeline", "zigzag"])
+@timing
 def test_a_healthy_run_blames_no_one_and_its_replay_takes_as_long(job, name):
     report = campaign.report(job.folder / name)
-    assert not campaign.blames_someone(report)
+    assert campaign.kinds_found(report) == []
     assert report["replay"]["replayed_ms"] == pytest.approx(
         report["replay"]["measured_ms"], rel=0.02 if SIMULATED else 0.1
     )
 
 
 @pytest.mark.parametrize(("name", "cured"), [("backward", "ddp"), ("stage", "pipeline"), ("causal", "zigzag")])
+@timing
 def test_the_predicted_gain_is_that_of_removing_the_fault(job, name, cured):
     faulty, healthy = (campaign.report(job.folder / each) for each in (name, cured))
     real = faulty["phases"]["train"]["iteration_ms"]["median"] / healthy["phases"]["train"]["iteration_ms"]["median"]
     assert faulty["findings"][0]["slowdown"] == pytest.approx(real, rel=0.05 if SIMULATED else 0.15)
 
 
+@timing
 def test_idle_ranks_of_a_causal_ring_are_no_slow_link(job):
-    assert not campaign.blames_someone(campaign.report(job.folder / "causal"))
+    assert campaign.kinds_found(campaign.report(job.folder / "causal")) == ["ring_imbalance"]
 
 
+@timing
 def test_a_slow_rank_is_held_up_by_its_host_or_by_its_device(job):
     held = [campaign.report(job.folder / name)["findings"][0].get("held_up_by") for name in ("host", "backward")]
     assert held == ([None, None] if KIND == "cpu" else ["host", "device"])
 
 
+@timing
 def test_a_slow_rank_is_shown_with_its_hosts_load_and_its_devices_condition(job):
     finding = campaign.report(job.folder / "backward")["findings"][0]
     assert any(line.startswith("its host's load (and a peer's): CPU ") for line in finding["evidence"])
@@ -81,6 +87,7 @@ def test_a_slow_rank_is_shown_with_its_hosts_load_and_its_devices_condition(job)
 
 
 @pytest.mark.parametrize("name", ["causal", "stage"])
+@timing
 def test_the_timeline_is_valid_and_its_arrows_join_sends_to_receives(job, name):
     trace = Trace(job.folder / name)
     assert len(trace.arrows) == {"causal": 11 * 4 * 10, "stage": 11 * 3 * 8 - 3}[name]  # 3 come before any iteration
@@ -88,11 +95,13 @@ def test_the_timeline_is_valid_and_its_arrows_join_sends_to_receives(job, name):
         assert (sent["name"], received["name"]) == (f"send to {received['pid'] - 1}", f"recv from {sent['pid'] - 1}")
 
 
+@timing
 def test_the_summary_names_the_rank_that_waited_least_and_the_command(job):
     assert "  rank 2 waited least: " in job.stderr
-    assert f"for the verdict, run: rankprof report {(job.folder / 'backward/latest').resolve()}" in job.stderr
+    assert f"for the verdict, run: rankprof report {(job.folder / 'backward/rankprof-latest').resolve()}" in job.stderr
 
 
+@timing
 def test_a_job_that_ran_out_of_memory_leads_with_that(job):
     report = campaign.report(job.folder / "oom")
     assert (report["status"], report["findings"][0]["waiting_ranks"]) == ("out_of_memory", [0, 2, 3])

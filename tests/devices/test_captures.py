@@ -1,6 +1,6 @@
 """Captures and `metrics()` on a device. A simulator runs no vendor's profiler, so there a trace holds only the host."""
 
-from harness import KIND, needs_simulator, python
+from harness import KIND, needs_simulator, python, timing
 
 import rankprof
 
@@ -23,6 +23,7 @@ SOURCE = """
 
 
 @needs_simulator
+@timing
 def test_metrics_never_wait_and_a_capture_goes_to_the_right_profiler():
     facts = python(SOURCE).facts[0]
     assert (facts["plain"]["syncs"], facts["plain"]["seen"][-1][2]["iteration"] >= 5) == (0, True)

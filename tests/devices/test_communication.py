@@ -13,6 +13,7 @@ from harness import (
     rows,
     same_peak,
     slow_but_on_cuda,
+    timing,
     torchrun,
 )
 from records import SHARED, needs_shared
@@ -45,6 +46,7 @@ def medians(run, table, columns, **where):
 
 
 @modern
+@timing
 def test_a_collective_has_its_arrival_its_time_and_what_was_exposed(job):
     run, columns = load(job, "collectives"), "start_ms time_ms exposed_ms peer_ms wire_ms"
     for rank, late_ms in ((0, 20), (1, 0)):
@@ -56,6 +58,7 @@ def test_a_collective_has_its_arrival_its_time_and_what_was_exposed(job):
 
 
 @modern
+@timing
 def test_the_table_of_communication_has_each_kind_and_group_with_its_bandwidth(job):
     table = {row["kind"]: row for row in rows(load(job, "collectives"), "communication", rank=0)}
     floats = 1000 if KIND == "cpu" else 2_000_000
@@ -69,6 +72,7 @@ def test_the_table_of_communication_has_each_kind_and_group_with_its_bandwidth(j
 
 
 @modern
+@timing
 def test_a_functional_collective_is_seen(job):
     run = load(job, "functional")
     assert median(run, "transfers", "exposed_ms", rank=0, kind="all_reduce") == planted(20 + WIRE_MS)
@@ -81,11 +85,13 @@ def assert_rank_1_is_slow(run, copying_ms=0):
         assert found == [planted(70 + 30 * rank), planted(30 * (1 - rank) + WIRE_MS + copying_ms)]
 
 
+@timing
 def test_the_rank_that_is_slow_in_backward_has_the_most_work_and_the_least_waiting(job):
     assert_rank_1_is_slow(load(job, "slow_backward"))
 
 
 @modern
+@timing
 def test_ddps_buckets_are_seen_one_by_one(job):
     buckets = rows(load(job, "slow_backward"), "transfers", rank=1, kind="all_reduce", warmup=False)
     count = len([bucket for bucket in buckets if bucket["iteration"] == 5])
@@ -106,6 +112,7 @@ def test_ranks_that_sample_different_iterations_count_ddps_buckets_alike(job, na
 
 
 @needs_cuda
+@timing
 def test_with_one_work_queue_ddp_keeps_its_overlap():
     job = torchrun(2, "communication.py", "slow_backward", env={"CUDA_DEVICE_MAX_CONNECTIONS": 1})
     # With the reductions' ends unseen, the wait runs on until DDP has copied the last bucket out.
@@ -113,6 +120,7 @@ def test_with_one_work_queue_ddp_keeps_its_overlap():
 
 
 @needs_cuda
+@timing
 def test_waiting_for_fsdps_streams_is_not_work(job):
     run = load(job, "sharded")
     assert [median(run, "iterations", "work_ms", rank=rank) for rank in (0, 1)] == [planted(50), planted(70)]
@@ -125,6 +133,7 @@ def test_pipeline_traffic_is_recorded_and_never_taken_for_a_ring(job):
     assert [len(rows(run, "transfers", rank=0, iteration=3, kind=kind)) for kind in ("send", "recv")] == [7, 7]
 
 
+@timing
 def test_a_steps_comm_is_split_into_waiting_for_the_peer_and_the_wire(job):
     run, columns = load(job, "late_peer"), "comm_ms peer_ms wire_ms"
     assert medians(run, "ring_steps", columns, rank=0, step=0) == list(map(planted, (20 + WIRE_MS, 20, WIRE_MS)))
@@ -147,6 +156,7 @@ def test_when_events_run_low_passes_are_dropped_whole_and_waiting_is_unknown(job
 
 
 @needs_cuda
+@timing
 def test_transformer_engines_order_of_calls_gives_one_step_for_each_rank(job):
     run = load(job, "two_streams")
     for direction in ("fwd", "bwd"):
@@ -165,6 +175,7 @@ def test_with_rings_turned_off_the_transfers_are_still_recorded(job):
     assert (run.table("ring_steps")["step"], len(rows(run, "transfers", kind="send"))) == ([], 2 * 8)
 
 
+@timing
 def test_all_to_all_attention_gets_comm_compute_and_wait(job):
     run = load(job, "ulysses")
     assert len(rows(run, "ring_steps", method="all_to_all", recomputed=False)) == len(rows(run, "ring_steps")) == 32
@@ -175,6 +186,7 @@ def test_all_to_all_attention_gets_comm_compute_and_wait(job):
 
 
 @needs_accelerator
+@timing
 def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job):
     for rank, bare in torchrun(2, "communication.py", *SCENARIOS, env={"RANKPROF": 0}).facts.items():
         syncs, peak_bytes = bare["slow_backward"]
@@ -187,6 +199,7 @@ def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job
 @needs_shared
 @needs_simulator
 @slow_but_on_cuda
+@timing
 def test_the_shared_ring_runs_unmodified_and_gives_the_worked_case():
     job = torchrun(4, SHARED / "jobs/ring.py", "--iterations=12", env={"RANKPROF": 1})
     run = rankprof.load("rankprof-runs")
@@ -205,6 +218,7 @@ def test_the_shared_ring_runs_unmodified_and_gives_the_worked_case():
 
 @needs_shared
 @slow_but_on_cuda
+@timing
 def test_the_shared_ddp_job_shows_the_rank_that_is_slow_in_backward():
     torchrun(2, SHARED / "jobs/ddp.py", "--iterations=10", "--slow-rank=1", env={"RANKPROF": 1})
     run = rankprof.load("rankprof-runs")

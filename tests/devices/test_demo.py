@@ -26,4 +26,4 @@ def test_the_demo_trains_on_accelerators_if_there_are_four_and_leaves_every_file
     assert len((folder / "peak_memory.csv").read_text().split()) == 1 + 4
     assert "Each rank in each ring step" in (folder / "report.html").read_text()
     assert "iter_17\t" in (folder / "timings_pp1_world4_summary.txt").read_text()
-    assert None not in rankprof.load(folder).table("modules")["backward_ms"]
+    assert min(rankprof.load(folder).table("modules")["backward_ms"]) > 0

@@ -1,7 +1,7 @@
 import re
 import sys
 
-from harness import DEVICES, KIND, python, run, slow_but_on_cuda, slow_on_ascend
+from harness import DEVICES, KIND, python, run, slow_but_on_cuda, slow_on_ascend, timing
 
 WRONG_TIMER = """
     import os, sys, torch
@@ -22,6 +22,7 @@ def results(job):
 
 
 @slow_on_ascend
+@timing
 def test_the_doctor_passes_here_whatever_the_jobs_settings():
     queues = 1 if KIND == "cuda" else 8
     env = {"RANKPROF": 0, "RANKPROF_DIR": "unused", "CUDA_DEVICE_MAX_CONNECTIONS": queues}
@@ -39,6 +40,7 @@ def test_the_doctor_passes_here_whatever_the_jobs_settings():
 
 
 @slow_but_on_cuda
+@timing
 def test_the_doctor_fails_when_a_timer_is_wrong():
     job = python(WRONG_TIMER, check=False)
     assert (job.status, results(job)["iteration"], results(job)["peak memory"]) == (1, "FAIL", "pass")

@@ -15,6 +15,7 @@ from harness import (
     planted,
     python,
     rows,
+    timing,
 )
 
 import rankprof
@@ -33,7 +34,7 @@ def job(tmp_path_factory):
 def test_the_device_is_found_even_if_the_job_never_makes_it_current(job):
     (record,) = rankprof.load(job.folder / "unset-device").records
     assert (record.device, record.peak_bytes) == (job.facts[0]["device"], job.facts[0]["peak_bytes"])
-    assert None not in [iteration.device_ns for iteration in record.iterations]
+    assert [iteration.device_ns is not None for iteration in record.iterations] == [True] * 3
     if SIMULATED and KIND == "cuda":  # on Ascend, such a job makes a context on device 0 by itself
         assert job.facts[0]["device_mask"] == 1 << (DEVICES - 1)
 
@@ -62,6 +63,7 @@ def test_a_device_that_never_finishes_holds_up_neither_the_host_nor_the_end_and_
     assert (run.status, run.table("iterations")["time_ms"], late) == ("finished", [None] * 600, early)
 
 
+@timing
 def test_a_host_that_runs_too_far_ahead_loses_device_times_and_never_waits(job):
     times = rankprof.load(job.folder / "far-ahead").table("iterations")["time_ms"]
     assert [ms is None for ms in times] == [True] * 6 + [False] * 4
@@ -79,6 +81,7 @@ def test_ranges_reach_the_vendors_library_when_markers_are_on_and_in_a_benchmark
 
 
 @needs_cuda
+@timing
 def test_a_graph_capture_is_not_spoilt_and_its_replays_are_timed(job):
     run = rankprof.load(job.folder / "graph")
     assert [row["time_ms"] for row in rows(run, "spans", name="captured")] == [None]

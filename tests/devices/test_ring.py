@@ -15,6 +15,7 @@ from harness import (
     planted,
     rows,
     slow_on_ascend,
+    timing,
     torchrun,
 )
 
@@ -68,11 +69,13 @@ def assert_steps(job, case, expected, times=TIMES):
 
 
 @pytest.mark.parametrize("case", ["exposed", "exposed-auto"])
+@timing
 def test_exposed_transfers_show_as_waiting_on_the_device(job, case):
     assert_steps(job, case, EXPOSED)
 
 
 @pytest.mark.parametrize("case", ["hidden", "hidden-auto"])
+@timing
 def test_hidden_transfers_keep_their_comm_and_show_no_waiting(job, case):
     assert_steps(job, case, HIDDEN)
 
@@ -92,12 +95,14 @@ def test_with_no_markers_the_payloads_bytes_and_peers_are_the_same_and_no_block_
 
 
 @needs_accelerator
+@timing
 def test_comm_is_split_into_the_wire_and_what_queued_behind_it(job):
     run, scale = rankprof.load(job.folder / "exposed-auto"), job.facts[0]["exposed-auto"]["scale"]
     found = [median(run, "ring_steps", name, direction="bwd", step=1) for name in ("peer_ms", "wire_ms")]
     assert found == [planted(0), planted(60 * scale)]
 
 
+@timing
 def test_early_ranks_of_a_causal_ring_compute_nothing_in_later_steps(job):
     run = rankprof.load(job.folder / "causal")
     for rank, facts in job.facts.items():
@@ -165,6 +170,7 @@ def test_the_peak_is_the_allocators_and_the_same_as_without_rankprof(job):
 
 @needs_cuda
 @pytest.mark.parametrize("case", ["exposed", "hidden", "exposed-auto", "hidden-auto"])
+@timing
 def test_with_one_work_queue_compute_wait_and_total_are_the_jobs_own(one_queue, case):
     # The job itself loses overlap in backward, where the computation queues behind two transfers.
     queued = {"fwd": HIDDEN["fwd"], "bwd": [(0, 40, 0, 40), (0, 40, 8, 48), (0, 40, 8, 48), (0, 40, 8, 48)]}
@@ -172,11 +178,13 @@ def test_with_one_work_queue_compute_wait_and_total_are_the_jobs_own(one_queue, 
 
 
 @needs_cuda
+@timing
 def test_with_one_work_queue_and_an_idle_device_the_time_to_issue_is_not_computation(one_queue):
     assert_steps(one_queue, "cold", EXPOSED, ["compute_ms"])
 
 
 @needs_cuda
+@timing
 def test_with_one_work_queue_comm_is_given_only_where_the_job_waited(one_queue):
     assert_steps(one_queue, "exposed", {"fwd": EXPOSED["fwd"]})
     exported = json.loads((one_queue.folder / "hidden/rankprof-latest/ring_attention_profile.json").read_text())
@@ -187,6 +195,7 @@ def test_with_one_work_queue_comm_is_given_only_where_the_job_waited(one_queue):
 
 @needs_accelerator
 @slow_on_ascend
+@timing
 def test_with_blocking_waits_computation_keeps_its_overlap_and_comm_is_left_out(tmp_path_factory):
     job = ring_job(tmp_path_factory, 2, "hidden", TORCH_NCCL_BLOCKING_WAIT=1, HCCL_BLOCKING_WAIT=1)
     run, scale = rankprof.load(job.folder / "hidden"), job.facts[0]["hidden"]["scale"]
@@ -198,6 +207,7 @@ def test_with_blocking_waits_computation_keeps_its_overlap_and_comm_is_left_out(
 
 @needs_ascend
 @pytest.mark.skipif(not SIMULATED, reason="real hardware takes the route that its CANN gives it")
+@timing
 def test_batches_that_go_straight_to_hccl_are_seen(tmp_path_factory):
     job = ring_job(tmp_path_factory, 4, "exposed-auto", DEVSIM_CANN="8.2.0")
     assert_steps(job, "exposed-auto", EXPOSED)

@@ -4,7 +4,7 @@ import csv
 import statistics
 
 import pytest
-from harness import KIND, median, needs_accelerator, needs_cuda, needs_simulator, planted, rows, torchrun
+from harness import KIND, median, needs_accelerator, needs_cuda, needs_simulator, planted, rows, timing, torchrun
 
 import rankprof
 
@@ -44,6 +44,7 @@ def test_every_rank_reports_its_own_peak_with_warmup_included(job):
         assert [first * MIB, last * MIB] == [facts["early_peak"] for facts in job.facts.values()]
 
 
+@timing
 def test_iterations_and_spans_take_the_devices_time(job):
     run = load(job, "times")
     for rank in (0, 1):
@@ -69,6 +70,7 @@ def module_times(run, module):
     return [median(run, "modules", column, module=module) for column in columns]
 
 
+@timing
 def test_watched_modules_get_their_forward_and_backward(job):
     run = load(job, "times")
     assert module_times(run, "Model") == [1, planted(15), planted(35), 0]
@@ -77,6 +79,7 @@ def test_watched_modules_get_their_forward_and_backward(job):
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
+@timing
 def test_recomputation_is_apart_from_forward_and_backward_at_any_depth(job, reentrant):
     shallow, deep = (load(job, f"recomputation-{reentrant}-{depth}") for depth in (0, 1))
     for run in (shallow, deep):
@@ -85,12 +88,14 @@ def test_recomputation_is_apart_from_forward_and_backward_at_any_depth(job, reen
     assert module_times(deep, "Model.second") == [1, planted(5), planted(15), 0]
 
 
+@timing
 def test_iterations_of_other_phases_do_not_inflate_the_one_around_them(job):
     run = load(job, "nested")
     found = [median(run, "iterations", "time_ms", phase=phase) for phase in ("train", "eval", "decode")]
     assert found == [planted(20), planted(12), planted(8)]
 
 
+@timing
 def test_a_span_on_another_thread_has_its_host_time(job):
     run = load(job, "threads")
     assert median(run, "spans", "host_ms", name="prefetch") == planted(10, "cpu")
@@ -105,6 +110,7 @@ def test_no_host_synchronisation_is_added_and_no_other_device_is_touched(job):
 
 @needs_accelerator
 def test_a_job_that_resets_the_peak_counter_sees_what_it_would_and_we_lose_no_peak(job):
+    assert len(peaks(job, "resets")) == 2
     for peak_mib, facts in zip(peaks(job, "resets"), job.facts.values()):
         readings = facts["counter_readings"]
         assert readings["profiled"] == readings["bare"]
@@ -117,6 +123,7 @@ def test_a_peak_that_an_earlier_profile_hides_is_left_out(job):
     assert "run one process per config" in job.stderr
 
 
+@timing
 def test_barriers_keep_a_late_ranks_delay_out_of_every_ranks_time(job):
     run = load(job, "barriers")
     assert set(run.table("iterations")["gated"]) == {True}
@@ -127,6 +134,7 @@ def test_barriers_keep_a_late_ranks_delay_out_of_every_ranks_time(job):
     assert "barriers gate to slowest" in exported(job, "barriers", "timings_pp1_world2_summary.txt")
 
 
+@timing
 def test_benchmark_gives_every_rank_the_slowest_ranks_times_with_or_without_a_profile(job):
     assert job.facts[0]["benchmark"] == job.facts[1]["benchmark"]
     for times in job.facts[0]["benchmark"].values():

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from harness import timing
 from records import ring_iteration, ring_schedule, write_rank
 from synthetic import write_ddp
 
@@ -66,6 +67,7 @@ def row_brightness(driver):
 
 
 @pytest.mark.parametrize(("theme", "paper"), [("light", "rgb(255, 255, 255)"), ("dark", "rgb(20, 23, 28)")])
+@timing
 def test_the_straggler_is_visible_and_hovering_and_choosing_work(driver, theme, paper):
     show(driver, write_ddp("runs", extra=lambda rank, _: {"backward": 25 * (rank == 2)}, noise=0), theme)
     assert text(driver, "h1").startswith("Rank 2 is slow in backward")
@@ -82,6 +84,7 @@ def test_the_straggler_is_visible_and_hovering_and_choosing_work(driver, theme, 
     assert "waiting1.00" in text(driver, "#rank-detail")
 
 
+@timing
 def test_at_1024_ranks_the_page_is_small_and_keeps_a_lone_outlier(driver):
     def extra(rank, number):
         return {"backward": 12 * (rank == 517), "data": 300 * ((rank, number) == (77, 9))}
@@ -94,6 +97,7 @@ def test_at_1024_ranks_the_page_is_small_and_keeps_a_lone_outlier(driver):
     assert text(driver, "#iteration-detail").startswith("Iteration 9: a spike")
 
 
+@timing
 def test_hostile_names_stay_text_and_the_rings_steps_are_mapped(driver):
     for rank in range(2):
         lines = []

@@ -8,7 +8,7 @@ import threading
 import pytest
 import torch
 import torch.utils.checkpoint
-from harness import ON_CPU, rows, torchrun
+from harness import ON_CPU, rows, timing, torchrun
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -153,6 +153,7 @@ def train_for(count, each=lambda number: None):
     return {number for number in range(count) if cruised[number]}
 
 
+@timing
 def test_a_peak_in_a_cruise_is_found_in_its_own_iteration():
     peak_bytes, resident_bytes = Cpu().memory()[:2]
     cruised = train_for(70, lambda number: b"x" * (number == 60) * (peak_bytes - resident_bytes + (64 << 20)))
@@ -170,6 +171,7 @@ def test_a_job_that_lands_in_every_iteration_seldom_takes_off(monkeypatch):
     assert rankprof.load("runs").table("iterations")["tokens"] == [1] * 1000
 
 
+@timing
 def test_ranks_count_collectives_alike_whether_they_cruise_or_not():
     general, cruising = torchrun(2, "cruise.py", env=ON_CPU).facts.values()
     assert general["issued"] == cruising["issued"]

@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch.utils.checkpoint
-from harness import median, planted, rows
+from harness import median, planted, rows, timing
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -188,9 +188,10 @@ def test_there_is_one_iteration_for_each_update(loop, barrier):
         assert run.meta["compile"] == (loop is a_compiled_model)
 
 
+@timing
 def test_both_optimizers_and_a_span_round_them_are_in_their_own_iteration():
     def train():
-        model = Sleepy(5)
+        model = Sleepy(15)
         optimizers = sgd(model, kind=SlowSgd), sgd(model, kind=SlowSgd)
         for _ in range(7):
             with rankprof.span("forward"):
@@ -203,12 +204,13 @@ def test_both_optimizers_and_a_span_round_them_are_in_their_own_iteration():
     run = profiled(train)
     assert min(run.table("iterations")["optimizer_ms"]) >= 20
     assert [median(run, "spans", "time_ms", name=name) for name in ("forward", "update")] == [
-        planted(5, "cpu"),
+        planted(15, "cpu"),
         planted(20, "cpu"),
     ]
     assert [row["iteration"] for row in rows(run, "spans", name="update")] == list(range(7))
 
 
+@timing
 def test_only_the_training_loops_own_wait_is_data_loading():
     def train():
         model, ready = Sleepy(25), queue.Queue()
@@ -231,6 +233,7 @@ def test_only_the_training_loops_own_wait_is_data_loading():
     assert median(run, "iterations", "data_ms", phase="eval") == planted(30, "cpu")
 
 
+@timing
 def test_evaluation_with_no_loader_gives_back_the_time_that_follows_it():
     def train():
         model = Sleepy(10)
@@ -251,9 +254,10 @@ def test_evaluation_with_no_loader_gives_back_the_time_that_follows_it():
     ]
 
 
+@timing
 def test_marked_iterations_win_over_detection_and_get_their_parts():
     def train():
-        model = Sleepy(5)
+        model = Sleepy(15)
         optimizer = sgd(model)
         for number, batch in enumerate(rankprof.iterate(DataLoader(Batches(9, 15), batch_size=None))):
             for _ in range(2):
@@ -267,7 +271,7 @@ def test_marked_iterations_win_over_detection_and_get_their_parts():
     assert counts(run) == {"train": 7}
     assert [median(run, "iterations", name) for name in ("data_ms", "forward_ms")] == [
         planted(15, "cpu"),
-        planted(10, "cpu"),
+        planted(30, "cpu"),
     ]
 
 

@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from harness import ON_CPU, median, planted, python, rows
+from harness import ON_CPU, median, planted, python, rows, timing
 from planted import KIND, Block
 from torch import nn
 
@@ -52,11 +52,13 @@ def train(model, loss_of, depth=0, shape=(4, 16)):
     ],
     ids=["dict", "dataclass", "object", "changed in place", "a view changed in place"],
 )
+@timing
 def test_backward_is_timed_whatever_the_output(wrap, unwrap):
     assert median(train(Wrapping(wrap), unwrap), "modules", "backward_ms") == planted(20)
 
 
 @on_cpu_machines
+@timing
 def test_modules_that_work_in_place_keep_their_gradients_and_their_own_times():
     model = nn.Sequential(Block(0, 20), nn.ReLU(inplace=True), nn.Identity(), nn.Flatten(), Block(0, 10))
     bare = copy.deepcopy(model)
@@ -69,11 +71,12 @@ def test_modules_that_work_in_place_keep_their_gradients_and_their_own_times():
 
 
 @on_cpu_machines
+@timing
 def test_modules_that_share_an_input_or_run_twice_get_their_own_times():
     class Branches(nn.Module):
         def __init__(self):
             super().__init__()
-            self.stem, self.heads = Block(0, 5), nn.ModuleList([Block(5, 10), Block(0, 30)])
+            self.stem, self.heads = Block(0, 15), nn.ModuleList([Block(15, 10), Block(0, 30)])
 
         def forward(self, x):
             x = self.stem(x)
@@ -81,10 +84,12 @@ def test_modules_that_share_an_input_or_run_twice_get_their_own_times():
 
     run = train(Branches(), lambda out: out, depth=1)
     names = "m", "m.stem", "m.heads.0", "m.heads.1"
-    assert [median(run, "modules", "backward_ms", module=name) for name in names] == list(map(planted, (55, 5, 20, 30)))
+    assert [median(run, "modules", "backward_ms", module=name) for name in names] == list(
+        map(planted, (65, 15, 20, 30))
+    )
     assert [median(run, "modules", column, module="m.heads.0") for column in ("calls", "forward_ms")] == [
         2,
-        planted(10),
+        planted(30),
     ]
 
 
@@ -104,7 +109,7 @@ def test_a_watched_model_saves_copies_and_pickles_without_rankprof():
             torch.save(model, "model.pt")
             pickled = pickle.dumps(model)
             for twin in (copy.deepcopy(model["rnn"]), copy.deepcopy(scaled), scaled._replicate_for_data_parallel()):
-                assert vars(twin).get("_compiled_call_impl") is None
+                assert "rankprof" not in repr(vars(twin))
     assert b"rankprof" not in pickled
     python(
         """

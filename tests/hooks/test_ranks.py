@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ON_CPU, finish, free_port, rows, script, start, torchrun, torchrun_command
+from harness import ON_CPU, finish, free_port, rows, run_folder, script, start, timing, torchrun, torchrun_command
 from records import export
 
 import rankprof
@@ -66,21 +66,23 @@ def test_a_rank_with_no_iteration_is_still_part_of_the_run(disagreeing):
     assert "(0 on rank 0, 3 on rank 1)" in disagreeing.stderr
 
 
+@timing
 def test_gating_ends_with_one_warning_when_a_rank_leaves(disagreeing):
     run = rankprof.load(disagreeing.folder / "uneven-gated")
     assert [row["gated"] for row in rows(run, "iterations", rank=1)] == [True] * 4 + [False]
     assert sum("a rank has left its profile" in line for line in disagreeing.said) == 1
 
 
+@timing
 def test_a_job_runs_with_one_rank_profiled_and_barriers_get_one_warning(disagreeing):
     for name, missing in (("one-rank", 1), ("one-rank-gated", 0)):
         with pytest.warns(UserWarning, match=f"no record of rank {missing}"):
             assert rankprof.load(disagreeing.folder / name).table("iterations")["gated"] == [False] * 3
     assert sum("none came in 1 s" in line for line in disagreeing.said) == 1
-    command = f"rankprof export {(disagreeing.folder / 'one-rank/latest').resolve()}"
-    assert sum(line.endswith(command) for line in disagreeing.stderr.splitlines()) == 1
+    assert disagreeing.stderr.count(f"rankprof export node0/{run_folder(disagreeing.folder / 'one-rank').name} ") == 1
 
 
+@timing
 def test_each_run_prints_its_summary_once(disagreeing):
     assert sum(line.startswith("rankprof: uneven, 2 ranks") for line in disagreeing.said) == 1
 
@@ -93,7 +95,7 @@ def run_together(commands, env=None):
 def test_nodes_with_no_shared_disk_merge_offline_though_both_have_a_local_rank_0():
     job, port = script(TRAIN), free_port()
     run_together([*torchrun_command(1, "--nnodes=2", "--rdzv-id=a", port=port), job, f"node{node}"] for node in (0, 1))
-    assert not list(Path().glob("node*/*/*.csv"))
+    assert not list(Path().glob("node*/*/step_time_summary.csv"))
     assert export("node0", "node1", "-o", "out") == 0
     assert [line.split(",")[:2] for line in Path("out/peak_memory.csv").read_text().split()[1:]] == [
         ["world2", "0"],

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ON_CPU, median, planted, torchrun
+from harness import ON_CPU, median, planted, timing, torchrun
 from torch.utils.checkpoint import checkpoint
 
 import rankprof
@@ -35,6 +35,7 @@ def test_a_schedule_counts_payloads_and_invents_no_block():
     assert plan([kv, q, kv, Compute(None), block])[:2] == ((("kv", 2), ("q", 1)), ((0, 1),))
 
 
+@timing
 def test_markers_round_what_we_cannot_see_give_the_wait_and_no_comm(capsys):
     with rankprof.profile("runs"):
         for _ in rankprof.iterate(range(7)):
@@ -71,6 +72,7 @@ def test_ring_can_be_turned_off():
     assert rankprof.load("runs").table("ring_steps")["step"] == []
 
 
+@timing
 def test_gloo_works_behave_as_without_us_after_the_profile_and_when_never_matched():
     job = torchrun(
         2,

@@ -6,6 +6,7 @@ import os
 import queue
 import threading
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,8 @@ def start():
         if simulator is None:
             _cycles_per_ms = 1e8 / measure_ms(lambda: accelerator._sleep(10**8))
     if "RANK" in os.environ:
-        dist.init_process_group({"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}[KIND])
+        timeout = timedelta(seconds=float(os.getenv("GROUP_TIMEOUT_S", "1800")))
+        dist.init_process_group({"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}[KIND], timeout=timeout)
     return device
 
 

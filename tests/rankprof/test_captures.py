@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ON_CPU, planted, python, traced_names
+from harness import ON_CPU, planted, python, timing, traced_names
 
 import rankprof
 
@@ -41,13 +41,29 @@ def test_the_variable_captures_its_iterations_and_they_are_not_timed(text, monke
     ]
 
 
-@pytest.mark.parametrize(("text", "nearest"), [("12-10", "10-12"), ("3:5", "3-5"), ("0-5000", "0-999")])
-def test_a_bad_range_gets_one_warning(text, nearest, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("text", "allowed"), [("12-10", "a rising range"), ("3:5", "10-12"), ("0-5000", "at most 1000")]
+)
+def test_a_bad_range_gets_one_warning(text, allowed, monkeypatch, capsys):
     monkeypatch.setenv("RANKPROF_CAPTURE", text)
     with rankprof.profile("runs"):
         loop(14)
-    assert capsys.readouterr().err.count(f"the nearest valid value is {nearest}\n") == 1
+    assert capsys.readouterr().err.count(allowed) == 1
     assert not Path("runs/rankprof-latest/captures").exists()
+
+
+def test_the_first_iterations_of_an_unmarked_script_can_be_captured():
+    source = """
+        import torch
+        model = torch.nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(6):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+    """
+    python(source, env={**ON_CPU, "RANKPROF": 1, "RANKPROF_CAPTURE": "0-2"})
+    (path,) = Path("rankprof-runs/latest/captures").iterdir()
+    assert traced_names(path).count("Optimizer.step#SGD.step") == 3
 
 
 @pytest.mark.filterwarnings("ignore:.*clears events")
@@ -80,6 +96,7 @@ def test_a_job_that_ends_during_a_capture_keeps_its_exit_status_and_leaves_the_t
     assert (job.status, traced_spans(), rankprof.load("runs").status) == (7, ["pass 3", "pass 4"], "crashed")
 
 
+@timing
 def test_metrics_are_the_latest_finished_iterations_in_the_open_phase():
     assert rankprof.metrics() == {}
     with rankprof.profile("runs"):
@@ -93,11 +110,12 @@ def test_metrics_are_the_latest_finished_iterations_in_the_open_phase():
     assert [each.get("iteration") for each in seen[:3]] == [None, 0, 1]
     assert seen[2]["iteration_ms"] == planted(40, "cpu")
     assert seen[2]["tokens_per_s"] == pytest.approx(400e3 / seen[2]["iteration_ms"])
-    assert all(type(value) in (int, float) for value in seen[3].values())
+    assert {type(value) for value in seen[3].values()} == {int, float}
     assert "flops_per_s" not in seen[2]
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
+@timing
 def test_a_hostile_phase_stays_a_label(monkeypatch):
     monkeypatch.setenv("RANKPROF_PROMETHEUS", "metrics")
     with rankprof.profile("runs"):
@@ -106,8 +124,10 @@ def test_a_hostile_phase_stays_a_label(monkeypatch):
     (path,) = Path("metrics").iterdir()
     subprocess.run(["promtool", "check", "metrics"], input=path.read_bytes(), check=True)
     assert all(line.startswith(("# ", "rankprof_")) for line in path.read_text().splitlines())
+    assert r'phase="\"} 1\nx{a=' in path.read_text()
 
 
+@timing
 def test_a_metrics_folder_that_cannot_be_written_gets_one_warning(monkeypatch, capsys):
     Path("file").touch()
     monkeypatch.setenv("RANKPROF_PROMETHEUS", "file/metrics")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from campaign import report
-from harness import ON_CPU, SLOW, python, rows, torchrun
+from harness import ON_CPU, SLOW, python, rows, timing, torchrun
 
 import rankprof
 from rankprof import lifecycle
@@ -23,6 +23,7 @@ from rankprof.hooks.comms.dispatcher import can_tap
 UNGUARDED = {**ON_CPU, "_RANKPROF_RAISE": None}
 
 
+@timing
 def test_after_sigkill_the_record_opens_and_lacks_at_most_half_a_second():
     due = json.loads(python("victims.py", 200 if SLOW else 20, env=ON_CPU).stdout)
     assert sum(last >= 0 for last in due) > len(due) / 2
@@ -54,6 +55,7 @@ def exits(tmp_path_factory):
         ("fork", 0, "finished"),
     ],
 )
+@timing
 def test_the_jobs_handlers_traceback_and_exit_status_are_its_own(exits, way, exit_status, status):
     folder, outcomes = exits
     without, with_us = outcomes[way]
@@ -92,6 +94,7 @@ def kept():
 
 
 @pytest.mark.parametrize("recovers", [True, False])
+@timing
 def test_a_full_disk_gets_one_warning_and_what_is_dropped_is_counted(recovers, monkeypatch, capsys):
     monkeypatch.setattr(writer, "MAX_BACKLOG", 2000)
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
@@ -187,7 +190,8 @@ def test_memory_stays_flat(misuse, monkeypatch):
                     thread.join()
         own = lifecycle.state.session.recorder.writer
         until(lambda: not own._lines and not own._file._unwritten)
-        return tracemalloc.get_traced_memory()[0]
+        # The job may be writing its exports just now, with memory that it then frees.
+        return min(time.sleep(0.02) or tracemalloc.get_traced_memory()[0] for _ in range(20))
 
     tracemalloc.start()
     try:

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import ON_CPU, finish, median, planted, python, rows, script, start
+from harness import ON_CPU, finish, median, planted, python, rows, script, start, timing
 
 import rankprof
-from rankprof import closing
 from rankprof.hooks import timeline
 
 
@@ -98,14 +97,7 @@ def test_a_run_with_nothing_to_time_says_so_and_why(capsys):
     assert not list(Path("runs").glob("*/timings*"))
 
 
-def test_a_large_record_is_not_exported_inside_the_job(monkeypatch, capsys):
-    monkeypatch.setattr(closing, "MAX_EXPORTED_BYTES", 10_000)
-    with rankprof.profile("my runs"):
-        list(rankprof.iterate(range(500)))
-    assert not list(Path("my runs/rankprof-latest").glob("*.csv"))
-    assert f"run: rankprof export '{Path('my runs/latest').resolve()}'" in capsys.readouterr().err
-
-
+@timing
 def test_the_end_of_a_profile_leaves_no_patch_hook_or_thread():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
     checkpoint = sys.modules["torch.utils.checkpoint"]
@@ -133,6 +125,7 @@ def test_the_end_of_a_profile_leaves_no_patch_hook_or_thread():
     assert snapshot() == before
 
 
+@timing
 def test_iterate_counts_the_fetch_keeps_the_length_and_can_be_reused():
     class Slow:
         def __len__(self):
@@ -153,6 +146,11 @@ def test_iterate_counts_the_fetch_keeps_the_length_and_can_be_reused():
     assert median(run, "iterations", "time_ms", phase="train") == planted(20, "cpu")
 
 
+def test_iterate_starts_afresh_after_an_epoch_that_was_stepped_by_hand():
+    loader = rankprof.iterate([1, 2, 3])
+    assert (next(loader), list(loader), list(loader), list(loader)) == (1, [2, 3], [1, 2, 3], [1, 2, 3])
+
+
 def test_iterate_keeps_no_batch_alive():
     with rankprof.profile():
         for batch in rankprof.iterate(torch.ones(1) for _ in range(2)):
@@ -169,6 +167,7 @@ def test_an_iteration_left_by_break_is_recorded_but_not_timed():
     assert rankprof.load("runs").table("iterations")["finished"] == [True, True, False]
 
 
+@timing
 def test_an_exception_that_leaves_spans_open_is_untouched_and_the_next_iteration_is_right():
     error = KeyError("the job's own")
     with rankprof.profile("runs", warmup=0):
@@ -204,9 +203,10 @@ def test_the_record_says_how_the_rank_ended(error, status):
         list(rankprof.iterate(range(3)))
         raise error
     assert rankprof.load("runs").status == status
-    assert Path("runs/rankprof-latest/peak_memory.csv").exists() == (status == "finished")
+    assert Path("runs/rankprof-latest/peak_memory.csv").exists() == (status != "out_of_memory")
 
 
+@timing
 def test_an_unwritable_folder_gets_one_warning_at_start_up(capsys):
     Path("file").write_text("mine")
     with rankprof.profile("file/runs"):
@@ -228,6 +228,7 @@ def test_an_error_of_ours_gets_one_warning_and_the_job_goes_on(monkeypatch, caps
     assert [incident.kind for incident in run.records[0].incidents] == ["profiler_error"]
 
 
+@timing
 def test_a_running_job_can_be_read_and_a_killed_one_leaves_a_record_that_opens():
     source = """
         import time, rankprof

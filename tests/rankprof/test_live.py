@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from campaign import await_status, report
-from harness import JOBS, ON_CPU, finish, rows, run, start, torchrun, torchrun_command, traced_names
+from harness import JOBS, ON_CPU, finish, rows, run, start, timing, torchrun, torchrun_command, traced_names
 
 import rankprof
 from rankprof.analysis.folders import Follower, find_runs
@@ -40,21 +40,13 @@ def until(condition, timeout_s=60):
     return result
 
 
-def test_a_capture_traces_the_chosen_ranks_only(live):
-    folder, _ = live
+def capture_ranks_1_and_3(folder):
     job = run([*RANKPROF, "capture", folder / "runs", "--ranks", "1,3", "--iterations", "2"])
     paths = sorted(map(Path, job.stdout.splitlines()))
     assert paths == sorted((folder / "runs/rankprof-latest").resolve().glob("captures/*"))
     assert [path.name[:10] for path in paths] == ["rank-00001", "rank-00003"]
     for path in paths:
         assert traced_names(path).count("Optimizer.step#SGD.step") == 2
-
-
-def test_a_request_that_is_not_numbers_is_never_run(live):
-    folder, process = live
-    (folder / "runs/rankprof-latest/capture-request").write_text("__import__('os').mkdir('ran')")
-    time.sleep(1)
-    assert (process.poll(), (folder / "ran").exists()) == (None, False)
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus's promtool")
@@ -67,6 +59,13 @@ def test_the_prometheus_files_pass_promtool(live):
     assert "rankprof_waiting_seconds{" in text
 
 
+def test_the_prometheus_file_says_nothing_that_a_kill_would_make_false(live):
+    text = until(lambda: "".join(path.read_text() for path in (live[0] / "metrics").glob("*-00000.prom")))
+    (updated,) = (line for line in text.splitlines() if line.startswith("rankprof_updated_timestamp_seconds{"))
+    assert (float(updated.split()[-1]), "rankprof_running" in text) == (pytest.approx(time.time(), abs=60), False)
+
+
+@timing
 def test_following_a_job_reads_only_what_is_new(live):
     def bytes_read():
         return int(Path("/proc/self/io").read_text().split()[1])
@@ -82,6 +81,7 @@ def test_following_a_job_reads_only_what_is_new(live):
 
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")
+@timing
 def test_top_names_a_rank_that_turns_slow(live, tmp_path):
     def tmux(*arguments):
         return subprocess.check_output(["tmux", "-S", tmp_path / "tmux", *arguments], text=True)
@@ -103,11 +103,16 @@ def test_top_names_a_rank_that_turns_slow(live, tmp_path):
         tmux("kill-server")
 
 
-def test_the_job_ends_with_the_same_losses_and_its_capture_is_left_out_of_the_timings(live, capsys):
+@timing
+def test_a_capture_traces_the_chosen_ranks_is_left_out_of_the_timings_and_changes_no_loss(live, capsys):
     folder, process = live
+    capture_ranks_1_and_3(folder)
+    (folder / "runs/rankprof-latest/capture-request").write_text("__import__('os').mkdir('ran')")
+    time.sleep(3)
     (folder / "stop").touch()
     job = finish(process, folder)
     assert job.stderr.count("which is not a list of numbers") == 4
+    assert not (folder / "ran").exists()
     recorded = rankprof.load(folder / "runs")
     captured = [row["iteration"] for row in rows(recorded, "iterations", rank=0, captured=True)]
     assert 4 <= len(captured) <= 6

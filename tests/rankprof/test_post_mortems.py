@@ -6,7 +6,7 @@ import time
 
 import pytest
 from campaign import await_status, report, running
-from harness import JOBS, ON_CPU, slow, torchrun_command
+from harness import JOBS, ON_CPU, slow, timing, torchrun_command
 
 
 def job(what, folder):
@@ -28,6 +28,7 @@ def stalled(tmp_path_factory):
     return {**reports, "afterwards": report(folder / "hang")}
 
 
+@timing
 def test_a_hang_is_named_while_the_job_hangs_and_before_any_bottleneck(stalled):
     hang, bottleneck = stalled["hang"]["findings"][:2]
     assert (hang["kind"], hang["ranks"], hang["waiting_ranks"]) == ("hang", [1], [0])
@@ -64,6 +65,7 @@ def test_a_long_first_iteration_or_checkpoint_is_no_hang(stalled, name):
         ("timeout", "hang", "The job hung: rank 1 is stuck in train iteration 12 (augment)"),
     ],
 )
+@timing
 def test_the_rank_that_stopped_first_is_named_with_who_waited(what, kind, verdict, tmp_path):
     with job(what, tmp_path) as process:
         process.wait(120)
@@ -81,6 +83,7 @@ def test_the_rank_that_stopped_first_is_named_with_who_waited(what, kind, verdic
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@timing
 def test_a_signal_to_the_whole_job_stops_it(number, tmp_path):
     with job("nothing", tmp_path) as process:
         await_status(tmp_path / "nothing", "running", process)

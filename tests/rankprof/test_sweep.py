@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from harness import ON_CPU, finish, run, script, start
+from harness import ON_CPU, finish, run, script, start, timing
 
 from rankprof.cli import main
 
@@ -106,6 +106,7 @@ JOB = """
         print(mode, os.getpid(), file=file)
     if mode == 5:
         sys.exit("ValueError: no such model")
+    os.environ["RANKPROF_CONFIG"] = f"mode {mode}"  # one process stands in for each layout
     import torch
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -118,6 +119,7 @@ JOB = """
 """
 
 
+@timing
 def test_failures_are_results_and_a_killed_sweep_resumes_without_repeating():
     script(JOB)
     Path("s.toml").write_text(
@@ -149,6 +151,7 @@ def test_failures_are_results_and_a_killed_sweep_resumes_without_repeating():
     assert (run([*command, "--memory-limit", "1MiB"], check=False).status, len(started())) == (1, 6)
 
 
+@timing
 def test_a_job_past_its_time_limit_is_ended_with_all_that_it_started():
     Path("s.toml").write_text(
         "command = \"sh -c 'setsid sleep 600 & echo $! > pid; wait'\"\ntime_limit_s = 1\ngrid.dp = 1\n"

@@ -12,7 +12,6 @@ from rankprof.local_job import torchrun
 
 ROOT = Path(__file__).resolve().parents[2]
 RANKS = 4
-BLAMES = ("slow_rank", "slow_link", "slow_stage", "hang", "crash", "out_of_memory")
 FAILURES = {"hang": "hang", "kill": "crash", "oom": "out_of_memory"}
 
 
@@ -54,8 +53,9 @@ def first_finding(report, case):
     return {key: report["findings"][0].get(key) for key in expected(case)} if report["findings"] else None
 
 
-def blames_someone(report):
-    return any(finding["kind"] in BLAMES or finding["ranks"] for finding in report["findings"])
+def kinds_found(report):
+    """A healthy run has none."""
+    return [finding["kind"] for finding in report["findings"]]
 
 
 def report(folder):

@@ -34,6 +34,7 @@ slow_but_on_cuda = pytest.mark.skipif(
 slow_on_ascend = pytest.mark.skipif(
     not SLOW and SIMULATED and KIND == "npu", reason="slow on this simulator; scripts/check-all runs it"
 )
+timing = pytest.mark.timing
 needs_accelerator = pytest.mark.skipif(KIND == "cpu", reason="needs an accelerator, real or simulated")
 needs_cuda = pytest.mark.skipif(KIND != "cuda", reason="needs CUDA, real or simulated")
 needs_ascend = pytest.mark.skipif(KIND != "npu", reason="needs Ascend, real or simulated")
@@ -63,7 +64,8 @@ class Job(NamedTuple):
 
 
 def _variables(env):
-    environment = {**os.environ, "PYTHONPATH": str(JOBS), **(env or {})}
+    # A recording that had stopped would pass many a check, and would cost nothing in a benchmark.
+    environment = {**os.environ, "PYTHONPATH": str(JOBS), "_RANKPROF_RAISE": 1, **(env or {})}
     return {name: str(value) for name, value in environment.items() if value is not None}
 
 
@@ -139,6 +141,23 @@ def run_in(name, command, simulator=None, env=None):
     prefix = [] if simulator is None else [ROOT / "tests/devsim/run", simulator]
     variables = {"PATH": f"{folder}:{os.environ['PATH']}", **(env or {})}
     return finish(start([*prefix, folder / command[0], *command[1:]], ".", variables), ".", timeout=600)
+
+
+def run_folder(root):
+    """The folder of the one run under `root`."""
+    (folder,) = {path.parent.resolve() for path in Path(root).glob("*/rank-*.jsonl")}
+    return folder
+
+
+def exported(root):
+    """The texts of the one run's exports, by name."""
+    paths = [path for path in run_folder(root).rglob("*") if path.suffix in (".csv", ".txt", ".json")]
+    return {path.name: path.read_text() for path in paths if not path.parent.name.startswith(".")}
+
+
+def csv_values(root, name):
+    """The last column of an exported table."""
+    return [float(line.rpartition(",")[2]) for line in exported(root)[name].splitlines()[1:]]
 
 
 def rows(run, table, **where):
