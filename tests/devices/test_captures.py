@@ -1,6 +1,8 @@
 """Captures and `metrics()` on a device. A simulator runs no vendor's profiler, so there a trace holds only the host."""
 
-from harness import KIND, needs_simulator, python, timing
+from pathlib import Path
+
+from harness import KIND, needs_simulator, python, run_folder, timing
 
 import rankprof
 
@@ -8,6 +10,9 @@ SOURCE = """
     import os, planted, torch, rankprof
     device = planted.start()
     torch.ones(1, device=device)
+    if planted.KIND == "npu":
+        import torch_npu.profiler as vendor
+        handler = vendor.tensorboard_trace_handler("its own", analyse_flag=False)
     for name in ("plain", "trace", "nsight")[: 2 + (planted.KIND == "cuda")]:
         os.environ["RANKPROF_CAPTURE"] = "" if name == "plain" else "3-4"
         os.environ["NSYS_PROFILING_SESSION_ID"] = "1" if name == "nsight" else ""
@@ -19,6 +24,9 @@ SOURCE = """
                 planted.time.sleep(0.02)
                 seen.append((planted.counter("profiler_starts"), planted.counter("profiler_stops"), rankprof.metrics()))
             planted.tell(**{name: {"syncs": planted.counter("host_syncs") - syncs, "seen": seen}})
+    if planted.KIND == "npu":
+        with vendor.profile(on_trace_ready=handler):
+            torch.ones(4, device=device).sum()
 """
 
 
@@ -33,6 +41,10 @@ def test_metrics_never_wait_and_a_capture_goes_to_the_right_profiler():
         3,
         4,
     )
-    assert capture.done or capture.refusal
+    assert (capture.done, capture.refusal, (run_folder("trace") / capture.path).exists()) == (True, None, True)
     if KIND == "cuda":
         assert [each[:2] for each in facts["nsight"]["seen"]] == [[0, 0]] * 3 + [[1, 0]] * 2 + [[1, 1]] * 3
+    else:
+        (ours,) = (run_folder("trace") / capture.path).glob("*/profiler_info.json")
+        assert '"_mstx": true' in ours.read_text()
+        assert len(list(Path("its own").glob("*/profiler_info.json"))) == 1

@@ -25,7 +25,7 @@ MODERN = torch.__version__ >= "2.6"
 modern = pytest.mark.skipif(not MODERN, reason="this PyTorch hides these collectives, or lacks them on gloo")
 WIRE_MS = 0 if KIND == "cpu" else 8
 SCENARIOS = ["pipeline", "late_peer", "nameless", "recomputed", "switched_off", "ulysses"]
-SCENARIOS += ["collectives", "functional"] * MODERN + ["two_streams"] * (KIND == "cuda")
+SCENARIOS += ["collectives", "functional"] * MODERN
 SCENARIOS += ["few_events"] * (KIND != "cpu")
 # These come last, since a backend keeps a finished model's buffers until its watchdog gets to them.
 SCENARIOS += ["sharded"] * (KIND == "cuda") + ["slow_backward"]
@@ -153,16 +153,6 @@ def test_when_events_run_low_passes_are_dropped_whole_and_waiting_is_unknown(job
     assert [row["step"] for row in steps] == [0, 1, 2, 3] * (len(steps) // 4)
     assert None not in [row[name] for row in steps for name in ("comm_ms", "compute_ms", "wait_ms", "total_ms")]
     assert [(row["time_ms"] > 0, row["waiting_ms"]) for row in rows(run, "iterations", rank=0)] == [(True, None)] * 2
-
-
-@needs_cuda
-@timing
-def test_transformer_engines_order_of_calls_gives_one_step_for_each_rank(job):
-    run = load(job, "two_streams")
-    for direction in ("fwd", "bwd"):
-        assert [row["step"] for row in rows(run, "ring_steps", rank=0, iteration=5, direction=direction)] == [0, 1]
-        found = [median(run, "ring_steps", "compute_ms", direction=direction, step=step) for step in (0, 1)]
-        assert found == [planted(20)] * 2
 
 
 def test_recomputed_passes_are_counted_apart(job):

@@ -1,7 +1,7 @@
 """One script gives the same results, errors, files and device memory with rankprof and without it."""
 
 import pytest
-from harness import DEVICES, JOBS, KIND, finish, rows, start, torchrun_command
+from harness import DEVICES, JOBS, KIND, finish, rows, start, timing, torchrun_command
 from transparency import SCENARIOS
 
 import rankprof
@@ -28,7 +28,7 @@ def jobs(tmp_path_factory):
 
 
 @PROFILED
-@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
+@pytest.mark.parametrize("name", [pytest.param("comm_hook", marks=timing), *(each.__name__ for each in SCENARIOS[1:])])
 def test_the_job_sees_no_difference(jobs, name, mode):
     for rank in (0, 1):
         assert jobs[mode].facts[rank][name] == jobs["bare"].facts[rank][name]
@@ -37,7 +37,7 @@ def test_the_job_sees_no_difference(jobs, name, mode):
 def test_the_bare_job_shows_what_is_compared(jobs):
     facts = jobs["bare"].facts[1]
     assert facts["freed_send"][0] == [[value] for value in (1, 2, 3, 4, 5)]
-    assert len(facts["comm_hook"][0]) == (0 if KIND == "cpu" else 5)
+    assert len(facts["comm_hook"][0]) == (0 if KIND == "cpu" else 2)
     assert len(set(facts["patched_by_the_job"][1])) == 6
 
 

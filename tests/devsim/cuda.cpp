@@ -371,9 +371,10 @@ SUCCEEDS(nvmlDeviceGetNvLinkRemotePciInfo_v2) SUCCEEDS(nvmlSystemGetCudaDriverVe
 int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count) { return *count = 0, 0; }
 int nvmlDeviceGetHandleByUUID(const char* uuid, intptr_t* handle) { return *handle = 1 + std::stoi(std::string(uuid + 4, 2), nullptr, 16), 0; }
 int nvmlDeviceGetClockInfo(void* handle, int, unsigned* mhz) { return *mhz = hot(handle) ? 1100 : 1980, 0; }
-int nvmlDeviceGetTemperature(void* handle, int, unsigned* degrees) { return *degrees = hot(handle) ? 91 : 60, 0; }
+// Only the calls that CUDA 14 keeps are here. The temperature's structure has a version, a sensor and the reading.
+int nvmlDeviceGetTemperatureV(void* handle, int* fields) { return fields[2] = hot(handle) ? 91 : 60, fields[0] == 0x100000C ? 0 : 25; }
 int nvmlDeviceGetPowerUsage(void*, unsigned* milliwatts) { return *milliwatts = 650000, 0; }
-int nvmlDeviceGetCurrentClocksThrottleReasons(void* handle, unsigned long long* bits) { return *bits = hot(handle) ? 0x20 : 0x1, 0; }
+int nvmlDeviceGetCurrentClocksEventReasons(void* handle, unsigned long long* bits) { return *bits = hot(handle) ? 0x220 : 0x1, 0; }
 
 // NVTX, which loads this library as it would a profiler. The numbers are nvtxTypes.h's.
 int InitializeInjectionNvtx2(const void* (*export_table)(uint32_t)) {
@@ -448,6 +449,11 @@ int ncclBcast(void* data, size_t count, int type, int root, Group* group, void* 
 }
 int ncclAllGather(const void* from, void* to, size_t count, int type, Group* group, void* stream) {
   return issue(stream, all_gather(group, from, to, size_of(count, type)));
+}
+int ncclGather(const void* from, void* to, size_t count, int type, int root, Group* group, void* stream) {
+  auto exchange = all_gather(group, from, to, size_of(count, type));
+  if (group->rank != root) exchange.deliver = nullptr;
+  return issue(stream, std::move(exchange));
 }
 int ncclAlltoAll(const void* from, void* to, size_t count, int type, Group* group, void* stream) {
   return issue(stream, all_to_all(group, from, to, size_of(count, type)));

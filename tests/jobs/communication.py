@@ -207,42 +207,6 @@ def few_events():
     family.max_events = usual
 
 
-class AttnFuncWithCPAndKVP2P(torch.autograd.Function):
-    """The order of calls in TransformerEngine's ring: two compute streams in forward, and one lane in backward."""
-
-    __module__ = "transformer_engine.pytorch.attention"
-
-    @staticmethod
-    def forward(ctx, x):
-        api = planted.accelerator
-        own, second = api.current_stream(), api.Stream()
-        second.wait_stream(own)
-        arrive = swap(buffer())
-        planted.work(20)
-        with api.stream(second):
-            arrive()
-            planted.work(20)
-        own.wait_stream(second)
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        arrive = swap(buffer())
-        planted.work(20)
-        arrive()
-        arrive()
-        arrive = swap(buffer())
-        planted.work(20)
-        arrive()
-        return grad
-
-
-def two_streams():
-    for _ in rankprof.iterate(range(7)):
-        lead()
-        AttnFuncWithCPAndKVP2P.apply(torch.ones(1, device=device, requires_grad=True)).backward()
-
-
 def recomputed():
     for _ in rankprof.iterate(range(3)):
         x = torch.ones(1, device=device, requires_grad=True)

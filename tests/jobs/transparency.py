@@ -26,7 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 api = planted.accelerator
 # A simulated device does no arithmetic, so there only shapes and moved data can be compared.
 COMPUTES = api is None or planted.simulator is None
-WATCHDOG_S = {"cpu": 0, "cuda": 0.25, "npu": 1.2}[planted.KIND]
+WATCHDOG_S = {"cpu": 0, "cuda": 0.5, "npu": 2.2}[planted.KIND]
 
 
 class Net(nn.Module):
@@ -62,28 +62,27 @@ def trained():
 
 
 def settle():
-    """A backend's watchdog frees the tensors of Works that nobody waited for."""
+    """Once its watchdog has seen a Work end, a backend frees that Work's tensors at the next operation."""
     planted.synchronize()
     time.sleep(WATCHDOG_S)
+    dist.broadcast(batch(), 0, async_op=True).wait()
 
 
 def comm_hook():
-    """Under the variable, this comes first, so that it runs on past the iterations that all have detail."""
+    """It measures one iteration among the first, which all have detail, and one that comes later."""
     model = DistributedDataParallel(Net(512).to(device))
     model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    train(model, 3, width=512)
     memory = []
-    for steps in (1, 1, 27, 1, 1):
-        train(model, steps - 1, width=512)
+    for steps in (4, 29):
+        train(model, steps, width=512)
         if api is not None:
             settle()
             api.reset_peak_memory_stats()
-        train(model, 1, width=512)
-        if api is not None:
+            train(model, 1, width=512)
             peak_bytes = api.max_memory_allocated()
             settle()
             memory.append([peak_bytes, api.memory_allocated()])
-    return memory, told(model.module.last.bias)
+    return memory, told(model.module.last.bias[:8])
 
 
 def copies():
@@ -204,7 +203,7 @@ def errors():
         output.sum().backward()
 
     attempts = (
-        lambda: model(torch.ones(3, device=device)),
+        lambda: model("no tensor"),
         lambda: model(batch(), extra=1),
         in_backward,
         lambda: dist.all_reduce("no tensor"),
@@ -224,7 +223,8 @@ def errors():
 def files():
     folder = Path("out", f"rank{rank}")
     folder.mkdir(parents=True, exist_ok=True)
-    torch.save(train(Net()).state_dict(), folder / "weights.pt")
+    trained()
+    torch.save(Net().state_dict(), folder / "weights.pt")
     Path("out/latest").write_text("step3")
     states = bytes(torch.get_rng_state().tolist()) + repr(random.getstate()).encode()
     return [hashlib.sha256(each).hexdigest() for each in (states, (folder / "weights.pt").read_bytes())]

@@ -60,10 +60,10 @@ def test_the_jobs_files_are_those_of_the_whole_record(seed):
     chance = random.Random(seed)
     with rankprof.profile("runs", warmup=chance.randrange(4)):
         for _ in range(chance.randint(2, 4)):
-            for _ in rankprof.iterate(range(chance.randrange(5, 120)), chance.choice(["train", "eval", "a b"])):
+            for number in rankprof.iterate(range(chance.randrange(5, 120)), chance.choice(["train", "eval", "a b"])):
                 ring_pass(chance.randint(1, 3))
                 time.sleep(chance.choice([0, 0, 0.002]))
-                if chance.random() < 0.01:
+                if number > 5 and chance.random() < 0.01:
                     break
     files = exported("runs")
     assert set(files) >= TABLES | RINGS

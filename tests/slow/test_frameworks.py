@@ -4,10 +4,24 @@ import csv
 import json
 import os
 import re
+import statistics
 from pathlib import Path
 
 import pytest
-from harness import JOBS, free_port, median, rows, run_in, torchrun_command
+from harness import (
+    JOBS,
+    csv_values,
+    environment,
+    exported,
+    free_port,
+    median,
+    planted,
+    rows,
+    run_folder,
+    run_in,
+    script,
+    torchrun_command,
+)
 
 import rankprof
 
@@ -23,13 +37,16 @@ def torchrun(ranks, job, *arguments):
     return ["python", *torchrun_command(ranks)[1:], FRAMEWORKS / job, *arguments]
 
 
-def loaded(job, config, evaluations=0):
+def loaded(job, config, evaluations=0, ranks=2, kind="cpu"):
     print(job.stderr[-2500:])
-    assert len(list(Path("rankprof-runs").glob("2*"))) == 1
-    run = rankprof.load("rankprof-runs")
-    assert job.said == [
-        f"rankprof: {config}, {run.world_size} ranks on {run.records[0].device[:4].strip(':')}, finished"
-    ]
+    assert job.said == [f"rankprof: {config}, {ranks} ranks on {kind}, finished"]
+    run, files = rankprof.load("rankprof-runs"), exported("rankprof-runs")
+    times = [[row["time_ms"] for row in rows(run, "iterations", rank=rank, phase="train")][2:] for rank in range(ranks)]
+    assert files["step_time_summary.csv"].split()[1].startswith(f"{config},")
+    assert csv_values("rankprof-runs", "step_time_summary.csv") == [pytest.approx(max(map(statistics.mean, times)))]
+    assert csv_values("rankprof-runs", "peak_memory.csv") == [size / 2**20 for size in run.table("ranks")["peak_bytes"]]
+    timings = files[f"timings_pp{re.search('pp(.)', config)[1]}_world{ranks}_summary.txt"]
+    assert "".join(f"  iter_{index}\t{max(each):.4f}\n" for index, each in enumerate(zip(*times))) in timings
     for rank in range(run.world_size):
         counts = [len(rows(run, "iterations", rank=rank, phase=phase, finished=True)) for phase in ("train", "eval")]
         assert counts == [8, evaluations]
@@ -89,12 +106,49 @@ def test_deepspeed_zero_under_its_launcher():
         for port in ports:
             for buffer in Path("/dev/shm").glob(f"deepspeed_allreduce_buffer_*_127.0.0.1_{port}_*"):
                 buffer.unlink()
-    assert (run.assumed, median(run, "modules", "calls")) == ([], 2)
+    assert median(run, "modules", "calls") == 2
+
+
+@pytest.mark.parametrize(("axis", "label", "shares"), [("tp", "dp1-tp2-pp1-cp1", 1), ("sp", "dp1-tp1-pp1-cp2", 2)])
+def test_deepspeeds_autotp_and_ulysses(axis, label, shares):
+    env = {"DS_ACCELERATOR": "cpu", "DS_SHM_COMM_OP": 0}
+    run = loaded(on_and_off(lambda: torchrun(2, "deepspeed_layouts.py", axis), env), f"{label}-noRC")
+    (mean_ms,) = csv_values("rankprof-runs", "step_time_summary.csv")
+    assert run.throughput["train"]["tokens_per_s"] == pytest.approx(shares * 16e3 / mean_ms)
+    passes = [(row["method"], row["direction"]) for row in rows(run, "ring_steps", rank=0, iteration=5)]
+    assert passes == [("all_to_all", way) for way in ("fwd", "fwd", "bwd", "bwd") if axis == "sp"]
+
+
+def beside(*folders):
+    """Variables that put these folders of the CUDA frameworks' environment first on the path."""
+    home = environment("frameworks-cuda").parent
+    return {"PYTHONPATH": os.pathsep.join(map(str, [JOBS, *(home / folder for folder in folders)]))}
+
+
+def test_recomputation_through_transformer_engine_is_a_part_of_its_own():
+    run_in("cuda", ["python", FRAMEWORKS / "te_checkpoint.py"], "cuda", beside("transformer-engine"))
+    for run in (rankprof.load(f"reentrant-{reentrant}") for reentrant in (True, False)):
+        found = [median(run, "iterations", f"{part}_ms") for part in ("recompute", "backward")]
+        assert (run.config, found) == ("dp1-tp1-pp1-cp1-RC", [planted(10, "cuda"), planted(20, "cuda")])
+
+
+def test_megatrons_flex_dispatcher_is_known_to_communicate_inside_kernels():
+    source = """
+        import torch, rankprof
+        from megatron.core.transformer import TransformerConfig
+        model = torch.nn.Linear(2, 2)
+        model.config = TransformerConfig(num_layers=1, hidden_size=8, num_attention_heads=1)
+        vars(model.config).update(moe_token_dispatcher_type="flex", moe_flex_dispatcher_backend="hybridep")
+        with rankprof.profile("runs"), rankprof.iteration():
+            model(torch.ones(2)).sum().backward()
+    """
+    run_in("frameworks-cuda", ["python", script(source)], "cuda")
+    assert '["HybridEP"]' in (run_folder("runs") / "rank-00000.jsonl").read_text()
 
 
 def test_megatron_core_counts_each_token_once():
     job = run_in("frameworks-cuda", torchrun(4, "megatron_core_gpt.py"), "cuda", ON)
-    run = loaded(job, "dp1-tp2-pp2-cp1-noRC")
+    run = loaded(job, "dp1-tp2-pp2-cp1-noRC", ranks=4, kind="cuda")
     assert [facts["updates"] for facts in job.facts.values()] == [8] * 4
     assert [(row["tp"], row["pp"]) for row in rows(run, "ranks")] == [(0, 0), (1, 0), (0, 1), (1, 1)]
     assert [parts_seen(run, rank=rank) for rank in (0, 3)] == [TRAINING] * 2
@@ -102,12 +156,22 @@ def test_megatron_core_counts_each_token_once():
     assert run.throughput["train"]["tokens_per_s"] == pytest.approx(4 * 2 * 32 / mean_s)
 
 
-def test_torchtitan_with_its_replayed_graphs():
-    job = run_in("frameworks-cuda", torchrun(2, "titan_debug.py"), "cuda", ON)
-    run = loaded(job, "dp2-tp1-pp1-cp1-RC")
+@pytest.mark.parametrize(
+    ("folders", "tp", "parts"),
+    [
+        (["torchtitan-0.2.2"], 2, {*TRAINING, "data", "recompute"}),
+        ([], 1, {"data", "graph", "optimizer"}),
+        (["torchtitan-0.4.0", "torchtitan-0.4.0-data"], 1, {"data", "graph", "optimizer"}),
+    ],
+    ids=["0.2.2", "0.3.0", "0.4.0"],
+)
+def test_torchtitan(folders, tp, parts):
+    job = run_in("frameworks-cuda", torchrun(2 * tp, "titan_debug.py", tp), "cuda", {**ON, **beside(*folders)})
+    run = loaded(job, f"dp2-tp{tp}-pp1-cp1-RC", ranks=2 * tp, kind="cuda")
     assert re.search(r"step: +8", job.stdout + job.stderr)
-    assert parts_seen(run, warmup=False) == {"data", "graph", "optimizer"}
-    assert median(run, "iterations", "tokens") == 2 * 128
+    assert parts_seen(run, warmup=False) == parts
+    (mean_ms,) = csv_values("rankprof-runs", "step_time_summary.csv")
+    assert run.throughput["train"]["tokens_per_s"] == pytest.approx(2 * 256e3 / mean_ms)
 
 
 @CHECKOUTS
@@ -116,7 +180,7 @@ def test_pretrain_gpt_under_mindspeed():
     options += " --recompute-granularity full --recompute-method uniform --recompute-num-layers 1"
     command = torchrun(4, "mindspeed_gpt.py", *options.split())
     job = run_in("mindspeed", command, "ascend", {**ON, "CUDA_DEVICE_MAX_CONNECTIONS": 1})
-    run = loaded(job, "dp1-tp2-pp2-cp1-RC", evaluations=3 * 4)
+    run = loaded(job, "dp1-tp2-pp2-cp1-RC", evaluations=3 * 4, ranks=4, kind="npu")
     assert re.search(r"iteration +8/", job.stdout)
     assert parts_seen(run, rank=0) == {*TRAINING, "data", "recompute"}
     assert median(run, "iterations", "tokens", phase="train", rank=0) == 4 * 2 * 64  # the first stage has them

@@ -28,7 +28,25 @@ def hybrid(ulysses, ring):
     return train(Causal(library.LongContextAttention()))
 
 
+def plain_torch_ring(q, k, v):
+    """Its Function has names of its own for its arguments. The library has no backward kernel for it."""
+    module = importlib.import_module("yunchang.ring.ring_pytorch_attn")
+    swap = partial(torch.transpose, dim0=1, dim1=2)
+
+    def forward(q, k, v, softmax_scale, causal):
+        out, lse = kernels.attend(swap(q), swap(k), swap(v), softmax_scale, causal)
+        return swap(out), lse
+
+    def backward(dout, q, k, v, out, softmax_lse, softmax_scale, causal):
+        tensors = *map(swap, (dout, q, k, v, out)), swap(softmax_lse)
+        return [swap(each).contiguous() for each in kernels.attend_backward(*tensors, softmax_scale, causal)]
+
+    module.pytorch_attn_forward, module.pytorch_attn_backward = forward, backward
+    return module.ring_pytorch_attn_func(q, k.contiguous(), v.contiguous(), causal=True, group=dist.group.WORLD)
+
+
 CASES = {
+    "plain_torch": lambda: train(plain_torch_ring),
     "ulysses2_ring2": partial(hybrid, 2, 2),
     "ulysses1_ring4": partial(hybrid, 1, 4),
     "ulysses": lambda: train(Causal(library.UlyssesAttention(dist.group.WORLD))),
