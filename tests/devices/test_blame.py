@@ -80,8 +80,8 @@ def test_a_slow_rank_is_shown_with_its_hosts_load_and_its_devices_condition(job)
     assert any(line.startswith("its host's load (and a peer's): CPU ") for line in finding["evidence"])
     if SIMULATED and KIND == "cuda":
         assert (
-            "its device (and a peer's): 1100 MHz (1980), 91 C (60), 650 W (650); throttled by heat and its board's limit"
-            in finding["evidence"]
+            "its device (and a peer's): 1100 MHz (1980), 91 C (60), 650 W (650); "
+            "throttled by heat and its board's limit" in finding["evidence"]
         )
         assert "cooling" in finding["advice"]
 

@@ -2,7 +2,6 @@
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 from harness import JOBS, environment, exported, median, rows, run_in, torchrun_command
@@ -71,8 +70,8 @@ def test_steps_are_found_and_results_on_the_cpu_are_bit_identical(library, name,
                 assert median(run, "ring_steps", "total_ms", **where) >= compute_ms
             assert median(run, "ring_steps", "comm_ms", **{**where, "step": 0}) > 0
         if case in BLOCKS:
-            exported = json.loads(Path(case, "rankprof-latest/ring_attention_profile.json").read_text())
-            blocks = [[step["computation_list"] for step in exported[f"rank_1_{way}"]] for way in ("fwd", "bwd")]
+            profile = json.loads(exported(case)["ring_attention_profile.json"])
+            blocks = [[step["computation_list"] for step in profile[f"rank_1_{way}"]] for way in ("fwd", "bwd")]
             assert blocks == BLOCKS[case], case
 
 
