@@ -49,7 +49,9 @@ def size_contradiction(label: str, world_size: int) -> str | None:
     sizes = sizes_in(label)
     needed = math.prod(size for axis, size in sizes.items() if axis != "ep")
     with_experts = needed * sizes.get("ep", 1)
-    if "dp" in sizes:
+    # A label such as `dp2-fsdp4` may have axes that we do not know.
+    complete = sizes.keys() >= {"tp", "pp", "cp"} or len(re.findall(r"[A-Za-z][0-9]+", label)) == len(sizes)
+    if "dp" in sizes and complete:
         folded = world_size == needed and ("pp" not in sizes or needed // sizes["pp"] % sizes.get("ep", 1) == 0)
         return None if folded or world_size == with_experts else f"it takes {with_experts} ranks, not {world_size}"
     return f"it takes a multiple of {needed} ranks, not {world_size}" if world_size % needed else None

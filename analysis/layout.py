@@ -102,10 +102,10 @@ def _sizes(records: list[Record], said: dict[str, int], traffic: dict[int, Traff
     if "pp" not in said and world_size > replicas * sizes["tp"]:
         sizes["pp"] = _pipeline_size(traffic, world_size)
     if "tp" not in said:
-        rest = world_size / (replicas * sizes["pp"])
-        groups = (use for each in traffic.values() for use in each.groups if use.size in (rest, rest / sizes["cp"]))
-        sizes["tp"] = max((use.size for use in groups if _splits_layers(use)), default=1)
-    _check_explained(sizes, traffic, any((record.fact("layout", dict) or {}).get("replicated") for record in records))
+        sizes["tp"] = _tensor_size(records, traffic, world_size / (replicas * sizes["pp"]), sizes["cp"], replicas > 1)
+    if said.get("tp", 1) * sizes["cp"] * sizes.get("ep", 1) == 1:
+        replicated = any((record.fact("layout", dict) or {}).get("replicated") for record in records)
+        _check_explained(sizes, traffic, replicated)
     size = data_parallel_size(sizes, world_size)
     if size is None or world_size // (sizes["tp"] * sizes["pp"] * sizes["cp"]) > replicas:
         raise _Unknown(f"what was detected does not account for {world_size} ranks")
@@ -150,6 +150,22 @@ def _splits_layers(use: GroupUse) -> bool:
     return use.reduced_in_forward_bytes >= max(_LEAST_ACTIVATION_BYTES, use.reduced_in_backward_bytes / 4)
 
 
+def _tensor_size(records: list[Record], traffic: dict[int, Traffic], rest: float, cp: int, replicas_known: bool) -> int:
+    """`rest` is what the other axes leave of the world.
+
+    Replicas may reduce statistics in forward too, and need not reduce their gradients in every iteration. So where no
+    group is known to hold the replicas, a group must reduce much, both ways, and nothing much afterwards.
+    """
+    sizes = [1]
+    for record in records:
+        much_bytes = (record.fact("trainable_bytes", int) or math.inf) / 32
+        for use in traffic[record.rank].groups if record.rank in traffic else ():
+            both_ways = min(use.reduced_in_forward_bytes, 4 * use.reduced_in_backward_bytes) >= much_bytes
+            certain = replicas_known or (both_ways and use.reduced_after_backward_bytes < much_bytes)
+            sizes += [use.size] * (use.size in (rest, rest / cp) and _splits_layers(use) and certain)
+    return max(sizes)
+
+
 def _pipeline_size(traffic: dict[int, Traffic], world_size: int) -> int:
     """Stages train, and send to each other between their models' calls. They form a chain, which has two ends."""
     peers = {rank: each.peers_elsewhere for rank, each in traffic.items()}
@@ -161,8 +177,6 @@ def _pipeline_size(traffic: dict[int, Traffic], world_size: int) -> int:
 
 def _check_explained(sizes: dict[str, int], traffic: dict[int, Traffic], replicated: bool) -> None:
     """What no axis explains may be a kind of context or expert parallelism that we do not know."""
-    if sizes["tp"] * sizes["cp"] * sizes.get("ep", 1) > 1:
-        return
     for each in traffic.values():
         if each.peers_in_forward or (each.peers_elsewhere and sizes["pp"] == 1):
             raise _Unknown("ranks send to each other outside any ring or pipeline that rankprof knows")

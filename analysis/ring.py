@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+import orjson
 
 from rankprof.analysis.decoder import step_plan
 from rankprof.analysis.intervals import covered_apart_from_ns, covered_ns, not_before
@@ -74,6 +77,12 @@ def _waited_ns(step_rows: list[Row], ring: Row, computations: list[Row], rows: l
     return covered_apart_from_ns(clipped, [each for each in computations if waiting != {each.stream}])
 
 
+@functools.lru_cache(maxsize=64)
+def _schedule(text: bytes) -> tuple[StepPlan, ...]:
+    """Most ranks have the same one."""
+    return tuple(map(step_plan, orjson.loads(text)))
+
+
 class RingMean:
     """The mean of one rank's passes with one schedule."""
 
@@ -99,7 +108,7 @@ class RingMean:
     @classmethod
     def from_list(cls, values: list[Any]) -> RingMean:
         rank, phase, direction, recomputed, schedule, method, passes, sums = values
-        mean = cls(rank, phase, RingPass(direction, recomputed, tuple(map(step_plan, schedule)), [], method, []))
+        mean = cls(rank, phase, RingPass(direction, recomputed, _schedule(orjson.dumps(schedule)), [], method, []))
         mean.passes, mean._sums = passes, sums
         return mean
 
@@ -114,7 +123,7 @@ class RingMean:
 
     @property
     def spent_ns(self) -> float:
-        return sum(step.total_ns or 0 for step in self.steps) * self.passes
+        return sum(total_ns or 0 for *_, total_ns in self._sums)
 
 
 Means = dict[tuple[object, ...], RingMean]  # of one rank, by all that sets a kind of pass apart

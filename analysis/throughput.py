@@ -72,7 +72,8 @@ def _job_tokens(shared: dict[Record, Totals], label: Label) -> tuple[float | Non
     places = {record: coordinates_of(record) for record in totals}
     sizes = label.layout.sizes or ({} if label.contradiction else label.sizes)
     split = [axis for axis in _SAME_TOKENS if sizes.get(axis, 1) > 1 or any(p.get(axis) for p in places.values())]
-    if not sizes and not any(places.values()) and not label.layout.whole_models:
+    all_placed = len({tuple(sorted(place.items())) for place in places.values()}) == len(places)
+    if not (sizes or all_placed or label.layout.whole_models):
         return None, "tokens per second is left out, as ranks may share tokens; RANKPROF_CONFIG gives the layout"
     if all(axis in place for place in places.values() for axis in split):
         # Each slice of the model sees every token once. Some, such as a pipeline's later stages, may count none.

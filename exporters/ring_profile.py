@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import json
+from collections.abc import Iterator
 from typing import Callable
 
 from rankprof.analysis.results import Results
@@ -10,6 +12,7 @@ from rankprof.analysis.ring import RingProfile, StepTimes
 from rankprof.schema import StepPlan
 
 Schedule = tuple[StepPlan, ...]
+_NAMES = [field.removesuffix("_ns") for field in StepTimes._fields]
 
 
 def file_stem(profile: RingProfile) -> str:
@@ -17,7 +20,7 @@ def file_stem(profile: RingProfile) -> str:
     return f"ring_attention_profile{recomputed}{f'_{profile.place + 1}' if profile.place else ''}"
 
 
-def render(results: Results) -> dict[str, str]:
+def render(results: Results) -> dict[str, Iterator[str]]:
     return {
         f"{file_stem(profile)}.{suffix}": _document(profile, notation)
         for profile in results.rings
@@ -25,16 +28,20 @@ def render(results: Results) -> dict[str, str]:
     }
 
 
-def _document(profile: RingProfile, notation: Callable[[Schedule], str]) -> str:
-    entries = {}
-    for mean in profile.means:
-        prefix = f"rank_{mean.rank}_{mean.direction}"
-        entries[prefix] = notation(mean.schedule)
-        for step, times in enumerate(mean.steps):
-            for field, ns in zip(StepTimes._fields, times):
-                if ns is not None:
-                    entries[f"{prefix}_{field.removesuffix('_ns')}_time_step_{step:03d}(second)"] = f"{ns / 1e9:.5f}"
-    return "{\n" + ",\n".join(f"    {json.dumps(key)}: {entries[key]}" for key in sorted(entries)) + "\n}\n"
+def _document(profile: RingProfile, notation: Callable[[Schedule], str]) -> Iterator[str]:
+    """In pieces, one for each rank and direction. No prefix begins with another, so the keys come out sorted."""
+    notation, before = functools.cache(notation), "{\n"  # most ranks have the same schedule
+    by_prefix = {f"rank_{mean.rank}_{mean.direction}": mean for mean in profile.means}
+    for prefix, mean in sorted(by_prefix.items()):
+        lines = [
+            f'    "{prefix}_{name}_time_step_{step:03d}(second)": {ns / 1e9:.5f}'
+            for step, times in enumerate(mean.steps)
+            for name, ns in zip(_NAMES, times)
+            if ns is not None
+        ]
+        yield before + ",\n".join([f"    {json.dumps(prefix)}: {notation(mean.schedule)}", *sorted(lines)])
+        before = ",\n"
+    yield "\n}\n"
 
 
 def _lists(step: StepPlan) -> dict[str, object]:

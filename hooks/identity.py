@@ -62,6 +62,16 @@ def find_place() -> Place:
     return Place(0, 1, None)
 
 
+def trains_under_the_variable(announce: bool) -> bool:
+    """Whether any rank of this launch has announced that it does. It waits for no other rank."""
+    place = find_place()
+    if place.store is None or place.world_size == 1:
+        return False
+    with contextlib.suppress(RuntimeError):
+        return bool(place.store.add(f"rankprof/trains/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", int(announce)))
+    return False
+
+
 def _typed_under_srun() -> bool:
     """`srun --pty bash` makes a shell its first task. That shell gives each command its own process group."""
     with contextlib.suppress(KeyError, ValueError, OSError):

@@ -50,6 +50,7 @@ class Modules:
         self, loop: Loop, spans: Spans, parts: Parts, detection: Detection, cruise: Cruise, patches: Patches
     ) -> None:
         self.on_new_model: Callable[[], None] = lambda: None
+        self.before_any_record: Callable[[], None] = lambda: None  # at each forward of a model that is not trained
         self._loop, self._spans, self._parts, self._detection = loop, spans, parts, detection
         self._cruise, self._backward = cruise, Backward(loop)
         self._probes = Probes(self, patches)
@@ -163,6 +164,8 @@ class Modules:
             if first_call or (with_gradients and not model.trained and model.trainable):
                 model.trained |= with_gradients and model.trainable
                 self._loop.follow_models()
+            if self._loop.recorder.header is None and not model.trained:
+                self.before_any_record()
             self._detection.forward_begins(model, with_gradients)
             self._count(model, args, kwargs, with_gradients)
         if model is not None:

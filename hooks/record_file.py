@@ -52,11 +52,7 @@ class RecordFile:
             self._tell_digest(Fact(*pair))
 
     def _tell_digest(self, line: Line) -> None:
-        try:
-            learnt = None if self._digest is None else self._digest.add(line)
-        except OSError:  # the record matters more, so a digest that fails is given up
-            self._close_digest(whole=False)
-            return
+        learnt = None if self._digest is None else self._digest.add(line)
         if learnt is not None and learnt.value != self._facts.get(learnt.key):
             self.add(learnt)
 
@@ -80,11 +76,9 @@ class RecordFile:
             del self._unwritten[: os.write(self._file, self._unwritten)]
 
     def flush_digest(self) -> None:
-        try:
+        with contextlib.suppress(OSError):
             if self._digest is not None:
                 self._digest.flush()
-        except OSError:
-            self._close_digest(whole=False)
 
     def start_again_if_deleted(self) -> int | None:
         """Returns how many lines went with it."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.guard import guard, guarded, guarded_cleanup
 from rankprof.hooks.health import watch_health
 from rankprof.hooks.heartbeat import Pulse
-from rankprof.hooks.identity import find_place
+from rankprof.hooks.identity import find_place, trains_under_the_variable
 from rankprof.hooks.layout import Layout
 from rankprof.hooks.loop import Loop
 from rankprof.hooks.modules import Modules
@@ -99,6 +100,21 @@ class Session:
             self._layout.on_import.append(finder.attach)
             transfers.outside_a_pass = finder.saw_communication
 
+    def join_ranks_that_train(self) -> None:
+        """A rank that only runs a teacher or a reward model needs a record too, or the run would lack a rank."""
+        calls = itertools.count(1)
+
+        def on_forward() -> None:
+            count = next(calls)
+            if count & (count - 1) == 0 and get_worker_info() is None and trains_under_the_variable(announce=False):
+                self.loop.open_record()
+
+        def announce() -> None:
+            trains_under_the_variable(announce=True)
+
+        self.modules.before_any_record = on_forward
+        self.recorder.on_open.append(announce)
+
     @guarded_cleanup
     def _heartbeat(self) -> Heartbeat | None:
         return None if guard.shut else self._pulse.beat()
@@ -173,7 +189,7 @@ class Session:
 
 
 @guarded_cleanup
-def open_session(settings: Settings, span: type, check_folder: bool) -> Session | None:
+def open_session(settings: Settings, span: type, automatic: bool) -> Session | None:
     """Returns None, after a warning, if it fails."""
     guard.reset()
     has.cache_clear()
@@ -184,6 +200,8 @@ def open_session(settings: Settings, span: type, check_folder: bool) -> Session 
         if session is None:
             patches.undo()
     guard.on_failure = session.failed
-    if check_folder:
+    if automatic:
+        session.join_ranks_that_train()
+    else:
         session.recorder.start_writer().await_check()
     return session

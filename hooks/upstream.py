@@ -59,7 +59,9 @@ class Name(NamedTuple):
 
     @property
     def _loaded(self) -> Any:
-        return loaded("__main__" if loaded("__main__", "__spec__", "name") == self.module else self.module)
+        """MindSpeed fills `sys.modules` with empty stand-ins for TransformerEngine, and those have no spec."""
+        module = "__main__" if loaded("__main__", "__spec__", "name") == self.module else self.module
+        return loaded(module) if "._C" in module or module == "torch.ops" or loaded(module, "__spec__") else None
 
     def _exists(self, path: str) -> bool:
         found = self._loaded

@@ -18,7 +18,7 @@ from rankprof.exporters.memory_text import failed_request
 from rankprof.exporters.notes import notes
 from rankprof.exporters.summary import summary
 from rankprof.hooks.guard import guarded_cleanup
-from rankprof.job_exports import GiveUp, Refresher, export
+from rankprof.job_exports import GiveUp, Refresher, results_in, write
 from rankprof.schema import DIGEST_FOLDER, FINISHED, HUNG, OUT_OF_MEMORY, RECORD_PATTERN, RUNNING, record_name
 from rankprof.text import say
 
@@ -29,6 +29,7 @@ _CLAIM_WAIT_S = 1.0
 _EXPORT_LIMIT_S = 3.5
 _MOST_NOTES = 8
 _CLOSED, _CLAIMED = ".closed", ".claimed"
+_BEHIND = "the files could not be brought up to date inside the job, so they may lack its last iterations"
 _NEVER_TRAINED = (
     "nothing was recorded, because this script ran a model but never trained it. To profile inference, put each "
     'pass in `with rankprof.iteration("decode"):`, or loop over `rankprof.iterate(batches, "decode")`'
@@ -98,7 +99,7 @@ def _finish_for_ranks(root: Path) -> None:
     for mark in root.glob(f"*/{DIGEST_FOLDER}/{launcher_mark(os.getpid())}*"):
         folder = mark.parents[1]
         leads = mark.name.endswith("-0") or not (folder / record_name(0)).exists()
-        if leads and not _is_claimed(folder) and _claim(folder / _CLAIMED):
+        if leads and not _is_claimed(folder) and _claim(folder / f"{_CLAIMED}-launcher"):  # a rank may yet claim too
             _finish(folder)
 
 
@@ -127,35 +128,37 @@ def _soon(condition: Callable[[], bool]) -> bool:
     return True
 
 
-def _export(folder: Path, unless: Callable[[], bool] = bool) -> Results | None:
-    """None if a digest is lacking, the disk fails, or it would hold up the job's exit."""
-    deadline = time.monotonic() + _EXPORT_LIMIT_S
+def _export(folder: Path, unless: Callable[[], bool] = bool) -> tuple[Results | None, bool]:
+    """Also says whether all files were written. It stops if a digest is lacking, the disk fails, or time runs out."""
+    deadline, results = time.monotonic() + _EXPORT_LIMIT_S, None
 
     def pause() -> None:
         if time.monotonic() > deadline or unless():
             raise GiveUp
 
     with contextlib.suppress(OSError, ValueError, GiveUp):
-        return export(folder, pause)
-    return None
+        if (results := results_in(folder, pause)) is not None:
+            write(results, folder, pause)
+            return results, True
+    return results, False
 
 
 def _finish(folder: Path) -> None:
-    results = _export(folder)
+    results, written = _export(folder)
     if results is None:
-        say("the files could not be brought up to date inside the job", *_commands(folder))
+        say(_BEHIND, *_commands(folder))
         return
     run, said = results.run, notes(results)
     if len(said) > _MOST_NOTES:
         said[_MOST_NOTES:] = ["rankprof export gives more notes"]
-    advice = _commands(folder)[1:]
+    advice = _commands(folder)[1:] if written else [f"  {_BEHIND}", *_commands(folder)]
     if run.missing_ranks:
         advice = [
             "  if the nodes share no disk, copy this folder from each of them, and join the copies with:",
             f"  rankprof export node0/{folder.name} node1/{folder.name} ... -o joined",
         ]
     say(*summary(results), *(f"  note: {note}" for note in said), f"  files: {folder}", *advice)
-    if not run.missing_ranks and run.status not in (RUNNING, HUNG):
+    if written and not run.missing_ranks and run.status not in (RUNNING, HUNG):
         shutil.rmtree(folder / DIGEST_FOLDER, ignore_errors=True)
 
 

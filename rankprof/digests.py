@@ -13,7 +13,7 @@ import socket
 import time
 from array import array
 from pathlib import Path
-from typing import BinaryIO, Callable
+from typing import Callable
 
 from rankprof.analysis.timings import NOT_RECORDED, packed
 from rankprof.analysis.totals import RankTotals
@@ -49,7 +49,7 @@ def launcher_mark(launcher_pid: int) -> str:
 
 
 class Pace:
-    """Says when to repeat a task: often while a run is young, and in the long run within a small share of its time."""
+    """Says when to repeat a task: within a small share of the time, or ten times that while the run is young."""
 
     def __init__(self, usual_s: float, share: float) -> None:
         self._usual_s, self._share = usual_s, share
@@ -61,7 +61,28 @@ class Pace:
 
     def done(self, cpu_s: float) -> None:
         now = time.monotonic()
-        self._due = now + min((now - self._began) / 4, max(self._usual_s, cpu_s / self._share))
+        within_share_s = cpu_s / self._share
+        while_young_s = max((now - self._began) / 4, within_share_s / 10)
+        self._due = now + min(while_young_s, max(self._usual_s, within_share_s))
+
+
+class _Times:
+    """One phase's file of packed times. What the disk refuses is kept for the next `flush`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._unwritten, self.count = path, array("q"), 0
+
+    def append(self, values: array[int]) -> None:
+        self._unwritten += values
+        self.count += len(values)
+
+    def flush(self) -> None:
+        if self._unwritten:
+            start = (self.count - len(self._unwritten)) * self._unwritten.itemsize
+            with self._path.open("r+b" if start else "wb") as file:
+                file.seek(start)
+                file.write(self._unwritten)
+            del self._unwritten[:]
 
 
 class DigestWriter:
@@ -78,7 +99,7 @@ class DigestWriter:
         self._end: list[End] = []
         self._new: list[Summary] = []  # iterations that are not yet in the totals
         self._latest: dict[str, Summary] = {}  # by phase, in the order of their lines
-        self._times: dict[str, tuple[BinaryIO, int]] = {}  # by phase: the file, and how many times it holds
+        self._times: dict[str, _Times] = {}  # by phase
         self._traffic_phase: str | None = None
         self._pace = Pace(usual_s=10, share=1e-4)
         self._urgent, self._changed = True, False
@@ -136,19 +157,20 @@ class DigestWriter:
         _, numbers, _, _, times_ns, flags, *_ = zip(*iterations)
         values = packed(flags, times_ns)
         if phase not in self._times:
-            self._times[phase] = times_path(self._folder, self._rank, len(self._times)).open("wb"), 0
-        file, count = self._times[phase]
+            self._times[phase] = _Times(times_path(self._folder, self._rank, len(self._times)))
+        count = self._times[phase].count
         if numbers[-1] + 1 - count != len(values):
             by_number = dict(zip(numbers, values))
             values = array("q", [by_number.get(number, NOT_RECORDED) for number in range(count, numbers[-1] + 1)])
-        self._times[phase] = file, count + len(values)
-        file.write(values.tobytes())
+        self._times[phase].append(values)
 
     def flush(self) -> None:
+        """If the disk fails, nothing is lost, and the next call tries again."""
         self._take_new()
-        for file, _ in self._times.values():
-            file.flush()
-        if self._peak_has_risen() or self._urgent or (self._changed and self._pace.wait_s <= 0):
+        for times in self._times.values():
+            times.flush()
+        self._urgent |= self._peak_has_risen()
+        if self._urgent or (self._changed and self._pace.wait_s <= 0):
             self._write()
 
     def _peak_has_risen(self) -> bool:
@@ -169,10 +191,7 @@ class DigestWriter:
 
     def close(self, whole: bool) -> None:
         """A digest that lacks some of its record is removed, so that nothing is worked out from it."""
-        for file, _ in self._times.values():
-            with contextlib.suppress(OSError):
-                file.close()
-        if not whole:
+        if not whole or self._urgent:
             with contextlib.suppress(OSError):
                 self._path.unlink()
 

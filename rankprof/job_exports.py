@@ -38,26 +38,28 @@ _REST_S = 0.02
 
 
 class GiveUp(Exception):
-    """A `Pause` raises this to end an export, which leaves the files as they were."""
+    """A `Pause` raises this to end an export, which leaves the remaining files as they were."""
 
 
-def export(folder: Path, pause: Pause, keep_progress: bool = False) -> Results | None:
+def results_in(folder: Path, pause: Pause, keep_progress: bool = False) -> Results | None:
     """None if a rank that has a record has no digest. `pause` is called between short spells of work."""
     names = sorted(path.name for path in folder.glob(RECORD_PATTERN))
     if not names or not all((folder / DIGEST_FOLDER / name).exists() for name in names):
         return None
-    records = []
+    records, totals = [], {}
     for name in names:
         records.append(_read_digest(folder, name))
+        totals[records[-1].rank] = RankTotals.from_fact(records[-1].fact("totals", dict) or {})
         pause()
     run = Run(records)
     run.phases = list(dict.fromkeys(name for record in records for name in record.texts("timed_phases")))
-    totals = {record.rank: RankTotals.from_fact(record.fact("totals", dict) or {}) for record in records}
     timings = functools.partial(_timings, run, pause, keep_progress)
-    results = results_from(run, totals, timings, functools.partial(_throughput, run, totals))
-    files = {path: _encoded(text, pause) for path, text in lay_out([results]).files.items()}
-    provisional.write(files, folder)
-    return results
+    return results_from(run, totals, timings, functools.partial(_throughput, run, totals))
+
+
+def write(results: Results, folder: Path, pause: Pause) -> None:
+    """The two tables come first, and are small."""
+    provisional.write({path: _encoded(text, pause) for path, text in lay_out([results]).files.items()}, folder)
 
 
 def _read_digest(folder: Path, name: str) -> Record:
@@ -69,7 +71,10 @@ def _read_digest(folder: Path, name: str) -> Record:
 
 
 def _encoded(text: Iterable[str], pause: Pause) -> Iterator[bytes]:
-    for piece in [text] if isinstance(text, str) else text:
+    if isinstance(text, str):
+        yield text.encode()
+        return
+    for piece in text:
         yield piece.encode()
         pause()
 
@@ -133,8 +138,9 @@ class Refresher:
             began_s = self._rested_at_s = time.thread_time()
             # The writer has warned of any trouble with the disk, and the next turn may do better.
             with contextlib.suppress(OSError, ValueError, GiveUp):
-                if (folder := self._folder()) is not None:
-                    export(folder, self._pause, keep_progress=True)
+                folder = self._folder()
+                if folder is not None and (results := results_in(folder, self._pause, keep_progress=True)):
+                    write(results, folder, self._pause)
             pace.done(time.thread_time() - began_s)
 
     def _pause(self) -> None:

@@ -75,7 +75,7 @@ def _open(settings: Settings, automatic: bool) -> Session | None:
     except Exception as error:  # noqa: BLE001
         say_once(f"not profiling, as rankprof cannot load beside this PyTorch: {type(error).__name__}: {error}")
         return None
-    session = state.session = open_session(with_variables(settings), span, check_folder=not automatic)
+    session = state.session = open_session(with_variables(settings), span, automatic)
     state.automatic = automatic
     if session is not None:
         state.live, state.files = Live(session), Files(session)

@@ -33,12 +33,16 @@ def write(files: Mapping[Path, Iterable[bytes]], folder: Path) -> None:
             checksums[name] = zlib.crc32(chunk, checksums[name])
             yield chunk
 
-    for relative, chunks in files.items():
-        (folder / relative).parent.mkdir(exist_ok=True)
-        replace(folder / relative, summed(str(relative), chunks))
+    listed = {name: checksum for name, checksum in earlier.items() if name in checksums}
     for name in earlier.keys() - checksums.keys():
         (folder / name).unlink(missing_ok=True)
-    replace(folder / _LIST, [orjson.dumps(checksums)])
+    try:
+        for relative, chunks in files.items():
+            (folder / relative).parent.mkdir(exist_ok=True)
+            replace(folder / relative, summed(str(relative), chunks))
+            listed[str(relative)] = checksums[str(relative)]
+    finally:
+        replace(folder / _LIST, [orjson.dumps(listed)])
 
 
 def remove(folder: Path) -> None:

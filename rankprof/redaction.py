@@ -11,20 +11,23 @@ from typing import Any
 REDACTED = "<redacted>"
 
 _SECRET_WORDS = r"token|secrets?|password|passwd|pwd|passphrase|credentials?|auth|authorization|cookie|signature|sig"
-# A name is judged by its last word, so `hf_token` and `apiKey` hold secrets, and `tokenizer` and `max_tokens` do not.
-_SECRET_NAME = re.compile(rf"(^|_)({_SECRET_WORDS}|pass|pat|dsn|webhook|\w*_key|(api|access|secret|private)?key)$")
+# Most words count only at a name's end, so `hf_token` holds a secret, and `tokenizer` and `max_tokens` do not.
+_SECRET_NAME = re.compile(
+    rf"(^|_)({_SECRET_WORDS}|pass|pat|dsn|\w*_key|(api|access|secret|private)?key)$|token$|passw(or)?d|webhook"
+    r"|(^|_)(secret|(hf|auth|access|api)_token|(api|access)_?keys?)(_|$)"
+)
 _HARMLESS_NAME = re.compile(r"(^|_)(pad|eos|bos|unk|sep|cls|mask|eod)_token$|^(old)?pwd$")
 # What comes before a value: `name=`, `"name": "`, `--name ` or `'--name', '`. "Missing key: x" is only prose.
 _BEFORE_VALUE = re.compile(
-    r"""(?<![\w-])(?!key:[ ]|pass:[ ])(?:
+    r"""(?<![\w-])(?:(?i:(?<=api[ ])|(?<=access[ ])|(?<=secret[ ]))|(?!key:[ ]|pass:[ ]))(?:
           (?P<option>--[\w-]{1,100})(?:[ ]+|["'],[ ]?["'])(?!-)
-        | (?P<name>[\w-]{1,100})["']?[ ]?[=:][ ]?["']?(?:(?:Bearer|Basic|Token)[ ])?
+        | (?P<name>[\w-]{1,100})["']?[ ]?[=:][ ]?(?:b?["'])?(?:(?:Bearer|Basic|Token)[ ])?
         )""",
     re.VERBOSE,
 )
 _VALUE = re.compile(r"""(?<=["'])[^"'\n]+|[^\s"'&,;]+""")
 _KNOWN_FORMS = re.compile(
-    r"""(?<=://)[^\s/@]{1,999}(?=@)                              # the user and password of a URL
+    r"""(?<=://)(?:[^\s/@:]{1,99}:(?![0-9]+/)[^\s"']{1,999}|[^\s/@]{1,999})(?=@)   # a URL's user and password
       | (?<=Bearer[ ])[\w.~+/=-]{8,}
       | (?<![A-Za-z0-9])(?:
             (?:hf|gh[pousr]|github_pat|wandb_v1|npm|[sr]k_live)_\w{16,}
@@ -91,7 +94,8 @@ def redact_message(message: str, secrets: list[str]) -> str:
 
 def _unless_readable(word: re.Match[str]) -> str:
     """A class's name, such as `Wav2Vec2ForSequenceClassification`, has longer syllables than a random word."""
-    return word[0] if len(word[0]) > 3.2 * len(_SYLLABLE.findall(word[0])) else REDACTED
+    readable = len(word[0]) > 3.2 * len(_SYLLABLE.findall(word[0])) and not re.fullmatch("[0-9a-f]{32,}", word[0])
+    return word[0] if readable else REDACTED
 
 
 def redact_meta(value: Any, secrets: list[str], name: str = "") -> Any:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.upstream import loaded
 
+_CHECKPOINTS = ("_CheckpointFunction", "forward", "run_function"), ("_CheckpointFrame", "__init__", "recompute_fn")
+
 
 def attach(job: Job) -> None:
-    module = loaded("transformer_engine.pytorch.distributed")
-    if module is not None:
-        job.recomputation.follow(getattr(module, "_CheckpointFunction", None), "forward", "run_function")
-        job.recomputation.follow(getattr(module, "_CheckpointFrame", None), "__init__", "recompute_fn")
+    for name, method, attribute in _CHECKPOINTS:
+        owner = loaded("transformer_engine.pytorch.distributed", name)
+        if isinstance(owner, type):  # MindSpeed puts an empty stand-in in the module's place
+            job.recomputation.follow(owner, method, attribute)
 
 
 def axes(job: Job) -> dict[str, Axis]:

@@ -34,7 +34,10 @@ def test_a_record_with_no_transfers_is_labelled_only_by_what_its_framework_said(
 @pytest.mark.parametrize(
     ("label", "fits"),
     [
-        *[(label, True) for label in ("baseline", "tp2", "dp4-ep10", "dp2-tp2-ep4-pp1-cp1-RC", "dp1-tp2-ep2-pp1-cp1")],
+        *[
+            (label, True)
+            for label in ("baseline", "dp2-fsdp2", "tp2", "dp4-ep10", "dp2-tp2-ep4-pp1-cp1-RC", "dp1-tp2-ep2-pp1-cp1")
+        ],
         *[(label, False) for label in ("tp3", "DP2", "dp1-tp8-pp2", "dp2-tp2-ep3-pp1-cp1-RC", "dp1-tp1-pp8")],
     ],
 )

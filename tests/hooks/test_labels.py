@@ -20,11 +20,12 @@ LABELS = {
     "pipeline_under_ddp": ("dp2-tp1-pp2-cp1-noRC", 2),
     **({"unflattened_mesh": ("dp2-tp2-pp1-cp1-noRC", 2)} if torch.__version__ >= "2.10" else {}),
 }
+UNKNOWN = "unexplained_exchange", "statistics_between_updates", "gathers_under_ddp"
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    names = *LABELS, "unexplained_exchange", "mislabelled"
+    names = *LABELS, *UNKNOWN, "mislabelled"
     return torchrun(4, "layouts.py", *names, env=ON_CPU, folder=tmp_path_factory.mktemp("labels"))
 
 
@@ -37,7 +38,8 @@ def test_the_label_and_the_tokens_follow_from_the_groups_that_the_job_communicat
 
 
 def test_communication_that_no_axis_explains_gives_no_guess(job):
-    assert rankprof.load(job.folder / "unexplained_exchange").config == "world4"
+    assert [rankprof.load(job.folder / name).config for name in UNKNOWN] == ["world4"] * 3
+    assert rankprof.load(job.folder / "gathers_under_ddp").throughput["train"]["tokens_per_s"] is None
     assert "the label is only world4, as ranks send to each other outside any ring or pipeline" in job.stderr
 
 

@@ -101,6 +101,21 @@ def unexplained_exchange():
     train(DistributedDataParallel(Model(lambda x: x + exchange(x.detach(), pairs))))
 
 
+def statistics_between_updates():
+    """The ranks are replicas, though the first iterations show only a reduction in forward."""
+    model = Model(lambda x: x - Sum.apply(x.mean(0), dist.group.WORLD))
+    for _ in rankprof.iterate(range(5)):
+        model(torch.ones(4, WIDTH)).sum().backward()
+
+
+def gathers_under_ddp():
+    def gather(x):
+        dist.all_gather([torch.empty_like(x) for _ in range(2)], x.detach(), group=pairs)
+        return x
+
+    train(DistributedDataParallel(Model(gather), process_group=across))
+
+
 def mislabelled():
     rings_of_two_under_ddp()
 

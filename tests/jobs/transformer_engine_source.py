@@ -16,6 +16,8 @@ MEMBERS = {
     "CPLoadBalancingStrategy": enum.Enum("CPLoadBalancingStrategy", "DUAL_CHUNK_SWAP NO_LOAD_BALANCE"),
     "dist_group_type": dist.ProcessGroup,
     **dict.fromkeys(("Float8Tensor", "Float8TensorStorage", "QuantizedTensorStorage", "QuantizedTensor"), ABSENT),
+    "TransformerEngineBaseModule": ABSENT,
+    "_ub_communicators": None,
 }
 
 
@@ -36,8 +38,5 @@ class _StandIns:
 
 
 def import_real(name):
-    sys.meta_path.insert(0, finder := _StandIns(name))
-    try:
-        return importlib.import_module(name)
-    finally:
-        sys.meta_path.remove(finder)
+    sys.meta_path.insert(0, _StandIns(name))
+    return importlib.import_module(name)

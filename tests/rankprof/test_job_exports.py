@@ -126,3 +126,35 @@ def test_nodes_that_share_no_folder_say_how_to_join_them():
     slow = [row["time_ms"] for row in rows(rankprof.load("node0", "node1"), "iterations", rank=1, warmup=False)]
     assert float(files["step_time_summary.csv"].split(",")[-1]) == pytest.approx(sum(slow) / 4)
     assert os.listdir("afterwards").count("timings_pp1_world2_summary.txt") == 1
+
+
+def test_a_rank_that_only_runs_a_teacher_leaves_the_run_whole():
+    source = """
+        import planted, torch, torch.distributed as dist
+        planted.start()
+        model, x = torch.nn.Linear(2, 2), torch.ones(2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(8):
+            if dist.get_rank():
+                with torch.no_grad():
+                    dist.send(model(x), 0)
+            else:
+                dist.recv(x, 1)
+                model(x).sum().backward()
+                optimizer.step()
+            dist.barrier()
+        planted.finish()
+    """
+    torchrun(2, source, env={**ON_CPU, "RANKPROF": 1})
+    assert [len(csv_values("rankprof-runs", name)) for name in sorted(TABLES)] == [2, 1]
+
+
+@timing
+def test_the_files_catch_up_after_the_disk_has_failed_for_a_while():
+    with rankprof.profile("runs"):
+        for number in rankprof.iterate(range(30)):
+            time.sleep(0.1 if number < 20 else 0)
+            if number in (8, 19):
+                hidden, away = (run_folder("runs") / name for name in (".digests", "away"))
+                hidden.rename(away) if number == 8 else away.rename(hidden)
+    assert exported("runs") == exported_afterwards("runs")

@@ -39,6 +39,9 @@ def shared_after(error, capsys):
         (OSError(f"cannot reach https://me:{PASSWORD}@example.invalid/x"), PASSWORD, "example.invalid/x"),
         (ValueError(f"403 for /bucket/x?sig={PASSWORD}&part=2"), PASSWORD, "part=2"),
         (ValueError(f"headers were {{'Authorization': 'Bearer {PASSWORD}'}}"), PASSWORD, "Authorization"),
+        (OSError(f"cannot reach postgres://me:p@a/{PASSWORD}@example.invalid"), PASSWORD, "example.invalid"),
+        (ValueError(f"Invalid API key: {PASSWORD}"), PASSWORD, "Invalid API key"),
+        (ValueError(f"called with PGPASSWORD=b'{PASSWORD}'"), PASSWORD, "called with"),
         (ValueError(f"the server refused {RANDOM}"), RANDOM, "the server refused"),
         (ValueError(f"login failed for {PASSWORD}!x"), f"{PASSWORD}!x", "login failed for"),
     ],
@@ -56,7 +59,8 @@ def test_an_ordinary_error_is_recorded_whole(capsys):
 
 def test_meta_loses_its_secrets_and_keeps_the_rest():
     arguments = argparse.Namespace(lr=0.1, tokenizer="gpt2", max_tokens=8, eos_token="</s>", hf_token=PASSWORD)
-    with rankprof.profile("runs", meta={**vars(arguments), "logging": {"apiKey": PASSWORD}, "note": TOKEN}):
+    others = {"note": TOKEN, **dict.fromkeys(("slack_webhook_url", "api_keys", "authtoken", "hf_token_read"), PASSWORD)}
+    with rankprof.profile("runs", meta={**vars(arguments), "logging": {"apiKey": PASSWORD}, **others}):
         list(rankprof.iterate(range(3)))
     assert (PASSWORD in everything_in("runs"), RANDOM in everything_in("runs")) == (False, False)
     assert " lr=0.1 tokenizer=gpt2 max_tokens=8 eos_token=</s> " in exported("runs")["timings_pp1_world1_summary.txt"]

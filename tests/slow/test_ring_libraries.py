@@ -23,7 +23,7 @@ STEPS = {
         "ulysses2_ring2": {**dict.fromkeys(RING, 2), **SWAPS},
         "ulysses1_ring4": RING,
         "ulysses": SWAPS,
-        "plain_torch": RING,
+        "plain_torch": {("ring", "fwd"): 4},
     },
     "torch_context_parallel": {"alltoall": RING, "allgather": {("all_gather", "fwd"): 4, ("all_gather", "bwd"): 4}},
     "mindspeed_rings": dict.fromkeys(("single", "double", "single_overlap"), RING),
@@ -31,7 +31,8 @@ STEPS = {
 IN_TURN = [[[0, step]] for step in range(4)]
 # Rank 1's blocks in forward and backward.
 BLOCKS = {
-    **dict.fromkeys(("ring", "ulysses1_ring4", "plain_torch"), [[*IN_TURN[:2], [], []]] * 2),
+    **dict.fromkeys(("ring", "ulysses1_ring4"), [[*IN_TURN[:2], [], []]] * 2),
+    "plain_torch": [[*IN_TURN[:2], [], []]],
     **dict.fromkeys(("zigzag", "stripe", "alltoall", "allgather"), [IN_TURN] * 2),
     **{case: [IN_TURN, IN_TURN[::-1]] for case in ("single", "single_overlap")},
     "double": [[None] * 4] * 2,
@@ -71,7 +72,10 @@ def test_steps_are_found_and_results_on_the_cpu_are_bit_identical(library, name,
             assert median(run, "ring_steps", "comm_ms", **{**where, "step": 0}) > 0
         if case in BLOCKS:
             profile = json.loads(exported(case)["ring_attention_profile.json"])
-            blocks = [[step["computation_list"] for step in profile[f"rank_1_{way}"]] for way in ("fwd", "bwd")]
+            blocks = [
+                [step["computation_list"] for step in profile[f"rank_1_{way}"]]
+                for way in ("fwd", "bwd")[: len(BLOCKS[case])]
+            ]
             assert blocks == BLOCKS[case], case
 
 

@@ -23,6 +23,7 @@ ARGUMENTS = {
     "0.2.2": f"""
         --model.name llama3 --model.flavor debugmodel --model.hf_assets_path {FOLDER}/tokenizer {SHARED}
         --training.dataset c4_test --training.dataset_path {FOLDER}/text --activation_checkpoint.mode full
+        --metrics.log_freq 1
     """,
     "0.3.0": f"""
         --module llama3 --config llama3_debugmodel {SHARED}
