@@ -62,10 +62,15 @@ class Call:
     def saw_wait(self, row: Interval, issue: Issue | None) -> None:
         if self.moments and row.end is not None:
             # One compute stream's wait for another is no wait for a transfer.
-            joins = row.name == STREAM_WAIT and self.kind.library.several_streams
+            joins = row.name == STREAM_WAIT and self._has_several_streams()
             # If the other stream has had no transfer to wait for, it is computing.
             if not joins or any(moment.start.stream != row.start.stream for moment in self.moments):
                 self.moments.append(Moment(row.start, row.end, [] if joins else [row], issue))
+
+    def _has_several_streams(self) -> bool:
+        """Whether it computes on more than one. A ring that issues its transfers on several does."""
+        issued_on = {moment.start.stream for moment in self.moments if moment.site}
+        return self.kind.library.several_streams or len(issued_on) > 1
 
     def saw_moment(self, start: Mark, end: Mark, issue: Issue | None) -> None:
         self.moments.append(Moment(start, end, [], issue))
@@ -177,10 +182,11 @@ class Call:
         """Whatever a compute stream does between two calls that issue or wait is computation."""
         assert ring.end is not None
         rows: list[Interval] = []
+        several_streams = self._has_several_streams()
         running = {ring.start.stream: Interval(COMPUTE, "", first, ring.start)}
         for moment, step in zip(self.moments, steps_after):
             stream = moment.start.stream
-            if stream == ring.start.stream or self.kind.library.several_streams:
+            if stream == ring.start.stream or several_streams:
                 if stream in running and running[stream].start is not moment.start:
                     rows.append(running[stream])
                     rows[-1].end = moment.start

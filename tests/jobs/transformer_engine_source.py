@@ -17,6 +17,7 @@ MEMBERS = {
     "dist_group_type": dist.ProcessGroup,
     **dict.fromkeys(("Float8Tensor", "Float8TensorStorage", "QuantizedTensorStorage", "QuantizedTensor"), ABSENT),
     "TransformerEngineBaseModule": ABSENT,
+    "torch_version": lambda: (2, 14, 0),
     "_ub_communicators": None,
 }
 
@@ -28,7 +29,9 @@ class _StandIns:
     def find_spec(self, name, path=None, target=None):
         if name == self.real:
             return importlib.util.spec_from_file_location(name, ROOT / f"{name.replace('.', '/')}.py")
-        return importlib.util.spec_from_loader(name, self, is_package=True) if "transformer_engine" in name else None
+        if name.startswith("transformer_engine"):
+            return importlib.util.spec_from_loader(name, self, is_package=True)
+        return None
 
     def create_module(self, spec):
         return mock.MagicMock(**MEMBERS)

@@ -4,13 +4,13 @@ import json
 import os
 
 import pytest
-from harness import JOBS, environment, exported, median, rows, run_in, torchrun_command
+from harness import JOBS, csv_values, environment, exported, median, rows, run_in, torchrun_command
 
 import rankprof
 
 KERNEL_MS = 10
 LABEL = "dp1-tp1-pp1-cp4-noRC"
-FORMATS = {"peak_memory.csv", "step_time_summary.csv", "timings_pp1_world4_summary.txt", "ring_attention_profile.json"}
+FORMATS = {"step_time_summary.csv", "timings_pp1_world4_summary.txt", "ring_attention_profile.json"}
 RING = {("ring", "fwd"): 4, ("ring", "bwd"): 4}
 SWAPS = {("all_to_all", "fwd"): 1, ("all_to_all", "bwd"): 1}
 # The steps of each kind of pass.
@@ -53,6 +53,8 @@ def test_steps_are_found_and_results_on_the_cpu_are_bit_identical(library, name,
     path = [JOBS] if name == "mindspeed" else [JOBS, environment("frameworks").parent / "ring-libraries"]
     env = {"PYTHONPATH": os.pathsep.join(map(str, path)), "KERNEL_MS": KERNEL_MS}
     job = run_in(name, ["python", *torchrun_command(4)[1:], JOBS / "rings/compare.py", library], simulator, env)
+    # A process has one peak counter, so the first case's peak hides the others'.
+    assert len(csv_values(next(iter(job.facts[0])), "peak_memory.csv")) == 4
     for case, expected in STEPS[library].items():
         if simulator is None:  # a simulated device does no arithmetic
             assert [facts[case][0] == facts[case][1] is not None for facts in job.facts.values()] == [True] * 4
@@ -99,6 +101,7 @@ def test_transformer_engines_steps_have_their_true_times_however_far_the_host_le
     path = os.pathsep.join(map(str, [JOBS, environment("frameworks-cuda").parent / "transformer-engine"]))
     command = ["python", *torchrun_command(4)[1:], JOBS / "rings/compare.py", "transformer_engine_rings"]
     run_in("cuda", command, "cuda", {"PYTHONPATH": path, "KERNEL_MS": KERNEL_MS, "DEVSIM_LINK_LATENCY_US": 30_000})
+    assert len(csv_values("te_p2p", "peak_memory.csv")) == 4
     for case, expected in TRANSFORMER_ENGINE.items():
         run = rankprof.load(case)
         assert (run.config, set(exported(case)) >= FORMATS) == (LABEL, True)
