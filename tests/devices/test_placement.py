@@ -1,7 +1,7 @@
 """The devices that are read are those that hold the model, whichever is current."""
 
 import pytest
-from harness import DEVICES, KIND, csv_values, median, planted, python, timing
+from harness import DEVICES, KIND, csv_values, exported, median, planted, python, timing
 
 import rankprof
 
@@ -33,6 +33,11 @@ SOURCE = """
                 optimizer.step()
         planted.tell(**{name: max(api.max_memory_allocated(index) for index, _ in layers)})
         del model, optimizer
+    left_over = torch.empty(512 << 20, dtype=torch.uint8, device=f"{KIND}:0")
+    with rankprof.profile("later"):
+        del left_over
+        for _ in rankprof.iterate(range(3)):
+            scrap + 1
 """
 
 
@@ -45,6 +50,10 @@ def job(tmp_path_factory):
 def test_a_ranks_peak_is_the_highest_of_the_devices_that_hold_its_model(job, name, least_mib):
     assert csv_values(job.folder / name, "peak_memory.csv") == [job.facts[0][name] / 2**20]
     assert job.facts[0][name] >= least_mib << 20
+
+
+def test_a_peak_that_was_still_held_when_a_profile_began_is_not_that_profiles(job):
+    assert set(exported(job.folder / "later")) == {"step_time_summary.csv", "timings_pp1_world1_summary.txt"}
 
 
 @timing

@@ -36,6 +36,7 @@ def test_the_job_sees_no_difference(jobs, name, mode):
 
 def test_the_bare_job_shows_what_is_compared(jobs):
     facts = jobs["bare"].facts[1]
+    assert [result for result in facts.values() if isinstance(result, str)] == []
     assert facts["freed_send"][0] == [[value] for value in (1, 2, 3, 4, 5)]
     assert len(facts["comm_hook"][0]) == (0 if KIND == "cpu" else 2)
     assert len(set(facts["patched_by_the_job"][1])) == 6

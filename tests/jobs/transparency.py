@@ -241,5 +241,8 @@ if __name__ == "__main__":
         gc.collect()
         profile = __import__("rankprof").profile("out") if sys.argv[1:] else contextlib.nullcontext()
         with contextlib.ExitStack() as undo_after_the_profile, profile:
-            planted.tell(**{scenario.__name__: scenario()})
+            try:
+                planted.tell(**{scenario.__name__: scenario()})
+            except Exception as error:  # noqa: BLE001
+                planted.tell(**{scenario.__name__: f"raised {error!r}"})
     planted.finish()

@@ -3,6 +3,7 @@
 import os
 import stat
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,8 @@ def test_the_jobs_own_latest_link_stays():
 def test_the_job_can_write_a_file_called_latest_while_it_runs_and_after():
     with rankprof.profile("out"):
         for step in rankprof.iterate(range(3)):
+            while not list(Path("out").glob("*latest/rank-*")):
+                time.sleep(0.01)
             Path("out/latest").write_text(f"global_step{step}")
     profile("out")
     assert Path("out/latest").read_text() == "global_step2"
