@@ -1,5 +1,6 @@
 """Whatever befalls a job or its disk, the job goes as it would without us, and its record opens."""
 
+import gc
 import json
 import os
 import re
@@ -190,6 +191,7 @@ def test_memory_stays_flat(misuse, monkeypatch):
                     thread.join()
         own = lifecycle.state.session.recorder.writer
         until(lambda: not own._lines and not own._file._unwritten)
+        gc.collect()  # which also empties Python's free lists
         # The job may be writing its exports just now, with memory that it then frees.
         return min(time.sleep(0.02) or tracemalloc.get_traced_memory()[0] for _ in range(20))
 

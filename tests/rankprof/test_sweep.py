@@ -106,7 +106,7 @@ JOB = """
         print(mode, os.getpid(), file=file)
     if mode == 5:
         sys.exit("ValueError: no such model")
-    os.environ["RANKPROF_CONFIG"] = f"mode {mode}"  # one process stands in for each layout
+    os.environ["RANKPROF_CONFIG"] = f"mode{mode}"  # one process stands in for each layout
     import torch
     model = torch.nn.Linear(2, 2)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
