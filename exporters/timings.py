@@ -41,7 +41,7 @@ def _text(results: Results, phases: list[PhaseTimings], meta: dict[str, Any]) ->
     """In pieces, since a long run has millions of rows."""
     sizes = {"world_size": results.run.world_size, "pp_size": results.pp_size}
     facts = {**sizes, **{key: value for key, value in meta.items() if key not in sizes}}
-    method = _method(sum(phase.gated for phase in phases), sum(len(phase.slowest_ns) for phase in phases))
+    method = _method(sum(phase.sums.gated for phase in phases), sum(phase.sums.timed for phase in phases))
     yield "# " + one_line(" ".join(f"{key}={_value(value)}" for key, value in facts.items())) + "\n"
     yield f"# 'slow' = max over ranks per iter {method}\n"
     yield "# per-rank/per-GPU detail: open the .nsys-rep in nsys-ui (Timeline view)\n"
@@ -49,11 +49,11 @@ def _text(results: Results, phases: list[PhaseTimings], meta: dict[str, Any]) ->
     given = [str(results.run.phase_facts.get(phase.name, {}).get("name", phase.name)) for phase in phases]
     for phase, name in zip(phases, given):
         yield f"\n[{one_line(name if given.count(name) == 1 else phase.name)}] slowest-rank per iter (ms):\n"
-        times = phase.slowest_ns
+        times, sums = phase.slowest_ns, phase.sums
         for start in range(0, len(times), _ROWS_AT_ONCE):
             rows = zip(phase.places[start : start + _ROWS_AT_ONCE], times[start : start + _ROWS_AT_ONCE])
             yield "".join([f"  iter_{place}\t{ns / 1e6:.4f}\n" for place, ns in rows])
-        for figure, ns in (("mean", sum(times) / len(times)), ("min", min(times)), ("max", max(times))):
+        for figure, ns in (("mean", sums.slowest_ns / sums.timed), ("min", sums.min_ns), ("max", sums.max_ns)):
             yield f"  {figure}\t{ns / 1e6:.4f}\n"
 
 

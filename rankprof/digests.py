@@ -20,6 +20,7 @@ from rankprof.analysis.totals import RankTotals
 from rankprof.analysis.traffic import ITERATIONS_LOOKED_AT, traffic_in
 from rankprof.files import replace
 from rankprof.hooks.encoder import Encoder
+from rankprof.int_file import IntFile
 from rankprof.schema import (
     CAPTURED,
     DIGEST_FOLDER,
@@ -66,25 +67,6 @@ class Pace:
         self._due = now + min(while_young_s, max(self._usual_s, within_share_s))
 
 
-class _Times:
-    """One phase's file of packed times. What the disk refuses is kept for the next `flush`."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._unwritten, self.count = path, array("q"), 0
-
-    def append(self, values: array[int]) -> None:
-        self._unwritten += values
-        self.count += len(values)
-
-    def flush(self) -> None:
-        if self._unwritten:
-            start = (self.count - len(self._unwritten)) * self._unwritten.itemsize
-            with self._path.open("r+b" if start else "wb") as file:
-                file.seek(start)
-                file.write(self._unwritten)
-            del self._unwritten[:]
-
-
 class DigestWriter:
     """It is given each line on the writer's thread, as that goes to the record."""
 
@@ -99,7 +81,7 @@ class DigestWriter:
         self._end: list[End] = []
         self._new: list[Summary] = []  # iterations that are not yet in the totals
         self._latest: dict[str, Summary] = {}  # by phase, in the order of their lines
-        self._times: dict[str, _Times] = {}  # by phase
+        self._times: dict[str, IntFile] = {}  # by phase
         self._traffic_phase: str | None = None
         self._pace = Pace(usual_s=10, share=1e-4)
         self._urgent, self._changed = True, False
@@ -157,12 +139,12 @@ class DigestWriter:
         _, numbers, _, _, times_ns, flags, *_ = zip(*iterations)
         values = packed(flags, times_ns)
         if phase not in self._times:
-            self._times[phase] = _Times(times_path(self._folder, self._rank, len(self._times)))
-        count = self._times[phase].count
+            self._times[phase] = IntFile(times_path(self._folder, self._rank, len(self._times)))
+        count = len(self._times[phase])
         if numbers[-1] + 1 - count != len(values):
             by_number = dict(zip(numbers, values))
             values = array("q", [by_number.get(number, NOT_RECORDED) for number in range(count, numbers[-1] + 1)])
-        self._times[phase].append(values)
+        self._times[phase].extend(values)
 
     def flush(self) -> None:
         """If the disk fails, nothing is lost, and the next call tries again."""

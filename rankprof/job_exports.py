@@ -10,7 +10,6 @@ import contextlib
 import functools
 import threading
 import time
-from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Callable
@@ -22,13 +21,14 @@ from rankprof.analysis.record import Record, read_header
 from rankprof.analysis.results import Results, results_from
 from rankprof.analysis.run import Run
 from rankprof.analysis.throughput import Throughput, Totals, throughput_from
-from rankprof.analysis.timings import PhaseTimings
+from rankprof.analysis.timings import MergeSums, PhaseTimings
 from rankprof.analysis.totals import RankTotals
 from rankprof.digests import Pace, times_path
 from rankprof.export import lay_out
 from rankprof.files import replace
 from rankprof.hooks.guard import guard, guarded_cleanup
 from rankprof.hooks.writer import FLUSH_EVERY_S
+from rankprof.int_file import ITEM_BYTES, IntFile
 from rankprof.schema import DIGEST_FOLDER, RECORD_PATTERN
 
 Pause = Callable[[], None]
@@ -80,35 +80,35 @@ def _encoded(text: Iterable[str], pause: Pause) -> Iterator[bytes]:
 
 
 def _timings(run: Run, pause: Pause, keep_progress: bool, name: str, records: list[Record]) -> PhaseTimings:
-    """It goes on from the last merge that was kept, so its work does not grow with the run."""
-    folder, size = records[0].path.parent, array("q").itemsize
+    """It goes on from the last merge that was kept, so neither its work nor its memory grows with the run."""
+    folder = records[0].path.parent
     paths = {each.rank: times_path(folder, each.rank, each.texts("timed_phases").index(name)) for each in records}
+    count = min(path.stat().st_size for path in paths.values()) // ITEM_BYTES
     captured = [range(first - 1, last + 2) for phase, first, last in run.captured if phase == name]
     kept = paths[records[0].rank].with_suffix(".merged")
     conditions = [list(paths), [[each.start, each.stop] for each in captured]]
+    sums = _kept_sums(kept, conditions) or MergeSums(dict.fromkeys(paths, 0))
+    columns = [IntFile(kept.with_suffix(suffix), sums.timed) for suffix in (".places", ".slowest")]
 
-    def read(rank: int, start: int, stop: int) -> array[int]:
-        with paths[rank].open("rb") as file:
-            file.seek(start * size)
-            return array("q", file.read((stop - start) * size))
+    def store_and_pause() -> None:
+        for column in columns if keep_progress else ():
+            column.flush()
+        pause()
 
-    timings = _kept_merge(kept, name, conditions) or PhaseTimings(name, paths)
-    timings.merge(range(min(path.stat().st_size for path in paths.values()) // size), read, captured, pause)
+    timings = PhaseTimings(name, sums, *columns)
+    timings.merge(range(count), lambda rank, part: IntFile(paths[rank], count)[part], captured, store_and_pause)
     if keep_progress:
-        state = [conditions, list(timings.sums_ns.items()), timings.gated, timings.merged, timings.warmups]
-        replace(kept, [orjson.dumps(state), b"\n", timings.places.tobytes(), timings.slowest_ns.tobytes()])
+        store_and_pause()
+        replace(kept, [orjson.dumps([conditions, {**vars(sums), "by_rank_ns": list(sums.by_rank_ns.items())}])])
     return timings
 
 
-def _kept_merge(path: Path, name: str, conditions: object) -> PhaseTimings | None:
-    """None if there is none, or if the phase's ranks or captures have changed since."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        earlier, sums_ns, *counts = orjson.loads(file.readline())
+def _kept_sums(path: Path, conditions: object) -> MergeSums | None:
+    """None if there are none, or if the phase's ranks or captures have changed since."""
+    with contextlib.suppress(FileNotFoundError):
+        earlier, fields = orjson.loads(path.read_bytes())
         if earlier == conditions:
-            timings, both = PhaseTimings(name, ()), array("q", file.read())
-            timings.sums_ns, (timings.gated, timings.merged, timings.warmups) = dict(sums_ns), counts
-            timings.places, timings.slowest_ns = both[: len(both) // 2], both[len(both) // 2 :]
-            return timings
+            return MergeSums(**{**fields, "by_rank_ns": dict(fields["by_rank_ns"])})
     return None
 
 
@@ -138,10 +138,13 @@ class Refresher:
             began_s = self._rested_at_s = time.thread_time()
             # The writer has warned of any trouble with the disk, and the next turn may do better.
             with contextlib.suppress(OSError, ValueError, GiveUp):
-                folder = self._folder()
-                if folder is not None and (results := results_in(folder, self._pause, keep_progress=True)):
-                    write(results, folder, self._pause)
+                self._refresh()
             pace.done(time.thread_time() - began_s)
+
+    def _refresh(self) -> None:
+        folder = self._folder()
+        if folder is not None and (results := results_in(folder, self._pause, keep_progress=True)):
+            write(results, folder, self._pause)
 
     def _pause(self) -> None:
         if time.thread_time() - self._rested_at_s > _WORK_AT_ONCE_S:

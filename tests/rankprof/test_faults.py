@@ -7,8 +7,10 @@ import re
 import resource
 import shutil
 import signal
+import sys
 import threading
 import time
+import traceback
 import tracemalloc
 from pathlib import Path
 
@@ -20,6 +22,7 @@ import rankprof
 from rankprof import lifecycle
 from rankprof.hooks import encoder, part_times, record_file, writer
 from rankprof.hooks.comms.dispatcher import can_tap
+from rankprof.job_exports import Refresher
 
 UNGUARDED = {**ON_CPU, "_RANKPROF_RAISE": None}
 
@@ -172,6 +175,11 @@ def test_spans_from_several_threads_keep_their_own_nesting():
     assert all(row["host_ms"] is not None for row in spans)
 
 
+def exporting():
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_code is Refresher._refresh.__code__ for frame in frames)
+
+
 @pytest.mark.parametrize("misuse", ["none", "names", "unclosed iterations", "unclosed spans", "threads"])
 def test_memory_stays_flat(misuse, monkeypatch):
     monkeypatch.setattr(encoder, "MAX_NAMES", 20)
@@ -191,9 +199,13 @@ def test_memory_stays_flat(misuse, monkeypatch):
                     thread.join()
         own = lifecycle.state.session.recorder.writer
         until(lambda: not own._lines and not own._file._unwritten)
-        gc.collect()  # which also empties Python's free lists
-        # The job may be writing its exports just now, with memory that it then frees.
-        return min(time.sleep(0.02) or tracemalloc.get_traced_memory()[0] for _ in range(20))
+        while True:  # an export that is under way holds memory for a while
+            before = exporting()
+            gc.collect()  # which also empties Python's free lists
+            size = tracemalloc.get_traced_memory()[0]
+            if not before and not exporting():
+                return size
+            time.sleep(0.1)
 
     tracemalloc.start()
     try:
