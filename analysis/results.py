@@ -11,7 +11,7 @@ from rankprof.analysis.record import Record
 from rankprof.analysis.ring import RingProfile, profiles
 from rankprof.analysis.run import Run
 from rankprof.analysis.throughput import Throughput, throughput_of
-from rankprof.analysis.timings import FEWEST_ITERATIONS, PhaseTimings, main_phase, timings_of
+from rankprof.analysis.timings import FEWEST_ITERATIONS, MergeSums, PhaseTimings, main_phase, timings_of
 from rankprof.analysis.totals import RankTotals, totals_of
 from rankprof.schema import FINISHED, OTHER_PHASES, OUT_OF_MEMORY, UNFINISHED
 
@@ -55,7 +55,7 @@ def results_from(
         if ranks := run.unheard_in(name):
             unheard[name] = ranks
         records = [record for record in run.records if name in record.summaries.phases]
-        phases.append(PhaseTimings(name, ()) if ranks or name == OTHER_PHASES else timings(name, records))
+        phases.append(PhaseTimings(name, MergeSums({})) if ranks or name == OTHER_PHASES else timings(name, records))
     main = main_phase(phases)
     return Results(
         run,

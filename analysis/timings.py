@@ -68,8 +68,8 @@ class PhaseTimings:
 
     name: str
     sums: MergeSums
-    places: Column  # each iteration's, counted from the end of warm-up
-    slowest_ns: Column
+    places: Column = dataclasses.field(default_factory=lambda: array("q"))  # counted from the end of warm-up
+    slowest_ns: Column = dataclasses.field(default_factory=lambda: array("q"))
 
     @property
     def slowest_mean(self) -> tuple[int, float] | None:
@@ -146,7 +146,7 @@ def timings_of(name: str, records: list[Record]) -> PhaseTimings:
         if each["number"] != numbers:
             by_number = dict(zip(each["number"], times[rank]))
             times[rank] = array("q", [by_number.get(number, NOT_RECORDED) for number in numbers])
-    timings = PhaseTimings(name, MergeSums(dict.fromkeys(columns, 0)), array("q"), array("q"))
+    timings = PhaseTimings(name, MergeSums(dict.fromkeys(columns, 0)))
     timings.merge(numbers, lambda rank, part: times[rank][part], (), lambda: None)
     return timings
 

@@ -175,9 +175,21 @@ def test_spans_from_several_threads_keep_their_own_nesting():
     assert all(row["host_ms"] is not None for row in spans)
 
 
-def exporting():
+def writing():
+    """Whether our threads are at work on the record or the exports, for which they hold memory for a while."""
     frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
-    return any(frame.f_code is Refresher._refresh.__code__ for frame in frames)
+    return any(frame.f_code in (writer.Writer._flush.__code__, Refresher._refresh.__code__) for frame in frames)
+
+
+def traced_bytes_at_rest():
+    sizes = []
+    while len(sizes) < 3:
+        time.sleep(0.03)
+        if not writing():
+            gc.collect()  # which also empties Python's free lists
+            size = tracemalloc.get_traced_memory()[0]
+            sizes += [] if writing() else [size]
+    return min(sizes)
 
 
 @pytest.mark.parametrize("misuse", ["none", "names", "unclosed iterations", "unclosed spans", "threads"])
@@ -199,13 +211,7 @@ def test_memory_stays_flat(misuse, monkeypatch):
                     thread.join()
         own = lifecycle.state.session.recorder.writer
         until(lambda: not own._lines and not own._file._unwritten)
-        while True:  # an export that is under way holds memory for a while
-            before = exporting()
-            gc.collect()  # which also empties Python's free lists
-            size = tracemalloc.get_traced_memory()[0]
-            if not before and not exporting():
-                return size
-            time.sleep(0.1)
+        return traced_bytes_at_rest()
 
     tracemalloc.start()
     try:
