@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <mutex>
 #include <random>
 #include <utility>
 
@@ -164,7 +165,15 @@ int aclrtCreateEventWithFlag(Event** event, unsigned flags) {
   return *event = new Event{nullptr, bool(flags & kTimedEvent)}, 0;
 }
 int aclrtCreateEventExWithFlag(Event** event, unsigned flags) { return aclrtCreateEventWithFlag(event, flags); }
-int aclrtDestroyEvent(Event* event) { return counters.events_live--, delete event, 0; }
+// Each device has a thread of its own in torch-npu, and one may destroy an event that another has yet to wait for.
+int aclrtDestroyEvent(Event* event) {
+  static auto* lock = new std::mutex;
+  static auto* destroyed = new std::deque<std::unique_ptr<Event>>;
+  std::lock_guard held(*lock);
+  destroyed->emplace_back(event);
+  if (destroyed->size() > 4096) destroyed->pop_front();
+  return counters.events_live--, 0;
+}
 int aclrtRecordEvent(Event* event, void* stream) { return counters.event_records++, event->point = mark(stream_of(stream)), 0; }
 int aclrtQueryEventStatus(Event* event, int* complete) { return *complete = !event->point || reached(event->point), 0; }
 int aclrtQueryEventWaitStatus(Event* event, int* waiting) { return *waiting = event->point && !reached(event->point), 0; }

@@ -79,9 +79,10 @@ def comm_hook():
             settle()
             api.reset_peak_memory_stats()
             train(model, 1, width=512)
-            peak_bytes = api.max_memory_allocated()
+            # Allocated bytes depend on which cached blocks were free as DDP started, and that varies from run to run.
+            peak_bytes = api.memory_stats()["requested_bytes.all.peak"]
             settle()
-            memory.append([peak_bytes, api.memory_allocated()])
+            memory.append([peak_bytes, api.memory_stats()["requested_bytes.all.current"]])
     return memory, told(model.module.last.bias[:8])
 
 
