@@ -58,7 +58,7 @@ class Peaks:
         self._written_ns = -_WRITE_EVERY_NS
         self._failures = 0
         self.failure: Picture | None = None
-        self._last_error: int | None = None
+        self._last_error: tuple[int, str] | None = None  # its id and message, since ids are reused
         self._unclaimed = False  # the observer saw a failure whose exception we have yet to meet
         self._recorder.on_device.append(self._device_found)
 
@@ -78,7 +78,7 @@ class Peaks:
             detailed and (self._recorder.device.asynchronous or number < sampling.ALWAYS_DETAILED)
         )
         self._rose = False
-        self.backward_module = None
+        self.backward_module = self._last_error = None
         if self.following and not self._loop.open:
             reading = self._recorder.memory.read(self._recorder.device, fresh=True)
             census = self._census()
@@ -182,9 +182,9 @@ class Peaks:
 
     def saw_error(self, error: BaseException) -> None:
         """For failures that no observer reports: on the CPU, in NCCL, and in older torch-npu."""
-        if id(error) == self._last_error or not is_out_of_memory(error):
+        if not is_out_of_memory(error) or (id(error), str(error)) == self._last_error:
             return
-        self._last_error = id(error)
+        self._last_error = id(error), str(error)
         if not self._unclaimed:
             self._recorder.find_device()
             asked = _REQUEST.search(str(error))
