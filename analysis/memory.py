@@ -6,18 +6,18 @@ import statistics
 
 from rankprof.analysis.record import Record
 from rankprof.analysis.totals import RankTotals
-from rankprof.schema import Picture
+from rankprof.schema import MemorySnapshot
 
 LEAST_ITERATIONS = 6
 _TEXT_FIELDS = ("phase", "part", "module")
 
 
-def picture_of(record: Record, kind: str) -> Picture | None:
+def picture_of(record: Record, kind: str) -> MemorySnapshot | None:
     fact = record.fact(kind, dict)
     if fact is None:
         return None
-    values = ((fact.get(field), str if field in _TEXT_FIELDS else int) for field in Picture._fields)
-    return Picture._make(value if type(value) is expected else None for value, expected in values)
+    values = ((fact.get(field), str if field in _TEXT_FIELDS else int) for field in MemorySnapshot._fields)
+    return MemorySnapshot._make(value if type(value) is expected else None for value, expected in values)
 
 
 def _thirds(sizes: list[int], stride: int) -> tuple[list[float], int] | None:

@@ -24,7 +24,7 @@ from rankprof.schema import (
     WARMUP,
     Group,
     Iteration,
-    Picture,
+    MemorySnapshot,
     Row,
 )
 
@@ -156,7 +156,7 @@ TABLES: dict[str, tuple[tuple[str, ...], Callable[[Record, LazyWire], Rows]]] = 
         _iterations,
     ),
     "memory": ((*_WHEN, "peak_bytes", "allocated_bytes", "reserved_bytes"), _memory),
-    "peaks": (("kind", *Picture._fields), _peaks),
+    "peaks": (("kind", *MemorySnapshot._fields), _peaks),
     "ranks": (("host", "device", *AXES, "peak_bytes", "allocator_retries", "growth_bytes"), _ranks),
     "spans": ((*_WHEN, "name", "parent", "start_ms", "time_ms", "host_ms"), _spans),
     "modules": ((*_WHEN, "module", "calls", "forward_ms", "backward_ms", "recompute_ms", "kept_bytes"), _modules),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rankprof.analysis.fates import TERMINATED, VANISHED
+from rankprof.analysis.rank_status import TERMINATED, VANISHED
 from rankprof.analysis.findings.case import Finding
 from rankprof.analysis.findings.failure import Failure, Place, Waiters
 from rankprof.exporters.findings_text import Words, part_name, subject

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from rankprof.analysis.memory import picture_of
 from rankprof.analysis.record import Record
-from rankprof.schema import OTHER, OUT_OF_MEMORY, Picture
+from rankprof.schema import OTHER, OUT_OF_MEMORY, MemorySnapshot
 
 
 def size_text(size_bytes: int) -> str:
     return f"{size_bytes / 2**20:.1f} MiB"
 
 
-def place(picture: Picture) -> str:
+def place(picture: MemorySnapshot) -> str:
     if picture.iteration is None:
         return "outside any iteration"
     part = "" if picture.part is None else ", between parts" if picture.part == OTHER else f", in {picture.part}"
     return f"in {picture.phase} iteration {picture.iteration}{part}{f' of {picture.module}' if picture.module else ''}"
 
 
-def contents(picture: Picture) -> str:
+def contents(picture: MemorySnapshot) -> str:
     shares = {
         "parameters": picture.parameter_bytes,
         "gradients": picture.gradient_bytes,
@@ -37,7 +37,7 @@ def contents(picture: Picture) -> str:
     return f"{held} MiB" + (f" ({totals}{capacity})" if totals else "")
 
 
-def failed_request(picture: Picture) -> str:
+def failed_request(picture: MemorySnapshot) -> str:
     asked = "" if picture.request_bytes is None else f", asking for {size_text(picture.request_bytes)}"
     return f"{place(picture)}{asked}: {contents(picture)}"
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankprof.analysis.diagnosis import Diagnosis
-from rankprof.analysis.fates import ALIVE, Fate
+from rankprof.analysis.rank_status import ALIVE, Fate
 from rankprof.exporters.report_text import findings_lines, headline, phase_lines, wrapped
 from rankprof.exporters.wording import counted, time_text
 from rankprof.schema import BACKWARD, DATA, FORWARD, OTHER

@@ -14,25 +14,25 @@ from rankprof.hooks.devices import accelerator_in_use, accelerators_with_memory
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.devices.cpu import Cpu
-from rankprof.hooks.identity import distributed
-from rankprof.hooks.loop import Loop
-from rankprof.hooks.ranges import start_range
-from rankprof.hooks.timeline import Timeline
-from rankprof.hooks.turns import Turn
+from rankprof.hooks.record.identity import distributed
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.devices.ranges import start_range
+from rankprof.hooks.timing.timeline import Timeline
+from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.schema import GATED, WARMUP
 
 
 def measure(
-    function: Callable[[], object], phase: str, warmup: int, repeat: int, loop: Loop | None, announce: bool
+    function: Callable[[], object], phase: str, warmup: int, repeat: int, tracker: IterationTracker | None, announce: bool
 ) -> list[int]:
     """Returns the slowest rank's nanoseconds for each repeat.
 
     It makes the same collectives whether or not this rank is recording, since other ranks may be.
     """
     # Each call may time something else, so no two share a phase.
-    own_phase = (None if loop is None else loop.unused_phase(phase)) or phase
+    own_phase = (None if tracker is None else tracker.unused_phase(phase)) or phase
     for _ in range(warmup):
-        with _iteration(loop, own_phase, WARMUP):
+        with _iteration(tracker, own_phase, WARMUP):
             function()
     _barrier()  # NCCL's makes a context, so the device is looked for after it
     device = _every_device() or Cpu()
@@ -43,7 +43,7 @@ def measure(
         for index in range(repeat):
             _barrier()
             device.synchronize()
-            with _range(vendor, f"{phase}_iter_{index}"), _iteration(loop, own_phase, GATED) as turn:
+            with _range(vendor, f"{phase}_iter_{index}"), _iteration(tracker, own_phase, GATED) as iteration:
                 stopwatch = Timeline(device, detailed=False)
                 function()
                 stopwatch.finish()
@@ -54,7 +54,7 @@ def measure(
                 stopwatch.finish()
             device.synchronize()
             _barrier()
-            times_ns.append(_read(stopwatch, loop, turn))
+            times_ns.append(_read(stopwatch, tracker, iteration))
     return _slowest(times_ns, device)
 
 
@@ -66,29 +66,29 @@ def _every_device() -> Accelerator | None:
     return device
 
 
-def _read(stopwatch: Timeline, loop: Loop | None, turn: Turn | None) -> int:
+def _read(stopwatch: Timeline, tracker: IterationTracker | None, iteration: OpenIteration | None) -> int:
     """The record's figure, where there is one, so that the caller and the files agree."""
     stopwatch.read()
     stopwatch.release()
-    if loop is not None and turn is not None:
-        loop.collect()
-        if turn.device_ns is not None:
-            return turn.device_ns
+    if tracker is not None and iteration is not None:
+        tracker.collect()
+        if iteration.device_ns is not None:
+            return iteration.device_ns
     host_ns, device_ns = stopwatch.durations()
     return host_ns if device_ns is None else device_ns
 
 
 @contextlib.contextmanager
-def _iteration(loop: Loop | None, phase: str, flags: int) -> Iterator[Turn | None]:
-    if loop is None:
+def _iteration(tracker: IterationTracker | None, phase: str, flags: int) -> Iterator[OpenIteration | None]:
+    if tracker is None:
         yield None
         return
     owner, finished = object(), False
     try:
-        yield loop.begin(owner, phase, flags)
+        yield tracker.begin(owner, phase, flags)
         finished = True
     finally:
-        loop.end(owner, finished)
+        tracker.end(owner, finished)
 
 
 @contextlib.contextmanager

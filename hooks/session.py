@@ -9,28 +9,28 @@ from typing import NamedTuple
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from rankprof.hooks.captures import Captures
+from rankprof.hooks.iterations.captures import Captures
 from rankprof.hooks.cruise import Cruise
-from rankprof.hooks.detection import Detection
-from rankprof.hooks.exits import Exits, status_after
+from rankprof.hooks.iterations.detection import Detection
+from rankprof.hooks.monitors.exits import Exits, status_after
 from rankprof.hooks.express import Express
 from rankprof.hooks.frameworks.job import Job
-from rankprof.hooks.guard import guard, guarded, guarded_cleanup
-from rankprof.hooks.health import watch_health
-from rankprof.hooks.heartbeat import Pulse
-from rankprof.hooks.identity import find_place, trains_under_the_variable
-from rankprof.hooks.layout import Layout
-from rankprof.hooks.loop import Loop
-from rankprof.hooks.modules import Modules
-from rankprof.hooks.parts import Parts
-from rankprof.hooks.patches import Patches
-from rankprof.hooks.recompute import Recomputation
-from rankprof.hooks.recorder import Recorder
+from rankprof.hooks.core.guard import guard, guarded, guarded_cleanup
+from rankprof.hooks.monitors.health import watch_health
+from rankprof.hooks.monitors.heartbeat import HeartbeatMonitor
+from rankprof.hooks.record.identity import find_rank_info, trains_under_the_variable
+from rankprof.hooks.frameworks.layout import Layout
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.training.modules import Modules
+from rankprof.hooks.iterations.parts import Parts
+from rankprof.hooks.core.patches import Patches
+from rankprof.hooks.training.recompute import Recomputation
+from rankprof.hooks.record.recorder import Recorder
 from rankprof.hooks.rings.marked import Rings
-from rankprof.hooks.spans import Spans
-from rankprof.hooks.taps import Taps
-from rankprof.hooks.threads import Threads
-from rankprof.hooks.upstream import FUNCTIONAL, TRANSFERS, has
+from rankprof.hooks.iterations.spans import Spans
+from rankprof.hooks.training.training_hooks import TrainingHooks
+from rankprof.hooks.timing.threads import Threads
+from rankprof.hooks.core.upstream import FUNCTIONAL, TRANSFERS, has
 from rankprof.schema import EXCEPTION, FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
 from rankprof.settings import Settings
 
@@ -52,51 +52,51 @@ class Session:
         self._patches = patches
         self.recorder = Recorder(settings, patches, self._heartbeat)
         self.captures = Captures(self.recorder, patches)
-        self.loop = Loop(self.recorder, Threads(), self.captures)
+        self.tracker = IterationTracker(self.recorder, Threads(), self.captures)
         watch_health(self.recorder, patches)
-        self.express = Express(self.loop)
-        spans = Spans(self.loop)
+        self.express = Express(self.tracker)
+        spans = Spans(self.tracker)
         spans.take_over(span, patches)
-        self.parts = Parts(self.loop, patches)
-        detection = Detection(self.loop)
-        cruise = self._cruise = Cruise(self.loop, detection)
-        self.modules = Modules(self.loop, spans, self.parts, detection, cruise, patches)
-        taps = Taps(self.loop, self.parts, detection, cruise, patches)
-        recomputation = Recomputation(self.loop, spans, self.parts, patches)
+        self.parts = Parts(self.tracker, patches)
+        detection = Detection(self.tracker)
+        cruise = self._cruise = Cruise(self.tracker, detection)
+        self.modules = Modules(self.tracker, spans, self.parts, detection, cruise, patches)
+        hooks = TrainingHooks(self.tracker, self.parts, detection, cruise, patches)
+        recomputation = Recomputation(self.tracker, spans, self.parts, patches)
         self._layout = Layout(
-            self.loop, Job(taps, recomputation, self.loop.models, patches, self.loop.framework_tokens)
+            self.tracker, Job(hooks, recomputation, self.tracker.models, patches, self.tracker.framework_tokens)
         )
         self.modules.on_new_model = self._layout.attach
-        self.loop.after_iteration = self._layout.iteration_ended
+        self.tracker.after_iteration = self._layout.iteration_ended
         # A framework's first step must be wrapped before it is called, and its answers asked for before it is gone.
         self.recorder.on_open += self._layout.attach, self._layout.describe
-        self.rings = Rings(self.loop)
-        self._pulse = Pulse(self.loop)
-        self.exits = Exits(self.loop, patches)
+        self.rings = Rings(self.tracker)
+        self._heartbeats = HeartbeatMonitor(self.tracker)
+        self.exits = Exits(self.tracker, patches)
         if dist.is_available() and has(TRANSFERS):
-            self._follow_transfers(taps, settings.ring)
+            self._follow_transfers(hooks, settings.ring)
 
-    def _follow_transfers(self, taps: Taps, find_rings: bool) -> None:
+    def _follow_transfers(self, hooks: TrainingHooks, find_rings: bool) -> None:
         # These need a PyTorch that was built with its distributed package.
         from rankprof.hooks.comms.ddp import Ddp
         from rankprof.hooks.comms.dispatcher import Dispatcher
         from rankprof.hooks.comms.functional import Functional
         from rankprof.hooks.comms.transfers import Transfers
         from rankprof.hooks.comms.wrappers import wrap_comms
-        from rankprof.hooks.rings.finder import Finder
+        from rankprof.hooks.rings.finder import AttentionFinder
 
-        transfers = Transfers(self.loop)
-        self._pulse.issued = transfers.groups.issued
+        transfers = Transfers(self.tracker)
+        self._heartbeats.issued = transfers.groups.issued
         self._patches.on_undo(transfers.helpers.stop)
         wrap_comms(transfers, self._patches)
         self.recorder.on_device.append(lambda: wrap_comms(transfers, self._patches))
         dispatcher = Dispatcher(self._patches)
         reductions = Ddp(transfers, dispatcher, self._cruise, self._patches).reductions
-        taps.before_backward, taps.after_backward = reductions.backward_begins, reductions.backward_ends
+        hooks.before_backward, hooks.after_backward = reductions.backward_begins, reductions.backward_ends
         if has(FUNCTIONAL):
             Functional(transfers, dispatcher, self._patches)
         if find_rings:
-            finder = Finder(self.loop, self._patches)
+            finder = AttentionFinder(self.tracker, self._patches)
             self._layout.on_import.append(finder.attach)
             transfers.outside_a_pass = finder.saw_communication
 
@@ -107,7 +107,7 @@ class Session:
         def on_forward() -> None:
             count = next(calls)
             if count & (count - 1) == 0 and get_worker_info() is None and trains_under_the_variable(announce=False):
-                self.loop.open_record()
+                self.tracker.open_record()
 
         def announce() -> None:
             trains_under_the_variable(announce=True)
@@ -117,27 +117,27 @@ class Session:
 
     @guarded_cleanup
     def _heartbeat(self) -> Heartbeat | None:
-        return None if guard.shut else self._pulse.beat()
+        return None if guard.disabled else self._heartbeats.beat()
 
     def failed(self, cause: str) -> None:
         self.recorder.incident(PROFILER_ERROR, f"recording stopped early, after {cause}")
-        self.loop.quick_thread = None
+        self.tracker.quick_thread = None
         self._cruise.stop()
-        self.loop.leave_barrier()
+        self.tracker.leave_barrier()
 
     @property
     def idle(self) -> bool:
         """It has no record and no iteration, so a forked child can take it as its own."""
-        return self.recorder.writer is None and not self.loop.open
+        return self.recorder.writer is None and not self.tracker.open
 
     @property
     def ran_a_model(self) -> bool:
-        return self.loop.models.any_called and get_worker_info() is None and find_place().rank == 0
+        return self.tracker.models.any_called and get_worker_info() is None and find_rank_info().rank == 0
 
     def disown(self) -> None:
         """For a forked child, in which every hook must only pass calls through."""
-        guard.shut = True
-        self.loop.closed, self.loop.quick_thread = True, None
+        guard.disabled = True
+        self.tracker.closed, self.tracker.quick_thread = True, None
         self._cruise.stop()
         self.recorder.sigterm.stop()
         self.captures.disown()
@@ -147,8 +147,8 @@ class Session:
         status = status_after(error)
         try:
             if error is not None:
-                self.loop.saw_error(error)
-            self.loop.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S, status != FINISHED)
+                self.tracker.saw_error(error)
+            self.tracker.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S, status != FINISHED)
             self.recorder.drop_events()
             self.captures.stop()
             if self.recorder.header is not None or keep_empty or status == OUT_OF_MEMORY:
@@ -168,12 +168,12 @@ class Session:
         if recorder.header is None:
             recorder.open()
         peak_bytes = self._final_peak()
-        if (position := self._pulse.last_beat(None if status == FINISHED else error)) is not None:
+        if (position := self._heartbeats.last_beat(None if status == FINISHED else error)) is not None:
             recorder.write(position)
         if status != FINISHED:
             recorder.incident(EXCEPTION, f"{type(error).__name__}: {error}")
-        if self.loop.outside:
-            recorder.state("outside_iterations", self.loop.outside)
+        if self.tracker.outside:
+            recorder.set_fact("outside_iterations", self.tracker.outside)
         recorder.write(End(recorder.now_ns(), status, peak_bytes))
 
     @guarded
@@ -182,9 +182,9 @@ class Session:
         recorder.find_device()
         self._layout.describe()
         reading = recorder.memory.read(recorder.device, fresh=True)
-        self.loop.peaks.close(reading)
-        if recorder.memory.hidden(recorder.memory.highest or recorder.device):
-            recorder.limit("an earlier profile in the same process had a higher peak; run one process per config")
+        self.tracker.peaks.close(reading)
+        if recorder.memory.is_hidden(recorder.memory.highest or recorder.device):
+            recorder.note_unmeasured("an earlier profile in the same process had a higher peak; run one process per config")
         return reading.peak_bytes
 
 

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, cast
 
-from rankprof import lifecycle
-from rankprof.lifecycle import state
+from rankprof.job import lifecycle
+from rankprof.job.lifecycle import state
 from rankprof.settings import (
     DEFAULT_DIR,
     Settings,

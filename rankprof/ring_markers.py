@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING, Any
 
-from rankprof.lifecycle import state
+from rankprof.job.lifecycle import state
 from rankprof.settings import check_text
 
 if TYPE_CHECKING:

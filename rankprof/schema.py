@@ -108,7 +108,7 @@ class Iteration(NamedTuple):
 Summary = tuple[Any, ...]
 
 
-class Picture(NamedTuple):
+class MemorySnapshot(NamedTuple):
     """Memory at one moment. The facts `peak` and `out_of_memory` hold one each, as an object."""
 
     phase: str | None  # None outside iterations

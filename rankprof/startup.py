@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from rankprof import lifecycle
+from rankprof.job import lifecycle
 
 
 class _AfterTorch:

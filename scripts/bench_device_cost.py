@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "support"
 
 from harness import KIND, SIMULATED, torchrun
 
-from rankprof.hooks.sampling import Sampler
+from rankprof.hooks.timing.sampling import Sampler
 
 LIMIT = 1.5
 # For each: how many there are in an iteration of a second, and the rows of one.

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import rankprof
-from rankprof.hooks import sampling
+from rankprof.hooks.timing import sampling
 
 LIMIT = 0.003
 RANKS = 10

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rankprof import schema
-from rankprof.hooks.encoder import Encoder
-from rankprof.hooks.run_folder import create_record
+from rankprof.hooks.record.encoder import Encoder
+from rankprof.hooks.record.run_folder import create_record
 from rankprof.schema import Detail, End, Fact, Group, Header, Iteration, Line, Row
 from rankprof.version import VERSION
 

@@ -27,8 +27,9 @@ def pytest_sessionfinish(session):
 @pytest.fixture(autouse=True)
 def fresh_process(tmp_path, monkeypatch):
     """Each test gets its own working folder, and what rankprof remembers about its process starts anew."""
-    from rankprof import lifecycle, text
-    from rankprof.hooks.recorder import Recorder
+    from rankprof.job import lifecycle
+    from rankprof import text
+    from rankprof.hooks.record.recorder import Recorder
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(text, "_said", set())

@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankprof.analysis.fates import ALIVE, CUT_OFF, VANISHED, Fate
+from rankprof.analysis.rank_status import ALIVE, CUT_OFF, VANISHED, Fate
 from rankprof.analysis.findings.case import Finding
 from rankprof.analysis.findings.waiting import Blocked, blocked_ranks, holding_up
 from rankprof.analysis.memory import picture_of
 from rankprof.analysis.run import Run
-from rankprof.schema import BACKWARD, COLLECTIVE, CRASHED, FINISHED, OUT_OF_MEMORY, UNFINISHED, Picture
+from rankprof.schema import BACKWARD, COLLECTIVE, CRASHED, FINISHED, OUT_OF_MEMORY, UNFINISHED, MemorySnapshot
 
 _SILENT_NS = 10 * 10**9  # longer than the others
 _CALL = re.compile(r"torch/distributed/distributed_c10d\.py:\w+ in ([a-z]\w*)$")
@@ -44,7 +44,7 @@ class Failure(NamedTuple):
     host: str | None  # if the ranks are all those of one host
     stalled_ns: int | None
     threshold_ns: int | None
-    memory: Picture | None
+    memory: MemorySnapshot | None
     unheard: list[int]  # ranks with no record
 
 

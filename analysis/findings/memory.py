@@ -11,7 +11,7 @@ from rankprof.analysis.arrays import lower_median
 from rankprof.analysis.findings.case import Case, Finding
 from rankprof.analysis.memory import LEAST_ITERATIONS, is_steady, picture_of
 from rankprof.analysis.timings import FEWEST_ITERATIONS
-from rankprof.schema import Picture
+from rankprof.schema import MemorySnapshot
 
 _LEAST_RATIO = 1.2
 _LEAST_BYTES = 32 << 20
@@ -28,7 +28,7 @@ class MemoryImbalance(NamedTuple):
     worst: int
     peak_bytes: int
     peers_bytes: int
-    peak: Picture | None
+    peak: MemorySnapshot | None
 
 
 def find(case: Case) -> Iterator[Finding]:

@@ -6,7 +6,7 @@ import collections
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from rankprof.analysis.fates import Fate
+from rankprof.analysis.rank_status import Fate
 from rankprof.schema import COLLECTIVE, RECV, SEND, Issued
 
 

@@ -13,15 +13,15 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from rankprof.hooks.backward import nodes_of
-from rankprof.hooks.comms.dispatcher import Dispatcher, Tap
-from rankprof.hooks.comms.issue import Issue, Operation, size_of
+from rankprof.hooks.training.backward import nodes_of
+from rankprof.hooks.comms.dispatcher import Dispatcher, OperatorHook
+from rankprof.hooks.comms.work import PendingWork, Operation, size_of
 from rankprof.hooks.comms.reductions import Reductions
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.cruise import Cruise
-from rankprof.hooks.guard import guarded, hidden, tracing
-from rankprof.hooks.patches import Function, Patches
-from rankprof.hooks.timeline import in_backward
+from rankprof.hooks.core.guard import guarded, skip_dynamo, tracing
+from rankprof.hooks.core.patches import Function, Patches
+from rankprof.hooks.timing.timeline import in_backward
 from rankprof.schema import STREAM_WAIT
 
 _NO_BUCKETS = "this PyTorch hides DDP's reductions, so only the wait for them at the end of backward is recorded"
@@ -34,20 +34,20 @@ def _at_end_of_backward(callback: Callable[[], None]) -> None:
 
 class Ddp:
     def __init__(self, transfers: Transfers, dispatcher: Dispatcher, cruise: Cruise, patches: Patches) -> None:
-        self._transfers, self._loop = transfers, transfers.loop
-        self.reductions = Reductions(transfers, dispatcher, Tap(self._before, self._after), cruise, patches)
+        self._transfers, self._tracker = transfers, transfers.tracker
+        self.reductions = Reductions(transfers, dispatcher, OperatorHook(self._before, self._after), cruise, patches)
         self._timing_end = False  # of the backward that is running
         self._has_timed = False
-        self._buckets: list[Issue] = []
+        self._buckets: list[PendingWork] = []
         self._uncounted: weakref.ref[Any] | None = None  # the group, if its reductions cannot be seen
         patches.wrap(DistributedDataParallel, "_post_forward", self._wrapper)
 
     def _wrapper(self, original: Function) -> Function:
-        loop, reductions = self._loop, self.reductions
+        tracker, reductions = self._tracker, self.reductions
 
         def post_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             output = original(model, *args, **kwargs)
-            settled = not tracing() and reductions.settled_on is not None and loop.detail is None
+            settled = not tracing() and reductions.settled_on is not None and tracker.detail is None
             if not settled or reductions.settled_on != id(model.process_group) or model._join_config.enable:
                 self._after_forward(model, output)
             return output
@@ -56,12 +56,12 @@ class Ddp:
 
     @guarded
     def _after_forward(self, model: Any, output: Any) -> None:
-        loop = self._loop
+        tracker = self._tracker
         self._timing_end &= in_backward()  # a backward that raised has left it set
         if not self.reductions.prepare(model):
-            loop.recorder.limit(_NO_BUCKETS)
+            tracker.recorder.note_unmeasured(_NO_BUCKETS)
             self._uncounted = weakref.ref(model.process_group)
-        if (loop.detail is not None or self._uncounted is not None) and model.require_backward_grad_sync:
+        if (tracker.detail is not None or self._uncounted is not None) and model.require_backward_grad_sync:
             for node in nodes_of(output):
                 node.register_prehook(self._output_reached)
 
@@ -89,21 +89,21 @@ class Ddp:
         for bucket in buckets:
             self._transfers.after_wait(Waiting(None, None, bucket))
 
-    @hidden
-    def _after(self, issue: Issue, work: Any) -> None:
+    @skip_dynamo
+    def _after(self, issue: PendingWork, work: Any) -> None:
         issue.inner_work, issue.by_future = work, True
         self._transfers.after(issue, work)
 
     @guarded
-    def _before(self, args: tuple[Any, ...]) -> Issue | None:
-        if self._loop.threads.mine().in_wrapper:
+    def _before(self, args: tuple[Any, ...]) -> PendingWork | None:
+        if self._tracker.threads.mine().in_wrapper:
             return None
         tensors, group = list(args[0]), dist.ProcessGroup.unbox(args[1])
         known = self._transfers.groups.get(group)
         sequence = known.add("all_reduce")
         # One that the counter is not there to see would be missed without the tap.
-        self.reductions.pinned |= known.tally is None
-        if self._loop.detail is None or not in_backward() or not self._has_timed:
+        self.reductions.pinned |= known.baseline is None
+        if self._tracker.detail is None or not in_backward() or not self._has_timed:
             return None
         issue = self._transfers.before(group, [Operation("all_reduce", tensors, size_of(tensors), sequence)])
         if issue is not None:

@@ -11,18 +11,18 @@ from typing import Any, Callable, NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankprof.hooks.comms.issue import Issue
-from rankprof.hooks.guard import hidden
-from rankprof.hooks.patches import Patches
-from rankprof.hooks.upstream import BUCKETS, has
+from rankprof.hooks.comms.work import PendingWork
+from rankprof.hooks.core.guard import skip_dynamo
+from rankprof.hooks.core.patches import Patches
+from rankprof.hooks.core.upstream import BUCKETS, has
 
 
-class Tap(NamedTuple):
-    before: Callable[[tuple[Any, ...]], Issue | None]  # it gets the operator's arguments
-    after: Callable[[Issue, Any], None]  # it gets what that returned, unless None, and the Work
+class OperatorHook(NamedTuple):
+    before: Callable[[tuple[Any, ...]], PendingWork | None]  # it gets the operator's arguments
+    after: Callable[[PendingWork, Any], None]  # it gets what that returned, unless None, and the Work
 
 
-def can_tap() -> bool:
+def can_hook_operators() -> bool:
     takes_keys = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
     return has(BUCKETS) and takes_keys and hasattr(dist.Work, "unbox") and hasattr(torch.library.Library, "_destroy")
 
@@ -30,36 +30,36 @@ def can_tap() -> bool:
 class Dispatcher:
     def __init__(self, patches: Patches) -> None:
         self._libraries: dict[str, Any] = {}  # None for an operator that cannot be tapped
-        self._can_tap = can_tap()
-        patches.on_undo(self._untap_all)
+        self._can_hook = can_hook_operators()
+        patches.on_undo(self._unhook_all)
 
-    def tap(self, name: str, tap: Tap) -> bool:
+    def hook(self, name: str, hook: OperatorHook) -> bool:
         """Returns whether the operator is tapped."""
         if name not in self._libraries:
-            self._libraries[name] = self._register(name, tap) if self._can_tap else None
+            self._libraries[name] = self._register(name, hook) if self._can_hook else None
         return self._libraries[name] is not None
 
-    def untap(self, name: str) -> None:
+    def unhook(self, name: str) -> None:
         if (library := self._libraries.pop(name)) is not None:
             library._destroy()
 
-    def _untap_all(self) -> None:
+    def _unhook_all(self) -> None:
         for name in list(self._libraries):
-            self.untap(name)
+            self.unhook(name)
 
-    def _register(self, name: str, tap: Tap) -> Any:
+    def _register(self, name: str, hook: OperatorHook) -> Any:
         if torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", "BackendSelect"):
             return None  # another tool's
         operator = getattr(torch.ops.c10d, name).default
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-        @hidden
+        @skip_dynamo
         def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-            issue = tap.before(args)
+            issue = hook.before(args)
             result = operator.redispatch(keys & below, *args, **kwargs)
             if issue is not None:
                 boxed = result[-1] if isinstance(result, tuple) else result
-                tap.after(issue, dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None)
+                hook.after(issue, dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None)
             return result
 
         library = torch.library.Library("c10d", "IMPL")

@@ -12,13 +12,13 @@ from typing import Any, Callable
 import torch
 import torch.distributed as dist
 
-from rankprof.hooks.comms.dispatcher import Dispatcher, Tap
-from rankprof.hooks.comms.issue import Issue, size_of
+from rankprof.hooks.comms.dispatcher import Dispatcher, OperatorHook
+from rankprof.hooks.comms.work import PendingWork, size_of
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.comms.wrappers import collective_operations, transfer_operations
-from rankprof.hooks.guard import compiling, guarded, hidden
-from rankprof.hooks.patches import Function, Patches
-from rankprof.hooks.tensors import tensors_in
+from rankprof.hooks.core.guard import compiling, guarded, skip_dynamo
+from rankprof.hooks.core.patches import Function, Patches
+from rankprof.hooks.core.tensors import tensors_in
 
 _BATCH = "batch"  # of sends and receives
 _OPERATORS = {
@@ -46,9 +46,9 @@ class _StandIn:
     """An operator object hashes as its function does, and is a key in the tables of the compiler and of DTensor."""
 
     def __init__(self, original: Function, make: Callable[[Function], Function]) -> None:
-        self._original, self._wrapper = original, hidden(make(original))
+        self._original, self._wrapper = original, skip_dynamo(make(original))
 
-    @hidden
+    @skip_dynamo
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._wrapper(*args, **kwargs)
 
@@ -61,8 +61,8 @@ class _StandIn:
 
 class Functional:
     def __init__(self, transfers: Transfers, dispatcher: Dispatcher, patches: Patches) -> None:
-        self._transfers, self._dispatcher, self._loop = transfers, dispatcher, transfers.loop
-        self._issuing: dict[int, Issue] = {}  # by the id of the thread's state
+        self._transfers, self._dispatcher, self._tracker = transfers, dispatcher, transfers.tracker
+        self._issuing: dict[int, PendingWork] = {}  # by the id of the thread's state
         makers: dict[str, Callable[[Function], Function]] = {"wait_tensor": self._wait}
         for kind, names in _OPERATORS.items():
             makers.update(dict.fromkeys(names, functools.partial(self._collective, kind)))
@@ -80,12 +80,12 @@ class Functional:
 
     def _collective(self, kind: str, original: Function, waits: bool = False) -> Function:
         """An operator that `waits` for its own result returns when the stream has done so."""
-        loop, place = self._loop, 3 if kind == _BATCH else 0
+        tracker, place = self._tracker, 3 if kind == _BATCH else 0
 
         def issue(*args: Any, **kwargs: Any) -> Any:
             data = args[place] if len(args) > place else None
             first = data[0] if type(data) is list and data else data
-            if type(first) not in _REAL or compiling() or (thread := loop.threads.mine()).in_wrapper:
+            if type(first) not in _REAL or compiling() or (thread := tracker.threads.mine()).in_wrapper:
                 return original(*args, **kwargs)
             pending = self._before(kind, data, (*args, *kwargs.values()), kwargs.get("group_name", args[-1]))
             thread.in_wrapper = thread.has_issued = True
@@ -101,7 +101,7 @@ class Functional:
         return issue
 
     @guarded
-    def _before(self, kind: str, data: Any, args: tuple[Any, ...], group: Any) -> Issue | None:
+    def _before(self, kind: str, data: Any, args: tuple[Any, ...], group: Any) -> PendingWork | None:
         if isinstance(group, str):
             group = torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
         if not isinstance(group, dist.ProcessGroup) or next(tensors_in(data)).is_meta:
@@ -109,35 +109,35 @@ class Functional:
         if kind in (_BATCH, "send", "recv"):
             return self._before_transfers(group, kind, data, args)
         sequence = self._transfers.groups.count_collective(group, kind)
-        if self._loop.detail is None and self._loop.cut is None:
+        if self._tracker.detail is None and self._tracker.boundary is None:
             return None
-        thread = self._loop.threads.mine()
+        thread = self._tracker.threads.mine()
         issue = self._transfers.before(group, collective_operations(kind, [data], args[1:3], sequence))
         if issue is not None and kind in _BELOW and (thread.ring or (thread.calls and thread.calls[-1].kind.attends)):
             for name in _BELOW[kind]:
-                self._dispatcher.tap(name, Tap(self._inner_begins, self._inner_issued))
+                self._dispatcher.hook(name, OperatorHook(self._inner_begins, self._inner_issued))
             self._issuing[id(thread)] = issue
         return issue
 
-    def _before_transfers(self, group: Any, kind: str, data: Any, args: tuple[Any, ...]) -> Issue | None:
+    def _before_transfers(self, group: Any, kind: str, data: Any, args: tuple[Any, ...]) -> PendingWork | None:
         names, peers, tensors = (args[0], args[1], data) if kind == _BATCH else ([kind], [args[1]], [data])
         operations = transfer_operations(self._transfers, group, names, tensors, peers)
         return self._transfers.before(group, operations, batched=kind == _BATCH)
 
-    @hidden
-    def _inner_issued(self, issue: Issue, work: Any) -> None:
+    @skip_dynamo
+    def _inner_issued(self, issue: PendingWork, work: Any) -> None:
         issue.inner_work = work
 
     @guarded
-    def _inner_begins(self, args: tuple[Any, ...]) -> Issue | None:
-        issue = self._issuing.get(id(self._loop.threads.mine()))
+    def _inner_begins(self, args: tuple[Any, ...]) -> PendingWork | None:
+        issue = self._issuing.get(id(self._tracker.threads.mine()))
         if issue is not None:  # the result has been allocated by now, and these are the tensors that travel
             issue.tensors[:] = tensors_in(args[:2])
             issue.allocations = issue.timeline.device.allocations()
         return issue
 
     @guarded
-    def _after(self, issue: Issue, result: Any) -> None:
+    def _after(self, issue: PendingWork, result: Any) -> None:
         extra = issue.rows[0].extra
         if extra is not None and len(issue.rows) == 1:
             extra["size_bytes"] = max(extra["size_bytes"], size_of(list(tensors_in(result))))

@@ -16,7 +16,7 @@ from typing import Any, Callable
 
 import torch.distributed as dist
 
-from rankprof.hooks.guard import hidden
+from rankprof.hooks.core.guard import skip_dynamo
 
 MAX_HELPERS = 64
 # A wait that times out closes the connection, and the job's timeout must not start before the job waits.
@@ -53,7 +53,7 @@ class HelpedWork(dist.Work):
             if hasattr(awaited.work, name):
                 setattr(self, name, getattr(awaited.work, name))
 
-    @hidden
+    @skip_dynamo
     def wait(self, timeout: timedelta | float = timedelta(0)) -> bool:
         limit = timeout or self._timeout
         limit_s = limit.total_seconds() if isinstance(limit, timedelta) else limit

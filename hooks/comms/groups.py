@@ -11,14 +11,14 @@ from typing import Any, Callable, NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankprof.hooks.guard import guarded, hidden
+from rankprof.hooks.core.guard import guarded, skip_dynamo
 from rankprof.schema import COLLECTIVE, Group, Issued
 
 # A host can run this many collectives ahead of the one in which its device is stuck, and we still know that one's name.
 _NAMES_KEPT = 64
 
 
-class Tally(NamedTuple):
+class CounterBaseline(NamedTuple):
     """Where the backend's counter and ours stood when a backward began."""
 
     group: Any
@@ -36,12 +36,12 @@ class KnownGroup:
         self.collectives = 0
         self.names = [""] * _NAMES_KEPT  # a collective's is at its place, modulo the length
         self.counts: dict[tuple[str, int | None], int] = {}  # of sends to and receives from each peer
-        self.tally: Tally | None = None
+        self.baseline: CounterBaseline | None = None
         self.was_idle = False  # between the latest tally and the one before
         self._counter_at_end = -1
         self._reference = weakref.ref(group)
 
-    @hidden
+    @skip_dynamo
     def add(self, name: str) -> int:
         place = self.collectives
         self.collectives, self.names[place % _NAMES_KEPT] = place + 1, name
@@ -53,32 +53,32 @@ class KnownGroup:
         except (AttributeError, RuntimeError):
             return False
 
-    def start_tally(self, interrupted: Callable[[], None]) -> None:
-        if self.tally is not None:  # another thread's backward is running
+    def start_baseline(self, interrupted: Callable[[], None]) -> None:
+        if self.baseline is not None:  # another thread's backward is running
             interrupted()
         elif (group := self._reference()) is not None:
-            self.tally = Tally(group, group._get_sequence_number_for_group(), self.collectives, interrupted)
-            self.was_idle = self.tally.by_counter == self._counter_at_end
+            self.baseline = CounterBaseline(group, group._get_sequence_number_for_group(), self.collectives, interrupted)
+            self.was_idle = self.baseline.by_counter == self._counter_at_end
 
-    def end_tally(self, add: bool) -> tuple[int, int]:
+    def end_baseline(self, add: bool) -> tuple[int, int]:
         """The reductions since its start, by the backend's counter and by ours."""
-        assert self.tally is not None
-        group, began, collectives, _ = self.tally
+        assert self.baseline is not None
+        group, began, collectives, _ = self.baseline
         self._counter_at_end = group._get_sequence_number_for_group()
         by_counter, by_us = self._counter_at_end - began, self.collectives - collectives
         for _ in range(by_counter if add else 0):
             self.add("all_reduce")
-        self.tally = None
+        self.baseline = None
         return by_counter, by_us
 
     def global_rank(self, peer: int | None) -> int | None:
         return self.group.ranks[peer] if peer is not None and 0 <= peer < len(self.group.ranks) else None
 
     def issued(self, names: int) -> Iterator[Issued]:
-        tally = self.tally
+        baseline = self.baseline
         total = named = self.collectives
-        if tally is not None:
-            total = max(named, tally.collectives + tally.group._get_sequence_number_for_group() - tally.by_counter)
+        if baseline is not None:
+            total = max(named, baseline.collectives + baseline.group._get_sequence_number_for_group() - baseline.by_counter)
         places = range(max(0, total - min(names, _NAMES_KEPT)), total)
         latest = tuple(self.names[place % _NAMES_KEPT] if place < named else "all_reduce" for place in places)
         yield Issued(self.group, COLLECTIVE, None, total, latest)
@@ -104,7 +104,7 @@ class Groups:
 
     _meet = guarded(get)
 
-    @hidden
+    @skip_dynamo
     def count_collective(self, group: Any, name: str) -> int:
         """Returns an operation's place among those like it, which the other ranks give their halves too.
 
@@ -113,18 +113,18 @@ class Groups:
         known = self._known.get(id(group)) or self._meet(group)
         if known is None:
             return 0
-        if (tally := known.tally) is not None:
-            tally.interrupted()
+        if (baseline := known.baseline) is not None:
+            baseline.interrupted()
         return known.add(name)
 
-    @hidden
+    @skip_dynamo
     def count(self, group: Any, key: tuple[str, int | None]) -> int:
         """The same for a send or receive."""
         known = self._known.get(id(group)) or self._meet(group)
         if known is None:
             return 0
-        if (tally := known.tally) is not None:
-            tally.interrupted()
+        if (baseline := known.baseline) is not None:
+            baseline.interrupted()
         counts = known.counts
         place = counts.get(key, 0)
         counts[key] = place + 1

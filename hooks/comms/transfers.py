@@ -9,15 +9,15 @@ from datetime import timedelta
 from time import perf_counter_ns
 from typing import Any, Callable, NamedTuple
 
-from rankprof.hooks.comms.ends import Ends
+from rankprof.hooks.comms.transfer_ends import TransferEnds
 from rankprof.hooks.comms.gloo import Helpers
 from rankprof.hooks.comms.groups import Groups, backend_of
-from rankprof.hooks.comms.issue import Issue, Operation
+from rankprof.hooks.comms.work import PendingWork, Operation
 from rankprof.hooks.devices.accelerator import Accelerator
-from rankprof.hooks.guard import guarded, hidden
-from rankprof.hooks.loop import Loop
-from rankprof.hooks.marks import Interval, Mark
-from rankprof.hooks.timeline import Timeline
+from rankprof.hooks.core.guard import guarded, skip_dynamo
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.timing.marks import Interval, Mark
+from rankprof.hooks.timing.timeline import Timeline
 from rankprof.schema import STREAM_WAIT, TRANSFER, WAIT, WARMUP
 
 
@@ -29,20 +29,20 @@ def _runs_on_device(backend: Any) -> bool:
 class Waiting(NamedTuple):
     timeline: Timeline | None
     row: Interval | None
-    issue: Issue | None
+    issue: PendingWork | None
 
 
 class Transfers:
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop
-        self.groups, self.helpers, self._ends = Groups(), Helpers(), Ends(loop.recorder)
+    def __init__(self, tracker: IterationTracker) -> None:
+        self.tracker = tracker
+        self.groups, self.helpers, self._ends = Groups(), Helpers(), TransferEnds(tracker.recorder)
         self._lane_numbers: dict[Hashable, int] = {}
-        self.unwaited: dict[int, Issue] = {}  # by the id of the Work, or of what stands for it
-        self.dispatcher_is_tapped = False
+        self.unwaited: dict[int, PendingWork] = {}  # by the id of the Work, or of what stands for it
+        self.dispatcher_is_hooked = False
         self.outside_a_pass: Callable[[bool], None] = lambda point_to_point: None
 
     def _open(self, timeline: Timeline, kind: str, name: str, start: Mark | None = None) -> Interval | None:
-        thread = self.loop.threads.mine()
+        thread = self.tracker.threads.mine()
         if thread.ring is not None and thread.ring.timeline is timeline:
             return thread.ring.open(kind, name, start)
         row = timeline.open(kind, name, thread.parent_in(timeline), start)
@@ -54,26 +54,26 @@ class Transfers:
 
     @guarded
     def start_batch(self) -> None:
-        self.loop.settle()
-        timeline = self.loop.detail_here()
-        self.loop.threads.mine().batch = None if timeline is None else Issue(timeline, batched=True)
+        self.tracker.confirm_boundary()
+        timeline = self.tracker.detail_here()
+        self.tracker.threads.mine().batch = None if timeline is None else PendingWork(timeline, batched=True)
 
     @guarded
-    def end_batch(self) -> Issue | None:
-        thread = self.loop.threads.mine()
+    def end_batch(self) -> PendingWork | None:
+        thread = self.tracker.threads.mine()
         issue, thread.batch = thread.batch, None
         return issue if issue is not None and issue.rows else None
 
     def before(
         self, group: Any, operations: list[Operation], batched: bool = False, synchronous: bool = False
-    ) -> Issue | None:
+    ) -> PendingWork | None:
         """Notes operations that are about to be issued. Returns their issue, unless a batch has yet to end."""
-        self.loop.settle()
-        timeline, thread = self.loop.detail_here(), self.loop.threads.mine()
+        self.tracker.confirm_boundary()
+        timeline, thread = self.tracker.detail_here(), self.tracker.threads.mine()
         if timeline is None or not operations:
             return None
         batch = thread.batch if thread.batch is not None and thread.batch.timeline is timeline else None
-        issue = batch or Issue(timeline, batched)
+        issue = batch or PendingWork(timeline, batched)
         start = issue.rows[0].start if issue.rows else self._begin(issue, group, operations[0], synchronous)
         assert issue.group is not None
         for name, tensors, size_bytes, sequence, peer in operations:
@@ -96,7 +96,7 @@ class Transfers:
             self.outside_a_pass(operations[0].peer is not None)
         return None if issue is batch else issue
 
-    def _begin(self, issue: Issue, group: Any, first: Operation, synchronous: bool) -> Mark:
+    def _begin(self, issue: PendingWork, group: Any, first: Operation, synchronous: bool) -> Mark:
         timeline, device = issue.timeline, issue.timeline.device
         issue.group, issue.synchronous = self.groups.get(group), synchronous and not issue.batched
         issue.backend = backend_of(group, first.tensors[0].device) if first.tensors else None
@@ -114,7 +114,7 @@ class Transfers:
             return Mark(perf_counter_ns())
         return timeline.start_mark()
 
-    def _join_queue(self, issue: Issue) -> None:
+    def _join_queue(self, issue: PendingWork) -> None:
         """With one work queue, a transfer behind another in its lane holds up everything that is queued after it.
 
         The job is then waiting, though it called no wait, and an event here costs it no overlap. We put that same wait
@@ -136,9 +136,9 @@ class Transfers:
                     self._end_wait(timeline, row, earlier, by_the_job=False)
 
     @guarded
-    def after(self, issue: Issue, work: Any, stands_for: Sequence[Any] = ()) -> None:
+    def after(self, issue: PendingWork, work: Any, stands_for: Sequence[Any] = ()) -> None:
         """Follows an issue to its end. If the job will wait on things other than the Work, it `stands_for` those."""
-        timeline, thread = issue.timeline, self.loop.threads.mine()
+        timeline, thread = issue.timeline, self.tracker.threads.mine()
         backend, issue.backend = issue.backend, None
         call = thread.found_call
         timeline.transfer_streams.add(issue.rows[0].start.stream)
@@ -150,7 +150,7 @@ class Transfers:
         elif isinstance(timeline.device, Accelerator) and _runs_on_device(backend):
             if timeline.device.one_queue and (thread.ring is not None or call is not None or issue.point_to_point):
                 timeline.note_issue(issue.rows[0].start)
-            first = self.loop.open[-1]
+            first = self.tracker.open[-1]
             self._ends.follow(issue, work, backend, timeline.device, first.number == 0 and bool(first.flags & WARMUP))
         else:
             issue.stand_in = self._follow_on_host(issue, work, backend)
@@ -159,7 +159,7 @@ class Transfers:
         if call is not None:
             call.saw_issue(issue)
 
-    def _expect_wait(self, issue: Issue, handle: Any) -> None:
+    def _expect_wait(self, issue: PendingWork, handle: Any) -> None:
         key = id(handle)
 
         def forget(_: object) -> None:
@@ -169,9 +169,9 @@ class Transfers:
         issue.handles.append(weakref.ref(handle, forget))
         self.unwaited[key] = issue
 
-    def _ran_in_stream(self, issue: Issue) -> None:
+    def _ran_in_stream(self, issue: PendingWork) -> None:
         """Recent NCCL groups run a synchronous collective on the current stream, which waits for all of it."""
-        timeline, thread = issue.timeline, self.loop.threads.mine()
+        timeline, thread = issue.timeline, self.tracker.threads.mine()
         issue.tensors.clear()
         if thread.found_call is not None:
             thread.found_call.saw_issue(issue, issue.rows[0].start)
@@ -182,7 +182,7 @@ class Transfers:
         if row is not None:
             self._end_wait(timeline, row, issue)
 
-    def _follow_on_host(self, issue: Issue, work: Any, backend: Any) -> Any:
+    def _follow_on_host(self, issue: PendingWork, work: Any, backend: Any) -> Any:
         def ended(ns: int) -> None:
             issue.end_at(Mark(ns, ns))
 
@@ -199,7 +199,7 @@ class Transfers:
 
     # Waiting
 
-    @hidden
+    @skip_dynamo
     def around_wait(self, handle: Any, wait: Callable[[], Any]) -> Any:
         waiting = self.before_wait(handle)
         result = wait()
@@ -210,15 +210,15 @@ class Transfers:
     @guarded
     def before_wait(self, handle: Any, name: str = "") -> Waiting | None:
         issue = self.unwaited.pop(id(handle), None)
-        self.loop.settle()
-        timeline, thread = self.loop.detail_here(), self.loop.threads.mine()
+        self.tracker.confirm_boundary()
+        timeline, thread = self.tracker.detail_here(), self.tracker.threads.mine()
         if timeline is None:
             return Waiting(None, None, issue)
         if issue is not None and issue.settled and timeline.just_issued:
             # We have timed this wait already, and an event here would come between a transfer and what hides it.
             start = timeline.start_mark()
             if thread.found_call is not None:
-                thread.found_call.saw_moment(start, start, issue)
+                thread.found_call.add_event(start, start, issue)
             if thread.ring is not None:
                 thread.ring.saw_wait(issue.rows[0])
             return Waiting(None, None, issue)
@@ -230,14 +230,14 @@ class Transfers:
     @guarded
     def before_stream_wait(self, stream: Any) -> Waiting | None:
         """FSDP issues its collectives on streams of its own, and then has the compute stream wait for those."""
-        timeline = self.loop.detail_here()
+        timeline = self.tracker.detail_here()
         if timeline is None or not isinstance(timeline.device, Accelerator):
             return None
         timeline.device.note_stream(stream.stream_id)
         current, number = timeline.device.current_stream()
         if current.stream_id != stream.stream_id or number != timeline.start.stream:
             return None
-        matters = timeline.transfer_streams - {number} or self.loop.threads.mine().calls
+        matters = timeline.transfer_streams - {number} or self.tracker.threads.mine().calls
         return self.before_wait(None, STREAM_WAIT) if matters else None
 
     @guarded
@@ -249,7 +249,7 @@ class Transfers:
             issue.inner_work = None
             self._ends.waited(issue)
 
-    def _end_wait(self, timeline: Timeline, row: Interval, issue: Issue | None, by_the_job: bool = True) -> None:
+    def _end_wait(self, timeline: Timeline, row: Interval, issue: PendingWork | None, by_the_job: bool = True) -> None:
         timeline.note_wait()
         timeline.close(row)
         if issue is not None and issue.timeline is timeline and row.end is not None:
@@ -259,5 +259,5 @@ class Transfers:
             elif issue.end_from_wait and issue.rows[0].ended_by is None:
                 for each in issue.rows:
                     each.ended_by = row
-        if (call := self.loop.threads.mine().found_call) is not None:
+        if (call := self.tracker.threads.mine().found_call) is not None:
             call.saw_wait(row, issue if by_the_job else None)

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from rankprof.hooks.comms.groups import group_of
-from rankprof.hooks.comms.issue import Issue, Operation, size_of
+from rankprof.hooks.comms.work import PendingWork, Operation, size_of
 from rankprof.hooks.comms.transfers import Transfers
-from rankprof.hooks.guard import guarded, hidden
-from rankprof.hooks.patches import Function, Patches
-from rankprof.hooks.tensors import tensors_in
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.guard import guarded, skip_dynamo
+from rankprof.hooks.core.patches import Function, Patches
+from rankprof.hooks.core.tensors import tensors_in
+from rankprof.hooks.core.upstream import loaded
 
 # The methods for each kind of collective. No version of torch has them all.
 _COLLECTIVES = {
@@ -67,8 +67,8 @@ def wrap_comms(transfers: Transfers, patches: Patches) -> None:
         patches.wrap(hccl, method, wrapper(_hccl_collective, transfers, name))
 
 
-@hidden
-def _followed(transfers: Transfers, pending: Issue | None, work: Any) -> Any:
+@skip_dynamo
+def _followed(transfers: Transfers, pending: PendingWork | None, work: Any) -> Any:
     if pending is None:
         return work
     transfers.after(pending, work)
@@ -78,10 +78,10 @@ def _followed(transfers: Transfers, pending: Issue | None, work: Any) -> Any:
 
 
 def _single(transfers: Transfers, name: str, has_peer: bool, original: Function) -> Function:
-    loop, count = transfers.loop, transfers.groups.count
+    tracker, count = transfers.tracker, transfers.groups.count
 
     @guarded
-    def before(group: Any, tensors: Any, peer: Any, sequence: int) -> Issue | None:
+    def before(group: Any, tensors: Any, peer: Any, sequence: int) -> PendingWork | None:
         tensors = list(tensors_in(tensors))
         peer = None if peer is None else int(peer)
         return transfers.before(group, [Operation(name, tensors, size_of(tensors), sequence, peer)])
@@ -89,8 +89,8 @@ def _single(transfers: Transfers, name: str, has_peer: bool, original: Function)
     def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
         peer = None if not has_peer else args[1] if len(args) > 1 else kwargs.get("dstRank", kwargs.get("srcRank"))
         sequence = count(group, (name, peer))
-        if loop.detail is None and loop.cut is None:
-            loop.unsampled_issue_ns = perf_counter_ns()
+        if tracker.detail is None and tracker.boundary is None:
+            tracker.unsampled_issue_ns = perf_counter_ns()
             return original(group, *args, **kwargs)
         pending = before(group, args[0] if args else kwargs.get("tensors"), peer, sequence)
         return _followed(transfers, pending, original(group, *args, **kwargs))
@@ -114,10 +114,10 @@ def collective_operations(name: str, sides: list[Any], splits: Any, sequence: in
 
 
 def _collective(transfers: Transfers, name: str, original: Function) -> Function:
-    loop, count = transfers.loop, transfers.groups.count_collective
+    tracker, count = transfers.tracker, transfers.groups.count_collective
 
     @guarded
-    def before(group: Any, args: tuple[Any, ...], sequence: int) -> Issue | None:
+    def before(group: Any, args: tuple[Any, ...], sequence: int) -> PendingWork | None:
         sides = [each for each in args[:2] if isinstance(each, (torch.Tensor, list, tuple))]
         synchronous = name == "barrier" or (bool(args) and getattr(args[-1], "asyncOp", True) is False)
         return transfers.before(group, collective_operations(name, sides, args[2:4], sequence), False, synchronous)
@@ -125,13 +125,13 @@ def _collective(transfers: Transfers, name: str, original: Function) -> Function
     def issue(process_group: Any, *args: Any, **kwargs: Any) -> Any:  # `_broadcast_coalesced` takes it by this name
         group = process_group
         sequence = count(group, name)
-        if loop.cut is not None:
-            loop.cruise_settles()
-        if loop.detail is None and loop.cut is None and not transfers.dispatcher_is_tapped:
+        if tracker.boundary is not None:
+            tracker.cruise_settles()
+        if tracker.detail is None and tracker.boundary is None and not transfers.dispatcher_is_hooked:
             return original(group, *args, **kwargs)
-        sampled = loop.detail is not None or loop.cut is not None
+        sampled = tracker.detail is not None or tracker.boundary is not None
         pending = before(group, (*args, *kwargs.values()), sequence) if sampled else None
-        thread = loop.threads.mine()
+        thread = tracker.threads.mine()
         thread.in_wrapper = thread.has_issued = True
         try:
             work = original(group, *args, **kwargs)
@@ -143,11 +143,11 @@ def _collective(transfers: Transfers, name: str, original: Function) -> Function
 
 
 def _start_batch(transfers: Transfers, original: Function) -> Function:
-    loop = transfers.loop
+    tracker = transfers.tracker
 
     def start(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if loop.detail is not None or loop.cut is not None:
+        if tracker.detail is not None or tracker.boundary is not None:
             transfers.start_batch()
         return result
 
@@ -155,10 +155,10 @@ def _start_batch(transfers: Transfers, original: Function) -> Function:
 
 
 def _end_batch(transfers: Transfers, original: Function) -> Function:
-    loop = transfers.loop
+    tracker = transfers.tracker
 
     def end(*args: Any, **kwargs: Any) -> Any:
-        pending = None if loop.detail is None else transfers.end_batch()
+        pending = None if tracker.detail is None else transfers.end_batch()
         return _followed(transfers, pending, original(*args, **kwargs))
 
     return end
@@ -176,7 +176,7 @@ def transfer_operations(
 
 def _hccl_batch(transfers: Transfers, original: Function) -> Function:
     @guarded
-    def before(backend: Any, names: list[str], tensors: list[Any], peers: list[int]) -> Issue | None:
+    def before(backend: Any, names: list[str], tensors: list[Any], peers: list[int]) -> PendingWork | None:
         group = group_of(backend, tensors[0].device) if tensors else None
         if group is None:
             return None
@@ -191,7 +191,7 @@ def _hccl_batch(transfers: Transfers, original: Function) -> Function:
 
 def _hccl_collective(transfers: Transfers, name: str, original: Function) -> Function:
     @guarded
-    def before(backend: Any, *args: Any, **kwargs: Any) -> Issue | None:
+    def before(backend: Any, *args: Any, **kwargs: Any) -> PendingWork | None:
         sides = [*args, *kwargs.values()][:2]
         group = group_of(backend, sides[0].device) if sides and isinstance(sides[0], torch.Tensor) else None
         if group is None:
@@ -207,11 +207,11 @@ def _hccl_collective(transfers: Transfers, name: str, original: Function) -> Fun
 
 
 def _wait(transfers: Transfers, original: Function) -> Function:
-    loop = transfers.loop
+    tracker = transfers.tracker
 
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
-        if loop.detail is None and not transfers.unwaited:
-            loop.unsampled_issue_ns = 0
+        if tracker.detail is None and not transfers.unwaited:
+            tracker.unsampled_issue_ns = 0
             return original(work, *args, **kwargs)
         return transfers.around_wait(work, functools.partial(original, work, *args, **kwargs))
 
@@ -219,10 +219,10 @@ def _wait(transfers: Transfers, original: Function) -> Function:
 
 
 def _stream_wait(transfers: Transfers, original: Function) -> Function:
-    loop = transfers.loop
+    tracker = transfers.tracker
 
     def wait_event(stream: Any, *args: Any, **kwargs: Any) -> Any:
-        waiting = None if loop.detail is None else transfers.before_stream_wait(stream)
+        waiting = None if tracker.detail is None else transfers.before_stream_wait(stream)
         result = original(stream, *args, **kwargs)
         if waiting is not None:
             transfers.after_wait(waiting)

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from typing import Any, Callable, ClassVar, NamedTuple
 
 from rankprof.hooks.devices.base import Device, Memory
-from rankprof.hooks.upstream import has
+from rankprof.hooks.core.upstream import has
 
 
 class _Events(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from rankprof.hooks.devices import accelerator_family
-from rankprof.hooks.models import Models, parameters
+from rankprof.hooks.core.models import Models, parameters
 
 _SCRAP_BYTES = 1 << 20
 

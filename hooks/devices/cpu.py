@@ -12,7 +12,7 @@ import sys
 import time
 
 from rankprof.hooks.devices.base import Device, Memory
-from rankprof.hooks.guard import unguarded
+from rankprof.hooks.core.guard import unguarded
 
 _SCOPE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # either gives the process's peak
 # A reading costs more than all the rest of an iteration's bookkeeping. Asking if the peak has risen costs far less.

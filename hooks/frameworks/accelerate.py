@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from rankprof.hooks.frameworks.device_mesh import axes_of_mesh
 from rankprof.hooks.frameworks.job import ALONE, Axis, Job
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.upstream import loaded
 
 
 def attach(job: Job) -> None:
-    job.taps.saving(loaded("accelerate", "Accelerator"), "save_state")
+    job.hooks.saving(loaded("accelerate", "Accelerator"), "save_state")
 
 
 def axes(job: Job) -> dict[str, Axis]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch.nn.parallel import DistributedDataParallel
 
 from rankprof.hooks.frameworks.job import ALONE, Axis, Job, axis_of
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.upstream import loaded
 
 
 def attach(job: Job) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from rankprof.hooks.frameworks.job import ALONE, Axis, Job, axis_of
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.upstream import loaded
 
 
 def attach(job: Job) -> None:
     engine = loaded("deepspeed.runtime.engine", "DeepSpeedEngine")
-    job.taps.step(engine, "_take_model_step")  # `step` is called for every microbatch
-    job.taps.saving(engine, "save_checkpoint")
+    job.hooks.step(engine, "_take_model_step")  # `step` is called for every microbatch
+    job.hooks.saving(engine, "save_checkpoint")
     checkpoint = loaded("deepspeed.runtime.activation_checkpointing.checkpointing", "CheckpointFunction")
     if checkpoint is not None:
         job.recomputation.follow(checkpoint, "forward", "run_function")

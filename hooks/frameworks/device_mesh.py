@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.upstream import loaded
 
 # The words in a dimension's name that say which axis it is.
 _WORDS = {

@@ -8,11 +8,11 @@ from typing import Any, Callable, NamedTuple
 import torch.distributed as dist
 from torch import nn
 
-from rankprof.hooks.guard import guarded, tolerating
-from rankprof.hooks.models import Models, submodules
-from rankprof.hooks.patches import Patches, between
-from rankprof.hooks.recompute import Recomputation
-from rankprof.hooks.taps import Taps
+from rankprof.hooks.core.guard import guarded, tolerating
+from rankprof.hooks.core.models import Models, submodules
+from rankprof.hooks.core.patches import Patches, wrap_call
+from rankprof.hooks.training.recompute import Recomputation
+from rankprof.hooks.training.training_hooks import TrainingHooks
 
 
 class Axis(NamedTuple):
@@ -29,9 +29,9 @@ def axis_of(group: Any) -> Axis:
 
 class Job:
     def __init__(
-        self, taps: Taps, recomputation: Recomputation, models: Models, patches: Patches, tokens: Callable[[int], None]
+        self, hooks: TrainingHooks, recomputation: Recomputation, models: Models, patches: Patches, tokens: Callable[[int], None]
     ) -> None:
-        self.taps, self.recomputation, self.models, self.saw_tokens = taps, recomputation, models, tokens
+        self.hooks, self.recomputation, self.models, self.saw_tokens = hooks, recomputation, models, tokens
         self.says_it_recomputes = False
         self.noted: dict[str, dict[str, Axis]] = {}  # for a framework to keep what it sees in a call
         self._patches = patches
@@ -48,4 +48,4 @@ class Job:
             with tolerating(f"what {name} is given"):
                 look(*args, **kwargs)
 
-        self._patches.wrap(owner, name, between(begin, lambda begun, error: None))
+        self._patches.wrap(owner, name, wrap_call(begin, lambda begun, error: None))

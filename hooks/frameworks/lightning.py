@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.upstream import loaded
 
 
 def attach(job: Job) -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        job.taps.saving(loaded(f"{package}.trainer.trainer", "Trainer"), "save_checkpoint")
+        job.hooks.saving(loaded(f"{package}.trainer.trainer", "Trainer"), "save_checkpoint")
 
 
 def axes(job: Job) -> dict[str, Axis]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.patches import subclasses
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.patches import subclasses
+from rankprof.hooks.core.upstream import loaded
 
 _AXES = {"dp": "data", "tp": "tensor_model", "pp": "pipeline_model", "cp": "context"}
 
@@ -15,12 +15,12 @@ def attach(job: Job) -> None:
     # Its step may skip the inner optimizer's, or hold several.
     for optimizer in subclasses(loaded("megatron.core.optimizer.optimizer", "MegatronOptimizer")):
         if "step" in vars(optimizer):
-            job.taps.step(optimizer, "step")
+            job.hooks.step(optimizer, "step")
     checkpoint = loaded("megatron.core.tensor_parallel.random", "CheckpointFunction")
     if checkpoint is not None:
         job.recomputation.follow(checkpoint, "forward", "run_function")
-    job.taps.saving(loaded("megatron.training.training"), "save_checkpoint")
-    job.taps.saving(loaded("megatron.core.dist_checkpointing"), "save")
+    job.hooks.saving(loaded("megatron.training.training"), "save_checkpoint")
+    job.hooks.saving(loaded("megatron.core.dist_checkpointing"), "save")
 
 
 def configs(job: Job) -> list[Any]:

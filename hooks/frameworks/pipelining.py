@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.upstream import loaded
 
 
 def attach(job: Job) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rankprof.hooks.frameworks.job import ALONE, Axis, Job
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.upstream import loaded
 
 
 def attach(job: Job) -> None:
@@ -27,7 +27,7 @@ def _attach_to_trainer(job: Job, trainer: Any) -> None:
         job.saw_tokens(whole // trainer.parallel_dims.cp)
 
     job.before(trainer, "forward_backward_step", look)
-    job.taps.step(loaded("torchtitan.components.optimizer", "OptimizersContainer"), "step")
+    job.hooks.step(loaded("torchtitan.components.optimizer", "OptimizersContainer"), "step")
 
 
 def _attach_to_engine(job: Job, engine: Any) -> None:
@@ -41,11 +41,11 @@ def _attach_to_engine(job: Job, engine: Any) -> None:
     def look_at_loader(trainer: Any, *args: Any, **kwargs: Any) -> None:
         # Grain's iterators are none of torch's.
         if (iterator := getattr(trainer.dataloader, "_iterator", None)) is not None:
-            job.taps.fetching(type(iterator), "__next__")
+            job.hooks.fetching(type(iterator), "__next__")
 
     job.before(engine, "forward_backward", look)
     job.before(loaded("torchtitan.trainer", "Trainer"), "train_step", look_at_loader)
-    job.taps.step(engine, "optim_step")
+    job.hooks.step(engine, "optim_step")
 
 
 def _note_axes(job: Job, dims: Any, data_mesh: str) -> None:

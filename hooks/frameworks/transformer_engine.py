@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.upstream import loaded
 
 _CHECKPOINTS = ("_CheckpointFunction", "forward", "run_function"), ("_CheckpointFrame", "__init__", "recompute_fn")
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.upstream import loaded
+from rankprof.hooks.core.upstream import loaded
 
 
 def attach(job: Job) -> None:
     for method in ("_save_checkpoint", "save_model"):
-        job.taps.saving(loaded("transformers.trainer", "Trainer"), method)
+        job.hooks.saving(loaded("transformers.trainer", "Trainer"), method)
 
 
 def axes(job: Job) -> dict[str, Axis]:

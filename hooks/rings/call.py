@@ -8,14 +8,14 @@ import sys
 from collections.abc import Hashable, Iterable
 from typing import Any, Callable
 
-from rankprof.hooks.comms.issue import Issue
-from rankprof.hooks.marks import Interval, Mark
+from rankprof.hooks.comms.work import PendingWork
+from rankprof.hooks.timing.marks import Interval, Mark
 from rankprof.hooks.rings import steps
 from rankprof.hooks.rings.libraries import library_of
 from rankprof.hooks.rings.libraries.library import Observed
 from rankprof.hooks.rings.schedule import Communicate, Compute, Event, plan
-from rankprof.hooks.rings.steps import Moment, Round
-from rankprof.hooks.timeline import Timeline
+from rankprof.hooks.rings.steps import CommEvent, Round
+from rankprof.hooks.timing.timeline import Timeline
 from rankprof.schema import ALL_GATHER, ALL_TO_ALL, COMPUTE, RING, STEP, STREAM_WAIT, StepPlan
 
 _RING = re.compile(r"Ring|(?<![a-zA-Z])ring(?![a-z])")
@@ -26,7 +26,7 @@ _DIM_ZERO = re.compile(r"dim_?zero_?all_?to_?all", re.IGNORECASE)
 _MAX_SITE_FRAMES = 32
 
 
-class Kind:
+class AttentionFunction:
     """What we have learnt about one `autograd.Function`, or a library's loop."""
 
     def __init__(self, module: str, name: str) -> None:
@@ -42,80 +42,80 @@ class Kind:
         self.swaps = 0  # how many all-to-alls one attention takes
 
 
-class Call:
-    def __init__(self, kind: Kind, direction: str, timeline: Timeline, argument: Callable[[str], Any]) -> None:
+class AttentionCall:
+    def __init__(self, kind: AttentionFunction, direction: str, timeline: Timeline, argument: Callable[[str], Any]) -> None:
         self.kind, self.direction, self.timeline, self.argument = kind, direction, timeline, argument
         self.recomputed = self.incomplete = False
-        self.moments: list[Moment] = []
+        self.comm_events: list[CommEvent] = []
         self.hints: list[int] = []
         self.entry: Mark | None = None
-        self.later: list[Moment] = []  # for a ring between all-to-alls: the moments of the call that follow the ring
+        self.later: list[CommEvent] = []  # for a ring between all-to-alls: the moments of the call that follow the ring
         self.position = len(timeline.intervals)
         self.parent: Interval | None = None
 
-    def saw_issue(self, issue: Issue, end: Mark | None = None) -> None:
+    def saw_issue(self, issue: PendingWork, end: Mark | None = None) -> None:
         exchanges = any(row.extra and row.extra["peer"] is not None for row in issue.rows)
         if issue.timeline is self.timeline and (exchanges or self.kind.attends or self.kind.all_to_all):
             site = _site()  # before the mark, or an idle device would count our time as computation
-            self.moments.append(Moment(issue.rows[0].start, end or self.timeline.start_mark(), issue.rows, issue, site))
+            self.comm_events.append(CommEvent(issue.rows[0].start, end or self.timeline.start_mark(), issue.rows, issue, site))
 
-    def saw_wait(self, row: Interval, issue: Issue | None) -> None:
-        if self.moments and row.end is not None:
+    def saw_wait(self, row: Interval, issue: PendingWork | None) -> None:
+        if self.comm_events and row.end is not None:
             # One compute stream's wait for another is no wait for a transfer.
             joins = row.name == STREAM_WAIT and self._has_several_streams()
             # If the other stream has had no transfer to wait for, it is computing.
-            if not joins or any(moment.start.stream != row.start.stream for moment in self.moments):
-                self.moments.append(Moment(row.start, row.end, [] if joins else [row], issue))
+            if not joins or any(comm_event.start.stream != row.start.stream for comm_event in self.comm_events):
+                self.comm_events.append(CommEvent(row.start, row.end, [] if joins else [row], issue))
 
     def _has_several_streams(self) -> bool:
         """Whether it computes on more than one. A ring that issues its transfers on several does."""
-        issued_on = {moment.start.stream for moment in self.moments if moment.site}
+        issued_on = {comm_event.start.stream for comm_event in self.comm_events if comm_event.site}
         return self.kind.library.several_streams or len(issued_on) > 1
 
-    def saw_moment(self, start: Mark, end: Mark, issue: Issue | None) -> None:
-        self.moments.append(Moment(start, end, [], issue))
+    def add_event(self, start: Mark, end: Mark, issue: PendingWork | None) -> None:
+        self.comm_events.append(CommEvent(start, end, [], issue))
 
     def hint_step_end(self) -> None:
-        self.hints.append(len(self.moments))
+        self.hints.append(len(self.comm_events))
         mark = self.timeline.start_mark()
-        self.saw_moment(mark, mark, None)
+        self.add_event(mark, mark, None)
 
     def finish(self) -> None:
         """Makes it a pass, if it is one."""
-        moments, kind = self.moments, self.kind
-        exchanges, gathers = steps.exchanges(moments), steps.gathers(moments) if kind.attends else []
-        swaps = steps.swaps(moments) if kind.attends else []
+        comm_events, kind = self.comm_events, self.kind
+        exchanges, gathers = steps.exchanges(comm_events), steps.gathers(comm_events) if kind.attends else []
+        swaps = steps.swaps(comm_events) if kind.attends else []
         if exchanges and swaps and swaps[0] < exchanges[0].positions[0]:
             self._finish_ring_between(swaps, exchanges[0].positions[0])
         elif len(swaps) > 1 and not exchanges:
             self.finish_all_to_all(swaps)
         elif gathers:
-            kv = steps.rounds(moments, gathers, "kv")
-            others = steps.rounds(moments, steps.scatters(moments), "dkv") + steps.rounds(moments, exchanges, "dkv")
+            kv = steps.rounds(comm_events, gathers, "kv")
+            others = steps.rounds(comm_events, steps.scatters(comm_events), "dkv") + steps.rounds(comm_events, exchanges, "dkv")
             if self.hints:
                 self._add_rows(ALL_GATHER, kv + others, self.hints)
             else:
-                self._add_rows(ALL_GATHER, kv + others, steps.gather_boundaries(moments, kv), ends_before=True)
+                self._add_rows(ALL_GATHER, kv + others, steps.gather_boundaries(comm_events, kv), ends_before=True)
         elif exchanges and self._is_ring(exchanges):
             self._finish_ring(exchanges)
 
     def _finish_ring_between(self, swaps: list[int], first: int) -> None:
         """One Function holds Ulysses' all-to-alls and the ring between them. Each is a pass, as if they were two."""
-        moments = self.moments
-        groups = [issue and issue.group for issue in (moments[at].issue for at in swaps)]
+        comm_events = self.comm_events
+        groups = [issue and issue.group for issue in (comm_events[at].issue for at in swaps)]
         end = next((at for at, group in zip(swaps, groups) if at > first and group is groups[0]), None)
         if end is None:
             return
         ring = copy.copy(self)
-        ring.moments, ring.entry, ring.later = moments[first:end], moments[first - 1].end, moments[end:]
+        ring.comm_events, ring.entry, ring.later = comm_events[first:end], comm_events[first - 1].end, comm_events[end:]
         ring.finish()
-        self.moments = moments[:first] + moments[end:]
-        self.finish_all_to_all(steps.swaps(self.moments))
+        self.comm_events = comm_events[:first] + comm_events[end:]
+        self.finish_all_to_all(steps.swaps(self.comm_events))
 
     def _is_ring(self, exchanges: list[steps.Exchange]) -> bool:
         """It sends the same way again and again. A ring of two sends only once in forward, as a halo exchange does."""
         routes = {each.route for each in exchanges}
-        repeated = len(steps.rounds(self.moments, exchanges, "")) > len(routes)
+        repeated = len(steps.rounds(self.comm_events, exchanges, "")) > len(routes)
         return (self.kind.attends or repeated) and all(len(route) == 1 for route in routes)
 
     def _finish_ring(self, exchanges: list[steps.Exchange]) -> None:
@@ -123,8 +123,8 @@ class Call:
         kind.attends = True
         sites = list(dict.fromkeys(each.site for each in exchanges))
         kv_sites = sites if forward or kind.library.one_lane else sites[: kind.kv_sites]
-        kv = steps.rounds(self.moments, [each for each in exchanges if each.site in kv_sites], "kv")
-        gradients = steps.rounds(self.moments, [each for each in exchanges if each.site not in kv_sites], "dkv")
+        kv = steps.rounds(self.comm_events, [each for each in exchanges if each.site in kv_sites], "kv")
+        gradients = steps.rounds(self.comm_events, [each for each in exchanges if each.site not in kv_sites], "dkv")
         boundaries = steps.ring_boundaries(kv, gradients, 0 if forward else kind.forward_steps - 1)
         group = kv[0].issues[0].group
         # A loop that sends in its last turn too has no step after that.
@@ -135,7 +135,7 @@ class Call:
         self._add_rows(RING, kv + gradients, boundaries)
 
     def finish_all_to_all(self, positions: Iterable[int]) -> None:
-        issues = [(at, issue) for at in positions if (issue := self.moments[at].issue) and self.moments[at].site]
+        issues = [(at, issue) for at in positions if (issue := self.comm_events[at].issue) and self.comm_events[at].site]
         rounds = []
         for number, (position, issue) in enumerate(issues):
             if self.direction == "fwd":
@@ -149,11 +149,11 @@ class Call:
 
     def _add_rows(self, method: str, rounds: list[Round], boundaries: list[int], ends_before: bool = False) -> None:
         """A step ends with the moment at a boundary, or just before it."""
-        timeline, moments = self.timeline, self.moments
-        entry = self.entry or moments[0].start
+        timeline, comm_events = self.timeline, self.comm_events
+        entry = self.entry or comm_events[0].start
         ring = Interval(RING, self.direction, self.parent, entry)
         ring.end = self.later[0].start if self.later else timeline.end_mark(entry, computed=True)
-        starts = [entry, *(moments[at].start if ends_before else moments[at].end for at in boundaries)]
+        starts = [entry, *(comm_events[at].start if ends_before else comm_events[at].end for at in boundaries)]
         rows = [Interval(STEP, "", ring, start) for start in starts]
         for row, end in zip(rows, [*starts[1:], ring.end]):
             row.end = end
@@ -161,13 +161,13 @@ class Call:
         def step_of(position: int) -> int:
             return sum(at <= position if ends_before else at < position for at in boundaries)
 
-        for position, moment in enumerate(moments):
-            for row in moment.rows:
+        for position, comm_event in enumerate(comm_events):
+            for row in comm_event.rows:
                 row.parent = rows[step_of(position)]
         for each in rounds:
             for row in (row for issue in each.issues for row in issue.rows if row.extra):
                 row.extra["payload"] = each.payload  # type: ignore[index]
-        after = [step_of(at) if ends_before else step_of(at + 1) for at in range(len(moments))]
+        after = [step_of(at) if ends_before else step_of(at + 1) for at in range(len(comm_events))]
         computations = self._computations(ring, [rows[step] for step in after], rows[0])
         # What comes before the first transfer is the first block's computation in some loops, and in others set-up.
         if computations[0].start is entry and method == RING:
@@ -184,15 +184,15 @@ class Call:
         rows: list[Interval] = []
         several_streams = self._has_several_streams()
         running = {ring.start.stream: Interval(COMPUTE, "", first, ring.start)}
-        for moment, step in zip(self.moments, steps_after):
-            stream = moment.start.stream
+        for comm_event, step in zip(self.comm_events, steps_after):
+            stream = comm_event.start.stream
             if stream == ring.start.stream or several_streams:
-                if stream in running and running[stream].start is not moment.start:
+                if stream in running and running[stream].start is not comm_event.start:
                     rows.append(running[stream])
-                    rows[-1].end = moment.start
-                running[stream] = Interval(COMPUTE, "", step, moment.end)
+                    rows[-1].end = comm_event.start
+                running[stream] = Interval(COMPUTE, "", step, comm_event.end)
         for stream, row in running.items():
-            ends = (mark for mark in (ring.end, *(moment.start for moment in self.later)) if mark.stream == stream)
+            ends = (mark for mark in (ring.end, *(comm_event.start for comm_event in self.later)) if mark.stream == stream)
             row.end = next(ends, None) or self.timeline.mark(stream)
         return [*rows, *running.values()]
 

@@ -16,34 +16,34 @@ from typing import Any, Callable
 
 import torch
 
-from rankprof.hooks.guard import compiling, guarded, hidden, tolerating
-from rankprof.hooks.loop import Loop
-from rankprof.hooks.patches import Function, Patches, subclasses
-from rankprof.hooks.rings.call import Call, Kind
+from rankprof.hooks.core.guard import compiling, guarded, skip_dynamo, tolerating
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.core.patches import Function, Patches, subclasses
+from rankprof.hooks.rings.call import AttentionCall, AttentionFunction
 from rankprof.hooks.rings.libraries import LIBRARIES
-from rankprof.hooks.timeline import Timeline, in_backward
+from rankprof.hooks.timing.timeline import Timeline, in_backward
 
 _METHODS = {"fwd": "forward", "bwd": "backward"}
 
 
-class Swaps:
+class AllToAllGroup:
     """Ulysses' all-to-alls: each is a Function of its own, and together they bracket one attention."""
 
-    def __init__(self, call: Call, dimensions: list[int]) -> None:
+    def __init__(self, call: AttentionCall, dimensions: list[int]) -> None:
         self.call, self.dimensions, self.count, self.closing = call, dimensions, 0, False
 
 
-class Finder:
-    def __init__(self, loop: Loop, patches: Patches) -> None:
-        self._loop, self._patches = loop, patches
+class AttentionFinder:
+    def __init__(self, tracker: IterationTracker, patches: Patches) -> None:
+        self._tracker, self._patches = tracker, patches
         self._followed: weakref.WeakSet[type] = weakref.WeakSet()
         self._owners: dict[CodeType, type | None] = {}  # of the methods called forward or backward that we have met
-        self._loops: dict[str, Kind] = {}
-        self._swaps: dict[str, Swaps] = {}  # by direction
+        self._loops: dict[str, AttentionFunction] = {}
+        self._swaps: dict[str, AllToAllGroup] = {}  # by direction
 
     def attach(self) -> None:
         for function in subclasses(torch.autograd.Function):
-            if function not in self._followed and (kind := Kind(function.__module__, function.__name__)).obvious:
+            if function not in self._followed and (kind := AttentionFunction(function.__module__, function.__name__)).obvious:
                 self._follow(function, kind)
         for library in LIBRARIES:
             with tolerating(f"the ring attention of {library.modules[0]}"):
@@ -56,7 +56,7 @@ class Finder:
             function = self._owner(frame.f_code) if frame.f_code.co_name in _METHODS.values() else None
             if function is not None:
                 if function not in self._followed:
-                    kind = Kind(function.__module__, function.__name__)
+                    kind = AttentionFunction(function.__module__, function.__name__)
                     if point_to_point or kind.attends:
                         self._follow(function, kind)
                 return
@@ -71,25 +71,25 @@ class Finder:
                     self._owners[code] = function
         return self._owners[code]
 
-    def _follow(self, function: type, kind: Kind) -> None:
+    def _follow(self, function: type, kind: AttentionFunction) -> None:
         self._followed.add(function)
         for direction, method in _METHODS.items():
             if method in vars(function):
                 self._patches.wrap(function, method, functools.partial(self._wrapper, kind, direction))
 
-    def _wrapper(self, kind: Kind, direction: str, original: Function) -> Function:
-        loop = self._loop
+    def _wrapper(self, kind: AttentionFunction, direction: str, original: Function) -> Function:
+        tracker = self._tracker
 
         def method(*args: Any, **kwargs: Any) -> Any:
-            if compiling() or (loop.detail is None and loop.cut is None):
+            if compiling() or (tracker.detail is None and tracker.boundary is None):
                 return original(*args, **kwargs)
             return self.observed_call(self._enter(kind, direction, original, args, kwargs), original, args, kwargs)
 
         return method
 
-    @hidden
+    @skip_dynamo
     def observed_call(
-        self, call: Call | None, original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, call: AttentionCall | None, original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if call is None:
             return original(*args, **kwargs)
@@ -104,7 +104,7 @@ class Finder:
     # For libraries whose loop is in no Function
 
     def wrap_loop(self, module: Any, name: str, direction: str) -> None:
-        kind = self._loops.setdefault(module.__name__, Kind(module.__name__, "attention"))
+        kind = self._loops.setdefault(module.__name__, AttentionFunction(module.__name__, "attention"))
         wrapper = functools.partial(self._wrapper, kind, direction)
         self._patches.wrap(module, name, wrapper)
 
@@ -123,7 +123,7 @@ class Finder:
 
     @guarded
     def _hint(self) -> None:
-        calls = self._loop.threads.mine().calls
+        calls = self._tracker.threads.mine().calls
         if calls:
             calls[-1].hint_step_end()
 
@@ -131,8 +131,8 @@ class Finder:
 
     @guarded
     def _enter(
-        self, kind: Kind, direction: str, original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Call | None:
+        self, kind: AttentionFunction, direction: str, original: Function, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AttentionCall | None:
         if not kind.all_to_all:
             return self._begin(kind, direction, _arguments(original, args, kwargs))
         if direction == "bwd":
@@ -145,29 +145,29 @@ class Finder:
         return self._begin_swap(kind, direction, dimensions) if heads and len(dimensions) == 2 else None
 
     def _timeline(self) -> Timeline | None:
-        self._loop.settle()
-        return self._loop.detail_here()
+        self._tracker.confirm_boundary()
+        return self._tracker.detail_here()
 
-    def _begin(self, kind: Kind, direction: str, argument: Callable[[str], Any]) -> Call | None:
-        timeline, thread = self._timeline(), self._loop.threads.mine()
+    def _begin(self, kind: AttentionFunction, direction: str, argument: Callable[[str], Any]) -> AttentionCall | None:
+        timeline, thread = self._timeline(), self._tracker.threads.mine()
         if timeline is None or thread.ring is not None:
             return None
-        call = Call(kind, direction, timeline, argument)
+        call = AttentionCall(kind, direction, timeline, argument)
         call.recomputed, call.parent = direction == "fwd" and in_backward(), thread.parent_in(timeline)
         if timeline.has_room():
             call.entry = timeline.start_mark()
         thread.calls.append(call)
         return call
 
-    def _begin_swap(self, kind: Kind, direction: str, dimensions: list[int]) -> Call | None:
-        calls, timeline = self._loop.threads.mine().calls, self._timeline()
+    def _begin_swap(self, kind: AttentionFunction, direction: str, dimensions: list[int]) -> AttentionCall | None:
+        calls, timeline = self._tracker.threads.mine().calls, self._timeline()
         if timeline is None or (calls and calls[-1].kind is kind):  # its backward applies it again
             return None
         swaps = self._swaps.get(direction)
         if swaps is not None and swaps.call.timeline is timeline and swaps.call.kind is kind:
             calls.append(swaps.call)
         elif (call := self._begin(kind, direction, lambda name: None)) is not None:
-            swaps = self._swaps[direction] = Swaps(call, dimensions)
+            swaps = self._swaps[direction] = AllToAllGroup(call, dimensions)
         else:
             return None
         swaps.count += 1
@@ -176,8 +176,8 @@ class Finder:
         return swaps.call
 
     @guarded
-    def _end(self, call: Call, finished: bool) -> None:
-        calls = self._loop.threads.mine().calls
+    def _end(self, call: AttentionCall, finished: bool) -> None:
+        calls = self._tracker.threads.mine().calls
         if call in calls:
             del calls[calls.index(call) :]
         whole = finished and call.timeline.end is None
@@ -187,8 +187,8 @@ class Finder:
                 del self._swaps[call.direction]
                 if whole:
                     call.kind.swaps = swaps.count
-                    call.finish_all_to_all(range(len(call.moments)))
-        elif whole and call.moments:
+                    call.finish_all_to_all(range(len(call.comm_events)))
+        elif whole and call.comm_events:
             call.finish()
         call.argument = lambda name: None  # it holds the job's tensors
 

@@ -5,42 +5,42 @@ from __future__ import annotations
 from time import perf_counter_ns
 from typing import Any
 
-from rankprof.hooks.guard import guarded
-from rankprof.hooks.loop import Loop
-from rankprof.hooks.marks import Interval, Mark
-from rankprof.hooks.ranges import Range, start_range
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.timing.marks import Interval, Mark
+from rankprof.hooks.devices.ranges import Range, start_range
 from rankprof.hooks.rings.schedule import Communicate, Compute, Event, Wait, plan
-from rankprof.hooks.timeline import Timeline, in_backward
+from rankprof.hooks.timing.timeline import Timeline, in_backward
 from rankprof.schema import COMPUTE, RING, STEP, TRANSFER, WAIT
 
 _UNSEEN = "a communicate() marker held no send or receive that rankprof could see, so its comm is unknown"
 
 
 class Rings:
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
+    def __init__(self, tracker: IterationTracker) -> None:
+        self._tracker = tracker
 
     @guarded
-    def begin(self, direction: str) -> Pass | None:
-        loop = self._loop
-        if not loop.recorder.settings.ring:
+    def begin(self, direction: str) -> MarkedPass | None:
+        tracker = self._tracker
+        if not tracker.recorder.settings.ring:
             return None
-        loop.settle()
-        if loop.timeline is None:
-            loop.outside += 1
-        timeline = loop.detail_here()
+        tracker.confirm_boundary()
+        if tracker.timeline is None:
+            tracker.outside += 1
+        timeline = tracker.detail_here()
         if timeline is None:
             return None
-        interval = timeline.open(RING, direction, loop.threads.mine().parent_in(timeline))
-        return None if interval is None else Pass(loop, timeline, interval)
+        interval = timeline.open(RING, direction, tracker.threads.mine().parent_in(timeline))
+        return None if interval is None else MarkedPass(tracker, timeline, interval)
 
 
-class Pass:
+class MarkedPass:
     """A pass that is being timed. If it does not fit in the iteration's detail, none of it is kept."""
 
-    def __init__(self, loop: Loop, timeline: Timeline, interval: Interval) -> None:
+    def __init__(self, tracker: IterationTracker, timeline: Timeline, interval: Interval) -> None:
         self.timeline, self.interval = timeline, interval
-        self._recorder, self._thread = loop.recorder, loop.threads.mine()
+        self._recorder, self._thread = tracker.recorder, tracker.threads.mine()
         self._outer, self._thread.ring = self._thread.ring, self
         self._recomputed = interval.name == "fwd" and in_backward()
         self._steps: list[tuple[Interval, list[Event]]] = []
@@ -147,7 +147,7 @@ class Pass:
         seen = {event.payload for _, event in sent if event.transfers}
         for step, event in sent:
             if event.payload not in seen:
-                self._recorder.limit(_UNSEEN)
+                self._recorder.note_unmeasured(_UNSEEN)
                 unseen = Interval(TRANSFER, "unseen", step, Mark(step.start.host_ns))
                 unseen.extra = {"payload": event.payload}
                 self.timeline.intervals.append(unseen)

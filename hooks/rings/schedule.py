@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from typing import NamedTuple, Union
 
-from rankprof.hooks.marks import Interval
+from rankprof.hooks.timing.marks import Interval
 from rankprof.schema import StepPlan
 
 

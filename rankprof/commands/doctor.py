@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
     if options.names:
         print(private_names(every=True), end="")
         return 0
-    from rankprof.doctor.visit import visit
+    from rankprof.doctor.run_checks import visit
     from rankprof.local_job import accelerator, torchrun
 
     if "RANK" in os.environ or (accelerator(1) is not None and accelerator(_RANKS) is None):

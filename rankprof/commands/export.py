@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rankprof import provisional
+    from rankprof.job import provisional
     from rankprof.analysis.folders import find_runs
     from rankprof.analysis.results import results_of
     from rankprof.export import lay_out, write

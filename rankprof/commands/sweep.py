@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     import shlex
 
-    from rankprof.analysis.standings import winner
+    from rankprof.analysis.sweep_results import winner
     from rankprof.commands.reading import show
     from rankprof.exporters import standings as forms
     from rankprof.exporters.wording import counted

@@ -24,7 +24,7 @@ def launch(output: Path | None) -> int:
     if switch() is False:
         raise BadInput("RANKPROF=0 turns profiling off, so the demo would show nothing; unset it")
     root = Path(output or with_variables(Settings()).dir)
-    from rankprof.hooks.run_folder import check_writable
+    from rankprof.hooks.record.run_folder import check_writable
     from rankprof.local_job import torchrun
 
     try:

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 
 from rankprof.exporters.tables import aligned
-from rankprof.hooks.upstream import MISSING, NOT_LOADED, ON_OBJECTS, PRESENT, TABLE, losses
+from rankprof.hooks.core.upstream import MISSING, NOT_LOADED, ON_OBJECTS, PRESENT, TABLE, losses
 
 
 def _import_all() -> None:

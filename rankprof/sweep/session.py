@@ -13,7 +13,7 @@ from pathlib import Path
 
 from rankprof.analysis.folders import find_runs
 from rankprof.analysis.results import results_of
-from rankprof.analysis.standings import Standing, measured
+from rankprof.analysis.sweep_results import Standing, measured
 from rankprof.commands import BadInput
 from rankprof.export import lay_out, write
 from rankprof.exporters import standings as forms

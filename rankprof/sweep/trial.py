@@ -17,7 +17,7 @@ from rankprof.analysis.run import Run
 from rankprof.files import replace, set_aside
 from rankprof.redaction import redact_message, secrets_in
 from rankprof.schema import CRASHED, OUT_OF_MEMORY, TRAIN
-from rankprof.sweep import guardian
+from rankprof.sweep import supervisor as guardian
 from rankprof.sweep.plan import Config, Plan
 from rankprof.text import say
 

@@ -16,7 +16,7 @@ import rankprof
 from rankprof import schema
 from rankprof.analysis.decoder import Decoder
 from rankprof.analysis.record import Record
-from rankprof.hooks.encoder import MAX_NAMES, OTHER_NAMES, Encoder
+from rankprof.hooks.record.encoder import MAX_NAMES, OTHER_NAMES, Encoder
 from rankprof.schema import Detail, End, Fact, Group, Header, Heartbeat, Incident, Issued, Iteration, Row, StepPlan
 
 sizes = st.integers(0, 2**62)

@@ -6,8 +6,8 @@ from harness import DEVICES, KIND, python, run, slow_but_on_cuda, slow_on_ascend
 WRONG_TIMER = """
     import os, sys, torch
     from rankprof.cli import main
-    from rankprof.doctor import visit
-    from rankprof.hooks import timeline
+    from rankprof.doctor import run_checks as visit
+    from rankprof.hooks.timing import timeline
 
     between = timeline.device_ns_between
     timeline.device_ns_between = lambda *marks: round(1.2 * between(*marks))

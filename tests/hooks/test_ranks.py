@@ -8,7 +8,7 @@ from harness import ON_CPU, finish, free_port, rows, run_folder, script, start, 
 from records import export
 
 import rankprof
-from rankprof.hooks.identity import find_place
+from rankprof.hooks.record.identity import find_rank_info
 
 TRAIN = """
     import os, sys, planted, torch, torch.distributed as dist, rankprof
@@ -24,7 +24,7 @@ TRAIN = """
 def disagreeing(tmp_path_factory):
     source = """
         import contextlib, os, planted, torch, torch.distributed as dist, rankprof
-        from rankprof.hooks import barrier
+        from rankprof.hooks.iterations import barrier
 
         planted.start()
         rank = dist.get_rank()
@@ -167,4 +167,4 @@ def test_ranks_with_no_store_agree_on_an_id_and_a_repeated_id_overwrites_nothing
 def test_without_a_process_group_the_rank_comes_from_the_launchers_variables(monkeypatch, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert find_place()[:2] == expected
+    assert find_rank_info()[:2] == expected

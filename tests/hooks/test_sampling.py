@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import rankprof
 from rankprof.hooks.devices.cpu import Cpu
-from rankprof.hooks.sampling import Sampler
+from rankprof.hooks.timing.sampling import Sampler
 
 
 def sample(rate, count=5000):

@@ -11,7 +11,7 @@ from harness import ON_CPU, ROOT, exported, rows, run, torchrun
 
 import rankprof
 
-TABLE = set(re.findall(r"\w+", (ROOT / "hooks/upstream.txt").read_text()))
+TABLE = set(re.findall(r"\w+", (ROOT / "hooks/core/upstream.txt").read_text()))
 OF_TUPLES = {"_asdict", "_fields", "_make", "_replace"}
 
 

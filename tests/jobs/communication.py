@@ -11,10 +11,10 @@ import torch.utils.checkpoint
 from torch import nn
 
 import rankprof
-from rankprof import lifecycle
+from rankprof.job import lifecycle
 from rankprof.hooks.devices import ACCELERATORS
-from rankprof.hooks.sampling import Sampler
-from rankprof.hooks.timeline import RESERVED_EVENTS
+from rankprof.hooks.timing.sampling import Sampler
+from rankprof.hooks.timing.timeline import RESERVED_EVENTS
 
 ON_CPU = planted.accelerator is None
 # A simulated link carries this in 8 ms.
@@ -98,7 +98,7 @@ def between_samples(interrupted=False):
         if interrupted and number == 5:
             swap(buffer(4))()
         tapped = torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "BackendSelect")
-        seen.append([tapped, *session._pulse.issued(2)[0][3:]])
+        seen.append([tapped, *session._heartbeats.issued(2)[0][3:]])
 
     layers[0].weight.register_hook(half_way)
     wants, Sampler.wants = Sampler.wants, lambda sampler, number: rank == 0 or number in (0, 1, 2, 8)

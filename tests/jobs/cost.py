@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import rankprof
-from rankprof.hooks import sampling
+from rankprof.hooks.timing import sampling
 from rankprof.schema import record_name
 
 device = planted.start()

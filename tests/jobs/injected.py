@@ -15,8 +15,9 @@ from torch.utils.checkpoint import checkpoint
 import rankprof
 from rankprof import text
 from rankprof.demo.ring_attention import RingAttention
-from rankprof.hooks import cruise, sampling
-from rankprof.hooks.guard import guarded
+from rankprof.hooks.timing import sampling
+from rankprof.hooks import cruise
+from rankprof.hooks.core.guard import guarded
 
 GUARD = guarded(print).__code__
 
@@ -96,7 +97,7 @@ def profiled(train, on_entry):
         name = frame.f_globals.get("__name__", "")
         # Python runs these callbacks whenever it likes, and swallows their errors itself.
         callback = frame.f_code.co_name in ("<lambda>", "_on_collection", "_forget", "ended")
-        if name.startswith("rankprof.") and name != "rankprof.hooks.guard" and not callback and inside_guard(frame):
+        if name.startswith("rankprof.") and name != "rankprof.hooks.core.guard" and not callback and inside_guard(frame):
             on_entry(f"{name}:{frame.f_code.co_name}:{frame.f_code.co_firstlineno}")
 
     text._said.clear()

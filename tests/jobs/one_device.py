@@ -8,7 +8,8 @@ import planted
 import torch
 
 import rankprof
-from rankprof.hooks import pending, timeline
+from rankprof.hooks.iterations import pending
+from rankprof.hooks.timing import timeline
 from rankprof.hooks.devices import ACCELERATORS
 
 api = planted.accelerator

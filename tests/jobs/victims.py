@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch  # noqa: F401
 
 import rankprof
-import rankprof.live
+import rankprof.job.live
 
 AT_ONCE = 10
 

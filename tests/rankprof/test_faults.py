@@ -19,10 +19,13 @@ from campaign import report
 from harness import ON_CPU, SLOW, python, rows, timing, torchrun
 
 import rankprof
-from rankprof import lifecycle
-from rankprof.hooks import encoder, part_times, record_file, writer
-from rankprof.hooks.comms.dispatcher import can_tap
-from rankprof.job_exports import Refresher
+from rankprof.job import lifecycle
+from rankprof.hooks.record import encoder
+from rankprof.hooks.timing import part_times
+from rankprof.hooks.record import record_file
+from rankprof.hooks.record import writer
+from rankprof.hooks.comms.dispatcher import can_hook_operators
+from rankprof.job.exports import Refresher
 
 UNGUARDED = {**ON_CPU, "_RANKPROF_RAISE": None}
 
@@ -72,7 +75,7 @@ def test_the_jobs_handlers_traceback_and_exit_status_are_its_own(exits, way, exi
 def test_an_error_in_any_hook_gets_one_warning_and_the_losses_are_the_same():
     facts = torchrun(2, "injected.py", 1 if SLOW else 12, env=UNGUARDED).facts
     assert len(facts[0]["tried"]) > (150 if SLOW else 12)
-    assert any(":_go_on:" in name for name in facts[0]["tried"]) or not can_tap()
+    assert any(":_go_on:" in name for name in facts[0]["tried"]) or not can_hook_operators()
     assert facts[0]["harmful"] == facts[1]["harmful"] == []
 
 

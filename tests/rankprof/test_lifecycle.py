@@ -15,7 +15,7 @@ import torch.distributed as dist
 from harness import ON_CPU, finish, median, planted, python, rows, script, start, timing
 
 import rankprof
-from rankprof.hooks import timeline
+from rankprof.hooks.timing import timeline
 
 
 @rankprof.span("decorated")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from rankprof.cli import main
-from rankprof.hooks.writer import Writer
+from rankprof.hooks.record.writer import Writer
 from rankprof.schema import (
     COMPUTE,
     FINISHED,

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from records import write_rank
 
-from rankprof.hooks.sampling import Sampler
+from rankprof.hooks.timing.sampling import Sampler
 from rankprof.schema import (
     FORWARD,
     PART,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional
 
 if TYPE_CHECKING:
-    from rankprof.hooks.rings.finder import Finder
+    from rankprof.hooks.rings.finder import AttentionFinder
 
 # For each step, its query and key-value blocks. A key-value block is counted in ranks back from this one.
 Blocks = Optional[list[list[tuple[int, int]]]]
@@ -23,7 +23,7 @@ class Observed(NamedTuple):
 class Library(NamedTuple):
     modules: tuple[str, ...]
     blocks: Callable[[Observed], Blocks] = lambda observed: None
-    attach: Callable[[Finder], None] = lambda finder: None
+    attach: Callable[[AttentionFinder], None] = lambda finder: None
     one_lane: bool = False  # in backward, the gradient travels with the keys and values
     several_streams: bool = False  # it computes on more than one
 

@@ -1,0 +1,140 @@
+"""The one door between a job and rankprof. Our errors stop here, and Dynamo never comes through."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any, Callable, TypeVar, cast
+
+import torch
+
+from rankprof.text import say, say_once
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_eval_frame: Any = torch._C._dynamo.eval_frame
+_set_eval_frame = _eval_frame.set_eval_frame
+compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+# The cheaper question, for code that may safely run in any other kind of trace.
+tracing: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", compiling)
+
+
+def raising() -> bool:
+    """In our own tests, our errors rise."""
+    return bool(os.environ.get("_RANKPROF_RAISE"))
+
+
+class Guard:
+    def __init__(self) -> None:
+        self.disabled = False  # the hooks do nothing: one of them failed, or this is a forked child
+        self.warned = False
+        self.on_failure: Callable[[str], None] | None = None
+        self.catch_up: Callable[[], None] | None = None  # while the loop's state is behind; see `Cruise`
+
+    def reset(self) -> None:
+        self.disabled = self.warned = False
+        self.on_failure = self.catch_up = None
+
+    def fail(self, error: Exception) -> None:
+        if raising():
+            raise error
+        # What the failed hook left half done could give wrong numbers, so nothing more is measured.
+        self.disabled = True
+        if self.warned:
+            return
+        self.warned = True
+        where = traceback.extract_tb(error.__traceback__)[-1]
+        cause = f"{type(error).__name__}: {error} ({os.path.basename(where.filename)}:{where.lineno})"
+        say(f"recording has stopped and the job goes on, after {cause}")
+        if self.on_failure is not None:
+            guarded_cleanup(self.on_failure)(cause)
+
+
+guard = Guard()
+
+
+def skip_dynamo(function: F) -> F:
+    """Keeps Dynamo from compiling this function's own frame. What it calls is compiled as usual."""
+    if hasattr(_eval_frame, "set_code_exec_strategy"):
+        action = _eval_frame._FrameAction
+        strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.DEFAULT)
+        _eval_frame.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        _eval_frame.skip_code(function.__code__)
+    return function
+
+
+def guarded(function: F) -> F:
+    """For each hook that a job calls. It returns None if it fails, after any has failed, and while compiling."""
+    return _guarded(function, catches_up=True)
+
+
+def guarded(function: F) -> F:
+    """The same, for a hook that may run during a cruise."""
+    return _guarded(function, catches_up=False)
+
+
+def _guarded(function: F, catches_up: bool) -> F:
+    @functools.wraps(function)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if compiling() or guard.disabled:
+            return None
+        dynamo = _set_eval_frame(None)
+        try:
+            if catches_up and (catch_up := guard.catch_up) is not None:
+                catch_up()
+            return function(*args, **kwargs)
+        except Exception as error:  # noqa: BLE001
+            guard.fail(error)
+            return None
+        finally:
+            _set_eval_frame(dynamo)
+
+    return cast(F, skip_dynamo(entry))
+
+
+_hook_code = {id(guarded(print).__code__)}
+
+
+def unguarded(function: F) -> F:
+    """For a hook that cannot fail, and would cost less than the guard. It may call only C, and other hooks."""
+    _hook_code.add(id(function.__code__))
+    return skip_dynamo(function)
+
+
+def inside_hook() -> bool:
+    """Whether this thread is inside a hook. It walks the stack, so it is for rare callers."""
+    frame: Any = sys._getframe()
+    while frame is not None and id(frame.f_code) not in _hook_code:
+        frame = frame.f_back
+    return frame is not None
+
+
+@contextlib.contextmanager
+def tolerating(what: str) -> Iterator[None]:
+    """For code that leans on another library's insides. If they have moved, all else is still recorded."""
+    try:
+        yield
+    except (AttributeError, ImportError, LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+        if raising():
+            raise
+        say_once(f"not recording {what}, as this version is not one that rankprof knows ({type(error).__name__})")
+
+
+def guarded_cleanup(function: F) -> F:
+    """For what must run even after a failure."""
+
+    @functools.wraps(function)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:  # noqa: BLE001
+            guard.fail(error)
+            return None
+
+    return cast(F, entry)

@@ -1,0 +1,84 @@
+"""Every change that we make to torch goes through here, so that it can be undone."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from rankprof.hooks.core.guard import skip_dynamo
+from rankprof.hooks.core.upstream import PATCHED
+
+Function = Callable[..., Any]
+_ABSENT = object()
+Begin = Callable[..., Any]
+End = Callable[[Any, "BaseException | None"], None]
+
+
+def wrap_call(begin: Begin, end: End) -> Callable[[Function], Function]:
+    """Makes a wrapper. `begin` gets the call's arguments, and unless it returns None, `end` gets what it returned."""
+
+    def make(original: Function) -> Function:
+        @skip_dynamo
+        def bracketed(*args: Any, **kwargs: Any) -> Any:
+            begun = begin(*args, **kwargs)
+            if begun is None:
+                return original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                end(begun, error)
+                raise
+            end(begun, None)
+            return result
+
+        return bracketed
+
+    return make
+
+
+def subclasses(base: type | None) -> Iterator[type]:
+    direct: list[type] = [] if base is None else base.__subclasses__()
+    for subclass in direct:
+        yield subclass
+        yield from subclasses(subclass)
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self._wrapped: set[tuple[int, str]] = set()
+
+    def wrap(self, owner: Any, name: str, make: Callable[[Function], Function]) -> bool:
+        """Replaces a function of a class or module by `make(function)`, once. False if it is not there."""
+        if (id(owner), name) in self._wrapped:
+            return True
+        original = None if owner is None else getattr(owner, name, None)
+        if original is None:
+            return False
+        self._wrapped.add((id(owner), name))
+        wrapper: Any = skip_dynamo(functools.wraps(original)(make(original)))
+        self.replace(owner, name, staticmethod(wrapper) if isinstance(vars(owner).get(name), staticmethod) else wrapper)
+        return True
+
+    def replace(self, owner: Any, name: str, value: object) -> None:
+        assert name in PATCHED or "rankprof." in repr(owner), f"upstream.txt must list {name}"
+        stored = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+
+        def undo() -> None:
+            # If someone has wrapped ours since, it stays under theirs, and passes calls through.
+            if vars(owner).get(name) is value:
+                if stored is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, stored)
+
+        self._undo.append(undo)
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()

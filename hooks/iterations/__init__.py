@@ -1,0 +1,1 @@
+"""Decides where iterations begin and end, and follows what happens inside them."""

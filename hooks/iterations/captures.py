@@ -1,0 +1,137 @@
+"""Brackets chosen iterations for the vendor's profiler, as a variable or a request in the run's folder asks."""
+
+from __future__ import annotations
+
+import collections
+import os
+from pathlib import Path
+from typing import Any, Callable
+
+from rankprof.hooks.core.guard import guarded, guarded_cleanup
+from rankprof.hooks.core.patches import Patches, wrap_call
+from rankprof.hooks.record.recorder import Recorder
+from rankprof.hooks.devices.vendor_profilers import VendorProfiler, job_is_profiling, starts_of_other_profilers, vendor_profiler_for
+from rankprof.hooks.core.upstream import CAPTURES, has, losses
+from rankprof.redaction import own_secrets, redact_message
+from rankprof.schema import CAPTURE_FOLDER, CAPTURE_REQUEST, TRAIN, Capture, Request, parse_request
+from rankprof.text import say
+
+_MAX_REQUEST_BYTES = 1 << 23
+_MOST_KEPT = 1000
+
+
+class Captures:
+    def __init__(self, recorder: Recorder, patches: Patches) -> None:
+        self._recorder, self._patches = recorder, patches
+        # The loop calls `iteration_begins` only while this holds something, so one that is being served stays first.
+        self.requests: collections.deque[Request] = collections.deque()
+        self._captures: list[Capture] = []
+        self._profiler: VendorProfiler | None = None
+        self._request_seen: tuple[int, int] | None = None
+        self.disturbed: list[range] = []  # iterations that a capture on any rank was asked to cover, or borders
+        if (wanted := recorder.settings.capture) is not None:
+            self.requests.append(Request(0, wanted[0], wanted[1] - wanted[0] + 1, ()))
+            self._expect(self.requests[0])
+        recorder.periodic.append(self._poll)
+
+    def _expect(self, request: Request) -> None:
+        self.disturbed = [
+            *self.disturbed[-_MOST_KEPT:],
+            range(request.first - 1, request.first + request.iterations + 1),
+        ]
+
+    def _poll(self, folder: Path) -> None:
+        """For the writer's thread."""
+        path = f"{folder}/{CAPTURE_REQUEST}"
+        if not os.access(path, os.F_OK):
+            return
+        try:
+            # Whatever is there, opening it must not block.
+            with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+                status = os.fstat(file.fileno())
+                if (status.st_ino, status.st_mtime_ns) == self._request_seen:
+                    return
+                self._request_seen = status.st_ino, status.st_mtime_ns
+                request = parse_request(file.read(_MAX_REQUEST_BYTES) or b"")
+        except OSError:
+            return
+        header = self._recorder.header
+        if request is None:
+            say(f"ignoring {path}, which is not a list of numbers from rankprof capture")
+            return
+        self._expect(request)
+        if header is not None and (not request.ranks or header.rank in request.ranks):
+            self.requests.append(request)
+
+    def is_due(self, number: int) -> bool:
+        return any(request.first <= number for request in list(self.requests))
+
+    def iteration_begins(self, phase: str, number: int, trains: bool) -> None:
+        """`trains` says whether the job has had a training iteration. If so, other phases are not counted."""
+        if (trains and phase != TRAIN) or self._recorder.device.capturing():
+            return
+        if self._profiler is not None:
+            running = self._captures[-1]
+            if phase != running.phase or number <= running.last:
+                return
+            self.stop()
+        # The variable's may be far ahead, and must not hold up a later request.
+        due = next((request for request in list(self.requests) if request.first <= number), None)
+        if due is not None:
+            self.requests.remove(due)
+            self._start(due, phase, number)
+
+    def _start(self, request: Request, phase: str, number: int) -> None:
+        capture = Capture(request.id, phase, number, number + request.iterations - 1)
+        if not has(CAPTURES) or job_is_profiling():
+            self._note(capture._replace(refusal=losses().get(CAPTURES, "the job is profiling itself")))
+            return
+        profiler = vendor_profiler_for(self._recorder.device)
+        self._note(capture._replace(tool=profiler.name))
+        if self._attempt(lambda: profiler.start(self._path())):
+            self._profiler = profiler
+            self.requests.appendleft(request)
+            for owner, name in starts_of_other_profilers():
+                self._patches.wrap(owner, name, wrap_call(self._stand_back, lambda *_: None))
+
+    @guarded
+    def _stand_back(self, *args: Any, **kwargs: Any) -> None:
+        """A second profiler would raise, or spoil the first."""
+        if self._profiler is not None:
+            self.stop()
+            say("the capture ends early, as the job is starting a profiler of its own")
+
+    def _path(self) -> Path:
+        writer, header, capture = self._recorder.writer, self._recorder.header, self._captures[-1]
+        if writer is not None and writer.folder is None:
+            self._recorder.flush()
+        if writer is None or writer.folder is None or header is None:
+            raise OSError("the run has no folder")
+        return writer.folder / CAPTURE_FOLDER / f"rank-{header.rank:05d}-from-{capture.first}"
+
+    @guarded_cleanup
+    def stop(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            self.requests.popleft()
+            if self._attempt(profiler.stop):
+                path = None if profiler.path is None else f"{CAPTURE_FOLDER}/{tracer.path.name}"
+                self._note(self._captures.pop()._replace(done=True, path=path))
+
+    def disown(self) -> None:
+        self._profiler = None
+
+    def _attempt(self, action: Callable[[], None]) -> bool:
+        try:
+            action()
+        except (OSError, RuntimeError, AssertionError) as error:
+            refusal = redact_message(f"{type(error).__name__}: {error}", own_secrets())
+            self._note(self._captures.pop()._replace(refusal=refusal[:300]))
+            return False
+        return True
+
+    def _note(self, capture: Capture) -> None:
+        if capture.refusal is not None:
+            say(f"no capture from iteration {capture.first}: {capture.refusal}")
+        self._captures = [*self._captures[-_MOST_KEPT:], capture]
+        self._recorder.set_fact("captures", [each._asdict() for each in self._captures])

@@ -1,0 +1,57 @@
+"""Which part of an iteration the job is in: data loading, forward, backward and so on."""
+
+from __future__ import annotations
+
+import gc
+from typing import Any
+
+from rankprof.hooks.core.guard import guarded, inside_hook
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.timing.marks import Mark
+from rankprof.hooks.core.patches import Patches
+from rankprof.schema import GC
+
+# A young collection is too short to be worth two events.
+_OLDEST_GENERATION = 2
+
+
+class Parts:
+    """Parts nest, and time goes to the innermost."""
+
+    def __init__(self, tracker: IterationTracker, patches: Patches) -> None:
+        self._tracker = tracker
+        gc.callbacks.append(self._on_collection)
+        patches.on_undo(lambda: gc.callbacks.remove(self._on_collection))
+
+    def push(self, owner: object, part: str) -> Mark | None:
+        thread = self._tracker.threads.mine()
+        thread.parts.append((owner, part))
+        return self._switch(part, starts_work=True)
+
+    def pop(self, owner: object) -> None:
+        """Ends the owner's part, and any that were left open inside it."""
+        thread = self._tracker.threads.mine()
+        for depth in range(len(thread.parts) - 1, -1, -1):
+            if thread.parts[depth][0] is owner:
+                del thread.parts[depth:]
+                self._switch(thread.part, starts_work=False)
+                return
+
+    enter, leave = guarded(push), guarded(pop)
+
+    def _switch(self, part: str, starts_work: bool) -> Mark | None:
+        tracker = self._tracker
+        timeline = tracker.timeline if tracker.boundary is None else tracker.boundary.following
+        if timeline is None or (left := timeline.parts.edges[-1].part) == part or not timeline.reaches_device():
+            return None
+        if tracker.peaks.following and GC not in (part, left):
+            tracker.peaks.leave_part(left, part)
+        return timeline.switch(part, starts_work, tracker.unsampled_issue_ns)
+
+    def _on_collection(self, stage: str, details: dict[str, Any]) -> None:
+        # A collection can start anywhere, and inside one of our hooks the timeline may be half changed.
+        if details["generation"] == _OLDEST_GENERATION and self._tracker.timeline is not None and not inside_hook():
+            if stage == "start":
+                self.enter(self, GC)
+            else:
+                self.leave(self)

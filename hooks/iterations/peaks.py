@@ -1,0 +1,221 @@
+"""Explains the peak: where it came, and what the memory held. Running out of memory gets the same picture.
+
+The peak is charged to the interval in which the counter last rose. Reading the counter costs tens of microseconds, so
+it is read at parts' and modules' edges only in iterations that have detail, or that follow a rise.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from rankprof.hooks.timing import sampling
+from rankprof.hooks.iterations.memory_breakdown import MemoryBreakdown, measure_breakdown
+from rankprof.hooks.devices.base import Device, Memory
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.timing.timeline import in_backward
+from rankprof.schema import BACKWARD, SPAN, MemorySnapshot
+
+if TYPE_CHECKING:
+    from rankprof.hooks.iterations.tracker import IterationTracker
+    from rankprof.hooks.timing.iteration import OpenIteration
+
+_WRITE_EVERY_NS = 10**9
+_MAX_FAILURES_WRITTEN = 20
+_UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
+_REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
+
+# An allocator's observer cannot be removed, so one is attached for the life of the process.
+_observed: set[type] = set()
+_listening: weakref.WeakSet[Peaks] = weakref.WeakSet()
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    # Older torch-npu builds, NCCL and torch's CPU allocator raise a plain RuntimeError.
+    phrases = ("out of memory", "can't allocate memory")
+    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+
+
+def _on_failed_request(index: int, request_bytes: int, *_: int) -> None:
+    for peaks in list(_listening):
+        peaks.request_failed(request_bytes, index)
+
+
+class Peaks:
+    def __init__(self, tracker: IterationTracker) -> None:
+        self._tracker, self._recorder = tracker, tracker.recorder
+        self.backward_module: str | None = None  # the innermost whose backward is running
+        self.following = False
+        self._peak_bytes = 0
+        self._snapshot: MemorySnapshot | None = None
+        self._written: MemorySnapshot | None = None
+        self._incomplete = self._rose = False
+        self._before_backward: tuple[int, MemoryBreakdown] | None = None
+        self._resting_bytes = 0  # between iterations, outside the census
+        self._written_ns = -_WRITE_EVERY_NS
+        self._failures = 0
+        self.failure: MemorySnapshot | None = None
+        self._last_error: int | None = None
+        self._unclaimed = False  # the observer saw a failure whose exception we have yet to meet
+        self._recorder.on_device.append(self._device_found)
+
+    def _device_found(self) -> None:
+        device = self._recorder.device
+        self._peak_bytes = self._resting_bytes = 0
+        self._snapshot = None
+        _listening.add(self)
+        if type(device) not in _observed and device.observe_failed_requests(_on_failed_request):
+            _observed.add(type(device))
+
+    # Following the counter
+
+    def begin(self, detailed: bool, number: int) -> None:
+        # On the CPU a reading is slow, and gives a module no kept memory.
+        self.following = self._rose or (
+            detailed and (self._recorder.device.asynchronous or number < sampling.ALWAYS_DETAILED)
+        )
+        self._rose = False
+        self.backward_module = None
+        if self.following and not self._tracker.open:
+            reading = self._recorder.memory.read(self._recorder.device, fresh=True)
+            breakdown = self._breakdown()
+            self._resting_bytes = max(0, (reading.allocated_bytes or 0) - sum(breakdown))
+            if self._note(reading, None, None, None):  # it came before the first iteration, or between two
+                self._complete(breakdown)
+
+    def at_module_edge(self) -> int | None:
+        """Call this before a module opens or closes. Returns the allocated bytes, where an allocator counts them."""
+        timeline = self._tracker.timeline
+        if not self.following or timeline is None or not timeline.reaches_device():
+            return None
+        reading = self._recorder.memory.read(self._recorder.device, fresh=True)
+        self._note(reading, self._tracker.open[-1], timeline.part, self._module())
+        return reading.allocated_bytes if self._recorder.device.asynchronous else None
+
+    def leave_part(self, part: str, following: str) -> None:
+        """Call this only while `following`."""
+        if not self._tracker.open:
+            return
+        reading = self._recorder.memory.read(self._recorder.device, fresh=True)
+        self._note(reading, self._tracker.open[-1], part, self._module())
+        allocated_bytes, before = reading.allocated_bytes or 0, self._before_backward
+        if self._incomplete:
+            # Gradients grow all through a backward. The peak is nearer to whichever end of it held more.
+            self._complete(before[1] if before is not None and before[0] > allocated_bytes else None)
+        if following == BACKWARD and before is None:
+            self._before_backward = allocated_bytes, self._breakdown()
+        elif part == BACKWARD and not in_backward():
+            self._before_backward = None
+
+    def end(self, iteration: OpenIteration, reading: Memory) -> None:
+        self._note(reading, iteration, iteration.timeline.part if self.following else None, None)
+        if self._incomplete:
+            self._complete(None)
+        self._before_backward = None
+        if self._recorder.now_ns() - self._written_ns >= _WRITE_EVERY_NS:
+            self._write(reading)
+
+    def _module(self) -> str | None:
+        scopes = self._tracker.threads.mine().scopes
+        return next((scope.name for scope in reversed(scopes) if scope.kind != SPAN), self.backward_module)
+
+    @property
+    def _device(self) -> Device:
+        """The one whose peak is highest."""
+        return self._recorder.memory.highest or self._recorder.device
+
+    def _breakdown(self, device: Device | None = None) -> MemoryBreakdown:
+        return measure_breakdown(self._tracker.models, (device or self._device).label)
+
+    def stays(self, reading: Memory) -> bool:
+        """Whether the peak is still where it was."""
+        if reading.peak_bytes is None or reading.peak_bytes <= self._peak_bytes:
+            return True
+        # A process's resident memory creeps up by pages, which says nothing about where its peak is.
+        if self._recorder.device.asynchronous or reading.peak_bytes >= self._peak_bytes * 1.002:
+            return False
+        self._peak_bytes = reading.peak_bytes
+        return True
+
+    def _note(self, reading: Memory, iteration: OpenIteration | None, part: str | None, module: str | None) -> bool:
+        if reading.peak_bytes is None or self.stays(reading):
+            return False
+        self._peak_bytes = reading.peak_bytes
+        self._snapshot = _snapshot(iteration, part, module, reading.peak_bytes, reading)
+        self._incomplete = self._rose = True
+        return True
+
+    def _complete(self, breakdown: MemoryBreakdown | None) -> None:
+        assert self._snapshot is not None
+        self._snapshot = self._divided(self._snapshot, breakdown or self._breakdown())
+        self._incomplete = False
+
+    def _divided(self, snapshot: MemorySnapshot, breakdown: MemoryBreakdown) -> MemorySnapshot:
+        rest = max(0, (snapshot.allocated_bytes or 0) - sum(breakdown))
+        other = min(rest, self._resting_bytes) if snapshot.iteration is not None else rest
+        return snapshot._replace(**breakdown._asdict(), activation_bytes=rest - other, other_bytes=other)
+
+    def _write(self, reading: Memory) -> None:
+        recorder = self._recorder
+        self._written_ns = recorder.now_ns()
+        recorder.set_fact("allocator_retries", reading.retries)
+        if self._snapshot is not None and self._snapshot is not self._written:
+            self._snapshot = self._written = self._with_device(self._snapshot)
+            recorder.set_fact("peak", self._snapshot._asdict())
+
+    def _with_device(self, snapshot: MemorySnapshot, device: Device | None = None) -> MemorySnapshot:
+        used_bytes, total_bytes = (device or self._device).whole_memory()
+        return snapshot._replace(device_used_bytes=used_bytes, device_total_bytes=total_bytes)
+
+    def close(self, reading: Memory) -> None:
+        _listening.discard(self)
+        self._note(reading, None, None, None)
+        if self._incomplete:
+            self._complete(None)
+        self._write(reading)
+        self._write_failure()
+
+    # Running out
+
+    def saw_error(self, error: BaseException) -> None:
+        """For failures that no observer reports: on the CPU, in NCCL, and in older torch-npu."""
+        if not is_out_of_memory(error) or (id(error), str(error)) == self._last_error:
+            return
+        self._last_error = id(error), str(error)
+        if not self._unclaimed:
+            self._recorder.find_device()
+            asked = _REQUEST.search(str(error))
+            self.request_failed(round(float(asked[1]) * 2 ** _UNITS[asked[2]]) if asked else None)
+        self._unclaimed = False
+
+    @guarded
+    def request_failed(self, request_bytes: int | None, index: int | None = None) -> None:
+        tracker, recorder = self._tracker, self._recorder
+        self._unclaimed = True
+        reading = recorder.memory.read(recorder.device, fresh=True)
+        holding = recorder.device, *recorder.memory.others
+        device = next((each for each in holding if each.indices[:1] == (index,)), self._device)
+        reading = reading if device is self._device else device.memory()
+        iteration = tracker.open[-1] if tracker.open else None
+        part = None if iteration is None else tracker.threads.mine().part
+        snapshot = _snapshot(iteration, part, self._module(), reading.allocated_bytes, reading)
+        snapshot = self._with_device(self._divided(snapshot, self._breakdown(device)), device)
+        self.failure = snapshot._replace(request_bytes=request_bytes)
+        self._failures += 1
+        if self._failures <= _MAX_FAILURES_WRITTEN and (iteration is not None or recorder.header is not None):
+            tracker.open_record()
+            self._write_failure()
+            recorder.flush()  # the launcher may kill this rank as soon as another has failed
+
+    def _write_failure(self) -> None:
+        if self.failure is not None:
+            fact: dict[str, Any] = {**self.failure._asdict(), "count": self._failures}
+            self._recorder.set_fact("out_of_memory", fact)
+
+
+def _snapshot(iteration: OpenIteration | None, part: str | None, module: str | None, size: int | None, reading: Memory) -> MemorySnapshot:
+    phase, number = (None, None) if iteration is None else (iteration.phase.name, iteration.number)
+    return MemorySnapshot(phase, number, part, module, size, reading.reserved_bytes)

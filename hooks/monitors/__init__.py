@@ -1,0 +1,1 @@
+"""Watches a rank from beside its training: its progress, its host and its exit."""

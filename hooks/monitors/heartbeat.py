@@ -1,0 +1,87 @@
+"""Says where a rank is while no iteration ends, and where it was when it failed. It makes no device call."""
+
+from __future__ import annotations
+
+import threading
+from typing import Callable
+
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.core.stacks import stack_of_error, stack_of_thread
+from rankprof.schema import OTHER, Heartbeat, Issued
+
+EVERY_NS = 2_000_000_000
+_AFTER_A_CHANGE_NS = 300_000_000
+_YOUNG_NS = 100_000_000  # of so young an iteration, the line of the one before says enough
+_STACK_EVERY_NS = 6_000_000_000
+_MAX_OPEN = 32
+_ALL_NAMES = 1000
+
+
+class HeartbeatMonitor:
+    def __init__(self, tracker: IterationTracker) -> None:
+        self.issued: Callable[[int], tuple[Issued, ...]] = lambda names: ()
+        self._tracker = tracker
+        self._ended = -1
+        self._operations: tuple[Issued, ...] = ()
+        self._moved_ns = self._beat_ns = self._stack_ns = 0
+        self._written: Heartbeat | None = None  # since the last iteration
+        self._stack: tuple[str, ...] = ()  # the last that was written in this stall
+        self._at_error: tuple[int, int, Heartbeat] | None = None  # its id, and how many iterations had begun
+        tracker.on_error.append(self._note_error)
+
+    def _position(self, names: int) -> Heartbeat:
+        tracker = self._tracker
+        iterations, threads = list(tracker.open), list(tracker.threads.states.values())
+        scopes = [name[:200] for thread in threads for name in thread.open_names()]
+        parts = [part for thread in threads for _, part in list(thread.parts)]
+        phase, number = (iterations[-1].phase.name[:200], iterations[-1].number) if iterations else (None, None)
+        part = parts[-1] if parts else OTHER
+        now_ns = tracker.recorder.now_ns()
+        return Heartbeat(now_ns, now_ns - self._moved_ns, scopes[:_MAX_OPEN], phase, number, part, self.issued(names))
+
+    def beat(self) -> Heartbeat | None:
+        """For the writer's thread."""
+        tracker, now_ns = self._tracker, self._tracker.recorder.now_ns()
+        if tracker.ended != self._ended:
+            self._ended, self._written, self._stack = tracker.ended, None, ()
+            self._moved_ns, self._beat_ns = now_ns, now_ns - _AFTER_A_CHANGE_NS
+            iterations = tracker.open[-1:]
+            if not iterations or now_ns + tracker.recorder.origin_ns - iterations[0].timeline.start.host_ns < _YOUNG_NS:
+                return None
+        position = self._position(names=1)
+        if position.operations != self._operations:
+            self._operations, self._moved_ns, self._stack = position.operations, now_ns, ()
+        changed = self._written is None or position[2:] != self._written[2:]
+        if now_ns - self._beat_ns < (_AFTER_A_CHANGE_NS if changed else EVERY_NS):
+            return None
+        self._beat_ns, self._written = now_ns, position
+        idle_ns = now_ns - self._moved_ns
+        if idle_ns < EVERY_NS:
+            return position._replace(idle_ns=idle_ns)
+        return position._replace(idle_ns=idle_ns, operations=self.issued(_ALL_NAMES), stack=self._new_stack(now_ns))
+
+    def _new_stack(self, now_ns: int) -> tuple[str, ...]:
+        if self._stack and now_ns - self._stack_ns < _STACK_EVERY_NS:
+            return ()
+        iterations = list(self._tracker.open)
+        stack = stack_of_thread(iterations[-1].timeline.thread if iterations else threading.main_thread().ident)
+        if stack == self._stack:
+            return ()
+        self._stack, self._stack_ns = stack, now_ns
+        return stack
+
+    def _note_error(self, error: BaseException) -> None:
+        """The first that we see of an error is nearest to where it came."""
+        begun = self._tracker.ended + len(self._tracker.open)
+        known = self._at_error is not None and self._at_error[1] >= begun
+        if self._at_error is None or not known or self._at_error[0] not in (id(error), id(error.__context__)):
+            self._at_error = id(error), begun, self._position(_ALL_NAMES)
+
+    @guarded
+    def last_beat(self, error: BaseException | None) -> Heartbeat | None:
+        """A rank that ends well still says what it issued, as others may be waiting for more."""
+        if error is None or self._at_error is None:
+            position = self._position(names=1)
+            return position if position.operations else None
+        return self._at_error[2]._replace(stack=stack_of_error(error))

@@ -1,0 +1,1 @@
+"""Takes a rank's record to the disk."""

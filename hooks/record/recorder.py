@@ -1,0 +1,153 @@
+"""A rank's record as the hooks see it: the device it is about, and where its lines go."""
+
+from __future__ import annotations
+
+import os
+import platform
+import socket
+import sys
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+from rankprof.hooks.devices import accelerator_family, accelerator_in_use
+from rankprof.hooks.devices.base import Device
+from rankprof.hooks.devices.choice import Choice
+from rankprof.hooks.devices.cpu import Cpu
+from rankprof.hooks.record.identity import RankInfo, agree_on_run_id, boot_id, distributed, find_rank_info
+from rankprof.hooks.devices.memory import PeakMemory
+from rankprof.hooks.core.patches import Patches
+from rankprof.hooks.record.record_file import Digest, MakeDigest
+from rankprof.hooks.record.sigterm import SigtermNote
+from rankprof.hooks.record.writer import Writer
+from rankprof.redaction import own_secrets, redact_message
+from rankprof.schema import Fact, Header, Incident, Line
+from rankprof.settings import Settings
+from rankprof.version import VERSION
+
+_SEVERAL_DEVICES = "the model spans devices, whose events cannot be compared, so only whole iterations are timed"
+
+
+class Recorder:
+    """Rank and device are settled at the first iteration: a profile may start before the job has either."""
+
+    opened_in_process = False
+
+    def __init__(self, settings: Settings, patches: Patches, heartbeat: Callable[[], Line | None]) -> None:
+        self.settings = settings
+        self.device: Device = Cpu()
+        self._chosen: Choice | None = None
+        self._left: list[Device] = []  # devices that were timed earlier, and may still have events out
+        self.memory = PeakMemory(patches)
+        self.on_device: list[Callable[[], None]] = [self.memory.follow_resets]
+        self.on_open: list[Callable[[], None]] = []
+        self.periodic: list[Callable[[Path], None]] = []  # run on the writer's thread, and given the run's folder
+        self.make_digest: MakeDigest = lambda folder, header: None
+        self.header: Header | None = None
+        self.writer: Writer | None = None
+        self.sigterm = SigtermNote()
+        self.origin_ns, self._wall_ns = time.perf_counter_ns(), time.time_ns()
+        self.root = Path(os.path.abspath(settings.dir))  # the job may change directory
+        self._heartbeat = heartbeat
+        self._facts: dict[str, Any] = {"config": settings.config, "meta": dict(settings.meta)}
+        self._limits: list[str] = []
+        self._early_rank_info = find_rank_info() if distributed() else None
+        if Recorder.opened_in_process:
+            self.memory.follow_earlier_profile()
+
+    def now_ns(self) -> int:
+        return time.perf_counter_ns() - self.origin_ns
+
+    def start_writer(self) -> Writer:
+        if self.writer is None:
+            self.writer = Writer(self.root, self._heartbeat, self.periodic, self.sigterm.kept_beside, self._digest)
+        return self.writer
+
+    def _digest(self, folder: Path, header: Header) -> Digest | None:
+        return self.make_digest(folder, header)
+
+    def find_device(self) -> None:
+        """Until the job uses an accelerator, its device is the CPU."""
+        if self._chosen is None and not self.device.asynchronous and (accelerator := accelerator_in_use()) is not None:
+            self._move_to(accelerator)
+
+    def follow(self, choice: Choice | None) -> None:
+        """Corrects the first guess at the device, once the job's models show where they are."""
+        family = accelerator_family()
+        if choice is None or choice == self._chosen or family is None:
+            return
+        self._chosen = choice
+        if choice.timed != self.device.indices:
+            timed = [family(index) for index in choice.timed]
+            if len(timed) > 1:
+                timed[0].companions = timed[1:]
+                self.note_unmeasured(_SEVERAL_DEVICES)
+            self._move_to(timed[0] if timed else Cpu())
+        self.memory.others = [family(index) for index in choice.holding if index != choice.timed[0]]
+
+    def _move_to(self, device: Device) -> None:
+        self._left.append(self.device)
+        self.device = device
+        for action in self.on_device:
+            action()
+        self.set_fact("device", device.label)
+        self.set_fact("hardware", device.hardware())
+
+    def drop_events(self) -> None:
+        for device in (*self._left, self.device):
+            device.drop_events()
+
+    def open(self) -> RankInfo:
+        Recorder.opened_in_process = True
+        self.find_device()
+        # With no iteration, the record opens at the profile's end, when the process group may be gone.
+        rank_info = self._early_rank_info if self._early_rank_info is not None and not distributed() else find_rank_info()
+        self._early_rank_info = None
+        modules: dict[str, Any] = {name: sys.modules.get(name) for name in ("torch", "torch_npu")}
+        versions = {name: str(module.__version__) for name, module in modules.items() if hasattr(module, "__version__")}
+        header = Header(
+            run_id=agree_on_run_id(rank_info, self.settings.config),
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            device=self.device.label,
+            versions={"rankprof": VERSION, "python": platform.python_version(), **versions},
+            settings={key: value for key, value in self.settings._asdict().items() if key not in self._facts},
+            wall_ns=self._wall_ns,
+        )
+        self.sigterm.start()
+        writer = self.start_writer()
+        writer.write(header)
+        for key, value in self._facts.items():
+            writer.write(Fact(key, value))
+        self.header = header
+        self.set_fact("hardware", self.device.hardware())
+        self.set_fact("clock", {"id": boot_id(), "origin_ns": self.origin_ns})
+        for action in self.on_open:
+            action()
+        writer.wake()  # so that a rank which is killed at once leaves a record
+        return rank_info
+
+    def write(self, line: Line) -> None:
+        if self.header is not None and self.writer is not None:
+            self.writer.write(line)
+
+    def flush(self) -> None:
+        if self.header is not None and self.writer is not None:
+            self.writer.flush()
+
+    def set_fact(self, key: str, value: Any) -> None:
+        """Records a fact, if it is new."""
+        if self._facts.get(key) != value:
+            self._facts[key] = value
+            self.write(Fact(key, value))
+
+    def note_unmeasured(self, reason: str) -> None:
+        """Records why something is not measured."""
+        if reason not in self._limits:
+            self._limits.append(reason)
+            self.set_fact("limits", list(self._limits))
+
+    def incident(self, kind: str, message: str) -> None:
+        self.write(Incident(self.now_ns(), kind, redact_message(message, own_secrets())[:2000]))

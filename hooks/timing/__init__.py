@@ -1,0 +1,1 @@
+"""The marks, intervals and counts of one iteration."""

@@ -1,0 +1,75 @@
+"""How one iteration's time divides into parts. An edge is a mark at which a part begins; it lasts until the next."""
+
+from __future__ import annotations
+
+from operator import itemgetter
+
+from rankprof.hooks.timing.marks import MAX_INTERVALS, Interval, Mark
+from rankprof.schema import ALL_PARTS, OTHER, PART, PARTS, PAUSED
+
+_ZEROS = dict.fromkeys((*ALL_PARTS, PAUSED), 0)
+_NO_PARTS = (0,) * len(PARTS)
+_in_order = itemgetter(*PARTS)
+
+
+class PartTimes:
+    def __init__(self, start: Mark) -> None:
+        self.edges = [start]
+        # The rest is what the edges that have been read add up to.
+        self.stretches: list[Interval] = []  # with detail, each but those of `OTHER`
+        self.paused_host_ns = 0
+        self.paused_ns: int | None = 0
+        self._sums_ns = _ZEROS.copy()
+        self._known = True
+
+    def pause_since(self, first: Mark | None) -> None:
+        """For time that turns out to have been another iteration's."""
+        if first is not None and first in self.edges:
+            for edge in self.edges[self.edges.index(first) :]:
+                edge.part = PAUSED
+
+    def add_up(self, detailed: bool) -> None:
+        edges, sums_ns, count = self.edges, self._sums_ns, 0
+        start = edges[0]
+        for end in edges[1:]:
+            if start.device_ns is not None and end.device_ns is not None and start.part is not PAUSED:
+                sums_ns[start.part] += end.device_ns - start.device_ns
+            elif start.is_read() and end.is_read():
+                self._add_unusual(start, end)
+            else:
+                break
+            if detailed and start.part is not OTHER and len(self.stretches) < MAX_INTERVALS:
+                self.stretches.append(Interval(PART, start.part, None, start))
+                self.stretches[-1].end = end
+            start, count = end, count + 1
+        del edges[:count]
+
+    def _add_unusual(self, start: Mark, end: Mark) -> None:
+        """A pause, or a stretch with an edge that has no time of its own."""
+        start_ns, end_ns = start.on_device(), end.on_device()
+        if start_ns is None or end_ns is None:
+            self._known = False
+        else:
+            self._sums_ns[start.part] += end_ns - start_ns
+        if start.part is PAUSED:
+            self.paused_host_ns += end.host_ns - start.host_ns
+            self.paused_ns = None if None in (self.paused_ns, start_ns, end_ns) else self._sums_ns[PAUSED]
+
+    def totals_ns(self) -> tuple[int, ...] | None:
+        """None if any is unknown, or if marks on different streams have come out of order."""
+        return _in_order(self._sums_ns) if self._known and min(self._sums_ns.values()) >= 0 else None
+
+    def on_the_host(self, start: Mark, end_ns: int) -> tuple[int, ...] | None:
+        """The totals until then, by the host's clock. None if the iteration has held another, or has had many edges."""
+        if self.edges[0] is not start:
+            return None
+        if len(self.edges) == 1 and start.part is OTHER:
+            return _NO_PARTS
+        sums_ns = _ZEROS.copy()
+        for edge in reversed(self.edges):
+            if edge.part is PAUSED:
+                return None
+            sums_ns[edge.part] += end_ns - edge.host_ns
+            end_ns = edge.host_ns
+        totals_ns: tuple[int, ...] = _in_order(sums_ns)
+        return totals_ns

@@ -1,0 +1,1 @@
+"""Hooks on the calls that make up training."""

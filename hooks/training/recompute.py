@@ -1,0 +1,99 @@
+"""Sees activation recomputation, and charges it to the watched modules that were running when it was set up."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.utils.checkpoint
+
+from rankprof.hooks.core.guard import guarded, skip_dynamo
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.iterations.parts import Parts
+from rankprof.hooks.core.patches import Function, Patches
+from rankprof.hooks.iterations.spans import Spans
+from rankprof.hooks.core.upstream import loaded
+from rankprof.schema import RECOMPUTE, SPAN
+
+
+def _has_compiled() -> bool:
+    module = loaded("torch._dynamo.convert_frame")
+    return module is not None and bool(getattr(module, "FRAME_COUNTER", True))
+
+
+class Recomputation:
+    def __init__(self, tracker: IterationTracker, spans: Spans, parts: Parts, patches: Patches) -> None:
+        self.seen = False
+        self.may_be_hidden = False  # the job did something that could be a kind of recomputation that we do not know
+        self._sees_compiled: bool | None = None  # None until the compiler is loaded
+        self._tracker, self._spans, self._parts, self._patches = tracker, spans, parts, patches
+        checkpoint = torch.utils.checkpoint
+        self.follow(getattr(checkpoint, "CheckpointFunction", None), "forward", "run_function")
+        self.follow(getattr(checkpoint, "_CheckpointFrame", None), "__init__", "recompute_fn")
+        self.follow_compiler()
+
+    def follow_compiler(self) -> None:
+        """Compiled code recomputes inside its backward graph, so a checkpoint shows only while Dynamo traces it."""
+        owner = loaded("torch._higher_order_ops.wrap", "TagActivationCheckpoint")
+        if self._sees_compiled is not None or owner is None:
+            return
+
+        def make(original: Function) -> Function:
+            def traced(*args: Any, **kwargs: Any) -> Any:
+                self.seen |= torch.is_grad_enabled()
+                return original(*args, **kwargs)
+
+            return traced
+
+        self._sees_compiled = self._patches.wrap(owner, "divide_kwargs", make) and not _has_compiled()
+
+    @property
+    def happens(self) -> bool | None:
+        """None if it cannot be told."""
+        compiled, budget = _has_compiled(), loaded("torch._functorch.config", "activation_memory_budget")
+        if self.seen or (compiled and budget is not None and budget < 1):
+            return True
+        return None if self.may_be_hidden or (compiled and not self._sees_compiled) else False
+
+    def follow(self, owner: Any, method: str, attribute: str) -> None:
+        """For a method that leaves the function to be run again in an attribute of its first argument."""
+
+        def make(original: Function) -> Function:
+            def keep(holder: Any, *args: Any, **kwargs: Any) -> Any:
+                result = original(holder, *args, **kwargs)
+                self._stand_in(holder, attribute)
+                return result
+
+            return keep
+
+        self.may_be_hidden |= not self._patches.wrap(owner, method, make)
+
+    @guarded
+    def _stand_in(self, holder: Any, attribute: str) -> None:
+        function = getattr(holder, attribute, None)
+        if function is None or self._tracker.timeline is None:
+            return
+        names = [scope.name for scope in self._tracker.threads.mine().scopes if scope.kind != SPAN]
+
+        @skip_dynamo
+        def again(*args: Any, **kwargs: Any) -> Any:
+            owner = self._enter(names)
+            try:
+                return function(*args, **kwargs)
+            finally:  # the non-reentrant kind stops early, with an exception
+                self._leave(owner, names)
+
+        setattr(holder, attribute, again)
+
+    @guarded
+    def _enter(self, names: list[str]) -> object:
+        self.seen, owner = True, object()
+        self._parts.push(owner, RECOMPUTE)
+        for name in names:
+            self._spans.push(owner, RECOMPUTE, name)
+        return owner
+
+    @guarded
+    def _leave(self, owner: object, names: list[str]) -> None:
+        for _ in names:
+            self._spans.pop(owner)
+        self._parts.pop(owner)
