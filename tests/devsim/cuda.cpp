@@ -6,6 +6,7 @@
 #include <cstring>
 #include <mutex>
 #include <random>
+#include <string>
 #include <unordered_map>
 #include <utility>
 
@@ -377,6 +378,21 @@ int nvmlDeviceGetPowerUsage(void*, unsigned* milliwatts) { return *milliwatts = 
 int nvmlDeviceGetCurrentClocksEventReasons(void* handle, unsigned long long* bits) { return *bits = hot(handle) ? 0x220 : 0x1, 0; }
 
 // NVTX, which loads this library as it would a profiler. The numbers are nvtxTypes.h's.
+struct NvtxAttributes {
+  uint16_t version, size;
+  uint32_t category, color_type, color, payload_type, reserved;
+  int64_t payload;
+  int32_t message_type;
+  const char* message;  // the handle of a registered string is its text here, and so is a domain's
+};
+static char* create_domain(const char* name) { return strdup(name); }
+static char* register_string(const char*, const char* text) { return strdup(text); }
+static void end_domain_range(const char*, uint64_t id) { end_range(id); }
+static uint64_t start_domain_range(const char* domain, const NvtxAttributes* event) {
+  std::string payload = event->payload_type ? "=" + std::to_string(event->payload) : "";
+  return start_range((event->message + ("@" + std::string(domain)) + payload).c_str());
+}
+
 int InitializeInjectionNvtx2(const void* (*export_table)(uint32_t)) {
   constexpr int kCallbacks = 1, kCoreModule = 1, kRangeStartA = 5, kRangeEnd = 7;
   struct Callbacks {
@@ -388,6 +404,12 @@ int InitializeInjectionNvtx2(const void* (*export_table)(uint32_t)) {
   if (!static_cast<const Callbacks*>(export_table(kCallbacks))->slots_of(kCoreModule, &slots, &count)) return 0;
   *slots[kRangeStartA] = reinterpret_cast<void*>(start_range);
   *slots[kRangeEnd] = reinterpret_cast<void*>(end_range);
+  constexpr int kDomainModule = 5, kDomainRangeStart = 2, kDomainRangeEnd = 3, kRegisterString = 10, kCreateDomain = 12;
+  if (!static_cast<const Callbacks*>(export_table(kCallbacks))->slots_of(kDomainModule, &slots, &count)) return 0;
+  *slots[kDomainRangeStart] = reinterpret_cast<void*>(start_domain_range);
+  *slots[kDomainRangeEnd] = reinterpret_cast<void*>(end_domain_range);
+  *slots[kRegisterString] = reinterpret_cast<void*>(register_string);
+  *slots[kCreateDomain] = reinterpret_cast<void*>(create_domain);
   return 1;
 }
 
