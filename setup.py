@@ -2,25 +2,14 @@
 
 import os
 
-from setuptools import setup
+from setuptools import find_packages, setup
 from setuptools.command.build_py import build_py
 
 STAGES = ["hooks", "analysis", "exporters"]
-SUBPACKAGES = [
-    *STAGES,
-    "demo",
-    "doctor",
-    "sweep",
-    "exporters.page",
-    "commands",
-    "analysis.replay",
-    "analysis.findings",
-    "hooks.comms",
-    "hooks.devices",
-    "hooks.rings",
-    "hooks.rings.libraries",
-    "hooks.frameworks",
-]
+PACKAGES = {
+    *find_packages(include=["rankprof", "rankprof.*"]),
+    *(f"rankprof.{name}" for name in find_packages(include=[f"{stage}*" for stage in STAGES])),
+}
 
 
 class BuildWithStartup(build_py):
@@ -32,11 +21,11 @@ class BuildWithStartup(build_py):
 
 
 setup(
-    packages=["rankprof", *(f"rankprof.{name}" for name in SUBPACKAGES)],
+    packages=sorted(PACKAGES),
     package_dir={"rankprof": "rankprof", **{f"rankprof.{stage}": stage for stage in STAGES}},
     package_data={
         "rankprof": ["py.typed"],
-        "rankprof.hooks": ["*.txt"],
+        "rankprof.hooks.core": ["*.txt"],
         "rankprof.exporters.page": ["*.html", "*.css", "*.js"],
     },
     cmdclass={"build_py": BuildWithStartup},

@@ -27,6 +27,7 @@ from rankprof.schema import (
 T = TypeVar("T")
 
 UNKNOWN_KIND = "unknown"
+_FORMAT_1_PARTS = ("data", "forward", "backward", "recompute", "optimizer", "checkpoint", "gc", "graph")
 _GROUP = b'{"type":"define","of":"group",'
 
 
@@ -107,7 +108,11 @@ def decode_header(raw: bytes, path: object) -> Header:
             )
         kinds = str, int, int, str, int, str, dict, dict, int
         values: list[Any] = [_is(kind, fields[name]) for kind, name in zip(kinds, Header._fields)]
-        header = Header(*values)
+        if version == 1:
+            header = Header(*values)._replace(parts=_FORMAT_1_PARTS, counts=("tokens", "flops"))
+        else:
+            values += _maybe(str, fields["script"]), _texts(fields["parts"]), _texts(fields["counts"])
+            header = Header(*values)
         _check_nesting(fields)
         if header.world_size > schema.MAX_RANKS:
             raise RecordError(f"{path} is of a run with over {schema.MAX_RANKS:,} ranks")
@@ -121,7 +126,8 @@ def decode_header(raw: bytes, path: object) -> Header:
 class Decoder:
     """For the lines after the header, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, header: Header) -> None:
+        self._parts, self._counts = header.parts, header.counts
         self._tables: dict[str, dict[int, Any]] = {"phase": {}, "name": {}, "group": {}, "schedule": {}}
 
     def decode(self, raw: bytes) -> Line | None:
@@ -165,11 +171,17 @@ class Decoder:
         self._tables[table][number] = value
 
     def _iteration(self, fields: dict[str, Any]) -> Line:
-        phase, number, flags, at_us, host_ns, device_ns, *memory, parts_us, tokens, flops = fields["v"][:12]
-        if len(memory) != 3 or not (flops is None or (type(flops) in (int, float) and flops >= 0)):
+        """The time of a part that we do not know counts as `other`. A part that the record lacks took no time."""
+        phase, number, flags, at_us, host_ns, device_ns, *memory, parts_us = fields["v"][:10]
+        counts = dict(zip(self._counts, fields["v"][10:]))
+        flops = counts.get("flops")
+        if len(memory) != 3 or len(fields["v"]) < 10 + len(self._counts):
             raise Malformed
-        if parts_us is not None and len(_is(list, parts_us)) < len(schema.PARTS):
+        if not (flops is None or (type(flops) in (int, float) and flops >= 0)):
             raise Malformed
+        if parts_us is not None and len(_is(list, parts_us)) < len(self._parts):
+            raise Malformed
+        by_part = dict(zip(self._parts, parts_us or ()))
         return Iteration(
             self._tables["phase"][phase],
             _size(number),
@@ -180,9 +192,10 @@ class Decoder:
             _maybe_size(memory[0]),
             _maybe_size(memory[1]),
             _maybe_size(memory[2]),
-            None if parts_us is None else tuple(_size(us) * 1000 for us in parts_us[: len(schema.PARTS)]),
-            _maybe_size(tokens),
+            None if parts_us is None else tuple(_size(by_part.get(part, 0)) * 1000 for part in schema.PARTS),
+            _maybe_size(counts.get("tokens")),
             flops,
+            *(_maybe_size(counts.get(name)) for name in schema.COUNTS[2:]),
         )
 
     def _detail(self, fields: dict[str, Any]) -> Line:

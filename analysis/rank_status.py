@@ -23,7 +23,8 @@ _FROM_A_PEER = re.compile(
 )
 _FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)
 _OUR_FRAME = re.compile(
-    r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|taps|patches|probes|recompute|rings/\w+))\.py$|/rankprof/hooks/"
+    r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|taps|patches|probes|recompute|rings/\w+))\.py$"
+    r"|(^|/)hooks/(core|iterations|training)/\w+\.py$|/rankprof/(hooks|job)/"
 )
 
 

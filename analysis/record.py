@@ -15,10 +15,17 @@ from rankprof.analysis.decoder import Decoder, Malformed, PastLimit, RecordError
 from rankprof.analysis.summaries import PREFIX, Summaries
 from rankprof.redaction import redact_message
 from rankprof.schema import (
+    CLOSED_FOLDER,
+    CRASHED,
+    DATA,
     DROPPED_LINES,
+    EXCEPTION,
+    FINISHED,
     MAX_FACTS,
     MAX_LINE_BYTES,
     PROFILER_ERROR,
+    SIGNAL_EXIT_CODES,
+    STOPPED,
     UNTIMED,
     Capture,
     Detail,
@@ -78,7 +85,7 @@ class Record:
     def __init__(self, path: Path, header: Header, keep: int | None = None) -> None:
         """`keep` is for following a job. Only so many of each phase's iterations are held, with some detail."""
         self.path, self.header, self.rank = path, header, header.rank
-        self.summaries = Summaries()
+        self.summaries = Summaries(header)
         self.detailed: dict[str, Places] = {}  # by phase
         self.incidents: list[Incident] = []
         self.heartbeat: Heartbeat | None = None  # the last, unless an iteration followed it
@@ -90,7 +97,7 @@ class Record:
         self.started_again = False  # the file has been deleted and made anew since it was first read
         self._keep = keep
         self._held: dict[int, Line | None] = {}  # detail, by its offset
-        self._decoder = Decoder()
+        self._decoder = Decoder(header)
         self._facts: dict[str, Any] = {}
         self._line_number = 0
         self._damaged: set[int] = set()
@@ -188,6 +195,24 @@ class Record:
             self.incidents.append(line._replace(message=redact_message(line.message, [])))
         elif isinstance(line, End):
             self.end = line
+            if line.status == FINISHED and (code := self._exit_status()):
+                self.end = line._replace(status=STOPPED if code in SIGNAL_EXIT_CODES else CRASHED)
+                self.incidents.append(Incident(line.at_ns, EXCEPTION, f"SystemExit: {code}"))
+
+    def _exit_status(self) -> int:
+        """The status of a bare `raise SystemExit` is known only once Python has shut down."""
+        try:
+            with (self.path.parent / CLOSED_FOLDER / str(self.rank)).open("rb") as file:
+                return sum(file.read(1))
+        except OSError:
+            return 0
+
+    def loads_data(self, phase: str) -> bool:
+        """Whether the phase's batches came through a loader or `iterate`. If not, its data time was not measured."""
+        facts = (self.fact("phases", dict) or {}).get(phase)
+        return (isinstance(facts, dict) and bool(facts.get("loads_data"))) or max(
+            self.summaries.phases[phase][DATA]
+        ) > 0
 
     def _places(self, phase: str) -> Places:
         if phase not in self.detailed:

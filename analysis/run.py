@@ -44,6 +44,9 @@ class Run:
         for record in reversed(records):
             facts = record.fact("phases", dict) or {}
             self.phase_facts.update({phase: each for phase, each in facts.items() if isinstance(each, dict)})
+        described = next(filter(None, (record.fact("workload", dict) for record in records)), {})
+        self.workload: dict[str, Any] = {"script": records[0].header.script}
+        self.workload.update({key: described.get(key) for key in ("model", "parameters", "batch")})
         self.captured = _leave_out_captures(records)
         self.outcome = outcome_of(records)
         self.status = self.outcome.status

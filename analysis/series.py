@@ -12,7 +12,7 @@ from rankprof.analysis.record import Record
 from rankprof.analysis.run import Run
 from rankprof.analysis.summaries import Columns
 from rankprof.analysis.throughput import Throughput, Totals, throughput_from
-from rankprof.schema import OTHER, PARTS, TRAIN, UNTIMED
+from rankprof.schema import DATA, OTHER, PARTS, TRAIN, UNTIMED
 
 
 def _timed(columns: Columns) -> Array:
@@ -89,7 +89,12 @@ class Series:
             return {}
         counts = np.where(known.any(axis=0), known.sum(axis=0), np.nan)
         means = {part: np.nansum(self.part_ns(part), axis=0) / counts for part in PARTS}
-        return {**means, OTHER: (self.time_ns * known).sum(axis=0) / counts - sum(means.values())}
+        means[OTHER] = (self.time_ns * known).sum(axis=0) / counts - sum(means.values())
+        return {part: ns for part, ns in means.items() if part != DATA or self.loads_data}
+
+    @functools.cached_property
+    def loads_data(self) -> bool:
+        return any(record.loads_data(self.phase) for record in self.records)
 
     @functools.cached_property
     def throughput(self) -> Throughput:

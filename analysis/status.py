@@ -6,8 +6,8 @@ import re
 import statistics
 from typing import NamedTuple
 
-from rankprof.analysis.rank_status import ALIVE, CUT_OFF, SILENT_NS, TERMINATED, VANISHED, Fate, fate_of
 from rankprof.analysis.findings.waiting import blocked_ranks
+from rankprof.analysis.rank_status import ALIVE, CUT_OFF, SILENT_NS, TERMINATED, VANISHED, Fate, fate_of
 from rankprof.analysis.record import Record
 from rankprof.schema import CHECKPOINT, CRASHED, FINISHED, HUNG, OUT_OF_MEMORY, PROFILER_ERROR, RUNNING, STOPPED, WARMUP
 

@@ -17,6 +17,7 @@ from rankprof.analysis.weights import weights_of
 from rankprof.schema import (
     ALL_PARTS,
     CAPTURED,
+    COUNTS,
     GATED,
     OUT_OF_MEMORY,
     SPAN,
@@ -44,13 +45,14 @@ def _ms(*times_ns: float | None) -> list[float | None]:
 
 def _iterations(record: Record, wire: LazyWire) -> Rows:
     waiting = {(iteration.phase, iteration.number): waiting_ns(detail) for iteration, detail in record.details()}
+    loads_data = {phase: record.loads_data(phase) for phase in record.summaries.phases}
     for iteration in record.iterations:
         waited_ns, time_ns = waiting.get((iteration.phase, iteration.number)), iteration.device_ns
         shares = _ms(None, None) if waited_ns is None or time_ns is None else _ms(time_ns - waited_ns, waited_ns)
         flags = not iteration.flags & UNFINISHED, bool(iteration.flags & GATED), bool(iteration.flags & CAPTURED)
-        parts = parts_of(iteration)
+        parts = parts_of(iteration, loads_data[iteration.phase])
         times = _ms(iteration.device_ns, iteration.host_ns, *(parts.get(part) for part in ALL_PARTS))
-        yield *_when(iteration), *flags, *times, iteration.tokens, iteration.flops, *shares
+        yield *_when(iteration), *flags, *times, iteration.tokens, iteration.flops, *shares, *iteration[12:]
 
 
 def _memory(record: Record, wire: LazyWire) -> Rows:
@@ -152,6 +154,7 @@ TABLES: dict[str, tuple[tuple[str, ...], Callable[[Record, LazyWire], Rows]]] = 
             "flops",
             "work_ms",
             "waiting_ms",
+            *COUNTS[2:],
         ),
         _iterations,
     ),

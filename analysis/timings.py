@@ -13,7 +13,7 @@ from itertools import compress
 from typing import Callable, Protocol
 
 from rankprof.analysis.record import Record
-from rankprof.schema import CAPTURED, GATED, OTHER, PARTS, TRAIN, UNFINISHED, UNTIMED, WARMUP, Iteration
+from rankprof.schema import CAPTURED, DATA, GATED, OTHER, PARTS, TRAIN, UNFINISHED, UNTIMED, WARMUP, Iteration
 
 FEWEST_ITERATIONS = 5  # to tell a cause from chance
 
@@ -151,11 +151,12 @@ def timings_of(name: str, records: list[Record]) -> PhaseTimings:
     return timings
 
 
-def parts_of(iteration: Iteration) -> dict[str, int]:
+def parts_of(iteration: Iteration, loads_data: bool) -> dict[str, int]:
     """They add up to the iteration's time. Empty if they are unknown."""
     if iteration.parts_ns is None or iteration.device_ns is None:
         return {}
-    return {**dict(zip(PARTS, iteration.parts_ns)), OTHER: iteration.device_ns - sum(iteration.parts_ns)}
+    measured = {part: ns for part, ns in zip(PARTS, iteration.parts_ns) if loads_data or part != DATA}
+    return {**measured, OTHER: iteration.device_ns - sum(iteration.parts_ns)}
 
 
 def main_phase(phases: list[PhaseTimings]) -> PhaseTimings | None:

@@ -26,6 +26,8 @@ class PhaseTotals:
     time_ns: int = 0
     tokens: float | None = None
     flops: float | None = None
+    # The samples, the decoder's tokens and the real tokens. Each is None unless every iteration has it.
+    inputs: list[int | None] = dataclasses.field(default_factory=lambda: [0, 0, 0])
     parts_ns: list[int] = dataclasses.field(default_factory=lambda: [0] * len(PARTS))
     with_parts: int = 0  # how many have their parts known
     unfinished: int = 0
@@ -43,7 +45,10 @@ class PhaseTotals:
             self.unread += sum(each[4] is None and not each[5] & WARMUP for each in iterations)
         if not kept:
             return []
-        _, _, _, _, times_ns, _, _, allocated_bytes, _, parts_ns, tokens, flops = zip(*kept)
+        _, _, _, _, times_ns, _, _, allocated_bytes, _, parts_ns, tokens, flops, *counts = zip(*kept)
+        self.inputs = [
+            None if total is None or None in new else total + sum(new) for total, new in zip(self.inputs, counts)
+        ]
         self._add_sizes(allocated_bytes)
         self.count += len(kept)
         self.time_ns += sum(times_ns)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rankprof.analysis.rank_status import TERMINATED, VANISHED
 from rankprof.analysis.findings.case import Finding
 from rankprof.analysis.findings.failure import Failure, Place, Waiters
+from rankprof.analysis.rank_status import TERMINATED, VANISHED
 from rankprof.exporters.findings_text import Words, part_name, subject
 from rankprof.exporters.memory_text import contents, size_text
 from rankprof.exporters.wording import ranks, time_text

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from rankprof.analysis.memory import picture_of
 from rankprof.analysis.results import Results
 from rankprof.analysis.ring import StepTimes
+from rankprof.analysis.totals import PhaseTotals
 from rankprof.exporters.memory_text import contents, place
 from rankprof.exporters.wording import counted, rates_text
 from rankprof.schema import ALL_PARTS
@@ -14,11 +15,14 @@ from rankprof.schema import ALL_PARTS
 _MOST_PHASES = 6
 
 
-def summary(results: Results) -> list[str]:
+def summary(results: Results, status: str | None = None) -> list[str]:
     run = results.run
     devices = " and ".join(sorted({record.device.partition(":")[0] for record in run.records}))
     lines = [*_phases(results), *_waiting(results), *_memory(results), *_rings(results)]
-    return [f"{run.config}, {counted(run.world_size, 'rank')} on {devices}, {run.status}", *(f"  {x}" for x in lines)]
+    return [
+        f"{run.config}, {counted(run.world_size, 'rank')} on {devices}, {status or run.status}",
+        *(f"  {x}" for x in lines),
+    ]
 
 
 def _phases(results: Results) -> Iterator[str]:
@@ -35,6 +39,20 @@ def _phases(results: Results) -> Iterator[str]:
                 yield from [f"  {', '.join(shares)}"] * (len(shares) > 1)
             if rates := rates_text(results.throughput[phase.name]):
                 yield f"  {rates}"
+            if inputs := _inputs(own):
+                yield f"  each iteration on rank {rank}: {inputs}"
+
+
+def _inputs(totals: PhaseTotals) -> str:
+    samples, decoder_tokens, real_tokens = totals.inputs
+    amounts = {
+        "samples": samples,
+        "tokens": totals.tokens,
+        "decoder tokens": decoder_tokens,
+        "real tokens": real_tokens,
+    }
+    shown = [f"{name} {total / totals.count:,.0f}" for name, total in amounts.items() if total]
+    return ", ".join(shown) if samples or decoder_tokens or real_tokens else ""
 
 
 def _waiting(results: Results) -> Iterator[str]:

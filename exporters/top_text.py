@@ -38,7 +38,8 @@ def _rows(diagnosis: Diagnosis, by_rank: bool) -> Iterator[str]:
         series, sample = case.series, case.sample
         unknown = np.full((1, len(series.ranks)), np.nan)
         work_ns, waiting_ns = (sample.time_ns - sample.waiting_ns, sample.waiting_ns) if len(sample) else (unknown,) * 2
-        columns = series.time_ns, work_ns, waiting_ns, *map(series.part_ns, _PARTS)
+        parts_ns = (series.part_ns(part) if part != DATA or series.loads_data else unknown for part in _PARTS)
+        columns = series.time_ns, work_ns, waiting_ns, *parts_ns
         medians = np.array([np.median(column[-_RECENT:], axis=0) for column in columns]).T / 1e6
         figures = dict(zip(series.ranks, medians.tolist()))
     blamed = {rank for finding in diagnosis.findings[:1] for rank in finding.ranks}

@@ -10,29 +10,30 @@ import torch
 import torch.distributed as dist
 
 from rankprof.hooks.comms.groups import backend_of
+from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.devices import accelerator_in_use, accelerators_with_memory
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.devices.cpu import Cpu
-from rankprof.hooks.record.identity import distributed
-from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.devices.ranges import start_range
-from rankprof.hooks.timing.timeline import Timeline
+from rankprof.hooks.iterations.context import Context
+from rankprof.hooks.record.identity import distributed
 from rankprof.hooks.timing.iteration import OpenIteration
+from rankprof.hooks.timing.timeline import Timeline
 from rankprof.schema import GATED, WARMUP
 
 
 def measure(
-    function: Callable[[], object], phase: str, warmup: int, repeat: int, tracker: IterationTracker | None, announce: bool
+    function: Callable[[], object], phase: str, warmup: int, repeat: int, context: Context | None, announce: bool
 ) -> list[int]:
     """Returns the slowest rank's nanoseconds for each repeat.
 
     It makes the same collectives whether or not this rank is recording, since other ranks may be.
     """
     # Each call may time something else, so no two share a phase.
-    own_phase = (None if tracker is None else tracker.unused_phase(phase)) or phase
+    own_phase = (None if context is None else context.tracker.phases.unused_name(phase)) or phase
     for _ in range(warmup):
-        with _iteration(tracker, own_phase, WARMUP):
+        with _iteration(context, own_phase, WARMUP):
             function()
     _barrier()  # NCCL's makes a context, so the device is looked for after it
     device = _every_device() or Cpu()
@@ -43,8 +44,8 @@ def measure(
         for index in range(repeat):
             _barrier()
             device.synchronize()
-            with _range(vendor, f"{phase}_iter_{index}"), _iteration(tracker, own_phase, GATED) as iteration:
-                stopwatch = Timeline(device, detailed=False)
+            with _range(vendor, f"{phase}_iter_{index}", index), _iteration(context, own_phase, GATED) as iteration:
+                stopwatch = Timeline(device)
                 function()
                 stopwatch.finish()
             if not device.asynchronous and (found := _every_device()) is not None:
@@ -54,7 +55,7 @@ def measure(
                 stopwatch.finish()
             device.synchronize()
             _barrier()
-            times_ns.append(_read(stopwatch, tracker, iteration))
+            times_ns.append(_read(stopwatch, context, iteration))
     return _slowest(times_ns, device)
 
 
@@ -66,12 +67,12 @@ def _every_device() -> Accelerator | None:
     return device
 
 
-def _read(stopwatch: Timeline, tracker: IterationTracker | None, iteration: OpenIteration | None) -> int:
+def _read(stopwatch: Timeline, context: Context | None, iteration: OpenIteration | None) -> int:
     """The record's figure, where there is one, so that the caller and the files agree."""
     stopwatch.read()
     stopwatch.release()
-    if tracker is not None and iteration is not None:
-        tracker.collect()
+    if context is not None and iteration is not None:
+        guarded(context.tracker.pending.collect)()
         if iteration.device_ns is not None:
             return iteration.device_ns
     host_ns, device_ns = stopwatch.durations()
@@ -79,21 +80,21 @@ def _read(stopwatch: Timeline, tracker: IterationTracker | None, iteration: Open
 
 
 @contextlib.contextmanager
-def _iteration(tracker: IterationTracker | None, phase: str, flags: int) -> Iterator[OpenIteration | None]:
-    if tracker is None:
+def _iteration(context: Context | None, phase: str, flags: int) -> Iterator[OpenIteration | None]:
+    if context is None:
         yield None
         return
     owner, finished = object(), False
     try:
-        yield tracker.begin(owner, phase, flags)
+        yield context.marked.begin(owner, phase, flags)
         finished = True
     finally:
-        tracker.end(owner, finished)
+        context.marked.end(owner, finished)
 
 
 @contextlib.contextmanager
-def _range(device: Device, name: str) -> Iterator[None]:
-    vendor_range = start_range(device, name)
+def _range(device: Device, name: str, payload: int | None = None) -> Iterator[None]:
+    vendor_range = start_range(device, name, payload)
     try:
         yield
     finally:

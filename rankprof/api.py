@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable, Generic, NamedTuple, TypeVar, c
 
 from rankprof.job import lifecycle
 from rankprof.job.lifecycle import state
+from rankprof.job.profiles import Profile, Results
 from rankprof.settings import (
     DEFAULT_DIR,
     Settings,
@@ -22,13 +23,14 @@ from rankprof.settings import (
 
 if TYPE_CHECKING:
     from rankprof.analysis.run import Run
-    from rankprof.hooks.session import Session
 
 T = TypeVar("T")
 
 
 class profile:
-    """Records the block that it wraps, as one run in a new folder inside `dir`.
+    """Records the block that it wraps, as a run in a new folder inside `dir`.
+
+    After the block, the object that `with ... as run` gives has the same attributes as the result of `load`.
 
     Args:
         dir: The folder in which runs are kept.
@@ -65,13 +67,15 @@ class profile:
             markers=check_flag("markers", markers),
             meta={} if meta is None else check_meta(meta),
         )
-        self._sessions: list[Session | None] = []
+        self._profiles: list[Profile] = []
 
-    def __enter__(self) -> None:
-        self._sessions.append(lifecycle.start(self._settings))
+    def __enter__(self) -> Results:
+        self._profiles.append(Profile(self._settings, automatic=False))
+        lifecycle.start(self._profiles[-1])
+        return Results(self._profiles[-1])
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        lifecycle.stop(self._sessions.pop(), error)
+        lifecycle.stop(self._profiles.pop(), error)
 
 
 class iteration:
@@ -85,14 +89,14 @@ class iteration:
     def __enter__(self) -> None:
         session = state.session or lifecycle.current()
         if session is not None:
-            session.express.begin(self, self._phase)
+            session.marked.begin(self, self._phase)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         session = state.session
         if session is not None:
             if error is not None:
-                session.loop.saw_error(error)
-            session.express.end(self, kind is None)
+                session.errors.saw(error)
+            session.marked.end(self, kind is None)
 
 
 class _Iterations(Generic[T]):
@@ -154,7 +158,7 @@ def count(*, tokens: int | None = None, flops: float | None = None) -> None:
     flops = None if flops is None else float(check_amount("flops", flops))
     session = state.session
     if session is not None:
-        session.loop.count(tokens, flops)
+        session.counter.add(tokens, flops)
 
 
 def metrics() -> dict[str, float]:
@@ -179,9 +183,7 @@ def benchmark(
     repeat = check_count("repeat", repeat, least=1)
     from rankprof.hooks.benchmark import measure
 
-    session = lifecycle.current()
-    loop = None if session is None else session.loop
-    slowest_ns = measure(function, phase, warmup, repeat, loop, announce=switch() is not False)
+    slowest_ns = measure(function, phase, warmup, repeat, lifecycle.current(), announce=switch() is not False)
     return Timings([ns / 1e6 for ns in slowest_ns])
 
 

@@ -9,7 +9,7 @@ from rankprof.job.lifecycle import state
 from rankprof.settings import check_text
 
 if TYPE_CHECKING:
-    from rankprof.hooks.rings.marked import Pass
+    from rankprof.hooks.rings.marked import MarkedPass
 
 _DIRECTIONS = {"fwd": "fwd", "forward": "fwd", "bwd": "bwd", "backward": "bwd"}
 
@@ -23,7 +23,7 @@ class ring_pass:
         if check_text("direction", direction) not in _DIRECTIONS:
             raise ValueError(f'direction must be "fwd" or "bwd", not {direction!r}')
         self._direction = _DIRECTIONS[direction]
-        self._pass: Pass | None = None
+        self._pass: MarkedPass | None = None
 
     def __enter__(self) -> ring_pass:
         session = state.session

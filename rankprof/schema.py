@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Union
 
 FORMAT = "rankprof"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # The link to a folder's newest run. Jobs use the first name themselves, so it is only for folders named after us.
 LATEST_LINK, PREFIXED_LATEST_LINK = "latest", "rankprof-latest"
@@ -18,6 +18,8 @@ RECORD_PATTERN = "rank-*.jsonl"
 SIGTERM_SUFFIX = ".sigterm"  # of the file beside a record into which that signal writes a stack
 
 DIGEST_FOLDER = ".digests"
+# It has a file for each rank that has closed its record. A process may leave its exit status there, as one byte.
+CLOSED_FOLDER = ".closed"
 CAPTURE_REQUEST, CAPTURE_FOLDER = "capture-request", "captures"
 
 DROPPED_LINES = "dropped_lines"  # a fact
@@ -52,12 +54,14 @@ TRAIN, EVAL = "train", "eval"
 OTHER_PHASES = "(other phases)"  # shared by all phases past the limit on their number
 
 DATA, OPTIMIZER, CHECKPOINT, GC, GRAPH, OTHER = "data", "optimizer", "checkpoint", "gc", "graph", "other"
-# An iteration holds these in this order. The rest of its time is `OTHER`.
+# An `Iteration` holds these in this order, and the rest of its time is `OTHER`. A record's header lists its own.
 PARTS = (DATA, FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, CHECKPOINT, GC, GRAPH)
 ALL_PARTS = (*PARTS, OTHER)
+COUNTS = ("tokens", "flops", "samples", "decoder_tokens", "real_tokens")  # the last fields of an `Iteration`
 PAUSED = "paused"  # in place of a part: the time belongs to another iteration inside this one
 
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"
+SIGNAL_EXIT_CODES = (130, 143)  # by the shell's convention, a job's handler for SIGINT or SIGTERM exits with these
 RUNNING, HUNG = "running", "hung"
 
 
@@ -80,6 +84,9 @@ class Header(NamedTuple):
     versions: dict[str, str]
     settings: dict[str, Any]
     wall_ns: int  # Unix time at which the record's own clock, which is monotonic, read zero
+    script: str | None = None
+    parts: tuple[str, ...] = PARTS  # in the order that the record's iteration lines have them
+    counts: tuple[str, ...] = COUNTS
 
 
 class Fact(NamedTuple):
@@ -102,6 +109,9 @@ class Iteration(NamedTuple):
     parts_ns: tuple[int, ...] | None = None
     tokens: int | None = None
     flops: float | None = None
+    samples: int | None = None
+    decoder_tokens: int | None = None  # those of `tokens` that went to the decoder of an encoder-decoder model
+    real_tokens: int | None = None  # those of the model's input tokens that are not padding
 
 
 # An `Iteration` as a plain tuple, which the garbage collector stops following. A job makes very many.

@@ -27,13 +27,13 @@ def pytest_sessionfinish(session):
 @pytest.fixture(autouse=True)
 def fresh_process(tmp_path, monkeypatch):
     """Each test gets its own working folder, and what rankprof remembers about its process starts anew."""
-    from rankprof.job import lifecycle
     from rankprof import text
     from rankprof.hooks.record.recorder import Recorder
+    from rankprof.job import lifecycle
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(text, "_said", set())
     monkeypatch.setattr(Recorder, "opened_in_process", False)
     lifecycle.state.__init__()
     yield
-    lifecycle.stop(lifecycle.state.session, None)
+    lifecycle.stop(lifecycle.state.profile, None)

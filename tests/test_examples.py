@@ -33,6 +33,7 @@ def test_the_metrics_reach_tensorboard():
     assert {"rankprof/tokens_per_s", "rankprof/peak_bytes", "rankprof/waiting_ms"} <= set(logged.Tags()["scalars"])
 
 
+@slow
 def test_the_sweep_joins_its_configs_and_names_the_fastest_that_fits():
     job = run([sys.executable, "-m", "rankprof", "sweep", EXAMPLES / "sweep.toml"], env=ON_CPU)
     folder = Path("rankprof-sweep/sweep")

@@ -1,6 +1,7 @@
 """Data flows one way: hooks, record files, analysis, exporters."""
 
 import ast
+import graphlib
 import re
 
 import pytest
@@ -17,20 +18,47 @@ ALLOWED = {
 }
 
 
-def imports(folder):
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def imports_in(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
 @pytest.mark.parametrize("stage", ALLOWED)
 def test_a_stage_imports_only_what_comes_before_it(stage):
-    names = [name.split(".") for name in imports(stage)]
+    names = [name.split(".") for path in (ROOT / stage).rglob("*.py") for name in imports_in(path)]
     assert {stage} <= {parts[1] for parts in names if parts[0] == "rankprof"} <= ALLOWED[stage]
     assert any(parts[0] == "torch" for parts in names) == (stage == "hooks")
+
+
+HOOK_FOLDERS = "core devices record timing iterations training comms rings frameworks monitors session benchmark"
+
+
+def import_graph():
+    """Each of our modules, with those that it imports anywhere: in a function, or only for its types."""
+    paths = [path for folder in ("rankprof", *ALLOWED) for path in (ROOT / folder).rglob("*.py")]
+    names = {
+        ".".join(("rankprof", *path.relative_to(ROOT).with_suffix("").parts)).replace(
+            "rankprof.rankprof", "rankprof"
+        ): path
+        for path in paths
+    }
+    modules = {name.removesuffix(".__init__"): path for name, path in names.items()}
+    return {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports_in(path)} & modules.keys()
+        for module, path in modules.items()
+    }
+
+
+def test_the_folders_of_hooks_import_in_one_direction_and_no_modules_form_a_cycle():
+    order, graph = HOOK_FOLDERS.split(), import_graph()
+    for module, imported in graph.items():
+        if module.startswith("rankprof.hooks."):
+            folders = [name.split(".")[2] for name in imported if name.startswith("rankprof.hooks.")]
+            assert max(map(order.index, folders), default=0) <= order.index(module.split(".")[2]), module
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph) > 200
 
 
 def test_the_package_imports_only_the_standard_library_and_reading_needs_only_orjson():

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankprof.analysis.rank_status import ALIVE, CUT_OFF, VANISHED, Fate
 from rankprof.analysis.findings.case import Finding
 from rankprof.analysis.findings.waiting import Blocked, blocked_ranks, holding_up
 from rankprof.analysis.memory import picture_of
+from rankprof.analysis.rank_status import ALIVE, CUT_OFF, VANISHED, Fate
 from rankprof.analysis.run import Run
 from rankprof.schema import BACKWARD, COLLECTIVE, CRASHED, FINISHED, OUT_OF_MEMORY, UNFINISHED, MemorySnapshot
 

@@ -13,15 +13,14 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from rankprof.hooks.training.backward import nodes_of
 from rankprof.hooks.comms.dispatcher import Dispatcher, OperatorHook
-from rankprof.hooks.comms.work import PendingWork, Operation, size_of
 from rankprof.hooks.comms.reductions import Reductions
 from rankprof.hooks.comms.transfers import Transfers, Waiting
-from rankprof.hooks.cruise import Cruise
-from rankprof.hooks.core.guard import guarded, skip_dynamo, tracing
+from rankprof.hooks.comms.work import Operation, PendingWork, size_of
+from rankprof.hooks.core.guard import guarded, skip_dynamo
 from rankprof.hooks.core.patches import Function, Patches
 from rankprof.hooks.timing.timeline import in_backward
+from rankprof.hooks.training.backward import nodes_of
 from rankprof.schema import STREAM_WAIT
 
 _NO_BUCKETS = "this PyTorch hides DDP's reductions, so only the wait for them at the end of backward is recorded"
@@ -33,23 +32,19 @@ def _at_end_of_backward(callback: Callable[[], None]) -> None:
 
 
 class Ddp:
-    def __init__(self, transfers: Transfers, dispatcher: Dispatcher, cruise: Cruise, patches: Patches) -> None:
+    def __init__(self, transfers: Transfers, dispatcher: Dispatcher, patches: Patches) -> None:
         self._transfers, self._tracker = transfers, transfers.tracker
-        self.reductions = Reductions(transfers, dispatcher, OperatorHook(self._before, self._after), cruise, patches)
-        self._timing_end = False  # of the backward that is running
+        self.reductions = Reductions(transfers, dispatcher, OperatorHook(self._before, self._after))
+        self._timing_end = False  # we are timing the end of the backward that is running
         self._has_timed = False
         self._buckets: list[PendingWork] = []
-        self._uncounted: weakref.ref[Any] | None = None  # the group, if its reductions cannot be seen
+        self._uncounted: weakref.ref[Any] | None = None  # DDP's group, if its reductions cannot be seen
         patches.wrap(DistributedDataParallel, "_post_forward", self._wrapper)
 
     def _wrapper(self, original: Function) -> Function:
-        tracker, reductions = self._tracker, self.reductions
-
         def post_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             output = original(model, *args, **kwargs)
-            settled = not tracing() and reductions.settled_on is not None and tracker.detail is None
-            if not settled or reductions.settled_on != id(model.process_group) or model._join_config.enable:
-                self._after_forward(model, output)
+            self._after_forward(model, output)
             return output
 
         return post_forward
@@ -96,12 +91,12 @@ class Ddp:
 
     @guarded
     def _before(self, args: tuple[Any, ...]) -> PendingWork | None:
-        if self._tracker.threads.mine().in_wrapper:
+        if self._transfers.thread.in_wrapper:
             return None
         tensors, group = list(args[0]), dist.ProcessGroup.unbox(args[1])
         known = self._transfers.groups.get(group)
         sequence = known.add("all_reduce")
-        # One that the counter is not there to see would be missed without the tap.
+        # Outside a backward we do not read the group's counter, so only the hook can see this reduction.
         self.reductions.pinned |= known.baseline is None
         if self._tracker.detail is None or not in_backward() or not self._has_timed:
             return None

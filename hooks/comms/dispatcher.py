@@ -1,6 +1,6 @@
 """Sees collectives that C++ issues: DDP's, and the Works inside functional collectives.
 
-A Python kernel costs tens of microseconds for each call, so an operator is tapped only once a job is seen to need it.
+A Python kernel costs tens of microseconds for each call, so an operator is hooked only once a job is seen to need it.
 """
 
 from __future__ import annotations
@@ -29,12 +29,12 @@ def can_hook_operators() -> bool:
 
 class Dispatcher:
     def __init__(self, patches: Patches) -> None:
-        self._libraries: dict[str, Any] = {}  # None for an operator that cannot be tapped
+        self._libraries: dict[str, Any] = {}  # None for an operator that cannot be hooked
         self._can_hook = can_hook_operators()
         patches.on_undo(self._unhook_all)
 
     def hook(self, name: str, hook: OperatorHook) -> bool:
-        """Returns whether the operator is tapped."""
+        """Returns whether the operator is hooked."""
         if name not in self._libraries:
             self._libraries[name] = self._register(name, hook) if self._can_hook else None
         return self._libraries[name] is not None
@@ -49,7 +49,7 @@ class Dispatcher:
 
     def _register(self, name: str, hook: OperatorHook) -> Any:
         if torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{name}", "BackendSelect"):
-            return None  # another tool's
+            return None  # another tool has a kernel there
         operator = getattr(torch.ops.c10d, name).default
         below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 

@@ -1,20 +1,21 @@
 """Functional collectives, which DTensor, torch's context parallel and compiled code use.
 
-They pass the process group's Python methods by, and are waited for through their result. We wrap the function that each
+They bypass the process group's Python methods, and are waited for through their result. We wrap the function that each
 operator object calls, which costs far less than a kernel in the dispatcher.
 """
 
 from __future__ import annotations
 
 import functools
+from threading import get_ident
 from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 
 from rankprof.hooks.comms.dispatcher import Dispatcher, OperatorHook
-from rankprof.hooks.comms.work import PendingWork, size_of
 from rankprof.hooks.comms.transfers import Transfers, Waiting
+from rankprof.hooks.comms.work import PendingWork, size_of
 from rankprof.hooks.comms.wrappers import collective_operations, transfer_operations
 from rankprof.hooks.core.guard import compiling, guarded, skip_dynamo
 from rankprof.hooks.core.patches import Function, Patches
@@ -62,7 +63,7 @@ class _StandIn:
 class Functional:
     def __init__(self, transfers: Transfers, dispatcher: Dispatcher, patches: Patches) -> None:
         self._transfers, self._dispatcher, self._tracker = transfers, dispatcher, transfers.tracker
-        self._issuing: dict[int, PendingWork] = {}  # by the id of the thread's state
+        self._issuing: dict[int, PendingWork] = {}  # by thread
         makers: dict[str, Callable[[Function], Function]] = {"wait_tensor": self._wait}
         for kind, names in _OPERATORS.items():
             makers.update(dict.fromkeys(names, functools.partial(self._collective, kind)))
@@ -80,20 +81,21 @@ class Functional:
 
     def _collective(self, kind: str, original: Function, waits: bool = False) -> Function:
         """An operator that `waits` for its own result returns when the stream has done so."""
-        tracker, place = self._tracker, 3 if kind == _BATCH else 0
+        thread, place = self._transfers.thread, 3 if kind == _BATCH else 0
 
         def issue(*args: Any, **kwargs: Any) -> Any:
             data = args[place] if len(args) > place else None
             first = data[0] if type(data) is list and data else data
-            if type(first) not in _REAL or compiling() or (thread := tracker.threads.mine()).in_wrapper:
+            if type(first) not in _REAL or compiling() or thread.in_wrapper:
                 return original(*args, **kwargs)
             pending = self._before(kind, data, (*args, *kwargs.values()), kwargs.get("group_name", args[-1]))
-            thread.in_wrapper = thread.has_issued = True
+            thread.in_wrapper = True
+            self._transfers.issuing_threads.add(get_ident())
             try:
                 result = original(*args, **kwargs)
             finally:
                 thread.in_wrapper = False
-                self._issuing.pop(id(thread), None)
+                self._issuing.pop(get_ident(), None)
             if pending is not None:
                 self._after(pending, None if waits else result)
             return result
@@ -109,14 +111,18 @@ class Functional:
         if kind in (_BATCH, "send", "recv"):
             return self._before_transfers(group, kind, data, args)
         sequence = self._transfers.groups.count_collective(group, kind)
-        if self._tracker.detail is None and self._tracker.boundary is None:
+        if not self._tracker.observing:
             return None
-        thread = self._tracker.threads.mine()
+        thread = self._transfers.thread
         issue = self._transfers.before(group, collective_operations(kind, [data], args[1:3], sequence))
-        if issue is not None and kind in _BELOW and (thread.ring or (thread.calls and thread.calls[-1].kind.attends)):
+        if (
+            issue is not None
+            and kind in _BELOW
+            and (thread.marked_pass or (thread.calls and thread.calls[-1].kind.attends))
+        ):
             for name in _BELOW[kind]:
                 self._dispatcher.hook(name, OperatorHook(self._inner_begins, self._inner_issued))
-            self._issuing[id(thread)] = issue
+            self._issuing[get_ident()] = issue
         return issue
 
     def _before_transfers(self, group: Any, kind: str, data: Any, args: tuple[Any, ...]) -> PendingWork | None:
@@ -130,7 +136,7 @@ class Functional:
 
     @guarded
     def _inner_begins(self, args: tuple[Any, ...]) -> PendingWork | None:
-        issue = self._issuing.get(id(self._tracker.threads.mine()))
+        issue = self._issuing.get(get_ident())
         if issue is not None:  # the result has been allocated by now, and these are the tensors that travel
             issue.tensors[:] = tensors_in(args[:2])
             issue.allocations = issue.timeline.device.allocations()

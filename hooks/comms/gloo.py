@@ -91,7 +91,7 @@ class Helpers:
             finally:
                 self._busy.discard(awaited)
                 awaited.done.set()
-            del awaited  # with the job's tensors
+            del awaited  # it holds the job's tensors
 
     def stop(self) -> None:
         for _ in self._threads:

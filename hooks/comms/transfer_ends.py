@@ -53,7 +53,7 @@ class TransferEnds:
     def _is_safe_to_wait(self, issue: PendingWork, device: Accelerator) -> bool:
         if not device.allows_early_waits:
             return False
-        if issue.point_to_point or issue.by_future:  # neither wait ends any hold on a tensor
+        if issue.point_to_point or issue.by_future:  # waiting for these frees no tensor
             return True
         # A collective that allocated has inner buffers, which Python cannot hold. For one that the job never waits
         # for, as in a DDP comm hook, we could not tell when the backend would have let its tensors go.
@@ -94,7 +94,7 @@ class TransferEnds:
         return issue.may_wait_early and not _waits_are_registered()
 
     def wait_early(self, issue: PendingWork, work: Any) -> None:
-        """Makes the current stream wait. If the backend lets go of tensors then, we keep them until the job waits."""
+        """Makes the current stream wait. That may let NCCL free the tensors, so we keep them until the job waits."""
         if issue.by_future:
             work.get_future().wait()
             issue.tensors.clear()

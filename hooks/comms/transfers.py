@@ -7,14 +7,15 @@ import weakref
 from collections.abc import Hashable, Sequence
 from datetime import timedelta
 from time import perf_counter_ns
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Optional, cast
 
-from rankprof.hooks.comms.transfer_ends import TransferEnds
 from rankprof.hooks.comms.gloo import Helpers
 from rankprof.hooks.comms.groups import Groups, backend_of
-from rankprof.hooks.comms.work import PendingWork, Operation
-from rankprof.hooks.devices.accelerator import Accelerator
+from rankprof.hooks.comms.thread_state import CommThread
+from rankprof.hooks.comms.transfer_ends import TransferEnds
+from rankprof.hooks.comms.work import Operation, PendingWork
 from rankprof.hooks.core.guard import guarded, skip_dynamo
+from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Interval, Mark
 from rankprof.hooks.timing.timeline import Timeline
@@ -33,43 +34,43 @@ class Waiting(NamedTuple):
 
 
 class Transfers:
-    def __init__(self, tracker: IterationTracker) -> None:
-        self.tracker = tracker
+    def __init__(self, tracker: IterationTracker, thread: CommThread) -> None:
+        self.tracker, self.thread = tracker, thread
         self.groups, self.helpers, self._ends = Groups(), Helpers(), TransferEnds(tracker.recorder)
         self._lane_numbers: dict[Hashable, int] = {}
-        self.unwaited: dict[int, PendingWork] = {}  # by the id of the Work, or of what stands for it
+        self.unwaited: dict[int, PendingWork] = {}  # by the id of the Work, or of the object that stands for it
+        self.unsampled_issue_ns = 0  # when a send or receive was last issued outside detail, until the next wait
         self.dispatcher_is_hooked = False
-        self.outside_a_pass: Callable[[bool], None] = lambda point_to_point: None
+        self.issuing_threads: set[int] = set()  # that have issued a collective while the dispatcher was hooked
+        self.outside_a_pass: Callable[[PendingWork, bool], None] = lambda issue, point_to_point: None
 
     def _open(self, timeline: Timeline, kind: str, name: str, start: Mark | None = None) -> Interval | None:
-        thread = self.tracker.threads.mine()
-        if thread.ring is not None and thread.ring.timeline is timeline:
-            return thread.ring.open(kind, name, start)
-        row = timeline.open(kind, name, thread.parent_in(timeline), start)
-        if row is None and thread.calls:
-            thread.calls[-1].incomplete = True
+        thread = self.thread
+        if thread.marked_pass is not None and thread.marked_pass.timeline is timeline:
+            return cast(Optional[Interval], thread.marked_pass.open(kind, name, start))
+        row = timeline.open(kind, name, self.tracker.threads.mine().parent_in(timeline), start)
+        if row is None and thread.found_call is not None:
+            thread.found_call.incomplete = True
         return row
 
     # Issuing
 
     @guarded
     def start_batch(self) -> None:
-        self.tracker.confirm_boundary()
         timeline = self.tracker.detail_here()
-        self.tracker.threads.mine().batch = None if timeline is None else PendingWork(timeline, batched=True)
+        self.thread.batch = None if timeline is None else PendingWork(timeline, batched=True)
 
     @guarded
     def end_batch(self) -> PendingWork | None:
-        thread = self.tracker.threads.mine()
+        thread = self.thread
         issue, thread.batch = thread.batch, None
         return issue if issue is not None and issue.rows else None
 
     def before(
         self, group: Any, operations: list[Operation], batched: bool = False, synchronous: bool = False
     ) -> PendingWork | None:
-        """Notes operations that are about to be issued. Returns their issue, unless a batch has yet to end."""
-        self.tracker.confirm_boundary()
-        timeline, thread = self.tracker.detail_here(), self.tracker.threads.mine()
+        """Notes operations that are about to be issued. Returns None while they are part of a batch that goes on."""
+        timeline, thread = self.tracker.detail_here(), self.thread
         if timeline is None or not operations:
             return None
         batch = thread.batch if thread.batch is not None and thread.batch.timeline is timeline else None
@@ -89,11 +90,11 @@ class Transfers:
                 "sequence": sequence,
                 "peer": issue.group.global_rank(peer),
                 "size_bytes": size_bytes,
-                "payload": None if thread.ring is None else thread.ring.saw_transfer(issue.rows[0]),
+                "payload": None if thread.marked_pass is None else thread.marked_pass.saw_transfer(issue.rows[0]),
                 "lane": self._lane_numbers.get(issue.lane),
             }
-        if thread.ring is None and not thread.calls and len(issue.rows) == len(operations):
-            self.outside_a_pass(operations[0].peer is not None)
+        if thread.marked_pass is None and not thread.calls and len(issue.rows) == len(operations):
+            self.outside_a_pass(issue, operations[0].peer is not None)
         return None if issue is batch else issue
 
     def _begin(self, issue: PendingWork, group: Any, first: Operation, synchronous: bool) -> Mark:
@@ -112,7 +113,7 @@ class Transfers:
                 self._join_queue(issue)
         if not timeline.has_room():
             return Mark(perf_counter_ns())
-        return timeline.start_mark()
+        return timeline.start_mark(checked=True)
 
     def _join_queue(self, issue: PendingWork) -> None:
         """With one work queue, a transfer behind another in its lane holds up everything that is queued after it.
@@ -137,8 +138,8 @@ class Transfers:
 
     @guarded
     def after(self, issue: PendingWork, work: Any, stands_for: Sequence[Any] = ()) -> None:
-        """Follows an issue to its end. If the job will wait on things other than the Work, it `stands_for` those."""
-        timeline, thread = issue.timeline, self.tracker.threads.mine()
+        """Follows operations to their end. `stands_for` has what the job will wait on, if that is not the Work."""
+        timeline, thread = issue.timeline, self.thread
         backend, issue.backend = issue.backend, None
         call = thread.found_call
         timeline.transfer_streams.add(issue.rows[0].start.stream)
@@ -148,7 +149,9 @@ class Transfers:
         if issue.synchronous:
             issue.tensors.clear()
         elif isinstance(timeline.device, Accelerator) and _runs_on_device(backend):
-            if timeline.device.one_queue and (thread.ring is not None or call is not None or issue.point_to_point):
+            if timeline.device.one_queue and (
+                thread.marked_pass is not None or call is not None or issue.point_to_point
+            ):
                 timeline.note_issue(issue.rows[0].start)
             first = self.tracker.open[-1]
             self._ends.follow(issue, work, backend, timeline.device, first.number == 0 and bool(first.flags & WARMUP))
@@ -158,6 +161,8 @@ class Transfers:
             self._expect_wait(issue, handle)
         if call is not None:
             call.saw_issue(issue)
+        if (ring := thread.marked_pass or call) is not None:
+            ring.issues.append(issue)
 
     def _expect_wait(self, issue: PendingWork, handle: Any) -> None:
         key = id(handle)
@@ -171,13 +176,13 @@ class Transfers:
 
     def _ran_in_stream(self, issue: PendingWork) -> None:
         """Recent NCCL groups run a synchronous collective on the current stream, which waits for all of it."""
-        timeline, thread = issue.timeline, self.tracker.threads.mine()
+        timeline, thread = issue.timeline, self.thread
         issue.tensors.clear()
         if thread.found_call is not None:
             thread.found_call.saw_issue(issue, issue.rows[0].start)
         issue.synchronous = True
-        if thread.ring is not None:
-            thread.ring.saw_wait(issue.rows[0])
+        if thread.marked_pass is not None:
+            thread.marked_pass.saw_wait(issue.rows[0])
         row = self._open(timeline, WAIT, "", issue.rows[0].start)
         if row is not None:
             self._end_wait(timeline, row, issue)
@@ -210,8 +215,7 @@ class Transfers:
     @guarded
     def before_wait(self, handle: Any, name: str = "") -> Waiting | None:
         issue = self.unwaited.pop(id(handle), None)
-        self.tracker.confirm_boundary()
-        timeline, thread = self.tracker.detail_here(), self.tracker.threads.mine()
+        timeline, thread = self.tracker.detail_here(), self.thread
         if timeline is None:
             return Waiting(None, None, issue)
         if issue is not None and issue.settled and timeline.just_issued:
@@ -219,11 +223,11 @@ class Transfers:
             start = timeline.start_mark()
             if thread.found_call is not None:
                 thread.found_call.add_event(start, start, issue)
-            if thread.ring is not None:
-                thread.ring.saw_wait(issue.rows[0])
+            if thread.marked_pass is not None:
+                thread.marked_pass.saw_wait(issue.rows[0])
             return Waiting(None, None, issue)
-        if thread.ring is not None:
-            thread.ring.saw_wait(None if issue is None else issue.rows[0])
+        if thread.marked_pass is not None:
+            thread.marked_pass.saw_wait(None if issue is None else issue.rows[0])
         timeline.note_wait()
         return Waiting(timeline, self._open(timeline, WAIT, name), issue)
 
@@ -237,8 +241,28 @@ class Transfers:
         current, number = timeline.device.current_stream()
         if current.stream_id != stream.stream_id or number != timeline.start.stream:
             return None
-        matters = timeline.transfer_streams - {number} or self.tracker.threads.mine().calls
+        matters = timeline.transfer_streams - {number} or self.thread.calls
         return self.before_wait(None, STREAM_WAIT) if matters else None
+
+    @guarded
+    def before_synchronize(self, *args: Any) -> tuple[Waiting, list[PendingWork]] | None:
+        """A ring may synchronise the device in place of waiting. That is a wait for all its transfers in flight."""
+        ring = self.thread.marked_pass or self.thread.found_call
+        issues = [] if ring is None else [each for each in ring.issues if not each.waited]
+        waiting = self.before_wait(None) if issues else None
+        return None if waiting is None else (waiting, issues)
+
+    @guarded
+    def after_synchronize(self, begun: tuple[Waiting, list[PendingWork]], error: object, result: object) -> None:
+        (timeline, row, _), issues = begun
+        if timeline is not None and row is not None:
+            self._end_wait(timeline, row, issues[-1])
+            for issue in issues:
+                issue.waited = True
+                if self.thread.marked_pass is not None:
+                    self.thread.marked_pass.saw_wait(issue.rows[0])
+                elif issue is not issues[-1] and self.thread.found_call is not None:
+                    self.thread.found_call.add_event(row.end, row.end, issue)
 
     @guarded
     def after_wait(self, waiting: Waiting) -> None:
@@ -246,7 +270,7 @@ class Transfers:
         if timeline is not None and row is not None:
             self._end_wait(timeline, row, issue)
         if issue is not None:
-            issue.inner_work = None
+            issue.inner_work, issue.waited = None, True
             self._ends.waited(issue)
 
     def _end_wait(self, timeline: Timeline, row: Interval, issue: PendingWork | None, by_the_job: bool = True) -> None:
@@ -259,5 +283,5 @@ class Transfers:
             elif issue.end_from_wait and issue.rows[0].ended_by is None:
                 for each in issue.rows:
                     each.ended_by = row
-        if (call := self.tracker.threads.mine().found_call) is not None:
+        if (call := self.thread.found_call) is not None:
             call.saw_wait(row, issue if by_the_job else None)

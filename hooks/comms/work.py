@@ -1,4 +1,4 @@
-"""Operations, and the issue that a batch of them makes."""
+"""Operations that the job has issued, and what we know about the Work that they share."""
 
 from __future__ import annotations
 
@@ -42,10 +42,11 @@ class PendingWork:
         self.may_wait_early = False
         self.by_future = False  # the job waits for the Work's future, and its buffers outlive the iteration
         self.handles: list[weakref.ref[Any]] = []  # what the job may wait on: the Work, or its results' storages
-        self.inner_work: Any = None  # one that the job never sees in Python
-        self.stand_in: Any = None  # to give the job in place of its Work
+        self.inner_work: Any = None  # a Work that the job never sees in Python
+        self.stand_in: Any = None  # the job gets this in place of its Work
         self.end: Mark | None = None
         self.end_from_wait = False  # nothing but a wait can show its end
+        self.waited = False  # the job has waited for it
         self.settled = False  # the compute stream has waited for it
 
     def end_at(self, mark: Mark) -> None:

@@ -7,6 +7,7 @@ callers hold their own references. Outside iterations that have detail, they onl
 from __future__ import annotations
 
 import functools
+from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
@@ -14,12 +15,13 @@ import torch
 import torch.distributed as dist
 
 from rankprof.hooks.comms.groups import group_of
-from rankprof.hooks.comms.work import PendingWork, Operation, size_of
 from rankprof.hooks.comms.transfers import Transfers
+from rankprof.hooks.comms.work import Operation, PendingWork, size_of
 from rankprof.hooks.core.guard import guarded, skip_dynamo
-from rankprof.hooks.core.patches import Function, Patches
+from rankprof.hooks.core.patches import Function, Patches, wrap_call
 from rankprof.hooks.core.tensors import tensors_in
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.timing.iteration import OpenIteration
 
 # The methods for each kind of collective. No version of torch has them all.
 _COLLECTIVES = {
@@ -53,18 +55,46 @@ def wrap_comms(transfers: Transfers, patches: Patches) -> None:
     for name, methods in _COLLECTIVES.items():
         for method in methods:
             patches.wrap(group, method, wrapper(_collective, transfers, name))
-    patches.wrap(group, "_start_coalescing", wrapper(_start_batch, transfers))
-    patches.wrap(group, "_end_coalescing", wrapper(_end_batch, transfers))
     # DDP calls this before each forward of a model that has buffers. It returns once the stream has waited.
     patches.wrap(dist, "_broadcast_coalesced", wrapper(_collective, transfers, "broadcast"))
-    patches.wrap(dist.Work, "wait", wrapper(_wait, transfers))
-    for stream in (torch.cuda.Stream, loaded("torch_npu.npu.streams", "Stream")):
-        patches.wrap(stream, "wait_event", wrapper(_stream_wait, transfers))
     # Before CANN 9, and on some chips, torch-npu hands a whole batch to the backend.
     hccl = loaded("torch_npu._C._distributed_c10d", "ProcessGroupHCCL")
     patches.wrap(hccl, "batch_isend_irecv", wrapper(_hccl_batch, transfers))
     for method, name in _HCCL_COLLECTIVES.items():
         patches.wrap(hccl, method, wrapper(_hccl_collective, transfers, name))
+
+
+class DetailWrappers:
+    """Waits and batches need no counting, so their wrappers are in place only round iterations that have detail."""
+
+    def __init__(self, transfers: Transfers, patches: Patches) -> None:
+        self._transfers, self._patches, self._on = transfers, Patches(), False
+        patches.on_undo(self._patches.undo)
+        transfers.tracker.on_begin.append(self._iteration_begins)
+
+    def _iteration_begins(self, iteration: OpenIteration) -> None:
+        transfers, tracker = self._transfers, self._transfers.tracker
+        if tracker.open and not iteration.detailed:
+            return  # the iteration around this one may have detail
+        # The next iteration may begin with a wait, and with one work queue every wait matters.
+        wanted = iteration.detailed or iteration.phase.sampler.wants(iteration.number + 1)
+        if wanted or transfers.unwaited or tracker.recorder.device.one_queue:
+            self._put_on()
+        elif self._on:
+            self._patches.undo()
+            self._on = False
+
+    def _put_on(self) -> None:
+        transfers, wrap, wrapper, self._on = self._transfers, self._patches.wrap, functools.partial, True
+        wrap(dist.ProcessGroup, "_start_coalescing", wrapper(_start_batch, transfers))
+        wrap(dist.ProcessGroup, "_end_coalescing", wrapper(_end_batch, transfers))
+        wrap(dist.Work, "wait", wrapper(_wait, transfers))
+        for stream in (torch.cuda.Stream, loaded("torch_npu.npu.streams", "Stream")):
+            wrap(stream, "wait_event", wrapper(_stream_wait, transfers))
+        synchronize = wrap_call(transfers.before_synchronize, transfers.after_synchronize)
+        for native, kind in ((torch._C, "cuda"), (loaded("torch_npu._C"), "npu")):
+            wrap(native, f"_{kind}_synchronize", synchronize)
+        wrap(torch._C, "_accelerator_synchronizeDevice", synchronize)
 
 
 @skip_dynamo
@@ -78,22 +108,25 @@ def _followed(transfers: Transfers, pending: PendingWork | None, work: Any) -> A
 
 
 def _single(transfers: Transfers, name: str, has_peer: bool, original: Function) -> Function:
-    tracker, count = transfers.tracker, transfers.groups.count
+    tracker, groups = transfers.tracker, transfers.groups.known
 
     @guarded
-    def before(group: Any, tensors: Any, peer: Any, sequence: int) -> PendingWork | None:
-        tensors = list(tensors_in(tensors))
-        peer = None if peer is None else int(peer)
-        return transfers.before(group, [Operation(name, tensors, size_of(tensors), sequence, peer)])
+    def before(group: Any, tensors: Any, peer: Any) -> PendingWork | None:
+        sequence = transfers.groups.count(group, (name, peer))
+        tensors = tensors if type(tensors) is list else list(tensors_in(tensors))
+        return transfers.before(group, [Operation(name, tensors, size_of(tensors), sequence, peer and int(peer))])
 
     def issue(group: Any, *args: Any, **kwargs: Any) -> Any:
         peer = None if not has_peer else args[1] if len(args) > 1 else kwargs.get("dstRank", kwargs.get("srcRank"))
-        sequence = count(group, (name, peer))
-        if tracker.detail is None and tracker.boundary is None:
-            tracker.unsampled_issue_ns = perf_counter_ns()
-            return original(group, *args, **kwargs)
-        pending = before(group, args[0] if args else kwargs.get("tensors"), peer, sequence)
-        return _followed(transfers, pending, original(group, *args, **kwargs))
+        known = groups.get(id(group))
+        if tracker.observing or known is None or known.baseline is not None:
+            pending = before(group, args[0] if args else kwargs.get("tensors"), peer)
+            if tracker.detail is not None:
+                return _followed(transfers, pending, original(group, *args, **kwargs))
+        else:  # between samples, this count is all that a transfer costs
+            known.counts[name, peer] = known.counts.get((name, peer), 0) + 1
+        transfers.unsampled_issue_ns = perf_counter_ns()
+        return original(group, *args, **kwargs)
 
     return issue
 
@@ -114,25 +147,29 @@ def collective_operations(name: str, sides: list[Any], splits: Any, sequence: in
 
 
 def _collective(transfers: Transfers, name: str, original: Function) -> Function:
-    tracker, count = transfers.tracker, transfers.groups.count_collective
+    tracker, thread, groups = transfers.tracker, transfers.thread, transfers.groups.known
 
     @guarded
-    def before(group: Any, args: tuple[Any, ...], sequence: int) -> PendingWork | None:
+    def before(group: Any, args: tuple[Any, ...]) -> PendingWork | None:
+        sequence = transfers.groups.count_collective(group, name)
+        if not tracker.observing:
+            return None
         sides = [each for each in args[:2] if isinstance(each, (torch.Tensor, list, tuple))]
         synchronous = name == "barrier" or (bool(args) and getattr(args[-1], "asyncOp", True) is False)
         return transfers.before(group, collective_operations(name, sides, args[2:4], sequence), False, synchronous)
 
     def issue(process_group: Any, *args: Any, **kwargs: Any) -> Any:  # `_broadcast_coalesced` takes it by this name
-        group = process_group
-        sequence = count(group, name)
-        if tracker.boundary is not None:
-            tracker.cruise_settles()
-        if tracker.detail is None and tracker.boundary is None and not transfers.dispatcher_is_hooked:
-            return original(group, *args, **kwargs)
-        sampled = tracker.detail is not None or tracker.boundary is not None
-        pending = before(group, (*args, *kwargs.values()), sequence) if sampled else None
-        thread = tracker.threads.mine()
-        thread.in_wrapper = thread.has_issued = True
+        group, pending = process_group, None
+        known = groups.get(id(group))
+        if tracker.observing or known is None or known.baseline is not None:
+            pending = before(group, (*args, *kwargs.values()))
+        else:  # between samples, this count is all that a collective costs
+            known.names.append(name)
+            known.collectives += 1
+            if not transfers.dispatcher_is_hooked:
+                return original(group, *args, **kwargs)
+        transfers.issuing_threads.add(get_ident())
+        thread.in_wrapper = True
         try:
             work = original(group, *args, **kwargs)
         finally:
@@ -147,7 +184,7 @@ def _start_batch(transfers: Transfers, original: Function) -> Function:
 
     def start(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if tracker.detail is not None or tracker.boundary is not None:
+        if tracker.observing:
             transfers.start_batch()
         return result
 
@@ -211,7 +248,7 @@ def _wait(transfers: Transfers, original: Function) -> Function:
 
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
         if tracker.detail is None and not transfers.unwaited:
-            tracker.unsampled_issue_ns = 0
+            transfers.unsampled_issue_ns = 0
             return original(work, *args, **kwargs)
         return transfers.around_wait(work, functools.partial(original, work, *args, **kwargs))
 

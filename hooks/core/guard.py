@@ -1,17 +1,17 @@
-"""The one door between a job and rankprof. Our errors stop here, and Dynamo never comes through."""
+"""Every hook that a job calls is guarded: our errors become one warning, and Dynamo does not compile our code."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import os
-import sys
 import traceback
 from collections.abc import Iterator
 from typing import Any, Callable, TypeVar, cast
 
 import torch
 
+from rankprof.hooks.core.stacks import calling_frames
 from rankprof.text import say, say_once
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,7 +20,7 @@ _eval_frame: Any = torch._C._dynamo.eval_frame
 _set_eval_frame = _eval_frame.set_eval_frame
 compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
-# The cheaper question, for code that may safely run in any other kind of trace.
+# This is cheaper than `compiling`, and true only under Dynamo. It suits code that is safe in any other kind of trace.
 tracing: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", compiling)
 
 
@@ -34,11 +34,10 @@ class Guard:
         self.disabled = False  # the hooks do nothing: one of them failed, or this is a forked child
         self.warned = False
         self.on_failure: Callable[[str], None] | None = None
-        self.catch_up: Callable[[], None] | None = None  # while the loop's state is behind; see `Cruise`
 
     def reset(self) -> None:
         self.disabled = self.warned = False
-        self.on_failure = self.catch_up = None
+        self.on_failure = None
 
     def fail(self, error: Exception) -> None:
         if raising():
@@ -70,24 +69,14 @@ def skip_dynamo(function: F) -> F:
 
 
 def guarded(function: F) -> F:
-    """For each hook that a job calls. It returns None if it fails, after any has failed, and while compiling."""
-    return _guarded(function, catches_up=True)
+    """The hook returns None if it fails, after any hook has failed, and while code is being compiled."""
 
-
-def guarded(function: F) -> F:
-    """The same, for a hook that may run during a cruise."""
-    return _guarded(function, catches_up=False)
-
-
-def _guarded(function: F, catches_up: bool) -> F:
     @functools.wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
         if compiling() or guard.disabled:
             return None
         dynamo = _set_eval_frame(None)
         try:
-            if catches_up and (catch_up := guard.catch_up) is not None:
-                catch_up()
             return function(*args, **kwargs)
         except Exception as error:  # noqa: BLE001
             guard.fail(error)
@@ -98,26 +87,17 @@ def _guarded(function: F, catches_up: bool) -> F:
     return cast(F, skip_dynamo(entry))
 
 
-_hook_code = {id(guarded(print).__code__)}
-
-
-def unguarded(function: F) -> F:
-    """For a hook that cannot fail, and would cost less than the guard. It may call only C, and other hooks."""
-    _hook_code.add(id(function.__code__))
-    return skip_dynamo(function)
+_GUARD_CODE = guarded(print).__code__
 
 
 def inside_hook() -> bool:
     """Whether this thread is inside a hook. It walks the stack, so it is for rare callers."""
-    frame: Any = sys._getframe()
-    while frame is not None and id(frame.f_code) not in _hook_code:
-        frame = frame.f_back
-    return frame is not None
+    return any(frame.f_code is _GUARD_CODE for frame in calling_frames())
 
 
 @contextlib.contextmanager
 def tolerating(what: str) -> Iterator[None]:
-    """For code that leans on another library's insides. If they have moved, all else is still recorded."""
+    """Wraps code that relies on another library's internals. If they have moved, all else is still recorded."""
     try:
         yield
     except (AttributeError, ImportError, LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
@@ -127,7 +107,7 @@ def tolerating(what: str) -> Iterator[None]:
 
 
 def guarded_cleanup(function: F) -> F:
-    """For what must run even after a failure."""
+    """Guards a function that must run even after a hook has failed."""
 
     @functools.wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import weakref
-from collections.abc import Iterator
-from typing import Any, Callable
+from collections.abc import Iterator, Mapping
+from types import CodeType, FunctionType
+from typing import Any
 
 import torch
 from torch import nn
 
+from rankprof.hooks.core.stacks import calling_frames
+
 # The only child of DDP, FSDP, DeepSpeed's engine, a checkpoint wrapper or a compiled module.
 _WRAPPED = ("module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
-# Arguments of these names hold tokens for certain. Other integer inputs may be anything.
-_TOKEN_ARGUMENTS = ("input_ids", "tokens")
+_MAX_DESCRIBED_INPUTS = 16
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
 
 
@@ -38,10 +41,6 @@ def parameters(module: nn.Module) -> Iterator[torch.Tensor]:
     return (each for part in submodules(module) for each in part._parameters.values() if each is not None)
 
 
-def buffers(module: nn.Module) -> Iterator[torch.Tensor]:
-    return (each for part in submodules(module) for each in part._buffers.values() if each is not None)
-
-
 def wrappers(module: nn.Module) -> Iterator[nn.Module]:
     """The module, what it wraps, and so on down to the model itself."""
     yield module
@@ -55,7 +54,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def trainable_bytes(modules: list[nn.Module]) -> int:
-    """This rank's share of them."""
+    """The size of this rank's share of the trainable parameters."""
     own = {id(each): each for module in modules for each in parameters(module) if each.requires_grad}
     shares = (getattr(each, "_local_tensor", each) for each in own.values() if not nn.parameter.is_lazy(each))
     return sum(each.numel() * each.element_size() for each in shares)
@@ -79,7 +78,7 @@ def first_matrix_layer(module: nn.Module) -> nn.Module | None:
 
 
 def dtype_in_use(layer: nn.Module) -> str | None:
-    """Under autocast, that is not the weights'."""
+    """The dtype that the layer computes in. Under autocast, it differs from that of its weights."""
     weight = next((each for each in parameters(layer) if each.is_floating_point()), None)
     if weight is None:
         return None
@@ -102,15 +101,19 @@ class Model:
     def __init__(self, module: nn.Module) -> None:
         self._inner = weakref.ref(unwrapped(module))
         self.outer = weakref.ref(module)
-        self.trained = False
+        self.trained = False  # it has had a forward with gradients
+        self.updated = False  # an optimizer has stepped since then
+        self.step_count_at_first_forward: int | None = None
+        self.takes_tokens = False
         self.dtype: str | None = None  # in training, or else in the first phase that it ran in
         self.dtype_phase: str | None = None
         self.output_on_cpu: bool | None = None  # None until a call has returned
+        self.training_callers: set[CodeType] = set()  # the code that was running at its first training forward
         self._trainable = False
-        self._first_argument = ""
+        self._argument_names: list[str] = []
         with contextlib.suppress(TypeError, ValueError, AttributeError):  # compiled code may have no signature
-            self._first_argument = next(iter(inspect.signature(unwrapped(module).forward).parameters), "")
-        self.takes_tokens_first = self._first_argument in _TOKEN_ARGUMENTS
+            signature = inspect.signature(unwrapped(module).forward).parameters.values()
+            self._argument_names = [each.name for each in signature if each.kind != each.VAR_POSITIONAL]
 
     @property
     def module(self) -> nn.Module | None:
@@ -124,28 +127,53 @@ class Model:
         return self._trainable
 
     @property
-    def in_training_mode(self) -> bool:
-        return bool(getattr(self._inner(), "training", False))
+    def in_eval_mode(self) -> bool:
+        return not getattr(self._inner(), "training", False)
 
-    def tokens_in(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-        for name in _TOKEN_ARGUMENTS:
-            value = args[0] if args and name == self._first_argument else kwargs.get(name)
-            if type(value) is torch.Tensor and value.dtype in (torch.int32, torch.int64) and value.dim() in (1, 2):
-                return value.numel()
-        return None
+    def _submodules(self) -> list[nn.Module]:
+        return [] if (module := self.module) is None else list(submodules(module))
+
+    @functools.cached_property
+    def is_encoder_decoder(self) -> bool:
+        configs = (vars(each).get("config") for each in self._submodules())
+        return any(getattr(config, "is_encoder_decoder", None) is True for config in configs)
+
+    @functools.cached_property
+    def methods(self) -> set[CodeType]:
+        """The code of methods such as `generate`, through which a job runs the model without calling it."""
+        classes = {base for each in self._submodules() for base in type(each).__mro__ if base is not nn.Module}
+        functions = (each for base in classes for each in vars(base).values() if type(each) is FunctionType)
+        return {getattr(inspect.unwrap(each), "__code__", each.__code__) for each in functions} - self.training_callers
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mapping[Any, Any]:
+        """The arguments of a call, by name. A model may also take a whole batch as one mapping."""
+        if not args:
+            return kwargs
+        if type(args[0]) is not torch.Tensor and isinstance(args[0], Mapping):
+            return args[0]
+        return {**dict(zip(self._argument_names or ["input"], args)), **kwargs}
+
+    def describe(self, arguments: Mapping[Any, Any]) -> dict[str, Any]:
+        """A sharded parameter counts whole, where its tensor says how large that is."""
+        own = {id(each): each for part in self._submodules() for each in part._parameters.values() if each is not None}
+        sizes = (vars(each).get("ds_numel", each.numel()) for each in own.values() if not nn.parameter.is_lazy(each))
+        tensors = [
+            (name, each) for name, each in arguments.items() if type(each) is torch.Tensor and not each.is_nested
+        ]
+        shapes = {str(name)[:100]: list(each.shape) for name, each in tensors[:_MAX_DESCRIBED_INPUTS]}
+        return {"model": type(self._inner()).__name__, "parameters": sum(sizes), "batch": shapes}
 
 
 class Models:
     def __init__(self) -> None:
         self.any_called = False
-        self.held_on: dict[int, None] = {}  # the indices of the accelerators that have held any
+        self.held_on: dict[int, None] = {}  # the indices of the accelerators that have held a model
         self._known: dict[int, Model] = {}  # by the id of the innermost module
-        self.optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._latest_optimizer: Callable[[], object] = lambda: None
+        self.trained_count = 0
 
-    def saw_optimizer(self, optimizer: object) -> None:
-        if self._latest_optimizer() is not optimizer:
-            self.optimizers[id(optimizer)], self._latest_optimizer = optimizer, weakref.ref(optimizer)
+    def start_training(self, model: Model) -> None:
+        model.trained, model.training_callers = True, {frame.f_code for frame in calling_frames()}
+        self.trained_count = sum(each.trained for each, _ in self.alive())
 
     def get(self, module: nn.Module) -> Model:
         self.any_called, inner = True, unwrapped(module)

@@ -12,27 +12,30 @@ from rankprof.hooks.core.upstream import PATCHED
 Function = Callable[..., Any]
 _ABSENT = object()
 Begin = Callable[..., Any]
-End = Callable[[Any, "BaseException | None"], None]
+End = Callable[[Any, "BaseException | None", Any], None]
 
 
-def wrap_call(begin: Begin, end: End) -> Callable[[Function], Function]:
-    """Makes a wrapper. `begin` gets the call's arguments, and unless it returns None, `end` gets what it returned."""
+def wrap_call(begin: Begin, end: End = lambda begun, error, result: None) -> Callable[[Function], Function]:
+    """Makes a wrapper. `begin` gets the call's arguments.
+
+    Unless `begin` returns None, `end` gets what it returned, the call's exception, and the call's result.
+    """
 
     def make(original: Function) -> Function:
         @skip_dynamo
-        def bracketed(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             begun = begin(*args, **kwargs)
             if begun is None:
                 return original(*args, **kwargs)
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:
-                end(begun, error)
+                end(begun, error, None)
                 raise
-            end(begun, None)
+            end(begun, None, result)
             return result
 
-        return bracketed
+        return wrapper
 
     return make
 
@@ -69,6 +72,7 @@ class Patches:
         def undo() -> None:
             # If someone has wrapped ours since, it stays under theirs, and passes calls through.
             if vars(owner).get(name) is value:
+                self._wrapped.discard((id(owner), name))
                 if stored is _ABSENT:
                     delattr(owner, name)
                 else:

@@ -47,7 +47,7 @@ class Name(NamedTuple):
         return self.paths[0] if self.paths[0].startswith("torch.") else f"{self.module}.{self.paths[0]}"
 
     @property
-    def set_fact(self) -> str:
+    def state(self) -> str:
         if self._loaded is None or (self.paths[0].startswith("_cuda_") and not loaded("torch.version", "cuda")):
             return NOT_LOADED
         if "()" in self.paths[0]:
@@ -59,9 +59,10 @@ class Name(NamedTuple):
 
     @property
     def _loaded(self) -> Any:
-        """MindSpeed fills `sys.modules` with empty stand-ins for TransformerEngine, and those have no spec."""
+        """MindSpeed fills `sys.modules` with empty stand-ins for TransformerEngine, and those have no loader."""
         module = "__main__" if loaded("__main__", "__spec__", "name") == self.module else self.module
-        return loaded(module) if "._C" in module or module == "torch.ops" or loaded(module, "__spec__") else None
+        is_real = "._C" in module or module == "torch.ops" or loaded(module, "__spec__", "loader")
+        return loaded(module) if is_real else None
 
     def _exists(self, path: str) -> bool:
         found = self._loaded

@@ -8,8 +8,8 @@ import os
 from collections.abc import Hashable
 from typing import Any, Callable, ClassVar, NamedTuple
 
-from rankprof.hooks.devices.base import Device, Memory
 from rankprof.hooks.core.upstream import has
+from rankprof.hooks.devices.base import Device, Memory
 
 
 class _Events(NamedTuple):
@@ -30,6 +30,7 @@ class Accelerator(Device):
     backend: ClassVar[str]  # the class of its process groups
     blocking_wait_variables: ClassVar[tuple[str, ...]]
     max_events: ClassVar[int]
+    native_event: ClassVar[str]  # the extension's class of events
     allows_early_waits: ClassVar[bool] = False  # we know all that `Work.wait` does on its backend
 
     @staticmethod
@@ -55,7 +56,7 @@ class Accelerator(Device):
 
     @classmethod
     def index_in_use(cls) -> int | None:
-        """For when no model shows it. A job may name its device in every call, and leave device 0 current."""
+        """Guesses the device when no model shows it. A job may name its device in every call, with device 0 current."""
         current: int = cls.api().current_device()
         if not has(f"{cls.kind} memory") or (current and cls.memory_of(current).reserved_bytes):
             return current
@@ -85,7 +86,10 @@ class Accelerator(Device):
         )
         self._api = self.api()
         self._stream_ids = getattr(self.native(), f"_{self.kind}_getCurrentStream", self._slow_stream_ids)
-        self._capturing = getattr(self._api, "is_current_stream_capturing", lambda: False)
+        # These calls come at every mark, so they go straight to the extension, past torch's Python wrappers.
+        capturing = getattr(self.native(), f"_{self.kind}_isCurrentStreamCapturing", None)
+        vars(self)["capturing"] = capturing or getattr(self._api, "is_current_stream_capturing", bool)
+        self._event_class = getattr(self.native(), self.native_event, self._api.Event)
         self._streams: dict[int, tuple[Any, int]] = {}
         self._free: list[Any] = []
         self._made = 0
@@ -122,9 +126,6 @@ class Accelerator(Device):
             )
         return None
 
-    def capturing(self) -> bool:
-        return bool(self._capturing())
-
     def synchronize(self) -> None:
         for device in (self, *self.companions):
             self._api.synchronize(device.index)
@@ -156,7 +157,7 @@ class Accelerator(Device):
             if self._made >= self.max_events:
                 return None
             self._made += 1
-            event = self._api.Event(enable_timing=True)
+            event = self._event_class(enable_timing=True)
         event.record(stream)
         if self.companions:
             return _Events([event, *(device.record(device.current_stream()[0]) for device in self.companions)])

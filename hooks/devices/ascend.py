@@ -15,6 +15,7 @@ class Ascend(Accelerator):
     kind = "npu"
     backend = "ProcessGroupHCCL"
     blocking_wait_variables = ("TORCH_HCCL_BLOCKING_WAIT", "HCCL_BLOCKING_WAIT")
+    native_event = "_NPUEventBase"
     # A device has about 65,535, shared with the job, and at that limit recording stalls.
     max_events = 24_576
 
@@ -49,7 +50,7 @@ class Ascend(Accelerator):
             self._streams.setdefault(stream_id, (stream, len(self._streams)))
         return self._streams[stream_id][1]
 
-    def range_start(self, name: str) -> Any:
+    def range_start(self, name: str, payload: int | None) -> Any:
         mstx = getattr(self._api, "mstx", None)
         if mstx is None or not hasattr(mstx, "range_start"):
             return None

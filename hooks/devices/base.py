@@ -28,6 +28,10 @@ class Device(abc.ABC):
     def memory(self, fresh: bool = False) -> Memory:
         """Unless `fresh`, a reading that is slow to take may be seconds old, if the peak has not risen."""
 
+    def cached_bytes(self) -> int:
+        """How many of the allocated bytes the job has freed, and its allocator has kept."""
+        return 0
+
     def whole_memory(self) -> tuple[int | None, int | None]:
         """The bytes that everything on the device uses, and its size."""
         return None, None
@@ -37,14 +41,18 @@ class Device(abc.ABC):
         return False
 
     def allocations(self) -> int | None:
-        """How many the allocator has made."""
+        """How many allocations the allocator has made."""
         return None
 
     def events_left(self) -> int:
         return sys.maxsize
 
     def drop_events(self) -> None:  # noqa: B027
-        """Left to the garbage collector, they could be destroyed on a new thread, which would touch device 0."""
+        """Frees the pooled events. The garbage collector might do so on a new thread, which would touch device 0."""
+
+    def is_current(self) -> bool:
+        """Whether it is the calling thread's current device."""
+        return True
 
     def capturing(self) -> bool:
         """Whether a graph is being captured, during which no event may be recorded or read."""
@@ -53,7 +61,7 @@ class Device(abc.ABC):
     def synchronize(self) -> None:  # noqa: B027
         pass
 
-    def range_start(self, name: str) -> Any:
+    def range_start(self, name: str, payload: int | None) -> Any:
         """Opens a range for the vendor's profiler. None means that there is nothing to end."""
         return None
 
@@ -61,11 +69,11 @@ class Device(abc.ABC):
         pass
 
     def hardware(self) -> str | None:
-        """Its maker's name for it."""
+        """The maker's name for the device."""
         return None
 
     def uuid(self) -> str | None:
-        """As NVML knows it."""
+        """The device's id in NVML."""
         return None
 
     def vendor_profiler(self, on: bool) -> None:  # noqa: B027

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from rankprof.hooks.devices import accelerator_family
 from rankprof.hooks.core.models import Models, parameters
+from rankprof.hooks.devices import accelerator_family
 
 _SCRAP_BYTES = 1 << 20
 
@@ -20,7 +20,7 @@ class Choice(NamedTuple):
 
 
 def choose_devices(models: Models) -> Choice | None:
-    """None if nothing shows where the job computes, or nothing does any longer."""
+    """Returns None if nothing shows where the job computes, as when its models are gone."""
     family = accelerator_family()
     if family is None:
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import platform
@@ -12,12 +13,15 @@ import sys
 import time
 
 from rankprof.hooks.devices.base import Device, Memory
-from rankprof.hooks.core.guard import unguarded
 
 _SCOPE = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # either gives the process's peak
 # A reading costs more than all the rest of an iteration's bookkeeping. Asking if the peak has risen costs far less.
 _READ_EVERY_S = 5.0
 _SLACK_BYTES = 4 << 20  # between the kernel's two counts of one peak
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = ("others", ctypes.c_size_t * 8), ("free_bytes", ctypes.c_size_t), ("releasable", ctypes.c_size_t)
 
 
 class Cpu(Device):
@@ -36,11 +40,13 @@ class Cpu(Device):
             self._peak_seen = peak if peak << 10 < (self._reading.peak_bytes or 0) + _SLACK_BYTES else None
         return self._reading
 
-    @unguarded
-    def still_reads(self, reading: Memory) -> bool:
-        """Whether `memory` would return that same object."""
-        unchanged = reading is self._reading and resource.getrusage(_SCOPE).ru_maxrss == self._peak_seen
-        return unchanged and time.monotonic() < self._stale_at
+    def cached_bytes(self) -> int:
+        """The C allocator keeps much of an iteration's activations resident for the next."""
+        mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)  # glibc has it from 2.33 on
+        if mallinfo is None:
+            return 0
+        mallinfo.restype = _MallocInfo
+        return int(mallinfo().free_bytes)
 
     def hardware(self) -> str | None:
         with contextlib.suppress(OSError), open("/proc/cpuinfo", "rb") as file:
@@ -51,7 +57,7 @@ class Cpu(Device):
 
 @functools.cache
 def _status_file() -> int:
-    """It stays open, since opening it takes longer than reading it."""
+    """The file stays open, since opening it takes longer than reading it."""
     return os.open("/proc/self/status", os.O_RDONLY)
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import importlib
 import os
 import uuid
 from collections.abc import Hashable
@@ -19,10 +21,20 @@ _SIDE_STREAM_PRIORITY = -2
 _EAGER_GROUPS_HAVE_ONE_STREAM = torch.__version__ >= "2.8"
 
 
+@functools.cache
+def _nvtx_domain() -> Any:
+    """The optional `nvtx` package gives our ranges a row of their own in Nsight, and payloads."""
+    try:
+        return importlib.import_module("nvtx").get_domain("rankprof")
+    except (ImportError, AttributeError):
+        return None
+
+
 class Cuda(Accelerator):
     kind = "cuda"
     backend = "ProcessGroupNCCL"
     blocking_wait_variables = ("TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT")
+    native_event = "_CudaEventBase"
     max_events = 65_536
     allows_early_waits = True
 
@@ -43,7 +55,7 @@ class Cuda(Accelerator):
         self._side_streams: dict[Hashable, tuple[Any, int]] = {}  # by lane, each with how many were made before it
 
     def lane(self, group: Any, backend: Any, lone_peer: int | None) -> Hashable:
-        """Otherwise NCCL has a communicator and a stream for each peer, which sends and receives share."""
+        """Unless a group is eager, NCCL has a stream for each peer, which sends and receives share."""
         eager = _EAGER_GROUPS_HAVE_ONE_STREAM and getattr(group, "bound_device_id", None) is not None
         return id(group), None if eager else lone_peer
 
@@ -61,12 +73,14 @@ class Cuda(Accelerator):
             self._side_streams[lane] = side, place
         return side
 
-    # torch's own binding keeps no copy of a name, so names may hold a counter.
-    def range_start(self, name: str) -> Any:
-        return torch.cuda.nvtx.range_start(name)
+    def range_start(self, name: str, payload: int | None) -> Any:
+        domain = _nvtx_domain()
+        if domain is None:
+            return torch.cuda.nvtx.range_start(name)
+        return domain.start_range(domain.get_event_attributes(name, payload=payload))
 
     def range_end(self, handle: Any) -> None:
-        torch.cuda.nvtx.range_end(handle)
+        (torch.cuda.nvtx.range_end if (domain := _nvtx_domain()) is None else domain.end_range)(handle)
 
     def uuid(self) -> str | None:
         # PyTorch gives it only from 2.5 on, and NVML's order of devices need not be CUDA's.

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
 
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.patches import Function, Patches
 from rankprof.hooks.devices import ACCELERATORS, accelerator_family
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device, Memory
 from rankprof.hooks.devices.cpu import Cpu
-from rankprof.hooks.core.guard import guarded
-from rankprof.hooks.core.patches import Function, Patches
 
 
 class PeakMemory:
@@ -22,6 +23,8 @@ class PeakMemory:
         # What an earlier profile left on a device's counter. Any peak up to this is hidden behind it.
         self._floors: dict[str, int] = {}
         self._started = False
+        self._capture_bytes = 0  # by how much captures have raised the CPU's peak
+        self._before_capture: int | None = None  # the CPU's peak, while a capture runs
         self.others: list[Device] = []  # further devices that hold a model
         self.highest: Device | None = None  # whose peak was the highest at the last reading
         self.follow_resets()
@@ -60,12 +63,28 @@ class PeakMemory:
                 peaks[f"{family.kind}:{index}"] = family.memory_of(index).peak_bytes
         self._floors = {label: peak_bytes for label, peak_bytes in peaks.items() if peak_bytes}
 
+    def capture_begins(self) -> None:
+        """On the CPU a profiler's buffers are in the same memory as the job's, so the peak is held until it stops."""
+        self._before_capture = self._read(Cpu(), fresh=True).peak_bytes
+
+    def lose_to_capture(self) -> None:
+        self._floors[Cpu.label] = sys.maxsize
+
+    @property
+    def is_lost_to_capture(self) -> bool:
+        return self._floors.get((self.highest or Cpu).label) == sys.maxsize
+
+    def capture_ended(self) -> None:
+        if self._before_capture is not None:
+            self._capture_bytes = (Cpu().memory().peak_bytes or 0) - self._before_capture
+        self._before_capture = None
+
     def _note(self, label: str, reading: Memory) -> None:
         if reading.peak_bytes is not None and reading.peak_bytes > self._peaks.get(label, -1):
             self._peaks[label] = reading.peak_bytes
 
     def is_hidden(self, device: Device) -> bool:
-        """Whether an earlier profile's peak still hides this one's."""
+        """Whether an earlier profile's peak, or a capture's, hides this one's."""
         return device.label in self._floors and self._peaks.get(device.label, 0) <= self._floors[device.label]
 
     def read(self, device: Device, fresh: bool = False) -> Memory:
@@ -82,6 +101,8 @@ class PeakMemory:
 
     def _read(self, device: Device, fresh: bool) -> Memory:
         reading = device.memory(fresh)
+        if not device.asynchronous and reading.peak_bytes and (self._before_capture or self._capture_bytes):
+            reading = reading._replace(peak_bytes=self._before_capture or reading.peak_bytes - self._capture_bytes)
         self._note(device.label, reading)
         if device.label in self._floors and (reading.allocated_bytes or 0) >= self._floors[device.label]:
             del self._floors[device.label]  # this profile holds as much as the earlier one ever did

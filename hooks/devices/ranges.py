@@ -16,6 +16,6 @@ class Range(NamedTuple):
         self.device.range_end(self.handle)
 
 
-def start_range(device: Device, name: str) -> Range | None:
-    handle = device.range_start(one_line(name))
+def start_range(device: Device, name: str, payload: int | None = None) -> Range | None:
+    handle = device.range_start(one_line(name), payload)
     return None if handle is None else Range(device, handle)

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from rankprof.hooks.devices.base import Device
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.devices.base import Device
 
 _NSIGHT_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")
 

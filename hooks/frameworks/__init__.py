@@ -1,4 +1,4 @@
-"""One small file for each framework, with two functions. Neither imports it.
+"""One small file for each framework, with either or both of two functions. Neither imports the framework.
 
 `attach(job)` wraps its calls, and `axes(job)` gives this rank's place on the axes of the layout that it knows.
 """

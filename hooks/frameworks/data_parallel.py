@@ -4,12 +4,8 @@ from __future__ import annotations
 
 from torch.nn.parallel import DistributedDataParallel
 
-from rankprof.hooks.frameworks.job import ALONE, Axis, Job, axis_of
 from rankprof.hooks.core.upstream import loaded
-
-
-def attach(job: Job) -> None:
-    pass
+from rankprof.hooks.frameworks.job import ALONE, Axis, Job, axis_of
 
 
 def axes(job: Job) -> dict[str, Axis]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.frameworks.job import Axis, Job
 
 # The words in a dimension's name that say which axis it is.
 _WORDS = {
@@ -16,10 +16,6 @@ _WORDS = {
     "cp": {"cp", "sp", "context", "sequence"},
     "ep": {"ep", "expert"},
 }
-
-
-def attach(job: Job) -> None:
-    pass
 
 
 def axes_of_mesh(mesh: Any) -> dict[str, Axis]:

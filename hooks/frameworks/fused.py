@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.frameworks import megatron
 from rankprof.hooks.frameworks.job import Job
-from rankprof.hooks.core.upstream import loaded
 
 _MEGATRON_FLAGS = {
     **dict.fromkeys(("use_ascend_mc2", "moe_alltoall_mc2", "moe_bmm_mc2"), "MindSpeed's MC2"),

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import nn
 
 from rankprof.hooks.core.guard import guarded, tolerating
-from rankprof.hooks.core.models import Models, submodules
-from rankprof.hooks.core.patches import Patches, wrap_call
+from rankprof.hooks.core.models import submodules
+from rankprof.hooks.core.patches import wrap_call
+from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.training.recompute import Recomputation
 from rankprof.hooks.training.training_hooks import TrainingHooks
 
@@ -28,13 +29,11 @@ def axis_of(group: Any) -> Axis:
 
 
 class Job:
-    def __init__(
-        self, hooks: TrainingHooks, recomputation: Recomputation, models: Models, patches: Patches, tokens: Callable[[int], None]
-    ) -> None:
-        self.hooks, self.recomputation, self.models, self.saw_tokens = hooks, recomputation, models, tokens
+    def __init__(self, context: Context) -> None:
+        self.hooks, self.recomputation = TrainingHooks(context), Recomputation(context)
+        self.models, self.counter, self.patches = context.models, context.counter, context.patches
         self.says_it_recomputes = False
         self.noted: dict[str, dict[str, Axis]] = {}  # for a framework to keep what it sees in a call
-        self._patches = patches
 
     def modules(self) -> Iterator[nn.Module]:
         for _, module in self.models.alive():
@@ -48,4 +47,4 @@ class Job:
             with tolerating(f"what {name} is given"):
                 look(*args, **kwargs)
 
-        self._patches.wrap(owner, name, wrap_call(begin, lambda begun, error: None))
+        self.patches.wrap(owner, name, wrap_call(begin))

@@ -8,41 +8,46 @@ from typing import Callable
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from rankprof.hooks.core.guard import tolerating
+from rankprof.hooks.core.models import is_compiled, trainable_bytes
+from rankprof.hooks.core.upstream import losses
+from rankprof.hooks.devices.choice import choose_devices
 from rankprof.hooks.frameworks import FRAMEWORKS
 from rankprof.hooks.frameworks.fused import fused_communication
 from rankprof.hooks.frameworks.job import Axis, Job
-from rankprof.hooks.core.guard import tolerating
-from rankprof.hooks.record.identity import distributed, group_timeouts_s
 from rankprof.hooks.iterations.tracker import IterationTracker
-from rankprof.hooks.core.models import is_compiled, trainable_bytes
-from rankprof.hooks.core.upstream import losses
+from rankprof.hooks.record.identity import distributed, group_timeouts_s
 from rankprof.text import say_once
 
 
 class Layout:
     def __init__(self, tracker: IterationTracker, job: Job) -> None:
-        self._tracker, self._recorder, self._job = tracker, tracker.recorder, job
+        self._recorder, self._job = tracker.recorder, job
         self.on_import: list[Callable[[], None]] = [job.hooks.attach, job.recomputation.follow_compiler]
-        self._iterations = 0
+        tracker.on_end.append(self._iteration_ended)
+        # A framework's first step must be wrapped before it is called, and its layout asked for before it is gone.
+        self._recorder.on_open += self.attach, self.describe
+        self._iterations = self._modules_seen = 0
         self._recomputes = False
         self._axes: dict[str, Axis] = {}
         self._sources: list[str] = []
 
     def attach(self) -> None:
         """Wraps what the job has imported since the last call."""
-        if len(sys.modules) != self._tracker.modules_seen:
-            self._tracker.modules_seen = len(sys.modules)
+        if len(sys.modules) != self._modules_seen:
+            self._modules_seen = len(sys.modules)
             for action in self.on_import:
                 action()
             for name, framework in FRAMEWORKS.items():
                 with tolerating(f"the calls of {name}"):
-                    framework.attach(self._job)
+                    if hasattr(framework, "attach"):
+                        framework.attach(self._job)
             for feature, cause in losses().items():
                 say_once(f"not recording {feature}, as {cause}")
                 self._recorder.note_unmeasured(f"the run leaves out {feature}, as {cause}")
 
-    def iteration_ended(self) -> None:
-        """A layout is settled early, so it is looked at ever more rarely."""
+    def _iteration_ended(self, iteration: object) -> None:
+        """A layout is settled early, so we look at it after iterations 1, 2, 4, 8 and so on."""
         self.attach()
         self._iterations += 1
         if self._iterations & (self._iterations - 1) == 0 or self._job.recomputation.seen != self._recomputes:
@@ -51,7 +56,7 @@ class Layout:
     def describe(self) -> None:
         job, recorder = self._job, self._recorder
         self._recomputes = job.recomputation.seen
-        self._tracker.follow_models()
+        recorder.follow(choose_devices(job.models))
         # Once the process group is gone, so are the frameworks' answers.
         if distributed():
             self._ask_frameworks()
@@ -78,7 +83,8 @@ class Layout:
         sources = []
         for name, framework in FRAMEWORKS.items():
             with tolerating(f"the layout from {name}"):
-                new = {key: axis for key, axis in framework.axes(self._job).items() if key not in axes}
+                given = framework.axes(self._job) if hasattr(framework, "axes") else {}
+                new = {key: axis for key, axis in given.items() if key not in axes}
                 if new:
                     axes.update(new)
                     sources.append(name)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.core.patches import subclasses
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.frameworks.job import Axis, Job
 
 _AXES = {"dp": "data", "tp": "tensor_model", "pp": "pipeline_model", "cp": "context"}
 

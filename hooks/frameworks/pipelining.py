@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.frameworks.job import Axis, Job
 
 
 def attach(job: Job) -> None:

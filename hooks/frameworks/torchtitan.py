@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankprof.hooks.frameworks.job import ALONE, Axis, Job
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.frameworks.job import ALONE, Axis, Job
 
 
 def attach(job: Job) -> None:
@@ -24,22 +24,22 @@ def _attach_to_trainer(job: Job, trainer: Any) -> None:
         labels = kwargs.get("labels", args[1] if len(args) > 1 else [])
         # Every context-parallel rank is given the whole sequence, and keeps a share.
         whole = sum(each.numel() for each in (labels if isinstance(labels, list) else [labels]))
-        job.saw_tokens(whole // trainer.parallel_dims.cp)
+        job.counter.add_from_framework(whole // trainer.parallel_dims.cp)
 
     job.before(trainer, "forward_backward_step", look)
     job.hooks.step(loaded("torchtitan.components.optimizer", "OptimizersContainer"), "step")
 
 
 def _attach_to_engine(job: Job, engine: Any) -> None:
-    """From 0.4 on."""
+    """From torchtitan 0.4 on, an engine runs the step."""
 
     def look(engine: Any, *, microbatch_groups: list[list[Any]], **_: Any) -> None:
         _note_axes(job, engine.parallelism_context, "dp")
         share = engine.config.training.num_tokens_per_microbatch_per_dp_rank // engine.parallelism_context.cp
-        job.saw_tokens(share * sum(map(len, microbatch_groups)))
+        job.counter.add_from_framework(share * sum(map(len, microbatch_groups)))
 
     def look_at_loader(trainer: Any, *args: Any, **kwargs: Any) -> None:
-        # Grain's iterators are none of torch's.
+        # Its loader uses Grain, whose iterators are not torch's.
         if (iterator := getattr(trainer.dataloader, "_iterator", None)) is not None:
             job.hooks.fetching(type(iterator), "__next__")
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.frameworks.job import Job
 
 _CHECKPOINTS = ("_CheckpointFunction", "forward", "run_function"), ("_CheckpointFrame", "__init__", "recompute_fn")
 
@@ -13,7 +13,3 @@ def attach(job: Job) -> None:
         owner = loaded("transformer_engine.pytorch.distributed", name)
         if isinstance(owner, type):  # MindSpeed puts an empty stand-in in the module's place
             job.recomputation.follow(owner, method, attribute)
-
-
-def axes(job: Job) -> dict[str, Axis]:
-    return {}

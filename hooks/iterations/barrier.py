@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 
-from rankprof.hooks.record.identity import RankInfo
+from rankprof.hooks.record.recorder import Recorder
 from rankprof.text import say
 
 MIN_TIMEOUT_S = 15.0
@@ -17,17 +17,25 @@ BEFORE, AFTER = "before", "after"
 class Barrier:
     """Each of the two meetings of an iteration has a counter of all arrivals so far."""
 
-    def __init__(self, rank_info: RankInfo, run_id: str) -> None:
-        self.on = True
-        self._rank_info, self._prefix = rank_info, f"rankprof/{run_id}/barrier"
+    def __init__(self, recorder: Recorder) -> None:
+        self.on = False
+        self._recorder, self._wanted = recorder, recorder.settings.barrier
         self._meetings = {BEFORE: 0, AFTER: 0}
+        recorder.on_open.append(self._start)
+
+    def _start(self) -> None:
+        assert self._recorder.header is not None
+        self._rank_info, self._prefix = self._recorder.rank_info, f"rankprof/{self._recorder.header.run_id}/barrier"
         self._longest_s, self._last_met = 0.0, time.monotonic()
-        if rank_info.store is None and rank_info.world_size > 1:
-            self.on = False
+        self.on = self._wanted and (self._rank_info.store is not None or self._rank_info.world_size == 1)
+        if self._wanted and not self.on:
             say("going on without barriers: they need a process group by the first iteration")
 
     def meet(self, which: str, wait: bool = True) -> bool:
-        """Returns whether all ranks met."""
+        """Synchronises the device, and returns whether all ranks met."""
+        wait = wait and not self._recorder.device.capturing()
+        if wait and self.on:
+            self._recorder.device.synchronize()
         if not self.on or self._rank_info.world_size == 1:
             return self.on
         self._meetings[which] += 1
@@ -61,14 +69,14 @@ class Barrier:
     def _give_up(self, cause: str) -> None:
         if self._rank_info.store.add(f"{self._prefix}/warned", 1) == 1:
             say(
-                f"going on without barriers: rank {self._place.rank} waited for other ranks, and {cause}. "
+                f"going on without barriers: rank {self._rank_info.rank} waited for other ranks, and {cause}. "
                 "Every rank must profile the same iterations"
             )
         self.leave()
 
     def leave(self) -> None:
-        """Ends gating on all ranks, at their next meeting."""
-        was_on, self.on = self.on, False
+        """Turns barriers off on all ranks, from their next meeting on."""
+        was_on, self.on, self._wanted = self.on, False, False
         if was_on and self._rank_info.world_size > 1:
             with contextlib.suppress(RuntimeError):  # the rank that held the store has exited
                 for which in self._meetings:

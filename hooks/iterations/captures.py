@@ -9,9 +9,15 @@ from typing import Any, Callable
 
 from rankprof.hooks.core.guard import guarded, guarded_cleanup
 from rankprof.hooks.core.patches import Patches, wrap_call
-from rankprof.hooks.record.recorder import Recorder
-from rankprof.hooks.devices.vendor_profilers import VendorProfiler, job_is_profiling, starts_of_other_profilers, vendor_profiler_for
 from rankprof.hooks.core.upstream import CAPTURES, has, losses
+from rankprof.hooks.devices.vendor_profilers import (
+    VendorProfiler,
+    job_is_profiling,
+    starts_of_other_profilers,
+    vendor_profiler_for,
+)
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.redaction import own_secrets, redact_message
 from rankprof.schema import CAPTURE_FOLDER, CAPTURE_REQUEST, TRAIN, Capture, Request, parse_request
 from rankprof.text import say
@@ -21,9 +27,9 @@ _MOST_KEPT = 1000
 
 
 class Captures:
-    def __init__(self, recorder: Recorder, patches: Patches) -> None:
-        self._recorder, self._patches = recorder, patches
-        # The loop calls `iteration_begins` only while this holds something, so one that is being served stays first.
+    def __init__(self, tracker: IterationTracker, patches: Patches) -> None:
+        self._recorder, self._phases, self._patches = tracker.recorder, tracker.phases.by_name, patches
+        recorder = tracker.recorder
         self.requests: collections.deque[Request] = collections.deque()
         self._captures: list[Capture] = []
         self._profiler: VendorProfiler | None = None
@@ -33,6 +39,7 @@ class Captures:
             self.requests.append(Request(0, wanted[0], wanted[1] - wanted[0] + 1, ()))
             self._expect(self.requests[0])
         recorder.periodic.append(self._poll)
+        tracker.on_begin.append(self._iteration_begins)
 
     def _expect(self, request: Request) -> None:
         self.disturbed = [
@@ -41,7 +48,7 @@ class Captures:
         ]
 
     def _poll(self, folder: Path) -> None:
-        """For the writer's thread."""
+        """Looks for a new request. It runs on the writer's thread."""
         path = f"{folder}/{CAPTURE_REQUEST}"
         if not os.access(path, os.F_OK):
             return
@@ -63,39 +70,45 @@ class Captures:
         if header is not None and (not request.ranks or header.rank in request.ranks):
             self.requests.append(request)
 
-    def is_due(self, number: int) -> bool:
-        return any(request.first <= number for request in list(self.requests))
-
-    def iteration_begins(self, phase: str, number: int, trains: bool) -> None:
-        """`trains` says whether the job has had a training iteration. If so, other phases are not counted."""
-        if (trains and phase != TRAIN) or self._recorder.device.capturing():
+    def _iteration_begins(self, iteration: OpenIteration) -> None:
+        """Once the job has had a training iteration, a request's numbers count only those."""
+        if not self.requests and self._profiler is None:
+            return
+        phase, number = iteration.phase.name, iteration.number
+        if (TRAIN in self._phases and phase != TRAIN) or self._recorder.device.capturing():
             return
         if self._profiler is not None:
             running = self._captures[-1]
             if phase != running.phase or number <= running.last:
                 return
             self.stop()
-        # The variable's may be far ahead, and must not hold up a later request.
+        # The request from the variable may be far ahead, and must not hold up a later one.
         due = next((request for request in list(self.requests) if request.first <= number), None)
         if due is not None:
             self.requests.remove(due)
+            self._recorder.open()  # a trace needs the run's folder
             self._start(due, phase, number)
 
     def _start(self, request: Request, phase: str, number: int) -> None:
         capture = Capture(request.id, phase, number, number + request.iterations - 1)
+        self._recorder.memory.capture_begins()
         if not has(CAPTURES) or job_is_profiling():
+            self._recorder.memory.capture_ended()
             self._note(capture._replace(refusal=losses().get(CAPTURES, "the job is profiling itself")))
             return
         profiler = vendor_profiler_for(self._recorder.device)
         self._note(capture._replace(tool=profiler.name))
-        if self._attempt(lambda: profiler.start(self._path())):
+        if not self._attempt(lambda: profiler.start(self._path())):
+            self._recorder.memory.capture_ended()
+        else:
             self._profiler = profiler
-            self.requests.appendleft(request)
+            if number < 2:  # the job's own peak is still rising, and could not be told from the profiler's
+                self._recorder.memory.lose_to_capture()
             for owner, name in starts_of_other_profilers():
-                self._patches.wrap(owner, name, wrap_call(self._stand_back, lambda *_: None))
+                self._patches.wrap(owner, name, wrap_call(self._yield_to_job))
 
     @guarded
-    def _stand_back(self, *args: Any, **kwargs: Any) -> None:
+    def _yield_to_job(self, *args: Any, **kwargs: Any) -> None:
         """A second profiler would raise, or spoil the first."""
         if self._profiler is not None:
             self.stop()
@@ -112,11 +125,10 @@ class Captures:
     @guarded_cleanup
     def stop(self) -> None:
         profiler, self._profiler = self._profiler, None
-        if profiler is not None:
-            self.requests.popleft()
-            if self._attempt(profiler.stop):
-                path = None if profiler.path is None else f"{CAPTURE_FOLDER}/{tracer.path.name}"
-                self._note(self._captures.pop()._replace(done=True, path=path))
+        if profiler is not None and self._attempt(profiler.stop):
+            path = None if profiler.path is None else f"{CAPTURE_FOLDER}/{profiler.path.name}"
+            self._note(self._captures.pop()._replace(done=True, path=path))
+        self._recorder.memory.capture_ended()
 
     def disown(self) -> None:
         self._profiler = None

@@ -1,162 +1,113 @@
-"""Finds the iterations of a script that marks none.
+"""Finds the training iterations of a script that marks none.
 
-A training iteration ends at the last optimizer step before the next training forward. We learn that a step was the last
-only later, so each step places a cut, and the next thing that belongs to a new iteration makes the cut final.
-Evaluation is found in the same way, with a cut after each forward.
+An iteration ends at the last optimizer step before the next batch or forward. We learn only later that a step was the
+last, so each step places a tentative boundary, and the first work of the next iteration confirms it. While another
+optimizer's step is due, as in a GAN, only a new batch or a second step of the same optimizer confirms it.
 """
 
 from __future__ import annotations
 
-import threading
-
+from rankprof.hooks.core.models import Model, Models
+from rankprof.hooks.core.optimizers import Optimizers
+from rankprof.hooks.iterations.batches import Batches
+from rankprof.hooks.iterations.evaluation import Evaluation
 from rankprof.hooks.iterations.tracker import IterationTracker
-from rankprof.hooks.timing.marks import Mark
-from rankprof.hooks.core.models import Model
 from rankprof.hooks.timing.iteration import OpenIteration
-from rankprof.schema import EVAL, OTHER, TRAIN
-
-_MAX_DATASETS = 1000
+from rankprof.hooks.timing.marks import Mark
+from rankprof.schema import EVAL, TRAIN
 
 
 class Detection:
-    def __init__(self, tracker: IterationTracker) -> None:
-        self._tracker = tracker
-        self._training, self._evaluating = object(), object()  # the owners of our iterations
-        self.feeds: dict[int, str] = {}  # the phase that each dataset feeds, by its id
-        # The datasets that gave the latest batch, each with the edge at which it was first asked.
-        self._batch: dict[int, Mark | None] = {}
-        self._batch_used = False
-        self._evaluated: list[Model] = []
-        self._after_evaluation: Mark | None = None
-        tracker.before_close = self._leave_evaluation
+    def __init__(self, tracker: IterationTracker, models: Models, optimizers: Optimizers) -> None:
+        self._tracker, self._models, self._optimizers = tracker, models, optimizers
+        self.batches = Batches()
+        self.evaluation = Evaluation(tracker, self.batches)
+        self._enabled = True  # until the script marks its own training
 
-    def _turn(self) -> OpenIteration | None:
-        """The innermost iteration, if it is ours and this thread's."""
+    def _own_iteration(self) -> OpenIteration | None:
+        """The innermost iteration, if it was detected on the calling thread."""
         iteration = self._tracker.open[-1] if self._tracker.open else None
-        return iteration if iteration is not None and iteration.detected and iteration.timeline.thread == threading.get_ident() else None
+        return (
+            iteration if iteration is not None and iteration.detected and iteration.timeline.on_own_thread() else None
+        )
 
-    def _unsettled(self) -> bool:
-        """Whether our iteration may have a cut, or be one of evaluation. Mostly it does not, which is quick to see."""
-        tracker = self._tracker
-        return (tracker.boundary is not None or len(tracker.open) > 1) and self._turn() is not None
+    def yield_to_script(self, phase_name: str) -> None:
+        """Call this before the script begins an iteration of its own."""
+        self._enabled &= phase_name != TRAIN
+        if self._tracker.open and self._tracker.open[-1].detected:
+            self.end_at_boundary()
+            if phase_name == TRAIN:
+                self._tracker.end(self, finished=False, keep=False)
 
-    def _in_evaluation(self) -> bool:
-        return bool(self._tracker.open) and self._tracker.open[-1].owner is self._evaluating
-
-    # Data
+    def end_at_boundary(self) -> None:
+        self.evaluation.leave()
+        self._tracker.split()
 
     def fetch_begins(self, dataset: int) -> None:
-        if self.feeds.get(dataset) != EVAL:
-            self.next_work()
-        elif self._turn() is not None:
-            self._evaluate(None)
+        if self._own_iteration() is None:
+            return
+        if self.batches.phase_of.get(dataset) == EVAL:
+            self.evaluation.fetch_begins()
+        else:
+            self.end_at_boundary()
 
-    def fetched(self, dataset: int, began: Mark | None, exhausted: bool) -> None:
-        if self._batch_used:
-            self._batch, self._batch_used = {}, False
-            if len(self.feeds) > _MAX_DATASETS:
-                self.feeds.clear()
-        if exhausted and self.feeds.get(dataset) == EVAL:
-            self._batch.pop(dataset, None)
-        elif len(self._batch) < _MAX_DATASETS:
-            self._batch[dataset] = self._batch.pop(dataset, began)
-
-    @property
-    def batch_is_known(self) -> bool:
-        """Whether all of the latest batch is from datasets that have been trained on."""
-        return all(self.feeds.get(dataset) == TRAIN for dataset in list(self._batch))
-
-    def batch_is_trained_on(self) -> None:
-        for dataset in list(self._batch):
-            self.feeds[dataset] = TRAIN
-        self._batch_used = True
-
-    # Forward
-
-    def forward_begins(self, model: Model, with_gradients: bool) -> None:
-        if with_gradients and model.trainable:
-            model.trained = True
-            self.batch_is_trained_on()
-            self.next_work()
-            self.worked()
-        elif self._turn() is not None:
-            latest = next(reversed(self._batch), None)
-            new_data = latest is not None and self.feeds.get(latest) != TRAIN
-            # A teacher or a reference model also runs without gradients, but on the training batch.
-            if not with_gradients and (new_data or (model.trained and not model.in_training_mode)):
-                self._evaluate(model)
-            else:
-                self.next_work()
-        self._batch_used = True
-
-    def forward_ended(self) -> None:
-        if self._in_evaluation() and self._turn() is not None:
-            self._tracker.place_cut()
-            self._after_evaluation = self._tracker.open[-2].timeline.pause()
-
-    def _evaluate(self, model: Model | None) -> None:
+    def forward_begins(self, model: Model, module: object, trains: bool, is_new: bool, with_gradients: bool) -> None:
+        """A teacher also runs without gradients, but on the training batch, so its forward is no evaluation."""
         tracker = self._tracker
-        if not self._in_evaluation():
-            tracker.split()
-            latest = next(reversed(self._batch), None)
-            if model is not None and latest is not None and not self._batch_used:
-                self.feeds.setdefault(latest, EVAL)
-                tracker.open[-1].timeline.parts.pause_since(self._batch[latest])
-            tracker.begin_detected(self._evaluating, EVAL)
-            self._evaluated = []
-        elif model is None or model in self._evaluated:
-            tracker.split()
-            self._evaluated = []
-        else:  # another model runs on the same batch
-            tracker.drop_cut()
-        if model is not None:
-            self._evaluated.append(model)
-
-    def _leave_evaluation(self) -> None:
-        if self._in_evaluation():
-            if self._tracker.boundary is None:
-                self._tracker.cancel(self._evaluating)
+        if trains:
+            if is_new and tracker.boundary is not None and tracker.open[0].number == 0:
+                tracker.expect_another_step()  # the first iteration may have a second model to train
+            self.other_work_begins()
+            self.training_begins()
+        elif self._own_iteration() is not None:
+            if not with_gradients and (self.batches.is_held_out or (model.trained and model.in_eval_mode)):
+                self.evaluation.forward_begins(model, module)
             else:
-                if self._after_evaluation is not None:
-                    self._after_evaluation.part = OTHER
-                self._tracker.end(self._evaluating)
+                self.other_work_begins()
+        self.batches.used(in_training=trains)
 
-    # Training
+    def other_work_begins(self) -> None:
+        """Call this for work that follows the last update and any evaluation."""
+        if (self._tracker.boundary is not None or len(self._tracker.open) > 1) and self._own_iteration() is not None:
+            self.evaluation.leave()
+            self._tracker.confirm_boundary(even_in_step=True)
 
-    def next_work(self) -> None:
-        """Something begins that follows the last update and any evaluation."""
-        if self._unsettled():
-            self._leave_evaluation()
-            self._tracker.split()
-
-    def worked(self) -> None:
-        """A training forward, or a backward, begins."""
+    def training_begins(self) -> None:
+        """Call this for a forward with gradients, or a backward."""
         tracker = self._tracker
-        if not tracker.open and tracker.detecting:
-            tracker.begin_detected(self._training, TRAIN)
+        if not tracker.open and self._enabled and tracker.accepts_iterations and not tracker.trains_on_another_thread:
+            tracker.begin(self, tracker.phases.get(TRAIN), detected=True)
         if tracker.open:
-            tracker.open[-1].worked = True
+            tracker.open[-1].has_trained = True
 
     def backward_begins(self) -> None:
         """After an update, a backward with no forward of its own belongs to it, unless forwards cannot be seen."""
         tracker = self._tracker
-        if self._unsettled():
-            self._leave_evaluation()
-            if any(model.trained for model, _ in tracker.models.alive()):
-                tracker.drop_cut()
+        if (tracker.boundary is not None or len(tracker.open) > 1) and self._own_iteration() is not None:
+            self.evaluation.leave()
+            step_is_due = tracker.boundary is not None and tracker.boundary.step_is_due
+            if not step_is_due and any(model.trained for model, _ in self._models.alive()):
+                tracker.drop_boundary()
             else:
-                tracker.split()
-        self.worked()
-        if tracker.recorder.header is None and self._turn() is not None:
-            tracker.open_record()
+                tracker.confirm_boundary(even_in_step=True)
+        self.training_begins()
+        if tracker.recorder.header is None and self._own_iteration() is not None:
+            tracker.recorder.open()
 
-    def updated(self) -> None:
-        """An optimizer's step has ended."""
-        if self._unsettled():
-            self._leave_evaluation()
-        iteration = self._tracker.open[-1] if self._tracker.open else None
-        if iteration is not None:
-            iteration.updated = True
-            if iteration.worked and iteration is self._turn():
-                self._tracker.open_record()
-                self._tracker.place_cut()
+    def step_ended(self, optimizer: object, end: Mark | None = None) -> None:
+        """`optimizer` is None for steps inside a backward or a replayed graph. `end` is the step's last mark."""
+        tracker, optimizers = self._tracker, self._optimizers
+        if len(tracker.open) > 1 and self._own_iteration() is not None:
+            self.evaluation.leave()
+            end = None
+        if not tracker.open:
+            return
+        boundary, iteration = tracker.boundary, tracker.open[-1]
+        if boundary and boundary.work_followed and optimizers.has_stepped(optimizer, iteration.number):
+            tracker.split()  # the step that was due has not come
+            iteration, end = tracker.open[-1], None
+        iteration.has_updated = True
+        optimizers.note_step(optimizer, iteration.number)
+        if iteration.has_trained and iteration is self._own_iteration():
+            tracker.recorder.open()
+            tracker.place_boundary(optimizers.another_is_due(optimizer, iteration.number, self._models), end)

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
+import gc
+import weakref
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import UninitializedBuffer, UninitializedParameter
+from torch.nn.parameter import is_lazy
 
-from rankprof.hooks.core.models import Models, buffers, parameters
+from rankprof.hooks.core.models import Models, parameters, submodules
+from rankprof.hooks.core.optimizers import Optimizers
 from rankprof.hooks.core.tensors import tensors_in
+from rankprof.hooks.core.upstream import loaded
+
+_WORTH_SEARCHING_BYTES = 4 << 20
 
 
 class MemoryBreakdown(NamedTuple):
@@ -19,36 +25,61 @@ class MemoryBreakdown(NamedTuple):
     optimizer_bytes: int
 
 
-def measure_breakdown(models: Models, device: str) -> MemoryBreakdown:
-    """It counts storages, each once, since frameworks keep many tensors in one flat buffer."""
-    modules = [module for _, module in models.alive()]
-    optimizers = list(models.optimizers.values())
-    own = [parameter for module in modules for parameter in parameters(module)]
+Copies = list["weakref.ref[torch.Tensor]"]
+
+
+def find_copies(models: Models, known: Optimizers, device: str) -> Copies:
+    """Finds tensors that mirror the trained parameters, as a moving average does.
+
+    The job never calls such a copy, so only a search of its objects shows it. That takes tens of milliseconds.
+    """
+    trained = {id(each): each for model, module in models.alive() if model.trained for each in parameters(module)}
+    shapes = Counter(each.shape for each in trained.values() if each.requires_grad and not is_lazy(each))
+    counted: set[int] = set()
+    if measure_breakdown(models, known, [], device, counted).parameter_bytes < _WORTH_SEARCHING_BYTES:
+        return []
+    kinds = {torch.Tensor, torch.nn.Parameter, loaded("torch.distributed.tensor", "DTensor")}
+    tensors = [each for each in gc.get_objects() if type(each) in kinds]
+    copies = [
+        each for each in tensors if not each.is_nested and each.shape in shapes and _bytes([each], device, counted)
+    ]
+    return [] if shapes - Counter(each.shape for each in copies) else list(map(weakref.ref, copies))
+
+
+def measure_breakdown(
+    models: Models, known: Optimizers, copies: Copies, device: str, seen: set[int]
+) -> MemoryBreakdown:
+    """Counts each storage once, since frameworks keep many tensors in one flat buffer."""
+    parts = [part for _, module in models.alive() for part in submodules(module)]
+    optimizers = list(known.with_state.values())
+    own = {id(each): each for part in parts for each in part._parameters.values() if each is not None}
     # An optimizer's parameters that are not the model's are its master copies.
-    stepped = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
-    states = [state for optimizer in optimizers for state in list(optimizer.state.values())]
-    seen: set[int] = set()
-    weights = [*own, *(vars(each).get("ds_tensor") for each in own), *([] if modules else stepped)]
-    gradients = [each.grad for each in (*own, *stepped) if each.is_leaf]
-    return MemoryBreakdown(
-        _bytes([*weights, *(buffer for module in modules for buffer in buffers(module))], device, seen),
-        _bytes([*gradients, *(vars(each).get("main_grad") for each in own)], device, seen),
-        _bytes([*stepped, *(tensor for state in states for tensor in tensors_in(state))], device, seen),
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    masters = [each for group in groups for each in group["params"] if id(each) not in own]
+    states = (
+        each for optimizer in optimizers for state in list(optimizer.state.values()) for each in tensors_in(state)
     )
+    buffers = (each for part in parts for each in part._buffers.values())
+    shards = (vars(each).get("ds_tensor") for each in own.values())
+    gradients = [each.grad for each in (*own.values(), *masters) if each.is_leaf]
+    parameter_bytes = _bytes([*own.values(), *shards, *buffers, *([] if parts else masters)], device, seen)
+    gradient_bytes = _bytes([*gradients, *(vars(each).get("main_grad") for each in own.values())], device, seen)
+    optimizer_bytes = _bytes([*masters, *states], device, seen)
+    parameter_bytes += _bytes((reference() for reference in copies), device, seen)
+    return MemoryBreakdown(parameter_bytes, gradient_bytes, optimizer_bytes)
 
 
 def _bytes(tensors: Iterable[Any], device: str, seen: set[int]) -> int:
     total, wanted = 0, torch.device(device)
-    for tensor in tensors:
+    for tensor in filter(lambda each: each is not None, tensors):
         local = getattr(tensor, "_local_tensor", tensor)  # a DTensor's share
-        if (
-            isinstance(local, torch.Tensor)
-            and not isinstance(local, (UninitializedBuffer, UninitializedParameter))
-            and local.device == wanted
-        ):
-            with contextlib.suppress(RuntimeError):  # sparse tensors and wrapper subclasses have no storage
+        if isinstance(local, torch.Tensor) and not is_lazy(local) and local.device == wanted:
+            try:
                 storage = local.untyped_storage()
-                if storage.data_ptr() not in seen:
-                    seen.add(storage.data_ptr())
-                    total += storage.nbytes()
+                address = storage.data_ptr()
+            except RuntimeError:  # sparse tensors and wrapper subclasses have no storage
+                continue
+            if address not in seen:
+                seen.add(address)
+                total += storage.nbytes()
     return total

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import gc
-from typing import Any
+from typing import Any, Callable
 
 from rankprof.hooks.core.guard import guarded, inside_hook
+from rankprof.hooks.core.patches import Patches
+from rankprof.hooks.iterations.peaks import Peaks
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Mark
-from rankprof.hooks.core.patches import Patches
 from rankprof.schema import GC
 
 # A young collection is too short to be worth two events.
@@ -18,24 +19,25 @@ _OLDEST_GENERATION = 2
 class Parts:
     """Parts nest, and time goes to the innermost."""
 
-    def __init__(self, tracker: IterationTracker, patches: Patches) -> None:
-        self._tracker = tracker
+    def __init__(self, tracker: IterationTracker, peaks: Peaks, patches: Patches) -> None:
+        self._tracker, self._peaks = tracker, peaks
+        self.unsampled_issue_ns: Callable[[], int] = int  # when a send or receive was last issued outside detail
         gc.callbacks.append(self._on_collection)
         patches.on_undo(lambda: gc.callbacks.remove(self._on_collection))
 
     def push(self, owner: object, part: str) -> Mark | None:
-        thread = self._tracker.threads.mine()
-        thread.parts.append((owner, part))
+        """Returns the mark at which the part begins, if it placed one."""
+        self._tracker.threads.mine().parts.append((owner, part))
         return self._switch(part, starts_work=True)
 
-    def pop(self, owner: object) -> None:
+    def pop(self, owner: object) -> Mark | None:
         """Ends the owner's part, and any that were left open inside it."""
         thread = self._tracker.threads.mine()
         for depth in range(len(thread.parts) - 1, -1, -1):
             if thread.parts[depth][0] is owner:
                 del thread.parts[depth:]
-                self._switch(thread.part, starts_work=False)
-                return
+                return self._switch(thread.part, starts_work=False)
+        return None
 
     enter, leave = guarded(push), guarded(pop)
 
@@ -44,9 +46,9 @@ class Parts:
         timeline = tracker.timeline if tracker.boundary is None else tracker.boundary.following
         if timeline is None or (left := timeline.parts.edges[-1].part) == part or not timeline.reaches_device():
             return None
-        if tracker.peaks.following and GC not in (part, left):
-            tracker.peaks.leave_part(left, part)
-        return timeline.switch(part, starts_work, tracker.unsampled_issue_ns)
+        if self._peaks.following and GC not in (part, left):
+            self._peaks.leave_part(left, part)
+        return timeline.switch(part, starts_work, self.unsampled_issue_ns() if timeline.device.one_queue else 0, True)
 
     def _on_collection(self, stage: str, details: dict[str, Any]) -> None:
         # A collection can start anywhere, and inside one of our hooks the timeline may be half changed.

@@ -1,4 +1,4 @@
-"""Explains the peak: where it came, and what the memory held. Running out of memory gets the same picture.
+"""Explains the peak: where it came, and what the memory held. Running out of memory gets the same snapshot.
 
 The peak is charged to the interval in which the counter last rose. Reading the counter costs tens of microseconds, so
 it is read at parts' and modules' edges only in iterations that have detail, or that follow a rise.
@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import re
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rankprof.hooks.timing import sampling
-from rankprof.hooks.iterations.memory_breakdown import MemoryBreakdown, measure_breakdown
-from rankprof.hooks.devices.base import Device, Memory
+from rankprof.hooks.core.errors import JobErrors
 from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.models import Models
+from rankprof.hooks.core.optimizers import Optimizers
+from rankprof.hooks.devices.base import Device, Memory
+from rankprof.hooks.iterations.memory_breakdown import Copies, MemoryBreakdown, find_copies, measure_breakdown
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.timing.iteration import OpenIteration
+from rankprof.hooks.timing.sampling import EARLY_ITERATIONS
 from rankprof.hooks.timing.timeline import in_backward
-from rankprof.schema import BACKWARD, SPAN, MemorySnapshot
-
-if TYPE_CHECKING:
-    from rankprof.hooks.iterations.tracker import IterationTracker
-    from rankprof.hooks.timing.iteration import OpenIteration
+from rankprof.schema import BACKWARD, SPAN, TRAIN, MemorySnapshot
 
 _WRITE_EVERY_NS = 10**9
 _MAX_FAILURES_WRITTEN = 20
@@ -45,22 +46,27 @@ def _on_failed_request(index: int, request_bytes: int, *_: int) -> None:
 
 
 class Peaks:
-    def __init__(self, tracker: IterationTracker) -> None:
-        self._tracker, self._recorder = tracker, tracker.recorder
-        self.backward_module: str | None = None  # the innermost whose backward is running
-        self.following = False
+    def __init__(self, tracker: IterationTracker, models: Models, optimizers: Optimizers, errors: JobErrors) -> None:
+        self._tracker, self._recorder, self._models, self._optimizers = tracker, tracker.recorder, models, optimizers
+        self.backward_module: str | None = None  # the innermost module whose backward is running
+        self.following = False  # the counter is read at the edges of this iteration's parts and modules
         self._peak_bytes = 0
         self._snapshot: MemorySnapshot | None = None
         self._written: MemorySnapshot | None = None
         self._incomplete = self._rose = False
         self._before_backward: tuple[int, MemoryBreakdown] | None = None
-        self._resting_bytes = 0  # between iterations, outside the census
+        self._resting_bytes = 0  # allocated between iterations, beyond what the breakdown counts
+        self._asks_cache, self._cached_at_rest, self._cached_before_backward = False, 0, 0
         self._written_ns = -_WRITE_EVERY_NS
+        self._copies: Copies | None = None  # None until we have searched for them
         self._failures = 0
         self.failure: MemorySnapshot | None = None
-        self._last_error: int | None = None
+        self._last_error: tuple[int, str] | None = None  # the error's id and message, since ids are reused
         self._unclaimed = False  # the observer saw a failure whose exception we have yet to meet
         self._recorder.on_device.append(self._device_found)
+        tracker.on_begin.append(self._iteration_begins)
+        tracker.on_end.append(self._iteration_ended)
+        errors.observers.append(self._saw_error)
 
     def _device_found(self) -> None:
         device = self._recorder.device
@@ -72,19 +78,36 @@ class Peaks:
 
     # Following the counter
 
-    def begin(self, detailed: bool, number: int) -> None:
-        # On the CPU a reading is slow, and gives a module no kept memory.
-        self.following = self._rose or (
-            detailed and (self._recorder.device.asynchronous or number < sampling.ALWAYS_DETAILED)
-        )
+    def _iteration_begins(self, iteration: OpenIteration) -> None:
+        # On the CPU a reading is slow, and cannot say how much memory a module keeps.
+        on_device = self._recorder.device.asynchronous
+        self.following = self._rose or (iteration.detailed and (on_device or iteration.number < EARLY_ITERATIONS))
+        # Asking the C allocator what it has cached can take milliseconds, so we ask only while the peak is moving.
+        self._asks_cache = self._rose or iteration.number < 2
         self._rose = False
-        self.backward_module = None
+        self.backward_module = self._last_error = None
+        if iteration.number == 1 and iteration.phase.name == TRAIN:
+            self._search_for_copies()
         if self.following and not self._tracker.open:
+            if self._asks_cache:
+                self._cached_at_rest = self._device.cached_bytes()
             reading = self._recorder.memory.read(self._recorder.device, fresh=True)
             breakdown = self._breakdown()
             self._resting_bytes = max(0, (reading.allocated_bytes or 0) - sum(breakdown))
-            if self._note(reading, None, None, None):  # it came before the first iteration, or between two
+            if self._note(reading, None, None, None):  # the peak came before the first iteration, or between two
                 self._complete(breakdown)
+
+    def _search_for_copies(self) -> None:
+        if self._copies is not None:
+            return
+        without_bytes = self._breakdown().parameter_bytes
+        self._copies = find_copies(self._models, self._optimizers, self._device.label)
+        # Until now they were counted as other memory.
+        moved_bytes = min(self._resting_bytes, self._breakdown().parameter_bytes - without_bytes)
+        self._resting_bytes -= moved_bytes
+        if (old := self._snapshot) is not None and old.parameter_bytes and (old.other_bytes or 0) >= moved_bytes > 0:
+            other_bytes = (old.other_bytes or 0) - moved_bytes
+            self._snapshot = old._replace(parameter_bytes=old.parameter_bytes + moved_bytes, other_bytes=other_bytes)
 
     def at_module_edge(self) -> int | None:
         """Call this before a module opens or closes. Returns the allocated bytes, where an allocator counts them."""
@@ -107,10 +130,13 @@ class Peaks:
             self._complete(before[1] if before is not None and before[0] > allocated_bytes else None)
         if following == BACKWARD and before is None:
             self._before_backward = allocated_bytes, self._breakdown()
+            if self._asks_cache:
+                self._cached_before_backward = self._device.cached_bytes()
         elif part == BACKWARD and not in_backward():
             self._before_backward = None
 
-    def end(self, iteration: OpenIteration, reading: Memory) -> None:
+    def _iteration_ended(self, iteration: OpenIteration) -> None:
+        reading = iteration.memory
         self._note(reading, iteration, iteration.timeline.part if self.following else None, None)
         if self._incomplete:
             self._complete(None)
@@ -124,13 +150,15 @@ class Peaks:
 
     @property
     def _device(self) -> Device:
-        """The one whose peak is highest."""
+        """The device whose peak is highest."""
         return self._recorder.memory.highest or self._recorder.device
 
     def _breakdown(self, device: Device | None = None) -> MemoryBreakdown:
-        return measure_breakdown(self._tracker.models, (device or self._device).label)
+        return measure_breakdown(
+            self._models, self._optimizers, self._copies or [], (device or self._device).label, set()
+        )
 
-    def stays(self, reading: Memory) -> bool:
+    def _stays(self, reading: Memory) -> bool:
         """Whether the peak is still where it was."""
         if reading.peak_bytes is None or reading.peak_bytes <= self._peak_bytes:
             return True
@@ -141,10 +169,10 @@ class Peaks:
         return True
 
     def _note(self, reading: Memory, iteration: OpenIteration | None, part: str | None, module: str | None) -> bool:
-        if reading.peak_bytes is None or self.stays(reading):
+        if reading.peak_bytes is None or self._stays(reading):
             return False
         self._peak_bytes = reading.peak_bytes
-        self._snapshot = _snapshot(iteration, part, module, reading.peak_bytes, reading)
+        self._snapshot = _snapshot_at(iteration, part, module, reading.peak_bytes, reading)
         self._incomplete = self._rose = True
         return True
 
@@ -155,7 +183,10 @@ class Peaks:
 
     def _divided(self, snapshot: MemorySnapshot, breakdown: MemoryBreakdown) -> MemorySnapshot:
         rest = max(0, (snapshot.allocated_bytes or 0) - sum(breakdown))
-        other = min(rest, self._resting_bytes) if snapshot.iteration is not None else rest
+        # Activations reuse memory that the allocator had cached, and by the end of backward it is cached again.
+        cached_bytes = self._cached_before_backward if snapshot.part == BACKWARD else self._device.cached_bytes()
+        reused_bytes = min(self._resting_bytes, max(0, self._cached_at_rest - cached_bytes))
+        other = min(rest, self._resting_bytes - reused_bytes) if snapshot.iteration is not None else rest
         return snapshot._replace(**breakdown._asdict(), activation_bytes=rest - other, other_bytes=other)
 
     def _write(self, reading: Memory) -> None:
@@ -170,18 +201,19 @@ class Peaks:
         used_bytes, total_bytes = (device or self._device).whole_memory()
         return snapshot._replace(device_used_bytes=used_bytes, device_total_bytes=total_bytes)
 
-    def close(self, reading: Memory) -> None:
+    def close(self, reading: Memory | None) -> None:
         _listening.discard(self)
-        self._note(reading, None, None, None)
+        if reading is not None:
+            self._note(reading, None, None, None)
         if self._incomplete:
             self._complete(None)
-        self._write(reading)
+        self._write(reading or self._recorder.memory.read(self._recorder.device))
         self._write_failure()
 
-    # Running out
+    # Running out of memory
 
-    def saw_error(self, error: BaseException) -> None:
-        """For failures that no observer reports: on the CPU, in NCCL, and in older torch-npu."""
+    def _saw_error(self, error: BaseException) -> None:
+        """Handles the failed allocations that no observer reports: on the CPU, in NCCL, and in older torch-npu."""
         if not is_out_of_memory(error) or (id(error), str(error)) == self._last_error:
             return
         self._last_error = id(error), str(error)
@@ -195,18 +227,19 @@ class Peaks:
     def request_failed(self, request_bytes: int | None, index: int | None = None) -> None:
         tracker, recorder = self._tracker, self._recorder
         self._unclaimed = True
+        self._search_for_copies()
         reading = recorder.memory.read(recorder.device, fresh=True)
         holding = recorder.device, *recorder.memory.others
         device = next((each for each in holding if each.indices[:1] == (index,)), self._device)
         reading = reading if device is self._device else device.memory()
         iteration = tracker.open[-1] if tracker.open else None
         part = None if iteration is None else tracker.threads.mine().part
-        snapshot = _snapshot(iteration, part, self._module(), reading.allocated_bytes, reading)
+        snapshot = _snapshot_at(iteration, part, self._module(), reading.allocated_bytes, reading)
         snapshot = self._with_device(self._divided(snapshot, self._breakdown(device)), device)
-        self.failure = snapshot._replace(request_bytes=request_bytes)
+        self.failure = snapshot._replace(iteration=tracker.current_number, request_bytes=request_bytes)
         self._failures += 1
         if self._failures <= _MAX_FAILURES_WRITTEN and (iteration is not None or recorder.header is not None):
-            tracker.open_record()
+            recorder.open()
             self._write_failure()
             recorder.flush()  # the launcher may kill this rank as soon as another has failed
 
@@ -216,6 +249,8 @@ class Peaks:
             self._recorder.set_fact("out_of_memory", fact)
 
 
-def _snapshot(iteration: OpenIteration | None, part: str | None, module: str | None, size: int | None, reading: Memory) -> MemorySnapshot:
+def _snapshot_at(
+    iteration: OpenIteration | None, part: str | None, module: str | None, size: int | None, reading: Memory
+) -> MemorySnapshot:
     phase, number = (None, None) if iteration is None else (iteration.phase.name, iteration.number)
     return MemorySnapshot(phase, number, part, module, size, reading.reserved_bytes)

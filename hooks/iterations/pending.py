@@ -3,58 +3,86 @@
 from __future__ import annotations
 
 import collections
+import threading
 import time
 
+from rankprof.hooks.iterations.phases import Phases
 from rankprof.hooks.record.recorder import Recorder
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.schema import RING, UNFINISHED, Detail, SpanLog
 
 # How far the host may run ahead. Past this, the oldest iteration is written without its device times.
 MAX_PENDING = 1024
+_QUICK_TO_READ = 32  # intervals
 
 
 class Pending:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self.iterations: collections.deque[OpenIteration] = collections.deque()
+    def __init__(self, recorder: Recorder, phases: Phases) -> None:
+        self._recorder, self._phases = recorder, phases
+        self._iterations: collections.deque[OpenIteration] = collections.deque()
+        self._collecting = threading.Lock()
         self._last_device_ns = 0
 
-    def collect(self) -> None:
-        iterations = self.iterations
-        if not self._recorder.device.capturing():
-            while iterations and (iterations[0].timeline.read() or len(iterations) > MAX_PENDING):
+    def add(self, iteration: OpenIteration) -> None:
+        if iteration.detailed:  # the sampler must decide on the next iteration before the device has finished this one
+            timeline, sampler = iteration.timeline, iteration.phase.sampler
+            sampler.has_ring |= any(interval.kind == RING for interval in timeline.intervals)
+            # Marking delays nothing while the device is a whole iteration behind.
+            is_behind = any(each.timeline.is_running for each in list(self._iterations)[-1:])
+            rows = 0 if is_behind else len(timeline.intervals)
+            sampler.estimate_distortion(rows, timeline.host_ns, timeline.device.asynchronous)
+        self._iterations.append(iteration)
+
+    def collect(self, only_quick: bool = False) -> None:
+        """Writes what the device has finished. While an iteration's clock runs, pass `only_quick`."""
+        iterations = self._iterations
+        if not iterations or not self._collecting.acquire(blocking=False):
+            return
+        try:
+            while iterations and not (timeline := iterations[0].timeline).device.capturing():
+                if only_quick and len(timeline.intervals) > _QUICK_TO_READ:
+                    break
+                if not timeline.read() and len(iterations) <= MAX_PENDING:
+                    break
                 self._write(iterations.popleft())
+        finally:
+            self._collecting.release()
 
     def drain(self, patience_s: float) -> None:
         """Waits for the device for as long as it keeps finishing iterations. It may never finish another."""
         progress_at = time.monotonic()
-        while self.iterations and time.monotonic() - progress_at < patience_s + 2 * self._last_device_ns / 1e9:
-            waiting = len(self.iterations)
+        while self._iterations and time.monotonic() - progress_at < patience_s + 2 * self._last_device_ns / 1e9:
+            waiting = len(self._iterations)
             self.collect()
-            if len(self.iterations) < waiting:
+            if len(self._iterations) < waiting:
                 progress_at = time.monotonic()
             else:
                 time.sleep(0.001)
-        while self.iterations:
-            self._write(self.iterations.popleft())
+        while self._iterations:
+            self._write(self._iterations.popleft())
 
     def _write(self, iteration: OpenIteration) -> None:
         recorder, timeline, phase = self._recorder, iteration.timeline, iteration.phase
         timeline.release()
-        host_ns, iteration.device_ns = timeline.durations()
+        host_ns, device_ns = timeline.durations()
         if iteration.on_wrong_device:
-            iteration.device_ns, timeline.detailed = None, False
-        self._last_device_ns = iteration.device_ns or self._last_device_ns
-        parts_ns = None if iteration.device_ns is None or len(timeline.device.indices) > 1 else timeline.parts.totals_ns()
+            device_ns, timeline.detailed = None, False
+        iteration.device_ns, self._last_device_ns = device_ns, device_ns or self._last_device_ns
+        has_parts = device_ns is not None and len(timeline.device.indices) < 2 and not phase.in_background
+        parts_ns = timeline.parts.totals_ns() if has_parts else None
+        if timeline.parts.has_data and not phase.loads_data:
+            phase.loads_data = True
+            self._phases.set_fact(phase.name, "loads_data", True)
         line = iteration.summary(timeline.start.host_ns - recorder.origin_ns, host_ns, parts_ns)
         recorder.write(line)
-        if not iteration.flags & UNFINISHED and iteration.device_ns is not None:
+        if not iteration.flags & UNFINISHED and device_ns is not None:
             phase.latest = line
-            phase.sampler.watch(iteration.device_ns, phase.count)
+            phase.sampler.watch(device_ns, phase.count)
         if timeline.detailed:
-            rows, start = timeline.rows(), timeline.start
-            spans = SpanLog(start.host_ns, timeline.span_log) if timeline.span_log else None
-            phase.latest_detail = Detail(phase.name, iteration.number, rows, timeline.dropped, start.stream, spans)
-            recorder.write(phase.latest_detail)
-            phase.sampler.has_ring |= any(row.kind == RING for row in rows)
-            phase.sampler.learn(phase.latest_detail.size, iteration.device_ns or host_ns, timeline.device.asynchronous)
+            spans = SpanLog(timeline.start.host_ns, timeline.span_log) if timeline.span_log else None
+            detail = Detail(
+                phase.name, iteration.number, timeline.rows(), timeline.dropped, timeline.start.stream, spans
+            )
+            phase.latest_detail = detail
+            recorder.write(detail)
+            phase.sampler.learn(detail.size, device_ns or host_ns, timeline.device.asynchronous, timeline.exposed_share)

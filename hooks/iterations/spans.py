@@ -7,11 +7,13 @@ from threading import get_ident
 from time import perf_counter_ns
 from typing import Any
 
+from rankprof.hooks.core.errors import JobErrors
 from rankprof.hooks.core.guard import guarded, skip_dynamo, tracing
-from rankprof.hooks.iterations.tracker import IterationTracker
-from rankprof.hooks.timing.marks import MAX_INTERVALS
 from rankprof.hooks.core.patches import Patches
 from rankprof.hooks.devices.ranges import start_range
+from rankprof.hooks.iterations.peaks import Peaks
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.timing.marks import MAX_INTERVALS
 from rankprof.hooks.timing.threads import Scope
 from rankprof.schema import ABANDONED, CLOSED, SPAN
 
@@ -21,14 +23,14 @@ _MAX_LOG_ITEMS = 4 * MAX_INTERVALS
 
 
 class Spans:
-    """Most spans need no event: their iteration has no detail, or runs on the CPU. Those are quick.
+    """Most spans need no event: their iteration has no detail, or runs on the CPU. We call those quick.
 
-    A quick span goes on a list and, with detail, in a flat log. Nothing on that way can fail, so it does
-    without the guard, which would cost more than it does.
+    A quick span goes on a list and, with detail, in a flat log. Nothing in that can fail, so it runs without the
+    guard, which would cost more than the span itself.
     """
 
-    def __init__(self, tracker: IterationTracker) -> None:
-        self.tracker = tracker
+    def __init__(self, tracker: IterationTracker, peaks: Peaks, errors: JobErrors) -> None:
+        self.tracker, self._peaks, self.errors = tracker, peaks, errors
         self._markers = tracker.recorder.settings.markers
 
     def take_over(self, span: type, patches: Patches) -> None:
@@ -39,23 +41,35 @@ class Spans:
 
     @guarded
     def open(self, owner: Any) -> None:
-        tracker, had_cut = self.tracker, self.tracker.boundary is not None
-        if tracker.closed:
+        tracker, thread = self.tracker, self.tracker.threads.mine()
+        if tracker.closed or thread.background:
             return
         tracker.confirm_boundary()
-        if had_cut and tracker.boundary is None:
-            _enter(owner)
-        elif tracker.span_log is not None and tracker.detail is not None and len(tracker.span_log) >= _MAX_LOG_ITEMS:
-            tracker.detail.dropped += 1
-        else:
-            tracker.outside += tracker.timeline is None
+        tracker.recorder.outside_iterations += tracker.timeline is None
+        if len(thread.quick_spans) + len(thread.scopes) >= MAX_DEPTH:
+            thread.too_deep += 1
+        elif tracker.quick_thread != get_ident():
             self.push(owner, SPAN, owner._name)
+        elif tracker.detail is not None and len(tracker.detail.span_log) >= _MAX_LOG_ITEMS:
+            tracker.detail.dropped += 1
+            thread.quick_spans.append((owner, None))
+        else:
+            log = None if tracker.detail is None else tracker.detail.span_log
+            thread.quick_spans.append((owner, log))
+            if log is not None:
+                log += owner._name, perf_counter_ns()
 
     @guarded
     def close(self, owner: object) -> None:
-        """Abandons any that were left open inside it."""
-        quick = self.tracker.threads.mine().quick_spans
-        if not any(each is owner for each, _ in quick):
+        """Closes a span, and abandons any that were left open inside it."""
+        thread = self.tracker.threads.mine()
+        quick = thread.quick_spans
+        if thread.too_deep and len(quick) + len(thread.scopes) >= MAX_DEPTH:
+            thread.too_deep -= 1
+            return
+        if (thread.scopes and thread.scopes[-1].owner is owner) or all(
+            each is not owner for each, _ in reversed(quick)
+        ):
             self.pop(owner)
             return
         found = False
@@ -72,7 +86,7 @@ class Spans:
         vendor_range = None
         if self._markers:
             vendor_range = start_range(self.tracker.recorder.device, name if kind == SPAN else f"{name} {kind}")
-        allocated_bytes = None if kind == SPAN else self.tracker.peaks.at_module_edge()
+        allocated_bytes = None if kind == SPAN else self._peaks.at_module_edge()
         interval = None if timeline is None else timeline.open(kind, name, thread.parent_in(timeline))
         depth = len(thread.quick_spans)
         thread.scopes.append(Scope(owner, kind, name, timeline, interval, vendor_range, allocated_bytes, depth))
@@ -85,14 +99,14 @@ class Spans:
             if scope.owner is owner:
                 if scope.timeline is not None and scope.interval is not None:
                     scope.timeline.close(scope.interval)
-                allocated_bytes = None if scope.kind == SPAN else self.tracker.peaks.at_module_edge()
+                allocated_bytes = None if scope.kind == SPAN else self._peaks.at_module_edge()
                 if scope.interval is not None and allocated_bytes is not None and scope.allocated_bytes is not None:
                     scope.interval.extra = {"size_bytes": allocated_bytes - scope.allocated_bytes}
                 thread.abandon_above(depth)
                 return
 
 
-# The two methods are no closures, whose cells Dynamo would have to follow.
+# The span's two methods read this global. As closures they would have cells, which Dynamo would have to follow.
 _running: Spans | None = None
 
 
@@ -101,12 +115,12 @@ def _enter(owner: Any) -> None:
     if tracing() or (spans := _running) is None:
         return
     tracker = spans.tracker
-    quick, log = tracker.quick_spans, tracker.span_log
-    if tracker.quick_thread != get_ident() or len(quick) >= MAX_DEPTH or not (tracker.boundary is None or tracker.cruise_settles()):
+    quick, detail = tracker.quick_spans, tracker.detail
+    if tracker.quick_thread != get_ident() or len(quick) >= MAX_DEPTH or tracker.boundary is not None:
         spans.open(owner)
-    elif log is None:
+    elif detail is None:
         quick.append((owner, None))
-    elif len(log) < _MAX_LOG_ITEMS:
+    elif len(log := detail.span_log) < _MAX_LOG_ITEMS:
         quick.append((owner, log))
         log += owner._name, perf_counter_ns()
     else:
@@ -119,9 +133,9 @@ def _leave(owner: object, kind: object, error: BaseException | None, traceback: 
         return
     tracker = spans.tracker
     if error is not None:
-        tracker.saw_error(error)
+        spans.errors.saw(error)
     quick = tracker.quick_spans
-    if tracker.quick_thread == get_ident() and quick and quick[-1][0] is owner:
+    if tracker.quick_thread == get_ident() and 0 < len(quick) < MAX_DEPTH and quick[-1][0] is owner:
         log = quick.pop()[1]
         if log is not None:
             log += CLOSED, perf_counter_ns()

@@ -1,27 +1,42 @@
-"""What the way in which a rank leaves says about its status."""
+"""Works out a rank's status from the way in which its process exits."""
 
 from __future__ import annotations
 
-import signal
+import ctypes
+import dis
+import os
 import sys
 import threading
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
-from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.core.patches import Function, Patches
+from rankprof.hooks.core.stacks import calling_frames
 from rankprof.hooks.iterations.peaks import is_out_of_memory
-from rankprof.schema import CRASHED, FINISHED, OUT_OF_MEMORY, STOPPED
-
-# What a job's own handler exits with, by the shell's convention.
-_SIGNAL_CODES = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.schema import CRASHED, FINISHED, OUT_OF_MEMORY, SIGNAL_EXIT_CODES, STOPPED
 
 
 def status_after(error: BaseException | None) -> str:
     if error is None or isinstance(error, GeneratorExit) or (isinstance(error, SystemExit) and not error.code):
         return FINISHED
-    if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code in _SIGNAL_CODES):
+    if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code in SIGNAL_EXIT_CODES):
         return STOPPED
     return OUT_OF_MEMORY if is_out_of_memory(error) else CRASHED
+
+
+def _is_the_script(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+
+
+def write_status_at_exit(path: Path) -> None:
+    """Has the C library append the process's exit status to a file, as one byte, after Python has shut down."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):  # only glibc has it
+        libc.fopen.restype = ctypes.c_void_p
+        if file := libc.fopen(os.fsencode(path), b"ae"):
+            libc.on_exit(libc.fputc, ctypes.c_void_p(file))
 
 
 class Exits:
@@ -30,6 +45,8 @@ class Exits:
     def __init__(self, tracker: IterationTracker, patches: Patches) -> None:
         self._tracker = tracker
         self._last: tuple[int, Any] | None = None  # how many iterations had ended, and the code
+        # A script's outermost frame has only globals, so holding it keeps nothing alive.
+        self._script = next((each for each in calling_frames() if _is_the_script(each)), None)
         patches.wrap(sys, "exit", self._wrapper)
 
     def _wrapper(self, original: Function) -> Function:
@@ -40,8 +57,16 @@ class Exits:
 
         return exit
 
+    @property
+    def status_is_unknown(self) -> bool:
+        """Whether the script ended in a `SystemExit` that did not come from `sys.exit`. Ask only at exit."""
+        script = self._script
+        if script is None or self.pending() is not None or script in calling_frames():
+            return False
+        return not dis.opname[script.f_code.co_code[script.f_lasti]].startswith("RETURN")
+
     def pending(self) -> SystemExit | None:
-        """The last call's, unless the job caught it and trained on."""
+        """The exception of the last `sys.exit`, unless the job caught it and trained on."""
         if self._last is None or self._tracker.ended + len(self._tracker.open) > self._last[0]:
             return None
         return SystemExit(self._last[1])

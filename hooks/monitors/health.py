@@ -8,8 +8,8 @@ import threading
 import psutil
 
 from rankprof.hooks.core.guard import guarded_cleanup
-from rankprof.hooks.devices.nvml import Nvml
 from rankprof.hooks.core.patches import Patches
+from rankprof.hooks.devices.nvml import Nvml
 from rankprof.hooks.record.recorder import Recorder
 from rankprof.schema import Health
 
@@ -45,7 +45,7 @@ def _sample(recorder: Recorder, uuids: list[str | None], ended: threading.Event)
         before = now
         with contextlib.suppress(OSError):
             health = health._replace(host_memory_percent=psutil.virtual_memory().percent)
-        recorder.writer.write_aside(health if nvml is None else nvml.read(health))
+        recorder.writer.write_from_another_thread(health if nvml is None else nvml.read(health))
 
 
 def _cpu_seconds() -> tuple[float, float] | None:

@@ -5,43 +5,44 @@ from __future__ import annotations
 import threading
 from typing import Callable
 
+from rankprof.hooks.core.errors import JobErrors
 from rankprof.hooks.core.guard import guarded
-from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.core.stacks import stack_of_error, stack_of_thread
+from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.schema import OTHER, Heartbeat, Issued
 
 EVERY_NS = 2_000_000_000
 _AFTER_A_CHANGE_NS = 300_000_000
-_YOUNG_NS = 100_000_000  # of so young an iteration, the line of the one before says enough
+_YOUNG_NS = 100_000_000  # while an iteration is this young, the line of the one before says enough
 _STACK_EVERY_NS = 6_000_000_000
 _MAX_OPEN = 32
 _ALL_NAMES = 1000
 
 
 class HeartbeatMonitor:
-    def __init__(self, tracker: IterationTracker) -> None:
+    def __init__(self, tracker: IterationTracker, errors: JobErrors) -> None:
         self.issued: Callable[[int], tuple[Issued, ...]] = lambda names: ()
         self._tracker = tracker
         self._ended = -1
         self._operations: tuple[Issued, ...] = ()
         self._moved_ns = self._beat_ns = self._stack_ns = 0
         self._written: Heartbeat | None = None  # since the last iteration
-        self._stack: tuple[str, ...] = ()  # the last that was written in this stall
+        self._stack: tuple[str, ...] = ()  # the last stack that was written in this stall
         self._at_error: tuple[int, int, Heartbeat] | None = None  # its id, and how many iterations had begun
-        tracker.on_error.append(self._note_error)
+        errors.observers.append(self._note_error)
 
     def _position(self, names: int) -> Heartbeat:
         tracker = self._tracker
         iterations, threads = list(tracker.open), list(tracker.threads.states.values())
         scopes = [name[:200] for thread in threads for name in thread.open_names()]
         parts = [part for thread in threads for _, part in list(thread.parts)]
-        phase, number = (iterations[-1].phase.name[:200], iterations[-1].number) if iterations else (None, None)
+        phase, number = (iterations[-1].phase.name[:200], tracker.current_number) if iterations else (None, None)
         part = parts[-1] if parts else OTHER
         now_ns = tracker.recorder.now_ns()
         return Heartbeat(now_ns, now_ns - self._moved_ns, scopes[:_MAX_OPEN], phase, number, part, self.issued(names))
 
     def beat(self) -> Heartbeat | None:
-        """For the writer's thread."""
+        """Returns a heartbeat if one is due. It runs on the writer's thread."""
         tracker, now_ns = self._tracker, self._tracker.recorder.now_ns()
         if tracker.ended != self._ended:
             self._ended, self._written, self._stack = tracker.ended, None, ()
@@ -72,7 +73,7 @@ class HeartbeatMonitor:
         return stack
 
     def _note_error(self, error: BaseException) -> None:
-        """The first that we see of an error is nearest to where it came."""
+        """Notes where the rank is when we first see an error, which is nearest to where it was raised."""
         begun = self._tracker.ended + len(self._tracker.open)
         known = self._at_error is not None and self._at_error[1] >= begun
         if self._at_error is None or not known or self._at_error[0] not in (id(error), id(error.__context__)):

@@ -100,26 +100,14 @@ class Encoder:
 
     def _iteration(self, line: Summary) -> bytes:
         """One list, with microseconds where they will do, keeps the line within its 250 bytes."""
-        phase, number, at_ns, host_ns, device_ns, flags, peak, allocated, reserved, parts, tokens, flops = line
+        phase, number, at_ns, host_ns, device_ns, flags, peak, allocated, reserved, parts, tokens, flops, *counts = line
         phases = self._numbers["phase"]
         phase = phases[phase] if phase in phases else self._number("phase", phase, _text)
         if parts is not None and any(parts):
             parts = [ns // 1000 for ns in parts]
         flops = None if flops is None else _short_float(flops)
-        values = (
-            phase,
-            number,
-            flags,
-            at_ns // 1000,
-            host_ns,
-            device_ns,
-            peak,
-            allocated,
-            reserved,
-            parts,
-            tokens,
-            flops,
-        )
+        times = phase, number, flags, at_ns // 1000, host_ns, device_ns
+        values = *times, peak, allocated, reserved, parts, tokens, flops, *counts
         return orjson.dumps({"type": "iteration", "v": values}, option=orjson.OPT_APPEND_NEWLINE)
 
     def _spans(self, log: SpanLog) -> dict[str, Any]:

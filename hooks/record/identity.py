@@ -68,7 +68,9 @@ def trains_under_the_variable(announce: bool) -> bool:
     if rank_info.store is None or rank_info.world_size == 1:
         return False
     with contextlib.suppress(RuntimeError):
-        return bool(rank_info.store.add(f"rankprof/trains/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", int(announce)))
+        return bool(
+            rank_info.store.add(f"rankprof/trains/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", int(announce))
+        )
     return False
 
 
@@ -80,10 +82,13 @@ def _typed_under_srun() -> bool:
     return "SLURM_PTY_PORT" in os.environ
 
 
-def agree_on_run_id(rank_info: RankInfo, config: str | None) -> str:
-    """Every rank's first profile with a given label is one run, their second is the next, and so on."""
-    _runs_so_far[config] += 1
-    which = _digest(config, _runs_so_far[config], rank_info.world_size)
+def agree_on_run_id(rank_info: RankInfo, config: str | None, sequel: int) -> str:
+    """Every rank's first profile with a given label is one run, their second is the next, and so on.
+
+    `sequel` counts the runs within a profile, so that a rank which misses one still agrees on later profiles.
+    """
+    _runs_so_far[config] += not sequel
+    which = _digest(config, _runs_so_far[config], sequel, rank_info.world_size)
     # The job's own random state is left alone.
     proposal = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(4).hex()}"
     if rank_info.world_size == 1:
@@ -105,7 +110,7 @@ def _through_store(rank_info: RankInfo, key: str, proposal: str) -> str:
         slot = f"{key}/{attempt}"
         if (
             not store.add(f"{slot}/over", 0)
-            and store.add(f"{slot}/rank/{place.rank}", 1) == 1
+            and store.add(f"{slot}/rank/{rank_info.rank}", 1) == 1
             and store.compare_set(f"{slot}/node/{node}", "", restarts).decode() == restarts
         ):
             return str(store.compare_set(slot, "", proposal).decode())

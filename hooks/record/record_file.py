@@ -81,7 +81,7 @@ class RecordFile:
                 self._digest.flush()
 
     def start_again_if_deleted(self) -> int | None:
-        """Returns how many lines went with it."""
+        """Returns how many lines were lost with the file, or None if it is still there."""
         if os.fstat(self._file).st_nlink:
             return None
         lost = self._lines

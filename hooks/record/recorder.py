@@ -10,13 +10,14 @@ import time
 from pathlib import Path
 from typing import Any, Callable
 
+from rankprof.hooks.core.patches import Patches
+from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.devices import accelerator_family, accelerator_in_use
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.devices.choice import Choice
 from rankprof.hooks.devices.cpu import Cpu
-from rankprof.hooks.record.identity import RankInfo, agree_on_run_id, boot_id, distributed, find_rank_info
 from rankprof.hooks.devices.memory import PeakMemory
-from rankprof.hooks.core.patches import Patches
+from rankprof.hooks.record.identity import agree_on_run_id, boot_id, distributed, find_rank_info
 from rankprof.hooks.record.record_file import Digest, MakeDigest
 from rankprof.hooks.record.sigterm import SigtermNote
 from rankprof.hooks.record.writer import Writer
@@ -28,6 +29,12 @@ from rankprof.version import VERSION
 _SEVERAL_DEVICES = "the model spans devices, whose events cannot be compared, so only whole iterations are timed"
 
 
+def _script() -> str | None:
+    """Its arguments are left out, since they may hold secrets."""
+    name = loaded("__main__", "__spec__", "name") or os.path.basename(loaded("__main__", "__file__") or "")
+    return str(name).removesuffix(".__main__") or None
+
+
 class Recorder:
     """Rank and device are settled at the first iteration: a profile may start before the job has either."""
 
@@ -35,6 +42,7 @@ class Recorder:
 
     def __init__(self, settings: Settings, patches: Patches, heartbeat: Callable[[], Line | None]) -> None:
         self.settings = settings
+        self.sequel = 0  # how many runs the profile has had before this one
         self.device: Device = Cpu()
         self._chosen: Choice | None = None
         self._left: list[Device] = []  # devices that were timed earlier, and may still have events out
@@ -51,7 +59,8 @@ class Recorder:
         self._heartbeat = heartbeat
         self._facts: dict[str, Any] = {"config": settings.config, "meta": dict(settings.meta)}
         self._limits: list[str] = []
-        self._early_rank_info = find_rank_info() if distributed() else None
+        self.rank_info = find_rank_info()
+        self.outside_iterations = 0  # spans and ring passes that were in no iteration
         if Recorder.opened_in_process:
             self.memory.follow_earlier_profile()
 
@@ -97,16 +106,20 @@ class Recorder:
         for device in (*self._left, self.device):
             device.drop_events()
 
-    def open(self) -> RankInfo:
+    def open(self) -> None:
+        """Writes the header, unless that has been done."""
+        if self.header is not None:
+            return
         Recorder.opened_in_process = True
         self.find_device()
         # With no iteration, the record opens at the profile's end, when the process group may be gone.
-        rank_info = self._early_rank_info if self._early_rank_info is not None and not distributed() else find_rank_info()
-        self._early_rank_info = None
+        if distributed() or self.rank_info.store is None:
+            self.rank_info = find_rank_info()
+        rank_info = self.rank_info
         modules: dict[str, Any] = {name: sys.modules.get(name) for name in ("torch", "torch_npu")}
         versions = {name: str(module.__version__) for name, module in modules.items() if hasattr(module, "__version__")}
         header = Header(
-            run_id=agree_on_run_id(rank_info, self.settings.config),
+            run_id=agree_on_run_id(rank_info, self.settings.config, self.sequel),
             rank=rank_info.rank,
             world_size=rank_info.world_size,
             host=socket.gethostname(),
@@ -115,6 +128,7 @@ class Recorder:
             versions={"rankprof": VERSION, "python": platform.python_version(), **versions},
             settings={key: value for key, value in self.settings._asdict().items() if key not in self._facts},
             wall_ns=self._wall_ns,
+            script=_script(),
         )
         self.sigterm.start()
         writer = self.start_writer()
@@ -127,7 +141,6 @@ class Recorder:
         for action in self.on_open:
             action()
         writer.wake()  # so that a rank which is killed at once leaves a record
-        return rank_info
 
     def write(self, line: Line) -> None:
         if self.header is not None and self.writer is not None:

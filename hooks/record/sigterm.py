@@ -57,7 +57,7 @@ class SigtermNote:
 
     @contextlib.contextmanager
     def kept_beside(self, record: Path) -> Iterator[None]:
-        """For the writer's thread, since the job never waits for the disk."""
+        """Opens the stack's file beside the record. It runs on the writer's thread, so the job does not wait."""
         path, target = record.with_suffix(SIGTERM_SUFFIX), self._target()
         if target is not None:
             with path.open("ab") as file:

@@ -17,7 +17,7 @@ from rankprof.text import say
 
 # A killed rank may lose half a second. Waking costs more than writing, so it is as rare as that allows.
 FLUSH_EVERY_S = 0.4
-_LOOK_ROUND_EVERY = 3  # wakings: whether the file was deleted, and the periodic actions
+_PERIODIC_EVERY = 3  # at every third waking, we check that the file is there and run the periodic actions
 _WAKE_AT_BACKLOG = 5000  # so that memory does not follow the job's pace
 # Lines and rows that may wait for the disk. Past this, iterations are dropped and counted; past twice this, all are.
 MAX_BACKLOG = 100_000
@@ -38,8 +38,8 @@ class Writer:
         self._make_digest = make_digest
         self._root, self._heartbeat, self._periodic, self._while_open = root, heartbeat, periodic, while_open
         self._lines: collections.deque[Line] = collections.deque()
-        self._aside: collections.deque[Line] = collections.deque(maxlen=16)
-        # Each of these is changed by one thread.
+        self._from_other_threads: collections.deque[Line] = collections.deque(maxlen=16)
+        # Only one thread changes each of these counters.
         self._given = self._taken = 0
         self._refused = self._lost = self._dropped_written = 0
         self._wakings = 0
@@ -47,7 +47,7 @@ class Writer:
         self._end: End | None = None
         self._warned = self._failing = self._closing = False
         self._checked = threading.Event()
-        self._flushed: threading.Event | None = None  # if the job waits for that
+        self._flushed: threading.Event | None = None  # it is set once the lines are on disk, if the job waits for that
         self._alarm = threading.Lock()  # released to wake the thread; waiting on an `Event` costs half as much again
         self._alarm.acquire()
         self._thread = threading.Thread(target=self._run, name="rankprof-writer", daemon=True)
@@ -77,12 +77,12 @@ class Writer:
             self.wake()
 
     def wake(self) -> None:
-        with contextlib.suppress(RuntimeError):  # it is released already
+        with contextlib.suppress(RuntimeError):  # the lock is released already
             self._alarm.release()
 
-    def write_aside(self, line: Line) -> None:
+    def write_from_another_thread(self, line: Line) -> None:
         """For a thread other than the job's. Only the latest few such lines wait for a stalled disk."""
-        self._aside.append(line)
+        self._from_other_threads.append(line)
 
     def flush(self) -> None:
         """Waits a moment for what has been given so far to reach the file."""
@@ -111,12 +111,12 @@ class Writer:
         self._checked.set()
         while not self._closing:
             self._alarm.acquire(timeout=FLUSH_EVERY_S)
-            flushed, self._wakings = self._flushed, (self._wakings + 1) % _LOOK_ROUND_EVERY
+            flushed, self._wakings = self._flushed, (self._wakings + 1) % _PERIODIC_EVERY
             self._failing = not self._attempt(self._flush)
             if flushed is not None and not flushed.is_set():
                 flushed.set()
             if not self._wakings and self._file is not None and not guard.disabled:
-                self._tend(self._file)
+                self._run_periodic(self._file)
         self._failing = not self._attempt(self._flush)
         if (file := self._file) is not None:
             if self._failing:
@@ -125,7 +125,7 @@ class Writer:
             self._failing |= not self._attempt(lambda: file.close(whole=not self._failing))
 
     @guarded_cleanup
-    def _tend(self, file: RecordFile) -> None:
+    def _run_periodic(self, file: RecordFile) -> None:
         for action in self._periodic:
             action(file.folder)
 
@@ -161,8 +161,8 @@ class Writer:
             if type(line) is End:
                 self._end = line
             file.add(line)
-        while self._aside and self._end is None:
-            file.add(self._aside.popleft())
+        while self._from_other_threads and self._end is None:
+            file.add(self._from_other_threads.popleft())
         if not self._closing and not lines and (beat := self._heartbeat()) is not None:
             file.add(beat)
         file.flush()

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import bisect
 import copy
+import functools
 import re
 import sys
 from collections.abc import Hashable, Iterable
 from typing import Any, Callable
 
 from rankprof.hooks.comms.work import PendingWork
-from rankprof.hooks.timing.marks import Interval, Mark
 from rankprof.hooks.rings import steps
 from rankprof.hooks.rings.libraries import library_of
 from rankprof.hooks.rings.libraries.library import Observed
 from rankprof.hooks.rings.schedule import Communicate, Compute, Event, plan
 from rankprof.hooks.rings.steps import CommEvent, Round
+from rankprof.hooks.timing.marks import AssumedStart, Interval, Mark
 from rankprof.hooks.timing.timeline import Timeline
 from rankprof.schema import ALL_GATHER, ALL_TO_ALL, COMPUTE, RING, STEP, STREAM_WAIT, StepPlan
 
@@ -23,7 +25,14 @@ _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _ALL_TO_ALL = re.compile(r"all_?(to|2)_?all|a2a", re.IGNORECASE)
 # DeepSpeed's, as a Function of its own or as the one that torch makes for its operator.
 _DIM_ZERO = re.compile(r"dim_?zero_?all_?to_?all", re.IGNORECASE)
+_ONE_EXCHANGE = re.compile(r"send|recv|exchange|shift|rotat|comm|swap|permute|next|step", re.IGNORECASE)
 _MAX_SITE_FRAMES = 32
+
+
+def suggests_attention(name: str, own_name: str) -> bool:
+    """`own_name` is the last part of a method's name. A helper that moves one block is no pass, whatever its class."""
+    is_helper = _ONE_EXCHANGE.search(own_name) and not _ATTENTION.search(own_name)
+    return bool(_RING.search(name) or _ATTENTION.search(name)) and not is_helper
 
 
 class AttentionFunction:
@@ -31,7 +40,7 @@ class AttentionFunction:
 
     def __init__(self, module: str, name: str) -> None:
         self.name, self.library = name, library_of(module)
-        self.attends = bool(_RING.search(name) or _ATTENTION.search(name))  # or it has been seen to hold a ring
+        self.attends = suggests_attention(name, name)  # it also becomes true once a ring is seen in it
         self.all_to_all = bool(_ALL_TO_ALL.search(name)) and not self.attends
         # A fused kernel has attention in its name too.
         self.obvious = bool(_RING.search(name) or (self.attends and self.library.modules) or self.all_to_all)
@@ -43,21 +52,28 @@ class AttentionFunction:
 
 
 class AttentionCall:
-    def __init__(self, kind: AttentionFunction, direction: str, timeline: Timeline, argument: Callable[[str], Any]) -> None:
+    def __init__(
+        self, kind: AttentionFunction, direction: str, timeline: Timeline, argument: Callable[[str], Any]
+    ) -> None:
         self.kind, self.direction, self.timeline, self.argument = kind, direction, timeline, argument
         self.recomputed = self.incomplete = False
         self.comm_events: list[CommEvent] = []
         self.hints: list[int] = []
+        self.issues: list[PendingWork] = []
+        self.is_pass = False
         self.entry: Mark | None = None
-        self.later: list[CommEvent] = []  # for a ring between all-to-alls: the moments of the call that follow the ring
+        self.exit: Mark | None = None  # if that is not the moment at which it finishes
+        self.later: list[CommEvent] = []  # for a ring between all-to-alls: the events of the call that follow the ring
         self.position = len(timeline.intervals)
         self.parent: Interval | None = None
 
     def saw_issue(self, issue: PendingWork, end: Mark | None = None) -> None:
         exchanges = any(row.extra and row.extra["peer"] is not None for row in issue.rows)
         if issue.timeline is self.timeline and (exchanges or self.kind.attends or self.kind.all_to_all):
-            site = _site()  # before the mark, or an idle device would count our time as computation
-            self.comm_events.append(CommEvent(issue.rows[0].start, end or self.timeline.start_mark(), issue.rows, issue, site))
+            site = _site(self.kind.attends)  # before the mark, or an idle device would count our time as computation
+            self.comm_events.append(
+                CommEvent(issue.rows[0].start, end or self.timeline.start_mark(), issue.rows, issue, site)
+            )
 
     def saw_wait(self, row: Interval, issue: PendingWork | None) -> None:
         if self.comm_events and row.end is not None:
@@ -81,7 +97,7 @@ class AttentionCall:
         self.add_event(mark, mark, None)
 
     def finish(self) -> None:
-        """Makes it a pass, if it is one."""
+        """Adds the rows of a pass to the timeline, if the call's transfers make one."""
         comm_events, kind = self.comm_events, self.kind
         exchanges, gathers = steps.exchanges(comm_events), steps.gathers(comm_events) if kind.attends else []
         swaps = steps.swaps(comm_events) if kind.attends else []
@@ -91,7 +107,9 @@ class AttentionCall:
             self.finish_all_to_all(swaps)
         elif gathers:
             kv = steps.rounds(comm_events, gathers, "kv")
-            others = steps.rounds(comm_events, steps.scatters(comm_events), "dkv") + steps.rounds(comm_events, exchanges, "dkv")
+            others = steps.rounds(comm_events, steps.scatters(comm_events), "dkv") + steps.rounds(
+                comm_events, exchanges, "dkv"
+            )
             if self.hints:
                 self._add_rows(ALL_GATHER, kv + others, self.hints)
             else:
@@ -108,6 +126,7 @@ class AttentionCall:
             return
         ring = copy.copy(self)
         ring.comm_events, ring.entry, ring.later = comm_events[first:end], comm_events[first - 1].end, comm_events[end:]
+        ring.exit = ring.later[0].start
         ring.finish()
         self.comm_events = comm_events[:first] + comm_events[end:]
         self.finish_all_to_all(steps.swaps(self.comm_events))
@@ -123,8 +142,10 @@ class AttentionCall:
         kind.attends = True
         sites = list(dict.fromkeys(each.site for each in exchanges))
         kv_sites = sites if forward or kind.library.one_lane else sites[: kind.kv_sites]
-        kv = steps.rounds(self.comm_events, [each for each in exchanges if each.site in kv_sites], "kv")
-        gradients = steps.rounds(self.comm_events, [each for each in exchanges if each.site not in kv_sites], "dkv")
+        kv = steps.ring_rounds(self.comm_events, [each for each in exchanges if each.site in kv_sites], "kv")
+        gradients = steps.ring_rounds(
+            self.comm_events, [each for each in exchanges if each.site not in kv_sites], "dkv"
+        )
         boundaries = steps.ring_boundaries(kv, gradients, 0 if forward else kind.forward_steps - 1)
         group = kv[0].issues[0].group
         # A loop that sends in its last turn too has no step after that.
@@ -135,7 +156,9 @@ class AttentionCall:
         self._add_rows(RING, kv + gradients, boundaries)
 
     def finish_all_to_all(self, positions: Iterable[int]) -> None:
-        issues = [(at, issue) for at in positions if (issue := self.comm_events[at].issue) and self.comm_events[at].site]
+        issues = [
+            (at, issue) for at in positions if (issue := self.comm_events[at].issue) and self.comm_events[at].site
+        ]
         rounds = []
         for number, (position, issue) in enumerate(issues):
             if self.direction == "fwd":
@@ -148,18 +171,17 @@ class AttentionCall:
             self._add_rows(ALL_TO_ALL, rounds, [])
 
     def _add_rows(self, method: str, rounds: list[Round], boundaries: list[int], ends_before: bool = False) -> None:
-        """A step ends with the moment at a boundary, or just before it."""
+        """A step ends with the event at a boundary, or just before it."""
         timeline, comm_events = self.timeline, self.comm_events
         entry = self.entry or comm_events[0].start
         ring = Interval(RING, self.direction, self.parent, entry)
-        ring.end = self.later[0].start if self.later else timeline.end_mark(entry, computed=True)
+        self.is_pass, ring.end = True, self.exit or timeline.end_mark(entry, computed=True)
         starts = [entry, *(comm_events[at].start if ends_before else comm_events[at].end for at in boundaries)]
         rows = [Interval(STEP, "", ring, start) for start in starts]
         for row, end in zip(rows, [*starts[1:], ring.end]):
             row.end = end
 
-        def step_of(position: int) -> int:
-            return sum(at <= position if ends_before else at < position for at in boundaries)
+        step_of = functools.partial(bisect.bisect_right if ends_before else bisect.bisect_left, boundaries)
 
         for position, comm_event in enumerate(comm_events):
             for row in comm_event.rows:
@@ -172,7 +194,11 @@ class AttentionCall:
         # What comes before the first transfer is the first block's computation in some loops, and in others set-up.
         if computations[0].start is entry and method == RING:
             computations[0].unless_shorter_than = [row for row in computations[1:] if row.parent is rows[0]]
-        sent = [[each for each in rounds if step_of(each.first) == step] for step in range(len(rows))]
+        sent: list[list[Round]] = [[] for _ in rows]
+        for each in rounds:
+            sent[step_of(each.first)].append(each)
+        if isinstance(entry, AssumedStart):
+            entry.computations = [[row for row in computations[1:] if row.parent is step] for step in rows[:2]]
         ring.extra = {"schedule": self._schedule(rounds, sent), "recomputed": self.recomputed, "method": method}
         ring.discarded = self.incomplete
         timeline.intervals[self.position : self.position] = [ring, *rows]
@@ -192,7 +218,9 @@ class AttentionCall:
                     rows[-1].end = comm_event.start
                 running[stream] = Interval(COMPUTE, "", step, comm_event.end)
         for stream, row in running.items():
-            ends = (mark for mark in (ring.end, *(comm_event.start for comm_event in self.later)) if mark.stream == stream)
+            ends = (
+                mark for mark in (ring.end, *(comm_event.start for comm_event in self.later)) if mark.stream == stream
+            )
             row.end = next(ends, None) or self.timeline.mark(stream)
         return [*rows, *running.values()]
 
@@ -212,12 +240,19 @@ class AttentionCall:
         return tuple(plans)
 
 
-def _site() -> Hashable:
-    """The lines that led to this call, up to the call of the pass. No frame's locals are read: that would hold them."""
-    frame: Any = sys._getframe(1)
-    lines: list[tuple[int, int]] = []
-    while frame is not None and len(lines) < _MAX_SITE_FRAMES and frame.f_code.co_name != "observed_call":
-        if not frame.f_globals.get("__name__", "").startswith(("rankprof.hooks", "torch.distributed.distributed_c10d")):
-            lines.append((id(frame.f_code), frame.f_lineno))
+def _site(within_pass: bool) -> Hashable:
+    """The lines that led to this call. No frame's locals are read, since that would keep them alive."""
+    frame: Any = sys._getframe(3)
+    lines: list[int] = []
+    for _ in range(_MAX_SITE_FRAMES):
+        if frame is None or (within_pass and frame.f_code.co_name == "observed_call"):
+            break
+        if not _is_plumbing(frame.f_globals.get("__name__")):
+            lines += id(frame.f_code), frame.f_lineno
         frame = frame.f_back
     return ("site", *lines)
+
+
+@functools.lru_cache(maxsize=256)
+def _is_plumbing(module: object) -> bool:
+    return str(module).startswith(("rankprof.hooks", "torch.distributed.distributed_c10d"))

@@ -9,19 +9,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import sys
 import weakref
 from types import CodeType
 from typing import Any, Callable
 
 import torch
 
-from rankprof.hooks.core.guard import compiling, guarded, skip_dynamo, tolerating
-from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.comms.thread_state import CommThread
+from rankprof.hooks.comms.work import PendingWork
+from rankprof.hooks.core.guard import compiling, guarded, skip_dynamo, tolerating, tracing
 from rankprof.hooks.core.patches import Function, Patches, subclasses
+from rankprof.hooks.core.stacks import calling_frames
+from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.rings.call import AttentionCall, AttentionFunction
 from rankprof.hooks.rings.libraries import LIBRARIES
-from rankprof.hooks.timing.timeline import Timeline, in_backward
+from rankprof.hooks.rings.loops import LoopFinder
+from rankprof.hooks.timing.timeline import in_backward
 
 _METHODS = {"fwd": "forward", "bwd": "backward"}
 
@@ -34,8 +37,9 @@ class AllToAllGroup:
 
 
 class AttentionFinder:
-    def __init__(self, tracker: IterationTracker, patches: Patches) -> None:
-        self._tracker, self._patches = tracker, patches
+    def __init__(self, tracker: IterationTracker, thread: CommThread, patches: Patches) -> None:
+        self._tracker, self._thread, self._patches = tracker, thread, patches
+        self._plain_loops = LoopFinder(tracker, thread)
         self._followed: weakref.WeakSet[type] = weakref.WeakSet()
         self._owners: dict[CodeType, type | None] = {}  # of the methods called forward or backward that we have met
         self._loops: dict[str, AttentionFunction] = {}
@@ -43,24 +47,27 @@ class AttentionFinder:
 
     def attach(self) -> None:
         for function in subclasses(torch.autograd.Function):
-            if function not in self._followed and (kind := AttentionFunction(function.__module__, function.__name__)).obvious:
+            if (
+                function not in self._followed
+                and (kind := AttentionFunction(function.__module__, function.__name__)).obvious
+            ):
                 self._follow(function, kind)
         for library in LIBRARIES:
             with tolerating(f"the ring attention of {library.modules[0]}"):
                 library.attach(self)
 
-    def saw_communication(self, point_to_point: bool) -> None:
-        """Follows the innermost Function on the stack, from its next call on."""
-        frame: Any = sys._getframe()
-        while frame is not None:
-            function = self._owner(frame.f_code) if frame.f_code.co_name in _METHODS.values() else None
-            if function is not None:
-                if function not in self._followed:
-                    kind = AttentionFunction(function.__module__, function.__name__)
-                    if point_to_point or kind.attends:
-                        self._follow(function, kind)
-                return
-            frame = frame.f_back
+    def saw_communication(self, issue: PendingWork, point_to_point: bool) -> None:
+        """Follows the innermost Function on the stack from its next call on. Outside any, this may be a plain loop."""
+        codes = (frame.f_code for frame in calling_frames() if frame.f_code.co_name in ("forward", "backward"))
+        function = next(filter(None, map(self._owner, codes)), None)
+        if function is None:
+            if point_to_point:
+                self._plain_loops.follow(issue.timeline, len(issue.timeline.intervals) - len(issue.rows))
+        elif function not in self._followed:
+            kind = AttentionFunction(function.__module__, function.__name__)
+            if point_to_point or kind.attends:
+                self._plain_loops.forget()
+                self._follow(function, kind)
 
     def _owner(self, code: CodeType) -> type | None:
         if code not in self._owners:
@@ -81,7 +88,7 @@ class AttentionFinder:
         tracker = self._tracker
 
         def method(*args: Any, **kwargs: Any) -> Any:
-            if compiling() or (tracker.detail is None and tracker.boundary is None):
+            if tracing() or not tracker.observing or compiling():
                 return original(*args, **kwargs)
             return self.observed_call(self._enter(kind, direction, original, args, kwargs), original, args, kwargs)
 
@@ -123,7 +130,7 @@ class AttentionFinder:
 
     @guarded
     def _hint(self) -> None:
-        calls = self._tracker.threads.mine().calls
+        calls = self._thread.calls
         if calls:
             calls[-1].hint_step_end()
 
@@ -144,23 +151,22 @@ class AttentionFinder:
         heads = any(isinstance(each, torch.Tensor) and each.dim() >= 3 for each in args)
         return self._begin_swap(kind, direction, dimensions) if heads and len(dimensions) == 2 else None
 
-    def _timeline(self) -> Timeline | None:
-        self._tracker.confirm_boundary()
-        return self._tracker.detail_here()
-
     def _begin(self, kind: AttentionFunction, direction: str, argument: Callable[[str], Any]) -> AttentionCall | None:
-        timeline, thread = self._timeline(), self._tracker.threads.mine()
-        if timeline is None or thread.ring is not None:
+        timeline, thread = self._tracker.detail_here(), self._thread
+        if timeline is None or thread.marked_pass is not None:
             return None
         call = AttentionCall(kind, direction, timeline, argument)
-        call.recomputed, call.parent = direction == "fwd" and in_backward(), thread.parent_in(timeline)
+        call.recomputed, call.parent = (
+            direction == "fwd" and in_backward(),
+            self._tracker.threads.mine().parent_in(timeline),
+        )
         if timeline.has_room():
             call.entry = timeline.start_mark()
         thread.calls.append(call)
         return call
 
     def _begin_swap(self, kind: AttentionFunction, direction: str, dimensions: list[int]) -> AttentionCall | None:
-        calls, timeline = self._tracker.threads.mine().calls, self._timeline()
+        calls, timeline = self._thread.calls, self._tracker.detail_here()
         if timeline is None or (calls and calls[-1].kind is kind):  # its backward applies it again
             return None
         swaps = self._swaps.get(direction)
@@ -177,7 +183,7 @@ class AttentionFinder:
 
     @guarded
     def _end(self, call: AttentionCall, finished: bool) -> None:
-        calls = self._tracker.threads.mine().calls
+        calls = self._thread.calls
         if call in calls:
             del calls[calls.index(call) :]
         whole = finished and call.timeline.end is None
@@ -190,6 +196,10 @@ class AttentionFinder:
                     call.finish_all_to_all(range(len(call.comm_events)))
         elif whole and call.comm_events:
             call.finish()
+            if not call.is_pass and call.direction == "fwd" and not calls:  # it may be one exchange of a plain loop
+                loop_call = self._plain_loops.follow(call.timeline, call.position)
+                loop_call.comm_events += call.comm_events
+                loop_call.issues += call.issues
         call.argument = lambda name: None  # it holds the job's tensors
 
 

@@ -5,43 +5,49 @@ from __future__ import annotations
 from time import perf_counter_ns
 from typing import Any
 
+from rankprof.hooks.comms.thread_state import CommThread
+from rankprof.hooks.comms.work import PendingWork
 from rankprof.hooks.core.guard import guarded
-from rankprof.hooks.iterations.tracker import IterationTracker
-from rankprof.hooks.timing.marks import Interval, Mark
 from rankprof.hooks.devices.ranges import Range, start_range
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.record.recorder import Recorder
 from rankprof.hooks.rings.schedule import Communicate, Compute, Event, Wait, plan
+from rankprof.hooks.timing.marks import Interval, Mark
 from rankprof.hooks.timing.timeline import Timeline, in_backward
 from rankprof.schema import COMPUTE, RING, STEP, TRANSFER, WAIT
 
 _UNSEEN = "a communicate() marker held no send or receive that rankprof could see, so its comm is unknown"
 
 
-class Rings:
-    def __init__(self, tracker: IterationTracker) -> None:
-        self._tracker = tracker
+class RingMarkers:
+    def __init__(self, tracker: IterationTracker, thread: CommThread) -> None:
+        self._tracker, self._thread = tracker, thread
 
     @guarded
     def begin(self, direction: str) -> MarkedPass | None:
         tracker = self._tracker
         if not tracker.recorder.settings.ring:
             return None
-        tracker.confirm_boundary()
-        if tracker.timeline is None:
-            tracker.outside += 1
+        tracker.recorder.outside_iterations += tracker.timeline is None
         timeline = tracker.detail_here()
-        if timeline is None:
-            return None
-        interval = timeline.open(RING, direction, tracker.threads.mine().parent_in(timeline))
-        return None if interval is None else MarkedPass(tracker, timeline, interval)
+        interval = (
+            None if timeline is None else timeline.open(RING, direction, tracker.threads.mine().parent_in(timeline))
+        )
+        return (
+            None
+            if timeline is None or interval is None
+            else MarkedPass(tracker.recorder, self._thread, timeline, interval)
+        )
 
 
 class MarkedPass:
     """A pass that is being timed. If it does not fit in the iteration's detail, none of it is kept."""
 
-    def __init__(self, tracker: IterationTracker, timeline: Timeline, interval: Interval) -> None:
+    def __init__(self, recorder: Recorder, thread: CommThread, timeline: Timeline, interval: Interval) -> None:
         self.timeline, self.interval = timeline, interval
-        self._recorder, self._thread = tracker.recorder, tracker.threads.mine()
-        self._outer, self._thread.ring = self._thread.ring, self
+        self._recorder, self._thread = recorder, thread
+        self.issues: list[PendingWork] = []
+        self._outer, self._thread.marked_pass = self._thread.marked_pass, self
         self._recomputed = interval.name == "fwd" and in_backward()
         self._steps: list[tuple[Interval, list[Event]]] = []
         self._markers: list[Communicate | Interval | None] = []
@@ -67,9 +73,9 @@ class MarkedPass:
         if self._steps:
             self._steps[-1][1].append(event)
 
-    def _start_range(self, name: str) -> None:
+    def _start_range(self, name: str, payload: int | None = None) -> None:
         if self._recorder.settings.markers:
-            self._ranges.append(start_range(self._recorder.device, name))
+            self._ranges.append(start_range(self._recorder.device, name, payload))
 
     def _end_ranges(self, keep: int) -> None:
         while len(self._ranges) > keep:
@@ -80,7 +86,7 @@ class MarkedPass:
     @guarded
     def next_step(self) -> None:
         self._end_ranges(keep=1)
-        self._start_range(f"step_{len(self._steps)}")
+        self._start_range(f"step_{len(self._steps)}", len(self._steps))
         # In a loop that marks no computation, there may be some since the event before the last issue.
         unknown = self.timeline.just_issued and not self._computed and bool(self._steps)
         step = self.open(STEP, "", Mark(perf_counter_ns()) if unknown else None)
@@ -129,7 +135,7 @@ class MarkedPass:
 
     @guarded
     def end(self, finished: bool) -> None:
-        self._thread.ring = self._outer
+        self._thread.marked_pass = self._outer
         self._end_ranges(keep=0)
         if not finished or not self.alive:
             self.interval.discarded = True

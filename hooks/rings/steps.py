@@ -14,7 +14,7 @@ from rankprof.hooks.timing.marks import Interval, Mark
 
 
 class CommEvent(NamedTuple):
-    """A call that issues or waits, or with no issue, a library's own sign that a step has ended."""
+    """A call that issues transfers or waits for them, or a library's own sign that a step has ended."""
 
     start: Mark
     end: Mark
@@ -42,7 +42,7 @@ def _directed(issue: PendingWork, way: str) -> list[Interval]:
 
 
 def exchanges(comm_events: list[CommEvent]) -> list[Exchange]:
-    """A pipeline's lone sends and receives make none."""
+    """Pairs sends with receives. A pipeline's lone sends and receives make no exchange."""
     found: list[Exchange] = []
     positions: list[int] = []
     sends: list[Interval] = []
@@ -103,14 +103,33 @@ def rounds(comm_events: list[CommEvent], found: list[Exchange], payload: str) ->
     return result
 
 
+def ring_rounds(comm_events: list[CommEvent], found: list[Exchange], payload: str) -> list[Round]:
+    """A loop may send its keys and wait, and then its values. Such lines take turns, and together make one round."""
+    separate = rounds(comm_events, found, payload)
+    sites = [comm_events[each.first].site for each in separate]
+    period, group = len(set(sites)), separate[0].issues[0].group if separate else None
+    size = 0 if group is None else len(group.group.ranks)
+    take_turns = period > 1 and sites == sites[:period] * (len(sites) // period)
+    too_many = size == 2 or (len(sites) > period and len(sites) not in (size - 1, size))
+    if not (take_turns and too_many and len({each.route for each in separate}) == 1):
+        return separate
+    for number, each in enumerate(separate):
+        if joined := number % period and separate[number - number % period]:
+            joined.issues += each.issues
+            joined.last_issue, joined.last_wait = each.last_issue, each.last_wait
+    return separate[::period]
+
+
 def _is_over(earlier: Round, comm_events: list[CommEvent], first_waits: dict[int, int], position: int) -> bool:
     if earlier.issues[0].synchronous:  # each has a wait of its own, so they are one round until a site comes again
-        return any(comm_event.site == comm_events[position].site for comm_event in comm_events[earlier.first : position])
+        return any(
+            comm_event.site == comm_events[position].site for comm_event in comm_events[earlier.first : position]
+        )
     return any(first_waits.get(id(issue), position) < position for issue in earlier.issues)
 
 
 def ring_boundaries(kv: list[Round], gradients: list[Round], least: int) -> list[int]:
-    """The positions of the moments that end steps. A backward that kept its keys still has `least` of them."""
+    """The positions of the events that end steps. A backward that kept its keys still has `least` of them."""
     arrivals = sorted(each.last_issue if each.last_wait is None else each.last_wait for each in kv)
     sent = [each.last_issue for each in gradients]
     count = max(len(arrivals), min(least, len(sent)))
@@ -120,7 +139,14 @@ def ring_boundaries(kv: list[Round], gradients: list[Round], least: int) -> list
 def gather_boundaries(comm_events: list[CommEvent], kv: list[Round]) -> list[int]:
     """Each gather feeds one computation, so a step begins where the job turns to wait for the next."""
     starts = [
-        next((at for at, comm_event in enumerate(comm_events) if comm_event.issue in each.issues and comm_event.site is None), None)
+        next(
+            (
+                at
+                for at, comm_event in enumerate(comm_events)
+                if comm_event.issue in each.issues and comm_event.site is None
+            ),
+            None,
+        )
         for each in kv[1:]
     ]
     return [start for start in starts if start is not None]

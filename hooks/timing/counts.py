@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import dataclasses
 
+
+@dataclasses.dataclass
 class Counts:
-    """What the script counts wins over what its framework says, and that over what its model was given."""
+    """Tokens that the script counts win over its framework's, and those win over the tokens in the model's inputs."""
 
-    __slots__ = ("flops", "from_framework", "given_tokens", "in_inputs")
+    given_tokens: int | None = None
+    flops: float | None = None
+    framework_tokens: int = 0
+    # The rest is read from the model's inputs.
+    input_tokens: int = 0
+    samples: int = 0
+    decoder_tokens: int = 0
+    real_tokens: int = 0
+    tokens_with_mask: int = 0  # the input tokens of which it is known whether they are padding
 
-    def __init__(self) -> None:
-        self.given_tokens: int | None = None
-        self.flops: float | None = None
-        self.from_framework = self.in_inputs = 0
-
-    def add(self, tokens: int | None, flops: float | None) -> None:
-        if tokens is not None:
-            self.given_tokens = (self.given_tokens or 0) + tokens
-        if flops is not None:
-            self.flops = (self.flops or 0) + flops
+    def add(self, other: Counts) -> None:
+        for name, amount in vars(other).items():
+            if amount is not None:
+                setattr(self, name, (getattr(self, name) or 0) + amount)
 
     @property
-    def given(self) -> bool:
+    def were_given(self) -> bool:
         return self.given_tokens is not None or self.flops is not None
 
     @property
     def tokens(self) -> int | None:
-        return self.from_framework or self.in_inputs or None if self.given_tokens is None else self.given_tokens
+        return self.framework_tokens or self.input_tokens or None if self.given_tokens is None else self.given_tokens
+
+    def of_inputs(self) -> tuple[int | None, int | None, int | None]:
+        """The samples, the decoder's tokens and the real tokens."""
+        padding_is_known = self.input_tokens and self.tokens_with_mask == self.input_tokens
+        return self.samples or None, self.decoder_tokens or None, self.real_tokens if padding_is_known else None

@@ -1,59 +1,56 @@
-"""What the loop keeps about a phase, and about one iteration."""
+"""What is kept about a phase, and about one iteration until it is written."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
-from rankprof.hooks.timing.counts import Counts
 from rankprof.hooks.devices.base import Memory
-from rankprof.hooks.timing.marks import Mark
 from rankprof.hooks.devices.ranges import Range
+from rankprof.hooks.timing.counts import Counts
+from rankprof.hooks.timing.marks import Mark
 from rankprof.hooks.timing.sampling import Sampler
-from rankprof.hooks.timing.threads import ThreadState
 from rankprof.hooks.timing.timeline import Timeline
 from rankprof.schema import TOKENS_SEEN, Detail, Summary
 
-_NO_MEMORY = Memory(None, None, None)
-
 
 class Phase:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, warmup: int, in_background: bool) -> None:
         self.name = name
+        self.in_background = in_background  # its iterations run on a thread beside the training thread
         self.count = 0
-        self.sampler = Sampler()
-        self.dtype_is_of_trained: bool | None = None  # whether a trained model gave its dtype; None until any has
-        self.latest: Summary | None = None  # that was finished and read
+        self.loads_data = False  # until a batch has been fetched in it, its data time is unknown
+        self.sampler = Sampler(warmup)
+        self.latest: Summary | None = None  # the last iteration that the device has finished
         self.latest_detail: Detail | None = None
 
 
 class OpenIteration:
-    """One iteration, from its beginning until it is written."""
+    timeline: Timeline  # it is set last, so that the time does not include our own preparation
+    memory = Memory(None, None, None)
+    device_ns: int | None = None
+    vendor_range: Range | None = None
+    depths = 0, 0  # how many scopes and quick spans were open as it began
+    detailed = detected = uses_barrier = False
+    has_trained = False  # it has had a forward with gradients, or a backward
+    has_updated = False  # it has had an optimizer's step
+    on_wrong_device = False  # its events were not recorded on the device that did the work
 
-    def __init__(self, owner: object, phase: Phase, flags: int, timeline: Timeline, thread: ThreadState) -> None:
-        self.owner, self.phase, self.flags, self.timeline = owner, phase, flags, timeline
-        self.number = phase.count
-        self.thread, self.depth, self.quick_depth = thread, len(thread.scopes), len(thread.quick_spans)
-        self.detected = self.gating = False
-        self.worked = self.updated = False  # it has had a training forward or a backward; an optimizer's step
-        self.on_wrong_device = False  # by its end, the job turned out to compute on another
+    def __init__(self, owner: object, phase: Phase, flags: int) -> None:
+        self.owner, self.phase, self.flags, self.number = owner, phase, flags, phase.count
         self.counts = Counts()
-        self.vendor_range: Range | None = None
-        self.memory = _NO_MEMORY
-        self.device_ns: int | None = None
 
     def summary(self, at_ns: int, host_ns: int, parts_ns: tuple[int, ...] | None) -> Summary:
-        counts, memory = self.counts, self.memory
-        tokens = counts.tokens
+        """The fields of an `Iteration`, as a plain tuple."""
+        counts, tokens = self.counts, self.counts.tokens
         flags = self.flags if tokens is None or counts.given_tokens is not None else self.flags | TOKENS_SEEN
-        peak, allocated, reserved, _ = memory
-        name, number, device_ns = self.phase.name, self.number, self.device_ns
-        return name, number, at_ns, host_ns, device_ns, flags, peak, allocated, reserved, parts_ns, tokens, counts.flops
+        times = self.phase.name, self.number, at_ns, host_ns, self.device_ns, flags
+        return *times, *self.memory[:3], parts_ns, tokens, counts.flops, *counts.of_inputs()
 
 
-class TentativeBoundary(NamedTuple):
-    """Where a detected iteration ends, unless it turns out to go on."""
+class TentativeBoundary:
+    """Where a detected iteration ends, unless the job turns out to go on with it."""
 
-    end: Mark
-    following: Timeline
-    memory: Memory
-    counted: bool  # the script had called `count` by then
+    def __init__(self, end: Mark, following: Timeline, memory: Memory, step_is_due: bool, counted: bool) -> None:
+        self.end, self.memory = end, memory
+        self.counted = counted  # the script had called `count` by then
+        self.following, self.counts = following, Counts()  # these two collect what comes after the boundary
+        self.step_is_due = step_is_due  # another optimizer is expected to step in the same iteration
+        self.work_followed = False  # while that step was expected

@@ -20,7 +20,7 @@ class Mark:
         self.event: Any = None
         self.stream: int | None = None
         self.borrowed: Mark | None = None
-        self.part = OTHER  # the one that begins here, if it is an edge
+        self.part = OTHER  # the part that begins here, if the mark is an edge between parts
 
     def is_read(self) -> bool:
         source = self.borrowed or self
@@ -28,6 +28,25 @@ class Mark:
 
     def on_device(self) -> int | None:
         return self.borrowed.device_ns if self.device_ns is None and self.borrowed is not None else self.device_ns
+
+
+class AssumedStart(Mark):
+    """The start of a ring loop that we saw only from its first transfer on.
+
+    If the first step computes far less than the second, its block was computed earlier, so its start is unknown.
+    A causal ring's first block is about half of a whole one.
+    """
+
+    __slots__ = ("computations",)
+
+    def __init__(self, first_transfer: Mark) -> None:
+        super().__init__(first_transfer.host_ns)
+        self.borrowed, self.stream = first_transfer, first_transfer.stream
+        self.computations: list[list[Interval]] = []  # of the first two steps
+
+    def on_device(self) -> int | None:
+        first_ns, *second_ns = (max(map(Interval.device_ns, step), default=0) for step in self.computations)
+        return self.borrowed.on_device() if self.borrowed and first_ns >= 0.4 * sum(second_ns) else None
 
 
 def device_ns_between(start: Mark, end: Mark | None) -> int | None:
@@ -56,7 +75,7 @@ class Interval:
         # A wait whose end is also this transfer's, if it turns out that the stream was held there.
         self.ended_by: Interval | None = None
         self.extra: dict[str, Any] | None = None  # further fields of its row
-        self.discarded = False  # with all that is under it
+        self.discarded = False  # if so, the intervals under it are discarded too
         self.unless_shorter_than: list[Interval] | None = None  # it is kept only if it outlasts these together
 
     def device_ns(self) -> int:

@@ -5,25 +5,25 @@ from __future__ import annotations
 from operator import itemgetter
 
 from rankprof.hooks.timing.marks import MAX_INTERVALS, Interval, Mark
-from rankprof.schema import ALL_PARTS, OTHER, PART, PARTS, PAUSED
+from rankprof.schema import ALL_PARTS, DATA, OTHER, PART, PARTS, PAUSED
 
 _ZEROS = dict.fromkeys((*ALL_PARTS, PAUSED), 0)
-_NO_PARTS = (0,) * len(PARTS)
 _in_order = itemgetter(*PARTS)
 
 
 class PartTimes:
     def __init__(self, start: Mark) -> None:
         self.edges = [start]
-        # The rest is what the edges that have been read add up to.
-        self.stretches: list[Interval] = []  # with detail, each but those of `OTHER`
+        # The other attributes add up the edges that have been read.
+        self.stretches: list[Interval] = []  # with detail, one for each stretch of any part but `OTHER`
         self.paused_host_ns = 0
         self.paused_ns: int | None = 0
         self._sums_ns = _ZEROS.copy()
         self._known = True
+        self.has_data = False
 
     def pause_since(self, first: Mark | None) -> None:
-        """For time that turns out to have been another iteration's."""
+        """Gives up the time since an edge, which has turned out to belong to an iteration inside this one."""
         if first is not None and first in self.edges:
             for edge in self.edges[self.edges.index(first) :]:
                 edge.part = PAUSED
@@ -41,11 +41,12 @@ class PartTimes:
             if detailed and start.part is not OTHER and len(self.stretches) < MAX_INTERVALS:
                 self.stretches.append(Interval(PART, start.part, None, start))
                 self.stretches[-1].end = end
+            self.has_data |= start.part is DATA
             start, count = end, count + 1
         del edges[:count]
 
     def _add_unusual(self, start: Mark, end: Mark) -> None:
-        """A pause, or a stretch with an edge that has no time of its own."""
+        """Adds a pause, or a stretch with an edge that has no event of its own."""
         start_ns, end_ns = start.on_device(), end.on_device()
         if start_ns is None or end_ns is None:
             self._known = False
@@ -56,20 +57,5 @@ class PartTimes:
             self.paused_ns = None if None in (self.paused_ns, start_ns, end_ns) else self._sums_ns[PAUSED]
 
     def totals_ns(self) -> tuple[int, ...] | None:
-        """None if any is unknown, or if marks on different streams have come out of order."""
+        """The time of each part. None if any is unknown, or if marks on different streams have come out of order."""
         return _in_order(self._sums_ns) if self._known and min(self._sums_ns.values()) >= 0 else None
-
-    def on_the_host(self, start: Mark, end_ns: int) -> tuple[int, ...] | None:
-        """The totals until then, by the host's clock. None if the iteration has held another, or has had many edges."""
-        if self.edges[0] is not start:
-            return None
-        if len(self.edges) == 1 and start.part is OTHER:
-            return _NO_PARTS
-        sums_ns = _ZEROS.copy()
-        for edge in reversed(self.edges):
-            if edge.part is PAUSED:
-                return None
-            sums_ns[edge.part] += end_ns - edge.host_ns
-            end_ns = edge.host_ns
-        totals_ns: tuple[int, ...] = _in_order(sums_ns)
-        return totals_ns

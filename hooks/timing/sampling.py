@@ -1,73 +1,89 @@
-"""Which iterations get detail: the first of a phase, then a sample that fits a time and a byte budget."""
+"""Decides which iterations of a phase get detail. Detail costs time, so it must be rare enough not to show."""
 
 from __future__ import annotations
 
-ALWAYS_DETAILED = 32
-TIME_BUDGET = 0.0005  # of the iterations' time
+_ALWAYS_DETAILED = 2  # by default these are the warm-up, which is left out of the timings
+EARLY_ITERATIONS = 32  # a short run is timed on these alone, so they get detail only as far as that is harmless
+_HARMLESS_NS, _HARMLESS_SHARE = 1_000_000, 0.01
+_EARLY_TIME_BUDGET = 0.002  # of the early iterations' time, if detail in all of them would not be harmless
+_FIRST_FEW, _AFTER_THE_FIRST_FEW = 10, 5  # from then on one sample weighs less, so that budget is multiplied
+TIME_BUDGET = 0.0005  # of the later iterations' time
 BYTE_BUDGET_PER_S = 8e6 / 3600
 
 _SLOWER, _SLOWER_NS, _SLOWER_IN_A_ROW = 1.07, 2_000_000, 3
-_BURST = 10  # iterations
+_BURST, _SHORT_BURST = 10, 3  # iterations; the second is for a job that detail slows down
 _BURSTS_SAVED = 3
 _BURST_SHARE = 0.2  # of all detail, in the long run
 
-# A ring's means are exported as the whole run's, so whatever the budget, samples lie about an eighth of the run so far
-# apart at most. That is 55 more in 30,000 iterations.
+# A ring's means are exported as the whole run's. So whatever the budget, its samples lie at most about an eighth of
+# the run so far apart, which makes 55 more samples in 30,000 iterations.
 _RING_SAMPLES = 8
 
-# Upper estimates of what one interval costs to mark, read and write.
+# What one row costs, without events and with them: to mark on the training thread, and at most in all.
+_MARK_NS = {False: 10_000, True: 30_000}
+_ROW_NS = {False: 30_000, True: 50_000}
 _ROW_BYTES = 72
-_ROW_NS = {False: 30_000, True: 50_000}  # by whether it needs events
-_DETAIL_NS = 5_000_000  # for code that has long left the caches, for tapping DDP, and for landing a cruise
+_DETAIL_NS = 5_000_000  # for hooking DDP's reductions, and for running code that has long left the caches
 _DETAIL_ROWS = 2  # a detail line's own cost, in rows
 
 
 def position(number: int) -> float:
     """Spreads iteration numbers evenly over [0, 1), the same way on every rank.
 
-    A rank samples those below its rate, so a lower rate's sample lies within a higher one's.
+    A rank samples the iterations below its rate, so a lower rate's sample lies within a higher one's.
     """
     return (number * 0x9E3779B97F4A7C15 & (1 << 64) - 1) / 2**64
 
 
 class Sampler:
-    """One phase's rate."""
-
-    def __init__(self) -> None:
-        self.rate = 1.0
+    def __init__(self, warmup: int = _ALWAYS_DETAILED) -> None:
+        self.rate = self._early_rate = 1.0
         self.has_ring = False
-        self._detailed_until = ALWAYS_DETAILED
+        self._first_timed = warmup
+        self._exposed_share = 1.0
+        self._delay_ns = 0.0  # that detail adds to an iteration
+        self._burst_until = 0
         self._usual_ns = 0.0
-        self._slower = 0  # iterations in a row
+        self._slower_in_a_row = 0
         self._bursts = float(_BURSTS_SAVED)
-        self.may_burst = False  # if the next iteration is slower too
 
     def wants(self, number: int) -> bool:
-        if number < self._detailed_until:
+        if number < _ALWAYS_DETAILED or number < self._burst_until or (self.has_ring and number == self._first_timed):
             return True
+        if number < _FIRST_FEW:
+            return position(number) < self._early_rate
+        if number < EARLY_ITERATIONS:
+            return position(number) < max(self._early_rate * _AFTER_THE_FIRST_FEW, self.has_ring / _RING_SAMPLES)
         return position(number) < (max(self.rate, _RING_SAMPLES / number) if self.has_ring else self.rate)
-
-    def next_wanted(self, first: int, within: int) -> int:
-        return next((number for number in range(first, first + within) if self.wants(number)), first + within)
 
     def watch(self, iteration_ns: int, next_number: int) -> None:
         """When iterations turn slower, the next few get detail. Every rank sees that at once, without talking."""
+        if self._early_rate < 1:  # an iteration with detail, or a first one, takes longer than the rest
+            self._early_rate = min(self._early_rate, _EARLY_TIME_BUDGET * iteration_ns / self._delay_ns)
         usual_ns = self._usual_ns
         if iteration_ns < usual_ns * _SLOWER + _SLOWER_NS:
-            self._usual_ns, self._slower = min(0.8 * usual_ns + 0.2 * iteration_ns, 2.0 * iteration_ns), 0
-        elif self._slower < _SLOWER_IN_A_ROW - 1:
-            self._slower += 1
+            self._usual_ns, self._slower_in_a_row = min(0.8 * usual_ns + 0.2 * iteration_ns, 2.0 * iteration_ns), 0
+        elif self._slower_in_a_row < _SLOWER_IN_A_ROW - 1:
+            self._slower_in_a_row += 1
         else:
-            self._usual_ns, self._slower = iteration_ns, 0
-            if self._bursts >= 1 and next_number + _BURST // 2 > self._detailed_until:
+            self._usual_ns, self._slower_in_a_row = iteration_ns, 0
+            if self._bursts >= 1 and next_number + _BURST // 2 > max(self._burst_until, EARLY_ITERATIONS):
                 self._bursts -= 1
-                self._detailed_until = max(self._detailed_until, next_number + _BURST)
-        self.may_burst = self._slower == _SLOWER_IN_A_ROW - 1
+                self._burst_until = next_number + (_BURST if self._early_rate >= 1 else _SHORT_BURST)
 
-    def learn(self, rows: int, iteration_ns: int, with_events: bool) -> None:
+    def estimate_distortion(self, rows: int, iteration_ns: int, with_events: bool) -> None:
+        """Sets the early rate. Marking delays an iteration only where the device is waiting for the host."""
+        delay_ns = self._delay_ns = rows * _MARK_NS[with_events] * self._exposed_share
+        harmless = delay_ns <= max(_HARMLESS_NS, _HARMLESS_SHARE * iteration_ns)
+        self._early_rate = 1.0 if harmless else _EARLY_TIME_BUDGET * iteration_ns / delay_ns
+
+    def learn(self, rows: int, iteration_ns: int, with_events: bool, exposed_share: float = 1.0) -> None:
+        """`exposed_share` is the share of the iteration's events at which the device had nothing queued."""
+        self._exposed_share = exposed_share
+        self.estimate_distortion(rows, iteration_ns, with_events)
         rows += _DETAIL_ROWS
         by_time = TIME_BUDGET * iteration_ns / (_DETAIL_NS + rows * _ROW_NS[with_events])
         by_bytes = BYTE_BUDGET_PER_S * iteration_ns / 1e9 / (rows * _ROW_BYTES)
         self._bursts = min(_BURSTS_SAVED, self._bursts + _BURST_SHARE / _BURST)
-        # It falls at once and rises slowly, so that one long iteration does not set it.
+        # The rate falls at once and rises slowly, so that one long iteration does not set it.
         self.rate = min(1.0, by_time, by_bytes, 2 * self.rate)

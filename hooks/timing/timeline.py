@@ -8,11 +8,12 @@ from typing import Any, cast
 
 import torch
 
+from rankprof.hooks.core.guard import skip_dynamo
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.timing.marks import MAX_INTERVALS, Interval, Mark, device_ns_between
 from rankprof.hooks.timing.part_times import PartTimes
-from rankprof.schema import COMPUTE, OTHER, PAUSED, Row
+from rankprof.schema import COMPUTE, GC, OTHER, PAUSED, Row
 
 # Detail stops when only this many events are left, so that iterations can still be timed.
 RESERVED_EVENTS = 4096
@@ -22,41 +23,45 @@ _HELD_NS = 20_000
 _JUST_NS = 1_000_000
 # In an iteration that goes on and on, events are read once there are this many edges.
 _MANY_EDGES = 512
+_MAX_TENTATIVE_EDGES = 4096
+# A device that reaches an event this soon, beyond the least delay of any event, had nothing queued.
+_IDLE_LAG_NS = 100_000
 
 
 _graph_task = getattr(torch._C, "_current_graph_task_id", None)
 
 
+@skip_dynamo
 def in_backward() -> bool:
     return torch._C._current_autograd_node() is not None if _graph_task is None else bool(_graph_task() != -1)
 
 
 class Timeline:
-    def __init__(self, device: Device, detailed: bool, part: str = OTHER) -> None:
-        self.device = device
-        self.detailed = detailed
+    """With one work queue, an event between a transfer and the computation that hides it can put the two in series.
+
+    No event is recorded there. The mark borrows the event from before the transfer instead.
+    """
+
+    detailed = full = False
+    dropped = part_changes = 0
+    end: Mark | None = None
+    exposed_share = 1.0  # of the events, at which the device had nothing queued
+    _before_issue: Mark | None = None  # with one work queue: the mark before transfers that no computation follows yet
+    _issued_ns = 0  # when the last of those was issued
+
+    def __init__(self, device: Device, part: str = OTHER, tentative: bool = False) -> None:
+        """A `tentative` timeline may yet be absorbed by the one before it, so its events must stay unread."""
+        self.device, self.tentative, self.thread = device, tentative, get_ident()
         self.intervals: list[Interval] = []
         self.span_log: list[Any] = []  # see `SpanLog`
-        self.dropped = 0
-        self.full = False
-        self.held: list[list[Any]] = []  # lists of tensors, which are emptied once every event has been passed
+        self.held: list[list[Any]] = []  # lists of tensors, which are emptied once the device has passed every event
         self.transfer_streams: set[int | None] = set()  # on which transfers have been issued
-        self.end: Mark | None = None
-        self.thread = get_ident()
         self._unread: list[Mark] = []
-        # With one work queue: the mark before transfers that no computation follows yet, and when the last was issued.
-        self._before_issue: Mark | None = None
-        self._issued_ns = 0
-        self._after_idle: list[Mark] = []  # borrowed marks whose event the device had passed already
-        self._least_lag_ns: int | None = None  # of the device's clock against the host's, over the events read
+        self._after_idle: list[Mark] = []  # marks that borrow an event which the device had passed already
+        self._lags_ns: list[int] = []  # with detail: for each event, the device's clock less the host's
         self.start = self.mark()
         self.start.part = part
         self.parts = PartTimes(self.start)
-
-    def restart(self, now_ns: int) -> None:
-        """For one on the CPU that has no detail and has not been finished."""
-        self.start.host_ns = self.start.device_ns = now_ns
-        self.start.part, self.parts.edges = OTHER, [self.start]
 
     # Marks
 
@@ -67,28 +72,23 @@ class Timeline:
         """Whether this thread may record an event now. A device call from a new thread would land on device 0."""
         return self.end is None and (get_ident() == self.thread or in_backward()) and not self.device.capturing()
 
-    def mark(self, number: int | None = None) -> Mark:
-        """Marks the calling thread's current stream, or the one with that number."""
-        now = perf_counter_ns()
-        if not self.device.asynchronous:
+    def mark(self, number: int | None = None, checked: bool = False) -> Mark:
+        """Marks the current stream, or the one with that number. Pass `checked` just after `reaches_device`."""
+        now, device = perf_counter_ns(), cast(Accelerator, self.device)
+        if not device.asynchronous:
             return Mark(now, now)
         mark = Mark(now)
-        if self.reaches_device():
-            device = cast(Accelerator, self.device)
+        if checked or self.reaches_device():
             stream, mark.stream = device.current_stream() if number is None else device.numbered_stream(number)
             mark.event = device.record(stream)
             if mark.event is not None:
                 self._unread.append(mark)
         return mark
 
-    def start_mark(self) -> Mark:
-        """Marks the start of some work.
-
-        With one work queue, an event between a transfer and the computation that hides it can put them in series.
-        The event before the transfer then stands in.
-        """
+    def start_mark(self, checked: bool = False) -> Mark:
+        """Marks the start of some work."""
         if self._before_issue is None:
-            return self.mark()
+            return self.mark(None, checked)
         mark = Mark(perf_counter_ns())
         mark.borrowed, mark.stream = self._before_issue, self._before_issue.stream
         event = self._before_issue.event
@@ -142,12 +142,20 @@ class Timeline:
     def part(self) -> str:
         return self.parts.edges[-1].part
 
-    def switch(self, part: str, starts_work: bool = False, unsampled_issue_ns: int = 0) -> Mark:
+    @property
+    def is_crowded(self) -> bool:
+        return len(self.parts.edges) > _MAX_TENTATIVE_EDGES
+
+    def switch(self, part: str, starts_work: bool = False, unsampled_issue_ns: int = 0, checked: bool = False) -> Mark:
         edges = self.parts.edges
-        if len(edges) % _MANY_EDGES == 0 and self.reaches_device():
+        if len(edges) % _MANY_EDGES == 0 and not self.tentative and self.reaches_device():
             self.read()
-        edge = self._edge_in_one_queue(starts_work, unsampled_issue_ns) if self.device.one_queue else self.mark()
+        if self.device.one_queue:
+            edge = self._edge_in_one_queue(starts_work, unsampled_issue_ns)
+        else:
+            edge = self.mark(None, checked)
         edge.part = part
+        self.part_changes += GC not in (part, edges[-1].part)
         edges.append(edge)
         return edge
 
@@ -161,7 +169,7 @@ class Timeline:
 
     def pause(self) -> Mark:
         if self.reaches_device():
-            self.read()  # or a long inner loop would hold many events
+            self.read()  # otherwise a long inner loop would hold many events
         return self.switch(PAUSED)
 
     def absorb(self, following: Timeline) -> None:
@@ -171,11 +179,26 @@ class Timeline:
 
     # The iteration itself
 
-    def finish(self, end: Mark | None = None) -> None:
+    def finish(self, end: Mark | None = None, drop_later: bool = False) -> None:
+        """Ends the timeline now, or at an earlier mark. `drop_later` leaves out what began after that mark."""
         self.end = end or self.mark()
-        if self.span_log:  # a span that outlasts the iteration still holds the list
+        if end is not None and drop_later:
+            self.intervals = [each for each in self.intervals if each.start.host_ns <= end.host_ns]
+            self.span_log = _spans_begun_by(self.span_log, end.host_ns)
+        elif self.span_log:  # a span that outlasts the iteration still holds the list
             self.span_log = self.span_log[:]
-        self.parts.edges.append(self.end)
+        if self.parts.edges[-1] is not self.end:
+            self.parts.edges.append(self.end)
+
+    @property
+    def host_ns(self) -> int:
+        return 0 if self.end is None else self.end.host_ns - self.start.host_ns
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the host has ended the timeline, and the device has yet to."""
+        event = None if self.end is None else self.end.event
+        return event is not None and not self.device.capturing() and not event.query()
 
     def read(self) -> bool:
         """Reads the events that the device has passed, without waiting. True if that was all of them."""
@@ -187,29 +210,37 @@ class Timeline:
 
     def _read_events(self) -> None:
         # On Ascend each reading drains the host's task queue, so an ended iteration is read in one burst.
-        if self.end is not None and self.end.event is not None and not self.end.event.query():
-            return
-        device, anchor, count = cast(Accelerator, self.device), self.start.event, 0
+        end, passed_stream = self.end, None
+        if end is not None and end.event is not None:
+            if not end.event.query():
+                return
+            passed_stream = end.stream
+        start, release, count = self.start, cast(Accelerator, self.device).release, 0
         for mark in self._unread:
-            if not mark.event.query():  # `elapsed_time` would raise on CUDA, and block on Ascend
+            # A stream passes its events in order. For one that it has not, `elapsed_time` raises or blocks.
+            if not (end and mark.stream == passed_stream and mark.host_ns <= end.host_ns) and not mark.event.query():
                 break
             count += 1
-            if anchor is not None:
-                mark.device_ns = 0 if mark is self.start else round(anchor.elapsed_time(mark.event) * 1e6)
-                lag_ns = mark.device_ns - mark.host_ns
-                if self._least_lag_ns is None or lag_ns < self._least_lag_ns:
-                    self._least_lag_ns = lag_ns
-            if mark is not self.start:
-                device.release(mark.event)
-                mark.event = None
+            if mark is start:
+                mark.device_ns = 0
+                continue
+            if start.event is not None:
+                mark.device_ns = round(start.event.elapsed_time(mark.event) * 1e6)
+            release(mark.event)
+            mark.event = None
+        if self.detailed:
+            self._lags_ns += (
+                mark.device_ns - mark.host_ns for mark in self._unread[:count] if mark.device_ns is not None
+            )
         del self._unread[:count]
 
-    def _place_after_idle(self) -> None:
-        """An idle device starts work when the host queues it. The event that lagged least ties the two clocks."""
+    def _use_lags(self) -> None:
+        """An idle device starts work when the host queues it, so the event that lagged least ties the two clocks."""
+        least_ns = min(self._lags_ns)
+        self.exposed_share = sum(ns - least_ns < _IDLE_LAG_NS for ns in self._lags_ns) / len(self._lags_ns)
         for mark in self._after_idle:
-            borrowed_ns = mark.on_device()
-            if borrowed_ns is not None and self._least_lag_ns is not None:
-                mark.device_ns = max(borrowed_ns, mark.host_ns + self._least_lag_ns)
+            if (borrowed_ns := mark.on_device()) is not None:
+                mark.device_ns = max(borrowed_ns, mark.host_ns + least_ns)
 
     def release(self) -> None:
         """Returns the events to the pool. Those that are still unread leave their marks without a device time."""
@@ -221,16 +252,16 @@ class Timeline:
             self._unread.clear()
             while self.held:
                 self.held.pop().clear()
-            self._place_after_idle()
+            if self._lags_ns:
+                self._use_lags()
         self.parts.add_up(self.detailed)
 
     def durations(self) -> tuple[int, int | None]:
         """The iteration's time on the host and on the device."""
-        assert self.end is not None
         device_ns = device_ns_between(self.start, self.end)
         paused_ns = self.parts.paused_ns
         return (
-            self.end.host_ns - self.start.host_ns - self.parts.paused_host_ns,
+            self.host_ns - self.parts.paused_host_ns,
             None if device_ns is None or paused_ns is None else max(0, device_ns - paused_ns),
         )
 
@@ -238,7 +269,7 @@ class Timeline:
         rows: list[Row] = []
         positions: dict[Interval | None, int] = {}
         for interval in (*self.intervals, *self.parts.stretches):
-            if interval.unless_shorter_than:
+            if interval.unless_shorter_than and device_ns_between(interval.start, interval.end) is not None:
                 interval.discarded = interval.device_ns() < sum(map(Interval.device_ns, interval.unless_shorter_than))
             if interval.discarded or (interval.parent is not None and interval.parent.discarded):
                 interval.discarded = True
@@ -259,6 +290,17 @@ class Timeline:
             )
             rows.append(row)
         return rows
+
+
+def _spans_begun_by(log: list[Any], end_ns: int) -> list[Any]:
+    kept: list[Any] = []
+    depth = 0  # how many of the open spans began too late
+    for name, at_ns in zip(log[::2], log[1::2]):
+        if depth or (type(name) is not int and at_ns > end_ns):
+            depth += -1 if type(name) is int else 1
+        else:
+            kept += name, at_ns
+    return kept
 
 
 def _difference(later: int | None, earlier: int | None) -> int | None:

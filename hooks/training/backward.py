@@ -14,11 +14,12 @@ from typing import Any
 import torch
 
 from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.tensors import tensors_in
+from rankprof.hooks.core.upstream import MODULES_BACKWARD, has
+from rankprof.hooks.iterations.peaks import Peaks
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Interval
-from rankprof.hooks.core.tensors import tensors_in
 from rankprof.hooks.timing.timeline import Timeline
-from rankprof.hooks.core.upstream import MODULES_BACKWARD, has
 from rankprof.schema import BACKWARD
 
 
@@ -35,8 +36,8 @@ class ModuleCall:
 
 
 class Backward:
-    def __init__(self, tracker: IterationTracker) -> None:
-        self._tracker = tracker
+    def __init__(self, tracker: IterationTracker, peaks: Peaks) -> None:
+        self._tracker, self._peaks = tracker, peaks
         self._order = itertools.count()
         self._running: list[ModuleCall] = []
 
@@ -44,7 +45,7 @@ class Backward:
         timeline = self._tracker.detail
         if timeline is None or not torch.is_grad_enabled() or not has(MODULES_BACKWARD):
             return None
-        # They are taken now, because an in-place operation gives its input a new node.
+        # The inputs' nodes are taken now, because an in-place operation gives its input a new node.
         return ModuleCall(name, timeline, next(self._order), nodes_of(inputs))
 
     def after_forward(self, call: ModuleCall, output: Any) -> None:
@@ -68,7 +69,7 @@ class Backward:
         for other in self._running[::-1]:
             if other.task == task and other.entered > call.left:
                 self._end(other)
-        self._tracker.peaks.at_module_edge()
+        self._peaks.at_module_edge()
         call.interval = timeline.open(BACKWARD, call.name, None)
         self._running.append(call)
         self._name_innermost()
@@ -81,8 +82,8 @@ class Backward:
             # An output that is only a view of an input must not start a backward that is already over.
             call.task = torch._C._current_graph_task_id()
             return
-        self._tracker.peaks.at_module_edge()
-        # What this call had called is over too.
+        self._peaks.at_module_edge()
+        # The backward of every module that this call had called is over too.
         for other in self._running[::-1]:
             if call.entered <= other.entered and other.left <= call.left:
                 self._running.remove(other)
@@ -93,7 +94,7 @@ class Backward:
 
     def _name_innermost(self) -> None:
         innermost = max(self._running, key=lambda call: (call.task, call.entered), default=None)
-        self._tracker.peaks.backward_module = None if innermost is None else innermost.name
+        self._peaks.backward_module = None if innermost is None else innermost.name
 
 
 def nodes_of(value: Any) -> list[Any]:

@@ -13,95 +13,93 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from rankprof.hooks.core.guard import compiling, tracing
+from rankprof.hooks.core.errors import JobErrors
+from rankprof.hooks.core.guard import compiling, skip_dynamo, tracing
 from rankprof.hooks.core.models import Model
 from rankprof.hooks.core.patches import Function, Patches
-from rankprof.hooks.timing.threads import Scope
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.timing.timeline import in_backward
 
 
 class Listener(Protocol):
-    outermost: tuple[int | None, str | None]  # the thread and name of such a call that is running
+    outermost: tuple[int, str | None] | None  # the thread and the name of the outermost call that is running
 
-    def meet(self, module: nn.Module) -> ModuleInfo | None: ...
-    def enter(self, info: ModuleInfo, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-    def leave(self, info: ModuleInfo, entered: Any, output: Any, error: BaseException | None) -> None: ...
-    def passing(self, error: BaseException) -> None: ...
+    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def leave(self, entered: Any, output: Any, error: BaseException | None) -> None: ...
 
 
 class ModuleInfo:
-    """What we know about a module whose calls matter to us."""
+    """What we know about a module that is watched, or that the job has called from outside any other."""
 
-    def __init__(self) -> None:
-        self.name: str | None = None  # set if its calls are timed
-        self.adopted = False  # it has been called from outside any module
-        self.model: Model | None = None
-        self.shows_dtype_of: Model | None = None
-        self.cruises_in: tuple[Scope, ...] | None = None  # what its call opens, if that may be part of a cruise
+    name: str | None = None  # it has one if its calls are timed
+    called_directly = in_a_model = False
+    model: Model | None = None  # that it is or wraps
+    shows_dtype_of: Model | None = None
 
 
 class ModuleCallWrapper:
-    def __init__(self, listener: Listener, patches: Patches) -> None:
-        self._listener = listener
-        # By id, since a module may be unhashable. A module that has been called only inside others has None.
-        self._calls: dict[int, ModuleInfo | None] = {}
+    def __init__(self, listener: Listener, errors: JobErrors, patches: Patches) -> None:
+        self._listener, self._errors = listener, errors
+        # These are by id, since a module may be unhashable.
+        self.infos: dict[int, ModuleInfo] = {}
+        self.owners: dict[int, Model] = {}  # the model that each submodule belongs to
         self._references: dict[int, weakref.ref[nn.Module]] = {}
         original = nn.Module.__call__
-        patches.wrap(nn.Module, "__call__", self._wrapper)
+        patches.wrap(nn.Module, "__call__", self.wrap)
         wrapped = nn.Module.__call__
         _tell_dynamo(original, wrapped)
         patches.on_undo(lambda: _tell_dynamo(wrapped, original))
 
-    def _wrapper(self, original: Function) -> Function:
-        listener, infos = self._listener, self._calls
+    @skip_dynamo
+    def wrap(self, original: Function) -> Function:
+        listener, infos, errors = self._listener, self.infos, self._errors
 
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if tracing():
-                return original(module, *args, **kwargs)
-            info, (thread, name) = infos.get(id(module)), listener.outermost
             # Inside the outermost call, a module that has no name of its own has nothing to add. Most calls end here.
-            if thread is not None and (
-                info is None or (thread == get_ident() and info.name in (name, None) and info.shows_dtype_of is None)
-            ):
+            if tracing() or (listener.outermost and id(module) not in infos):
                 return original(module, *args, **kwargs)
-            if compiling() or torch.jit.is_tracing():
+            info, outermost = infos.get(id(module)), listener.outermost
+            is_inside = info and outermost and outermost[0] == get_ident() and info.name in (outermost[1], None)
+            if info and is_inside and info.shows_dtype_of is None:
                 return original(module, *args, **kwargs)
-            if id(module) not in infos:
-                info = listener.meet(module)
-            entered = None if info is None else listener.enter(info, module, args, kwargs)
+            if (info is None and in_backward()) or compiling() or torch.jit.is_tracing():
+                return original(module, *args, **kwargs)
+            entered = listener.enter(module, args, kwargs)
+            if type(entered) is ModuleCallWrapper:  # this call has begun a new run, which has hooks of its own
+                return entered.wrap(original)(module, *args, **kwargs)
             try:
                 output = original(module, *args, **kwargs)
             except BaseException as error:
-                if info is None or entered is None:
-                    listener.passing(error)
-                else:
-                    listener.leave(info, entered, None, error)
+                if entered is not None:
+                    listener.leave(entered, None, error)
+                elif not in_backward():  # a checkpoint stops its second run with an exception
+                    errors.saw(error)
                 raise
-            if info is not None and entered is not None:
-                listener.leave(info, entered, output, None)
+            if entered is not None:
+                listener.leave(entered, output, None)
             return output
 
         return call
 
-    def of(self, module: nn.Module) -> ModuleInfo:
-        self.pass_over(module)
-        info = self._calls[id(module)]
-        if info is None:
-            info = self._calls[id(module)] = ModuleInfo()
-        return info
+    def info_of(self, module: nn.Module) -> ModuleInfo:
+        if id(module) not in self.infos:
+            self._remember(module)
+            self.infos[id(module)] = ModuleInfo()
+        return self.infos[id(module)]
 
-    def pass_over(self, module: nn.Module) -> None:
-        """Notes a module, so that a call of it from outside its model is not taken for another model's."""
+    def set_owner(self, module: nn.Module, model: Model) -> None:
+        self._remember(module)
+        self.owners[id(module)] = model
+
+    def _remember(self, module: nn.Module) -> None:
         key = id(module)
-        if key not in self._calls:
-            self._calls[key] = None
-            self._references[key] = weakref.ref(module, lambda _: self._forget(key))
 
-    def remove(self, module: nn.Module) -> None:
-        self._calls[id(module)] = None
+        def forget(_: object) -> None:
+            for table in (self.infos, self.owners, self._references):
+                table.pop(key, None)
 
-    def _forget(self, key: int) -> None:
-        del self._calls[key], self._references[key]
+        if key not in self._references:
+            self._references[key] = weakref.ref(module, forget)
 
 
 def _tell_dynamo(old_call: Function, new_call: Function) -> None:

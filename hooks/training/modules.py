@@ -2,237 +2,152 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from threading import get_ident
 from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import nn
 
-from rankprof.hooks.training.backward import Backward, ModuleCall
-from rankprof.hooks.cruise import Cruise
-from rankprof.hooks.iterations.detection import Detection
-from rankprof.hooks.core.guard import guarded, guarded, unguarded
-from rankprof.hooks.iterations.tracker import IterationTracker
-from rankprof.hooks.core.models import (
-    Model,
-    children,
-    dtype_in_use,
-    first_matrix_layer,
-    parameters,
-    submodules,
-    unwrapped,
-    wrappers,
-)
-from rankprof.hooks.iterations.parts import Parts
-from rankprof.hooks.core.patches import Patches
-from rankprof.hooks.training.module_calls import ModuleInfo, ModuleCallWrapper
-from rankprof.hooks.iterations.spans import Spans
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.models import Model, dtype_in_use, first_matrix_layer, parameters, submodules, wrappers
 from rankprof.hooks.core.tensors import tensors_in
-from rankprof.hooks.timing.threads import Scope
+from rankprof.hooks.devices.choice import choose_devices
+from rankprof.hooks.iterations.context import Context
+from rankprof.hooks.iterations.new_runs import NewRuns
 from rankprof.hooks.timing.timeline import in_backward
+from rankprof.hooks.training.backward import Backward, ModuleCall
+from rankprof.hooks.training.module_calls import ModuleCallWrapper, ModuleInfo
+from rankprof.hooks.training.watching import Watching
 from rankprof.schema import FORWARD, OPTIMIZER, RECOMPUTE, TRAIN
-
-MAX_WATCHED = 10_000
 
 
 class Entered(NamedTuple):
+    info: ModuleInfo
     outermost: bool
     timed: bool
     call: ModuleCall | None
 
 
-_CRUISING = Entered(True, True, None)
-
-
 class Modules:
-    def __init__(
-        self, tracker: IterationTracker, spans: Spans, parts: Parts, detection: Detection, cruise: Cruise, patches: Patches
-    ) -> None:
+    def __init__(self, context: Context) -> None:
         self.on_new_model: Callable[[], None] = lambda: None
         self.before_any_record: Callable[[], None] = lambda: None  # at each forward of a model that is not trained
-        self._tracker, self._spans, self._parts, self._detection = tracker, spans, parts, detection
-        self._cruise, self._backward = cruise, Backward(tracker)
-        self._calls = ModuleCallWrapper(self, patches)
-        self._names: dict[str, None] = {}
-        self.outermost: tuple[int | None, str | None] = None, None
-        self._told_which = False  # once the script has called `watch`, we choose no model ourselves
-        self._token_source: Model | None = None
+        self.on_new_run: Callable[[], ModuleCallWrapper | None] = lambda: None
+        self.outermost: tuple[int, str | None] | None = None
+        self._context, self._tracker = context, context.tracker
+        self.calls = ModuleCallWrapper(self, context.errors, context.patches)
+        self.watching = Watching(context.recorder, self.calls)
+        self._backward = Backward(context.tracker, context.peaks)
+        self._new_runs = NewRuns(context.tracker, context.optimizers)
+        self._dtype_is_of_trained: dict[str, bool] = {}  # by phase, for those that have a dtype
 
     @guarded
-    def watch(self, model: nn.Module, name: str | None) -> None:
-        self._told_which = True
-        self._watch(model, name)
-
-    def _watch(self, model: nn.Module, name: str | None) -> None:
-        if len(self._names) >= MAX_WATCHED or self._calls.of(model).name is not None:
-            return
-        inner = self._calls.of(unwrapped(model))
-        if inner.name is not None and not self._told_which:  # the job has put a wrapper round it since
-            self._calls.of(model).name = inner.name
-            return
-        name = base = name or type(unwrapped(model)).__name__
-        copies = 1
-        while name in self._names:
-            copies += 1
-            name = f"{base}#{copies}"
-        for module_name, module in _to_depth(model, name, self._tracker.recorder.settings.module_depth):
-            info = self._calls.of(module)
-            if info.name is None:
-                info.name = module_name
-                self._names[module_name] = None
-        if not self._told_which:  # a job may evaluate the model without the wrappers that it trains it in
-            inner.name = name
-        self._tracker.recorder.set_fact("watched", list(self._names))
-
-    def _is_outermost(self) -> bool:
+    def enter(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Entered | ModuleCallWrapper | None:
+        thread, backward = self._tracker.threads.mine(), in_backward()
         # An optimizer's step may hold the whole forward, in its closure.
-        parts = self._tracker.threads.mine().parts
-        return not in_backward() and (not parts or all(part == OPTIMIZER for _, part in parts))
-
-    @guarded
-    def meet(self, module: nn.Module) -> ModuleInfo | None:
-        if self._is_outermost():
-            return self._calls.of(module)
-        self._calls.pass_over(module)
-        return None
-
-    @guarded
-    def passing(self, error: BaseException) -> None:
-        """For an error that leaves a module which is not timed. A checkpoint stops its second run with one."""
-        if not in_backward():
-            self._tracker.saw_error(error)
-
-    def _adopt(self, info: ModuleInfo, module: nn.Module) -> None:
-        info.adopted = True
-        if next(parameters(module), None) is not None:
-            info.model = self._tracker.models.get(module)
-            for wrapper in wrappers(module):
-                self._calls.of(wrapper)
-            if not self._told_which:
-                self._watch(module, None)
-            self.on_new_model()
-        for submodule in submodules(module):
-            self._calls.pass_over(submodule)
-
-    @unguarded
-    def enter(self, info: ModuleInfo, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
-        cruise, scopes, model = self._cruise, info.cruises_in, info.model
-        if cruise.thread is None or scopes is None or not torch.is_grad_enabled():
-            return self._enter(info, module, args, kwargs)
-        thread = cruise.iteration.thread
-        as_before = not scopes or scopes[0].quick_depth == len(thread.quick_spans)
-        if not (as_before and cruise.enter(info, FORWARD, model is not None)):
-            return self._enter(info, module, args, kwargs)
-        if model is not None and (kwargs or model.takes_tokens_first):
-            self._count_aside(model, args, kwargs, True)
-        thread.scopes += scopes
-        self.outermost = cruise.thread, info.name
-        return _CRUISING
-
-    @unguarded
-    def leave(self, info: ModuleInfo, entered: Entered, output: Any, error: BaseException | None) -> None:
-        if error is None and self._cruise.leave(info):
-            self.outermost = None, None
-            self._cruise.iteration.thread.scopes.clear()
-        else:
-            self._leave(info, entered, output, error)
-
-    @guarded
-    def _enter(self, info: ModuleInfo, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entered | None:
-        outermost = self._is_outermost()
-        if outermost:
-            self._begin_forward(info, module, args, kwargs)
+        outermost = not backward and (not thread.parts or all(part == OPTIMIZER for _, part in thread.parts))
+        info = self.calls.infos.get(id(module))
+        if thread.background or self._tracker.closed or (info is None and not outermost):
+            return None
+        info = info or self.calls.info_of(module)
+        if outermost and (successor := self._begin_forward(info, module, args, kwargs)) is not None:
+            return successor
         if info.shows_dtype_of is not None:
             self._note_dtype(info.shows_dtype_of, module)
             info.shows_dtype_of = None
-            if info.name is None and not info.adopted:
-                self._calls.remove(module)
-        name, scopes = info.name, self._tracker.threads.mine().scopes
-        kind = RECOMPUTE if in_backward() else FORWARD
-        if name is None or (scopes and any(scope.name == name and scope.kind == kind for scope in scopes)):
-            return Entered(True, False, None) if outermost else None
-        self._spans.push(info, kind, name)
-        return Entered(outermost, True, self._backward.before_forward(name, (args, kwargs)))
+            if info.name is None and not info.called_directly:
+                del self.calls.infos[id(module)]
+        name, kind = info.name, RECOMPUTE if backward else FORWARD
+        if name is None or (thread.scopes and any(each.name == name and each.kind == kind for each in thread.scopes)):
+            return Entered(info, True, False, None) if outermost else None
+        self._context.spans.push(info, kind, name)
+        return Entered(info, outermost, True, self._backward.before_forward(name, (args, kwargs)))
 
-    def _begin_forward(self, info: ModuleInfo, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        first_call = not info.adopted
-        if first_call:
+    @guarded
+    def leave(self, entered: Entered, output: Any, error: BaseException | None) -> None:
+        context, info = self._context, entered.info
+        if error is not None:
+            context.errors.saw(error)
+        if entered.timed:
+            context.spans.pop(info)
+        if entered.call is not None:
+            self._backward.after_forward(entered.call, output)
+        if entered.outermost:
+            self.outermost = None
+            context.parts.pop(info)
+            if info.in_a_model:
+                context.detection.evaluation.forward_ended()
+            if info.model is not None and info.model.output_on_cpu is None and error is None:
+                info.model.output_on_cpu = {tensor.device.type for tensor in tensors_in(output)} == {"cpu"}
+
+    def _begin_forward(
+        self, info: ModuleInfo, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> ModuleCallWrapper | None:
+        """A job may call a model's submodules itself, as `generate` does. Such a call is a forward of that model."""
+        context, with_gradients = self._context, torch.is_grad_enabled()
+        is_new = not info.called_directly and id(module) not in self.calls.owners
+        if is_new:
             self._adopt(info, module)
-        model, with_gradients = info.model, torch.is_grad_enabled()
-        if model is not None and not self._tracker.recorder.device.capturing():
-            if first_call or (with_gradients and not model.trained and model.trainable):
-                model.trained |= with_gradients and model.trainable
-                self._tracker.follow_models()
-            if self._tracker.recorder.header is None and not model.trained:
+        model = info.model or self.calls.owners.get(id(module))
+        info.called_directly, info.in_a_model = True, model is not None
+        if model is not None and not context.recorder.device.capturing():
+            trains = with_gradients and model.trainable
+            if trains and self._new_runs.begins_with(model) and (successor := self.on_new_run()) is not None:
+                return successor
+            first_training = trains and not model.trained
+            if first_training:
+                context.models.start_training(model)
+            if is_new or first_training:
+                self._meet(module if is_new else None)
+            if context.recorder.header is None and not model.trained:
                 self.before_any_record()
-            self._detection.forward_begins(model, with_gradients)
-            self._count(model, args, kwargs, with_gradients)
-        if model is not None:
-            self._look_for_dtype(model, module)
-        self._parts.push(info, FORWARD)
+            context.detection.forward_begins(model, module, trains, first_training, with_gradients)
+            if info.model is not None:
+                context.counter.saw_forward(model, args, kwargs, with_gradients)
+        elif model is not None and is_new:
+            self._meet(module)
+        if info.model is not None:
+            self._look_for_dtype(info.model, module)
+        context.parts.push(info, FORWARD)
         self.outermost = get_ident(), info.name
-        if (model is None or model.trained) and not self._tracker.recorder.device.asynchronous:
-            depth = len(self._tracker.threads.mine().quick_spans)
-            info.cruises_in = (
-                () if info.name is None else (Scope(info, FORWARD, info.name, None, None, None, None, depth),)
-            )
+        return None
+
+    def _adopt(self, info: ModuleInfo, module: nn.Module) -> None:
+        if next(parameters(module), None) is None:
+            return
+        model, outer = self._context.models.get(module), set(map(id, wrappers(module)))
+        for each in submodules(module):
+            known = self.calls.infos.get(id(each))
+            if id(each) in outer:
+                self.calls.info_of(each).model = model
+            elif known is None or known.model is None or not known.model.trained:
+                self.calls.set_owner(each, model)
+                if known is not None:
+                    known.model = None
+
+    def _meet(self, new_model: nn.Module | None) -> None:
+        if new_model is not None:
+            self.watching.found(new_model)
+            self.on_new_model()
+        self._context.recorder.follow(choose_devices(self._context.models))
 
     def _look_for_dtype(self, model: Model, module: nn.Module) -> None:
         """A job may cast between phases. A phase's dtype is that of its first trained model, or else its first."""
-        phase = self._tracker.open[-1].phase if self._tracker.open else None
-        if phase is None:
+        if not self._tracker.open:
             wanted = model.dtype is None
-        else:
-            wanted = phase.dtype_is_of_trained is None or phase.dtype_is_of_trained < model.trained
-            phase.dtype_is_of_trained = model.trained if wanted else phase.dtype_is_of_trained
+        elif wanted := self._dtype_is_of_trained.get(name := self._tracker.open[-1].phase.name, -1) < model.trained:
+            self._dtype_is_of_trained[name] = model.trained
         if wanted:
             layer = first_matrix_layer(module)
             self._note_dtype(model, module if layer is None else layer)
             if layer is not None:  # autocast and FSDP's casts may begin inside the model
-                self._calls.of(layer).shows_dtype_of = model
+                self.calls.info_of(layer).shows_dtype_of = model
 
     def _note_dtype(self, model: Model, layer: nn.Module) -> None:
         dtype, name = dtype_in_use(layer), self._tracker.open[-1].phase.name if self._tracker.open else None
         if name == TRAIN or model.dtype_phase in (None, name):
             model.dtype, model.dtype_phase = dtype, name
         if name is not None:
-            self._tracker.state_of_phase(name, "dtype", dtype)
-
-    def _count(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], with_gradients: bool) -> None:
-        """Several models may be given the same tokens, so one model's are counted."""
-        tokens = model.tokens_in(args, kwargs)
-        if tokens is not None and (self._token_source is None or model.trained > self._token_source.trained):
-            self._token_source = model
-        if tokens is not None and model is self._token_source:
-            self._tracker.saw_tokens(tokens, with_gradients)
-
-    _count_aside = guarded(_count)
-
-    @guarded
-    def _leave(self, info: ModuleInfo, entered: Entered, output: Any, error: BaseException | None) -> None:
-        if error is not None:
-            self._tracker.saw_error(error)
-        if entered.timed:
-            self._spans.pop(info)
-        if entered.call is not None:
-            self._backward.after_forward(entered.call, output)
-        if entered.outermost:
-            self.outermost = None, None
-            self._parts.pop(info)
-            if info.model is not None:
-                self._detection.forward_ended()
-                if info.model.output_on_cpu is None and error is None:
-                    devices = {tensor.device.type for tensor in tensors_in(output)}
-                    info.model.output_on_cpu = devices == {"cpu"}
-
-
-def _to_depth(module: nn.Module, name: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
-    """Wrappers, and lists of modules, which are never called, do not count as a level."""
-    container = isinstance(module, (nn.ModuleList, nn.ModuleDict)) and type(module).forward is nn.Module.forward
-    if not container:
-        yield name, module
-        depth -= 1
-    if container or depth >= 0:
-        for child_name, child in children(unwrapped(module)):
-            yield from _to_depth(child, f"{name}.{child_name}", depth)
+            self._tracker.phases.set_fact(name, "dtype", dtype)

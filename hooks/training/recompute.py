@@ -7,11 +7,9 @@ from typing import Any
 import torch.utils.checkpoint
 
 from rankprof.hooks.core.guard import guarded, skip_dynamo
-from rankprof.hooks.iterations.tracker import IterationTracker
-from rankprof.hooks.iterations.parts import Parts
-from rankprof.hooks.core.patches import Function, Patches
-from rankprof.hooks.iterations.spans import Spans
+from rankprof.hooks.core.patches import Function
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.iterations.context import Context
 from rankprof.schema import RECOMPUTE, SPAN
 
 
@@ -21,11 +19,16 @@ def _has_compiled() -> bool:
 
 
 class Recomputation:
-    def __init__(self, tracker: IterationTracker, spans: Spans, parts: Parts, patches: Patches) -> None:
+    def __init__(self, context: Context) -> None:
         self.seen = False
         self.may_be_hidden = False  # the job did something that could be a kind of recomputation that we do not know
         self._sees_compiled: bool | None = None  # None until the compiler is loaded
-        self._tracker, self._spans, self._parts, self._patches = tracker, spans, parts, patches
+        self._tracker, self._spans, self._parts, self._patches = (
+            context.tracker,
+            context.spans,
+            context.parts,
+            context.patches,
+        )
         checkpoint = torch.utils.checkpoint
         self.follow(getattr(checkpoint, "CheckpointFunction", None), "forward", "run_function")
         self.follow(getattr(checkpoint, "_CheckpointFrame", None), "__init__", "recompute_fn")
@@ -48,7 +51,7 @@ class Recomputation:
 
     @property
     def happens(self) -> bool | None:
-        """None if it cannot be told."""
+        """Whether the job recomputes activations, or None if we cannot tell."""
         compiled, budget = _has_compiled(), loaded("torch._functorch.config", "activation_memory_budget")
         if self.seen or (compiled and budget is not None and budget < 1):
             return True
@@ -60,7 +63,7 @@ class Recomputation:
         def make(original: Function) -> Function:
             def keep(holder: Any, *args: Any, **kwargs: Any) -> Any:
                 result = original(holder, *args, **kwargs)
-                self._stand_in(holder, attribute)
+                self._wrap_recompute_function(holder, attribute)
                 return result
 
             return keep
@@ -68,7 +71,7 @@ class Recomputation:
         self.may_be_hidden |= not self._patches.wrap(owner, method, make)
 
     @guarded
-    def _stand_in(self, holder: Any, attribute: str) -> None:
+    def _wrap_recompute_function(self, holder: Any, attribute: str) -> None:
         function = getattr(holder, attribute, None)
         if function is None or self._tracker.timeline is None:
             return

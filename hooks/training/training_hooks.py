@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import io
-import sys
 import weakref
 from typing import Any, Callable, NamedTuple
 
@@ -12,62 +11,61 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
-from rankprof.hooks.cruise import Cruise
-from rankprof.hooks.iterations.detection import Detection
-from rankprof.hooks.core.guard import guarded, tracing, unguarded
-from rankprof.hooks.iterations.tracker import IterationTracker
-from rankprof.hooks.iterations.parts import Parts
-from rankprof.hooks.core.patches import Patches, wrap_call, subclasses
-from rankprof.hooks.timing.timeline import in_backward
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.patches import subclasses, wrap_call
+from rankprof.hooks.core.stacks import calling_frames
 from rankprof.hooks.core.upstream import loaded
-from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER, TRAIN
+from rankprof.hooks.iterations.context import Context
+from rankprof.hooks.timing.marks import Mark
+from rankprof.hooks.timing.timeline import in_backward
+from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER
 
-# There, the first `torch.compile` takes the hooks off every built-in optimizer.
+# Before PyTorch 2.3, the first `torch.compile` takes the hooks off every built-in optimizer.
 _COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
 
 
-# The owner of a data part: the id of its dataset, and its edge.
-Fetch = list[Any]
+class Fetch:
+    mark: Mark | None = None  # at which the fetch began
+
+    def __init__(self, source: object) -> None:
+        self.dataset = id(vars(source).get("_dataset", vars(source).get("dataset")))
+        self.begins_a_pass = isinstance(source, dataloader.DataLoader)
 
 
-class HookedStep(NamedTuple):
-    """A step that torch's hooks told us of. They do not tell us if it raises."""
-
+class Step(NamedTuple):
     optimizer: weakref.ref[Any]
+    hooked: bool  # torch's own hooks told us of it, and they will not tell us if it raises
 
 
 def _steps_on_the_stack() -> int:
-    frame: Any = sys._getframe()
-    count = 0
-    while frame is not None:
-        count += frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        frame = frame.f_back
-    return count
+    frames = (frame for frame in calling_frames() if frame.f_code.co_name == "wrapper")
+    return sum(frame.f_globals.get("__name__") == "torch.optim.optimizer" for frame in frames)
 
 
 class TrainingHooks:
-    def __init__(self, tracker: IterationTracker, parts: Parts, detection: Detection, cruise: Cruise, patches: Patches) -> None:
-        self._tracker, self._parts, self._detection, self._cruise, self._patches = tracker, parts, detection, cruise, patches
-        self._latest_step: HookedStep | None = None
+    def __init__(self, context: Context) -> None:
+        self._context, self._patches = context, context.patches
+        self._tracker, self._parts, self._detection = context.tracker, context.parts, context.detection
         self.before_backward: Callable[[], None] = lambda: None
         self.after_backward: Callable[[], None] = lambda: None
-        self.saw_nested_backward = False  # as any reentrant checkpoint runs one
+        self.saw_nested_backward = False  # every reentrant checkpoint runs one
         self._stepped_in_backward = self._stepped_in_capture = False
         self._graphs_that_step: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._tap_engine()
-        patches.on_undo(register_optimizer_step_pre_hook(self._cruise_step).remove)
-        patches.on_undo(register_optimizer_step_post_hook(self._cruised_step).remove)
-        patches.wrap(torch, "save", wrap_call(self._begin_torch_save, self._after_part))
+        self._wrap_engine()
+        self._patches.on_undo(register_optimizer_step_pre_hook(self._before_hooked_step).remove)
+        self._patches.on_undo(register_optimizer_step_post_hook(self._after_hooked_step).remove)
+        self._patches.wrap(torch.optim.Optimizer, "__init__", wrap_call(self._optimizer_built))
+        self._patches.wrap(torch, "save", wrap_call(self._begin_torch_save, self._after_part))
         self.attach()
 
     def attach(self) -> None:
         """Call this again when the job has imported more."""
-        # Not `__next__`, which torch-npu replaces each time that a loop begins.
+        # We do not wrap `__next__`, because torch-npu replaces it each time that a loop begins.
         for name, method in (("DataLoader", "__iter__"), ("_BaseDataLoaderIter", "_next_data")):
             base = getattr(dataloader, name, None)
             self.fetching(base, method)
             for subclass in subclasses(base):
-                # A generator's work comes after its call, where we see the loader that it draws on.
+                # A generator does its work after it is called. We see that work in the loader that it draws on.
                 if method in vars(subclass) and not inspect.isgeneratorfunction(vars(subclass)[method]):
                     self.fetching(subclass, method)
         if _COMPILE_STRIPS_STEP_HOOKS:
@@ -77,19 +75,19 @@ class TrainingHooks:
         for module in ("torch.amp", "torch.cuda.amp", "torch_npu.npu.amp"):
             scaler = loaded(module, "GradScaler")
             if scaler is not None and "step" in vars(scaler):
-                self.step(scaler, "step")  # it may skip the optimizer's
+                self.step(scaler, "step")  # a scaler's step may skip the optimizer's
         for graph in (loaded("torch.cuda", "CUDAGraph"), loaded("torch_npu.npu", "NPUGraph")):
             self._patches.wrap(graph, "replay", wrap_call(self._begin_replay, self._end_replay))
-            self._patches.wrap(graph, "capture_end", wrap_call(self._end_capture, self._after_part))
+            self._patches.wrap(graph, "capture_end", wrap_call(self._end_capture))
         for name in ("save", "async_save", "save_state_dict"):
             self.saving(loaded("torch.distributed.checkpoint"), name)
         self.saving(loaded("safetensors.torch"), "serialize_file")  # callers hold their own `save_file`
 
     def fetching(self, owner: Any, name: str) -> None:
-        self._patches.wrap(owner, name, wrap_call(self._cruise_fetch, self._cruised_fetch))
+        self._patches.wrap(owner, name, wrap_call(self._begin_fetch, self._end_fetch))
 
     def step(self, owner: Any, name: str) -> None:
-        """Takes a method for one update of the model. Steps inside it are not counted again."""
+        """Counts each call of a method as one update of the model. Steps inside it are not counted again."""
         self._patches.wrap(owner, name, wrap_call(self._begin_step, self._after_step))
 
     def saving(self, owner: Any, name: str) -> None:
@@ -97,156 +95,119 @@ class TrainingHooks:
 
     def _busy(self) -> bool:
         """Whether this thread is in a part already. A step may hold any other, in its closure."""
-        parts = self._tracker.threads.mine().parts
-        if not parts:
-            return in_backward()
+        thread = self._tracker.threads.mine()
+        if not (parts := thread.parts):
+            return in_backward() or bool(thread.background)
         self._forget_failed_step(steps_running=0)
         return in_backward() or any(part != OPTIMIZER for _, part in parts)
 
     def _forget_failed_step(self, steps_running: int) -> None:
         parts = self._tracker.threads.mine().parts
-        if parts and isinstance(parts[0][0], HookedStep) and _steps_on_the_stack() <= steps_running:
-            self._parts.pop(parts[0][0])
+        if parts and isinstance(step := parts[0][0], Step) and step.hooked and _steps_on_the_stack() <= steps_running:
+            self._parts.pop(step)
 
     def _begin_part(self, part: str) -> object:
         owner = object()
         self._parts.push(owner, part)
         return owner
 
-    def _end_part(self, owner: object, error: BaseException | None) -> None:
+    def _end_part(self, owner: object, error: BaseException | None) -> Mark | None:
         if error is not None:
-            self._tracker.saw_error(error)
-        self._parts.pop(owner)
-
-    _after_part = guarded(_end_part)
-
-    # The commonest calls are offered to the cruise first.
-
-    @unguarded
-    def _cruise_fetch(self, source: Any, *args: Any, **kwargs: Any) -> Fetch | None:
-        if not tracing() and self._cruise.thread is not None:
-            owner: Fetch = [id(source.__dict__.get("_dataset")), None]
-            if self._detection.feeds.get(owner[0]) is TRAIN and self._cruise.enter(owner, DATA, True):
-                return owner
-        return self._begin_fetch(source)
-
-    @unguarded
-    def _cruised_fetch(self, owner: Fetch, error: BaseException | None) -> None:
-        if error is not None or not self._cruise.leave(owner):
-            self._end_fetch(owner, error)
-
-    @unguarded
-    def _cruise_backward(self, *args: Any, **kwargs: Any) -> object:
-        if tracing() or not self._cruise.enter(self, BACKWARD):
-            return self._begin_backward()
-        if not self._cruise.tally_lingers:
-            self.before_backward()
-        return self
-
-    @unguarded
-    def _cruised_backward(self, owner: object, error: BaseException | None) -> None:
-        if error is not None or not self._cruise.leave(owner):
-            self._end_backward(owner, error)
-        elif not self._cruise.tally_lingers:
-            self.after_backward()
-
-    @unguarded
-    def _cruise_step(self, optimizer: Any, args: object, kwargs: object) -> None:
-        step = None if tracing() else self._latest_step
-        if step is None or step.optimizer() is not optimizer or not self._cruise.enter(step, OPTIMIZER):
-            self._before_hooked_step(optimizer)
-
-    @unguarded
-    def _cruised_step(self, optimizer: Any, args: object, kwargs: object) -> None:
-        if tracing() or not self._cruise.leave(self._latest_step):
-            self._after_hooked_step(optimizer)
-        elif not self._cruise.place_cut():
-            self._updated()
+            self._context.errors.saw(error)
+        return self._parts.pop(owner)
 
     @guarded
-    def _updated(self) -> None:
-        self._detection.updated()
+    def _after_part(self, owner: object, error: BaseException | None, result: object) -> None:
+        self._end_part(owner, error)
 
     # Data
 
     @guarded
-    def _begin_fetch(self, source: Any) -> Fetch | None:
+    def _begin_fetch(self, source: Any, *args: Any, **kwargs: Any) -> Fetch | None:
         timeline = self._tracker.timeline
         if self._busy() or (timeline is not None and not timeline.reaches_device()):
             return None
-        dataset = id(vars(source).get("_dataset", vars(source).get("dataset")))
-        self._detection.fetch_begins(dataset)
-        owner: Fetch = [dataset, None]
-        owner[1] = self._parts.push(owner, DATA)
-        return owner
+        fetch = Fetch(source)
+        self._detection.fetch_begins(fetch.dataset)
+        fetch.mark = self._parts.push(fetch, DATA)
+        return fetch
 
     @guarded
-    def _end_fetch(self, owner: Fetch, error: BaseException | None) -> None:
-        self._end_part(owner, None if isinstance(error, StopIteration) else error)
-        self._detection.fetched(owner[0], owner[1], exhausted=error is not None)
-        self._cruise.take_off()
+    def _end_fetch(self, fetch: Fetch, error: BaseException | None, batch: object) -> None:
+        self._end_part(fetch, None if isinstance(error, StopIteration) else error)
+        self._detection.batches.fetched(fetch.dataset, fetch.mark, fetch.begins_a_pass, exhausted=error is not None)
+        if error is None and not fetch.begins_a_pass:
+            self._context.counter.saw_batch(batch)
 
     # Backward
 
-    def _tap_engine(self) -> None:
-        """Every backward goes through this object, Megatron's too, which passes `torch.autograd.backward` by."""
+    def _wrap_engine(self) -> None:
+        """Every backward goes through this object. So does Megatron's, which bypasses `torch.autograd.backward`."""
         engine: Any = type(torch.autograd.Variable._execution_engine)
-        run_backward = wrap_call(self._cruise_backward, self._cruised_backward)(engine.run_backward)
-        tapped = type(engine.__name__, (engine,), {"run_backward": run_backward})
-        self._patches.replace(torch.autograd.Variable, "_execution_engine", tapped())
+        run_backward = wrap_call(self._begin_backward, self._end_backward)(engine.run_backward)
+        wrapped = type(engine.__name__, (engine,), {"run_backward": run_backward})
+        self._patches.replace(torch.autograd.Variable, "_execution_engine", wrapped())
 
     @guarded
-    def _begin_backward(self) -> object:
+    def _begin_backward(self, *args: Any, **kwargs: Any) -> object:
         self.saw_nested_backward |= in_backward()
         if in_backward() or self._tracker.recorder.device.capturing():
             return None
         if not self._busy():
             self._detection.backward_begins()
+        self._context.counter.backward_begins()
         self.before_backward()
         return self._begin_part(BACKWARD)
 
     @guarded
-    def _end_backward(self, owner: object, error: BaseException | None) -> None:
-        self._end_part(owner, error)
+    def _end_backward(self, owner: object, error: BaseException | None, result: object) -> None:
+        end = self._end_part(owner, error)
         self.after_backward()
         if self._stepped_in_backward:
             self._stepped_in_backward = False
-            self._detection.updated()
-        self._cruise.take_off()
+            self._detection.step_ended(None, end)
 
     # The optimizer
 
     @guarded
-    def _begin_step(self, stepped: object = None, *args: Any, **kwargs: Any) -> object:
-        if type(stepped).__module__.startswith("torch.optim"):
-            self._tracker.models.saw_optimizer(stepped)
-        return self._begin_part(OPTIMIZER)
+    def _optimizer_built(self, optimizer: object, *args: Any, **kwargs: Any) -> None:
+        self._context.optimizers.built[id(optimizer)] = optimizer
 
-    def _end_step(self, owner: object, error: BaseException | None) -> None:
-        self._end_part(owner, error)
-        if error is not None:
+    @guarded
+    def _begin_step(self, stepped: object, *args: Any, **kwargs: Any) -> Step:
+        if type(stepped).__module__.startswith("torch.optim"):
+            self._context.optimizers.step_begins(stepped)
+        given = args[0] if args else kwargs.get("optimizer")  # a gradient scaler is given its optimizer
+        step = Step(weakref.ref(given if isinstance(given, torch.optim.Optimizer) else stepped), hooked=False)
+        self._parts.push(step, OPTIMIZER)
+        return step
+
+    @guarded
+    def _after_step(self, step: Step, error: BaseException | None, result: object) -> None:
+        self._end_step(step, error)
+
+    def _end_step(self, step: Step, error: BaseException | None) -> None:
+        end, thread = self._end_part(step, error), self._tracker.threads.mine()
+        if error is not None or thread.background:
             return
-        if self._tracker.recorder.device.capturing():
+        if end is None and self._tracker.recorder.device.capturing():
             self._stepped_in_capture = True
         elif in_backward():
             self._stepped_in_backward = True
-        elif not self._tracker.threads.mine().parts:
-            self._detection.updated()
-
-    _after_step = guarded(_end_step)
+        elif not thread.parts:
+            self._detection.step_ended(step.optimizer(), end)
 
     @guarded
-    def _before_hooked_step(self, optimizer: Any) -> None:
-        self._tracker.models.saw_optimizer(optimizer)
+    def _before_hooked_step(self, optimizer: Any, args: object, kwargs: object) -> None:
+        self._context.optimizers.step_begins(optimizer)
         self._forget_failed_step(steps_running=1)
-        step = self._latest_step = HookedStep(weakref.ref(optimizer))
-        self._parts.push(step, OPTIMIZER)
+        self._parts.push(Step(weakref.ref(optimizer), hooked=True), OPTIMIZER)
 
     @guarded
-    def _after_hooked_step(self, optimizer: Any) -> None:
-        for owner, _ in reversed(self._tracker.threads.mine().parts):
-            if isinstance(owner, HookedStep) and owner.optimizer() is optimizer:
-                self._end_step(owner, None)
+    def _after_hooked_step(self, optimizer: Any, args: object, kwargs: object) -> None:
+        for step, _ in reversed(self._tracker.threads.mine().parts):
+            if isinstance(step, Step) and step.hooked and step.optimizer() is optimizer:
+                self._end_step(step, None)
                 return
 
     # Saving
@@ -255,7 +216,7 @@ class TrainingHooks:
     def _begin_save(self, *args: Any, **kwargs: Any) -> object:
         if self._busy():
             return None
-        self._detection.next_work()
+        self._detection.other_work_begins()
         return self._begin_part(CHECKPOINT)
 
     @guarded
@@ -276,14 +237,14 @@ class TrainingHooks:
         if self._busy():
             return None
         owner = [graph in self._graphs_that_step]
-        self._detection.next_work()
+        self._detection.other_work_begins()
         if self._tracker.open or owner[0]:
-            self._detection.worked()
+            self._detection.training_begins()
         self._parts.push(owner, GRAPH)
         return owner
 
     @guarded
-    def _end_replay(self, owner: list[bool], error: BaseException | None) -> None:
+    def _end_replay(self, owner: list[bool], error: BaseException | None, result: object) -> None:
         self._end_part(owner, error)
         if owner[0] and error is None:
-            self._detection.updated()
+            self._detection.step_ended(None)

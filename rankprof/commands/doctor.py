@@ -27,11 +27,11 @@ def run(options: argparse.Namespace) -> int:
     if options.names:
         print(private_names(every=True), end="")
         return 0
-    from rankprof.doctor.run_checks import visit
+    from rankprof.doctor.run_checks import run_checks
     from rankprof.local_job import accelerator, torchrun
 
     if "RANK" in os.environ or (accelerator(1) is not None and accelerator(_RANKS) is None):
-        return 0 if visit() else FAILED
+        return 0 if run_checks() else FAILED
     command, env = [*torchrun(_RANKS), "-m", "rankprof", "doctor"], {"OMP_NUM_THREADS": "1", **os.environ}
     job = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", check=False)
     # The launcher's account of a failed rank would bury the table.

@@ -20,11 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rankprof.job import provisional
     from rankprof.analysis.folders import find_runs
     from rankprof.analysis.results import results_of
     from rankprof.export import lay_out, write
     from rankprof.exporters.notes import notes
+    from rankprof.job import provisional
 
     if options.parquet and importlib.util.find_spec("pyarrow") is None:
         raise BadInput("--parquet needs pyarrow: pip install pyarrow")

@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
 
     from rankprof.analysis.sweep_results import winner
     from rankprof.commands.reading import show
-    from rankprof.exporters import standings as forms
+    from rankprof.exporters import sweep_results as forms
     from rankprof.exporters.wording import counted
     from rankprof.sweep.plan import parse_size, read_plan
     from rankprof.sweep.session import sweep

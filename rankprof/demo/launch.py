@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib.util
 import os
 import subprocess
@@ -9,8 +10,7 @@ from pathlib import Path
 
 from rankprof.analysis.folders import find_runs
 from rankprof.analysis.results import results_of
-from rankprof.cli import main
-from rankprof.commands import FAILED, BadInput, unwritable
+from rankprof.commands import FAILED, BadInput, report, unwritable
 from rankprof.schema import latest_link
 from rankprof.settings import Settings, switch, with_variables
 from rankprof.text import say
@@ -45,4 +45,6 @@ def launch(output: Path | None) -> int:
                     cells = " ".join(f"{'-':>8}" if ns is None else f"{ns / 1e6:8.2f}" for ns in times)
                     print(f"{mean.rank:4} {step:4} {cells}")
     print()
-    return main(["report", str(root), "--html", str(latest_link(root) / "report.html")])
+    parser = argparse.ArgumentParser()
+    report.add_arguments(parser)
+    return report.run(parser.parse_args([str(root), "--html", str(latest_link(root) / "report.html")]))

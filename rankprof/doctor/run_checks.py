@@ -27,7 +27,7 @@ _VARIABLES = (
 )
 
 
-def visit() -> bool:
+def run_checks() -> bool:
     """Returns whether all passed, on every rank."""
     bench = Bench()
     results = [pair for check in CHECKS for pair in _worst_of_ranks(bench, check)]

@@ -12,14 +12,25 @@ from typing import TYPE_CHECKING, Callable
 
 from rankprof.analysis.label import size_contradiction
 from rankprof.analysis.results import Results
-from rankprof.job.digests import DigestWriter, launcher_mark
 from rankprof.exporters import peak_memory
 from rankprof.exporters.memory_text import failed_request
 from rankprof.exporters.notes import notes
 from rankprof.exporters.summary import summary
 from rankprof.hooks.core.guard import guarded_cleanup
+from rankprof.hooks.monitors.exits import write_status_at_exit
+from rankprof.job.digests import DigestWriter, launcher_mark
 from rankprof.job.exports import GiveUp, Refresher, results_in, write
-from rankprof.schema import DIGEST_FOLDER, FINISHED, HUNG, OUT_OF_MEMORY, RECORD_PATTERN, RUNNING, record_name
+from rankprof.job.profiles import Cause
+from rankprof.schema import (
+    CLOSED_FOLDER,
+    DIGEST_FOLDER,
+    FINISHED,
+    HUNG,
+    OUT_OF_MEMORY,
+    RECORD_PATTERN,
+    RUNNING,
+    record_name,
+)
 from rankprof.text import say
 
 if TYPE_CHECKING:
@@ -28,7 +39,7 @@ if TYPE_CHECKING:
 _CLAIM_WAIT_S = 1.0
 _EXPORT_LIMIT_S = 3.5
 _MOST_NOTES = 8
-_CLOSED, _CLAIMED = ".closed", ".claimed"
+_CLAIMED = ".claimed"
 _BEHIND = "the files could not be brought up to date inside the job, so they may lack its last iterations"
 _NEVER_TRAINED = (
     "nothing was recorded, because this script ran a model but never trained it. To profile inference, put each "
@@ -49,44 +60,48 @@ class Files:
     def _opened(self) -> None:
         recorder = self._session.recorder
         header, writer, config = recorder.header, recorder.writer, recorder.settings.config
-        if header is not None and writer is not None and header.rank == 0 and not self._session.loop.closed:
+        if header is not None and writer is not None and header.rank == 0 and not self._session.tracker.closed:
             self._refresher = Refresher(lambda: writer.folder)
             if config is not None and (how := size_contradiction(config, header.world_size)):
                 say(f"the label {config} contradicts the job: {how}")
 
     @guarded_cleanup
-    def close(self, error: BaseException | None, automatic: bool, taken_over: bool) -> None:
+    def close(self, error: BaseException | None, automatic: bool, cause: Cause) -> Closed | None:
         """Under the variable, a process that never trained leaves no record: it may be a launcher or a helper."""
         session = self._session
         try:
-            closed = session.close(error, keep_empty=not automatic)
+            closed = session.close(error, keep_empty=not automatic, superseded=cause is Cause.NEW_RUN)
         finally:
             if self._refresher is not None:
                 self._refresher.stop()
         if closed is not None:
             if closed.status == OUT_OF_MEMORY:
                 (closed.folder / peak_memory.NAME).unlink(missing_ok=True)  # from before it ran out
-                if (picture := session.loop.peaks.failure) is not None:
+                if (picture := session.peaks.failure) is not None:
                     say(f"rank {closed.rank} ran out of memory {failed_request(picture)}")
-            _after_closing(closed)
-        elif session.idle and not taken_over:
+            awaits_status = cause is Cause.EXIT and closed.status == FINISHED
+            _after_closing(closed, "ended by SystemExit" if awaits_status and session.exits.status_is_unknown else None)
+            if awaits_status:
+                write_status_at_exit(closed.folder / CLOSED_FOLDER / str(closed.rank))
+        elif session.idle and cause is not Cause.TAKEN_OVER:
             if error is None and session.ran_a_model:
                 say(_NEVER_TRAINED)
             _finish_for_ranks(session.recorder.root)
+        return closed
 
 
-def _after_closing(closed: Closed) -> None:
+def _after_closing(closed: Closed, shown_status: str | None) -> None:
     folder, rank, world_size, status = closed
-    (folder / _CLOSED).mkdir(exist_ok=True)
-    (folder / _CLOSED / str(rank)).touch()
-    count = len(os.listdir(folder / _CLOSED))
+    (folder / CLOSED_FOLDER).mkdir(exist_ok=True)
+    (folder / CLOSED_FOLDER / str(rank)).touch()
+    count = len(os.listdir(folder / CLOSED_FOLDER))
     if count >= world_size:
         if _claim(folder / _CLAIMED):
-            _finish(folder)
+            _finish(folder, shown_status)
     elif count >= _records_in(folder):
         # The other ranks are on nodes that do not share this folder, unless they are only late to open their records.
         if not _soon(lambda: _records_in(folder) > count) and _claim(folder / f"{_CLAIMED}-{count}"):
-            _finish(folder)
+            _finish(folder, shown_status)
     elif rank == 0 and not (status == FINISHED and _soon(lambda: _is_claimed(folder))):
         _export(folder, unless=lambda: _is_claimed(folder))
         if not _is_claimed(folder):
@@ -143,7 +158,7 @@ def _export(folder: Path, unless: Callable[[], bool] = bool) -> tuple[Results | 
     return results, False
 
 
-def _finish(folder: Path) -> None:
+def _finish(folder: Path, shown_status: str | None = None) -> None:
     results, written = _export(folder)
     if results is None:
         say(_BEHIND, *_commands(folder))
@@ -157,7 +172,12 @@ def _finish(folder: Path) -> None:
             "  if the nodes share no disk, copy this folder from each of them, and join the copies with:",
             f"  rankprof export node0/{folder.name} node1/{folder.name} ... -o joined",
         ]
-    say(*summary(results), *(f"  note: {note}" for note in said), f"  files: {folder}", *advice)
+    say(
+        *summary(results, shown_status if run.status == FINISHED else None),
+        *(f"  note: {note}" for note in said),
+        f"  files: {folder}",
+        *advice,
+    )
     if written and not run.missing_ranks and run.status not in (RUNNING, HUNG):
         shutil.rmtree(folder / DIGEST_FOLDER, ignore_errors=True)
 

@@ -16,19 +16,19 @@ from typing import Callable
 
 import orjson
 
-from rankprof.job import provisional
 from rankprof.analysis.record import Record, read_header
 from rankprof.analysis.results import Results, results_from
 from rankprof.analysis.run import Run
 from rankprof.analysis.throughput import Throughput, Totals, throughput_from
 from rankprof.analysis.timings import MergeSums, PhaseTimings
 from rankprof.analysis.totals import RankTotals
-from rankprof.job.digests import Pace, times_path
 from rankprof.export import lay_out
 from rankprof.files import replace
 from rankprof.hooks.core.guard import guard, guarded_cleanup
 from rankprof.hooks.record.writer import FLUSH_EVERY_S
 from rankprof.int_file import ITEM_BYTES, IntFile
+from rankprof.job import provisional
+from rankprof.job.digests import Pace, times_path
 from rankprof.schema import DIGEST_FOLDER, RECORD_PATTERN
 
 Pause = Callable[[], None]
@@ -134,7 +134,7 @@ class Refresher:
     @guarded_cleanup
     def _run(self) -> None:
         pace = Pace(usual_s=20, share=5e-4)
-        while not self._ended.wait(max(FLUSH_EVERY_S, pace.wait_s)) and not guard.shut:
+        while not self._ended.wait(max(FLUSH_EVERY_S, pace.wait_s)) and not guard.disabled:
             began_s = self._rested_at_s = time.thread_time()
             # The writer has warned of any trouble with the disk, and the next turn may do better.
             with contextlib.suppress(OSError, ValueError, GiveUp):

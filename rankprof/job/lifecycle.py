@@ -11,25 +11,31 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from rankprof.job.profiles import Cause, Profile
 from rankprof.schema import DATA
 from rankprof.settings import Settings, switch, with_variables
 from rankprof.span_marker import span
 from rankprof.text import say_once
 
 if TYPE_CHECKING:
-    from rankprof.job.closing import Files
     from rankprof.hooks.session import Session
+    from rankprof.hooks.training.module_calls import ModuleCallWrapper
+    from rankprof.job.closing import Files
     from rankprof.job.live import LiveMetrics
 
 T = TypeVar("T")
 
 
+# A loop that trains very many small models, as in meta-learning, must not be flooded with runs.
+_SHORT_RUN_NS, _MOST_SHORT_RUNS = 10 * 10**9, 100
+
+
 class State:
     def __init__(self) -> None:
         self.session: Session | None = None
-        self.live: LiveMetrics | None = None  # these two are the session's
+        self.profile: Profile | None = None  # these three belong to the session
+        self.live: LiveMetrics | None = None
         self.files: Files | None = None
-        self.automatic = False  # the session came from the variable
         self.wanted: bool | None = None  # whether the variable asks for a session; None until it is read
         # Models that were given to `watch` outside a `profile()`. Every later session watches them.
         self.models: list[tuple[weakref.ref[Any], str | None]] = []
@@ -41,7 +47,7 @@ state = State()
 def current() -> Session | None:
     """The running session. Under `RANKPROF=1`, one is started if there is none."""
     if state.session is None and state.wanted is not False:
-        state.wanted = bool(switch()) and _open(Settings(), automatic=True) is not None
+        state.wanted = bool(switch()) and _open(Profile(Settings(), automatic=True)) is not None
     return state.session
 
 
@@ -51,17 +57,17 @@ def torch_imported() -> None:
         current()
 
 
-def start(settings: Settings) -> Session | None:
+def start(profile: Profile) -> None:
     if switch() is False:
-        return None
-    if state.session is not None and not state.automatic:
+        return
+    if state.profile is not None and not state.profile.automatic:
         say_once("ignoring a profile() inside another; the outer one goes on")
-        return None
-    stop(state.session, None, taken_over=True)
-    return _open(settings, automatic=False)
+        return
+    stop(state.profile, None, Cause.TAKEN_OVER)
+    _open(profile)
 
 
-def _open(settings: Settings, automatic: bool) -> Session | None:
+def _open(profile: Profile) -> Session | None:
     try:
         from rankprof.hooks.core.upstream import ANYTHING, losses
 
@@ -69,32 +75,70 @@ def _open(settings: Settings, automatic: bool) -> Session | None:
         for cause in losses(ANYTHING).values():
             say_once(f"not recording anything, as {cause}")
             return None
-        from rankprof.job.closing import Files
         from rankprof.hooks.session import open_session
+        from rankprof.job.closing import Files
         from rankprof.job.live import LiveMetrics
     except Exception as error:  # noqa: BLE001
         say_once(f"not profiling, as rankprof cannot load beside this PyTorch: {type(error).__name__}: {error}")
         return None
-    session = state.session = open_session(with_variables(settings), span, automatic)
-    state.automatic = automatic
+    session = state.session = open_session(with_variables(profile.settings), span, profile.automatic)
     if session is not None:
-        state.live, state.files = LiveMetrics(session), Files(session)
-        for reference, name in state.models:
+        state.profile, state.live, state.files = profile, LiveMetrics(session), Files(session)
+        profile.is_running, session.recorder.sequel = True, profile.runs_begun
+        profile.runs_begun += 1
+        for reference, name in (*state.models, *profile.watched):
             if (model := reference()) is not None:
-                session.modules.watch(model, name)
+                session.modules.watching.watch(model, name)
+        session.modules.on_new_run = _begin_new_run
         _stop_on_exit()
-        session.recorder.on_open.append(_stop_on_exit)
+        session.recorder.on_open += _stop_on_exit, _follow_notebook
     return session
 
 
-def stop(session: Session | None, error: BaseException | None, taken_over: bool = False) -> None:
-    if session is None or session is not state.session:
+def stop(profile: Profile | None, error: BaseException | None, cause: Cause = Cause.END_OF_BLOCK) -> None:
+    live, files = state.live, state.files
+    if profile is None or profile is not state.profile or live is None or files is None:
         return
-    live, files, state.session, state.live, state.files = state.live, state.files, None, None, None
-    if files is not None:
-        files.close(error, state.automatic, taken_over)
-    if live is not None:
-        live.close()
+    state.session = state.profile = state.live = state.files = None
+    profile.is_running = False
+    if (closed := files.close(error, profile.automatic, cause)) is not None:
+        profile.ended.append((closed.folder, closed.world_size))
+    live.close()
+
+
+def _begin_new_run() -> ModuleCallWrapper | None:
+    """Ends the run, and moves the iterations that the script has just begun to the next."""
+    session, profile = state.session, state.profile
+    if session is None or profile is None:
+        return None
+    profile.short_runs_in_a_row = profile.short_runs_in_a_row + 1 if session.recorder.now_ns() < _SHORT_RUN_NS else 0
+    if profile.short_runs_in_a_row > _MOST_SHORT_RUNS:
+        session.modules.on_new_run = lambda: None
+        session.recorder.note_unmeasured(f"after {_MOST_SHORT_RUNS} short runs, this one holds all further models")
+        return None
+    begun = [(each.owner, each.phase.name) for each in session.tracker.open if not each.detected]
+    for owner, _ in reversed(begun):
+        session.marked.cancel(owner)
+    stop(profile, None, Cause.NEW_RUN)
+    if (session := _open(profile)) is None:
+        return None
+    for owner, phase in begun:
+        session.marked.begin(owner, phase)
+    return session.modules.calls
+
+
+def _follow_notebook() -> None:
+    """A notebook's process lives on after training, so there a run ends with its cell."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    if shell is not None and _end_cell not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _end_cell)
+
+
+def _end_cell(result: Any) -> None:
+    session, profile = state.session, state.profile
+    if session is not None and profile is not None and profile.automatic and not session.idle:
+        stop(profile, getattr(result, "error_in_exec", None))
+        current()
 
 
 def _stop_on_exit() -> None:
@@ -114,14 +158,14 @@ def _stop_at_exit() -> None:
         error = error.__context__
     if error is None and state.session is not None:
         error = state.session.exits.pending()
-    stop(state.session, error)
+    stop(state.profile, error, Cause.EXIT)
 
 
 def _forget_in_child() -> None:
     """A forked child has the session's objects without its threads, and must not write its record."""
-    if state.session is not None and not (state.automatic and state.session.idle):
+    if state.session is not None and state.profile is not None and not (state.profile.automatic and state.session.idle):
         state.session.disown()
-        state.session, state.live, state.files, state.wanted = None, None, None, False
+        state.session, state.profile, state.live, state.files, state.wanted = None, None, None, None, False
 
 
 if hasattr(os, "register_at_fork"):
@@ -130,34 +174,41 @@ if hasattr(os, "register_at_fork"):
 
 def watch(model: Any, name: str | None) -> None:
     session = current()
-    if session is None or state.automatic:
-        state.models = [pair for pair in state.models if pair[0]() is not None and pair[0]() is not model]
-        state.models.append((weakref.ref(model), name))
+    watched = state.models if state.profile is None or state.profile.automatic else state.profile.watched
+    watched[:] = [pair for pair in watched if pair[0]() is not None and pair[0]() is not model]
+    watched.append((weakref.ref(model), name))
     if session is not None:
-        session.modules.watch(model, name)
+        session.modules.watching.watch(model, name)
 
 
 def each_iteration(source: Iterable[T], phase: str) -> Iterator[T]:
-    session = current()
-    if session is None:
-        yield from itertools.chain(source)  # without `chain`, leaving the loop early would close a generator
-        return
-    owner, loop = object(), session.loop
+    """The session is looked up for each item, since a new run may begin inside the loop."""
+    owner, items = object(), None
+    fetched: list[
+        T
+    ] = []  # an item is handed over with no reference left here, so it is freed as it would be without us
+    if (session := current()) is not None:
+        session.marked.begin(owner, phase)
     try:
-        loop.begin(owner, phase)
-        # The item is handed over without a reference left here, so it is freed when it would be without us.
-        items, fetched = None, []
         while True:
-            session.parts.enter(owner, DATA)
+            loading = None if isinstance(source, (range, itertools.count)) else state.session
+            if loading is not None:
+                loading.parts.enter(owner, DATA)
             try:
                 items = iter(source) if items is None else items
                 fetched.append(next(items))
             except StopIteration:
                 break
             finally:
-                session.parts.leave(owner)
+                if loading is not None:
+                    loading.parts.leave(owner)
+            if loading is not None:
+                loading.counter.saw_item(fetched)
             yield fetched.pop()
-            session.express.advance(owner)
-        loop.cancel(owner)
+            if state.session is not None:
+                state.session.marked.advance(owner)
+        if state.session is not None:
+            state.session.marked.cancel(owner)
     finally:
-        loop.leave(owner)
+        if state.session is not None:
+            state.session.marked.leave(owner)

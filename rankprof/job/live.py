@@ -38,11 +38,11 @@ class LiveMetrics:
     @guarded
     def metrics(self) -> dict[str, float]:
         """Those of the open iteration's phase, or else of the phase that last ended one."""
-        tracker = self._tracker
+        tracker, phases = self._tracker, self._tracker.phases.by_name
         if tracker.open:
             return self._figures(tracker.open[-1].phase)
-        ended = [(Iteration._make(each.latest).at_ns, name) for name, each in tracker.phases.items() if each.latest]
-        return self._figures(tracker.phases[max(ended)[1]]) if ended else {}
+        ended = [(Iteration._make(each.latest).at_ns, name) for name, each in phases.items() if each.latest]
+        return self._figures(phases[max(ended)[1]]) if ended else {}
 
     def _figures(self, phase: Phase) -> dict[str, float]:
         latest, detail = phase.latest, phase.latest_detail
@@ -52,7 +52,7 @@ class LiveMetrics:
         if detail is not None and detail.number != number:
             waited_ns = waiting_ns(detail)
             self._waiting[phase.name] = detail.number, waited_ns
-        return figures_of(Iteration._make(latest), waited_ns)
+        return figures_of(Iteration._make(latest), waited_ns, phase.loads_data)
 
     @guarded_cleanup
     def _publish(self, folder: Path) -> None:
@@ -60,7 +60,7 @@ class LiveMetrics:
         assert header is not None
         while not ended:
             ended = self._ended.wait(PUBLISH_EVERY_S)
-            phases = {phase.name: self._figures(phase) for phase in list(self._tracker.phases.values())}
+            phases = {phase.name: self._figures(phase) for phase in list(self._tracker.phases.by_name.values())}
             text = prometheus.render({"run": header.run_id, "rank": str(header.rank)}, phases, time.time(), ended)
             try:
                 folder.mkdir(parents=True, exist_ok=True)

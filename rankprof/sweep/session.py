@@ -16,7 +16,7 @@ from rankprof.analysis.results import results_of
 from rankprof.analysis.sweep_results import Standing, measured
 from rankprof.commands import BadInput
 from rankprof.export import lay_out, write
-from rankprof.exporters import standings as forms
+from rankprof.exporters import sweep_results as forms
 from rankprof.sweep.plan import Plan
 from rankprof.sweep.trial import OK, Trial, earlier_trial, run_trial
 from rankprof.text import say

@@ -17,7 +17,7 @@ from rankprof.analysis.run import Run
 from rankprof.files import replace, set_aside
 from rankprof.redaction import redact_message, secrets_in
 from rankprof.schema import CRASHED, OUT_OF_MEMORY, TRAIN
-from rankprof.sweep import supervisor as guardian
+from rankprof.sweep import supervisor
 from rankprof.sweep.plan import Config, Plan
 from rankprof.text import say
 
@@ -78,7 +78,7 @@ def run_trial(plan: Plan, config: Config, folder: Path, lock: int, tell: Callabl
     follower, began, failed_at = Follower(keep=plan.iterations + 1), time.monotonic(), None
     with (runs / _LOG).open("wb") as log:
         job = subprocess.Popen(
-            [sys.executable, "-m", guardian.__name__, *config.command],
+            [sys.executable, "-m", supervisor.__name__, *config.command],
             cwd=plan.folder,
             env=env,
             stdin=subprocess.PIPE,

@@ -57,7 +57,7 @@ summaries = st.builds(
     Iteration,
     *(st.sampled_from(["train", "eval"]), sizes, whole_us, sizes, maybe, st.integers(0, 15), maybe, maybe, maybe),
     st.none() | st.tuples(*[whole_us] * len(schema.PARTS)),
-    *(maybe, st.sampled_from([None, 0.5, 1e-7, 3e14, 1.234567e20])),
+    *(maybe, st.sampled_from([None, 0.5, 1e-7, 3e14, 1.234567e20]), maybe, maybe, maybe),
 )
 lines = st.one_of(
     summaries,
@@ -70,7 +70,7 @@ lines = st.one_of(
 
 
 def read_back(written):
-    encoder, decoder = Encoder(), Decoder()
+    encoder, decoder = Encoder(), Decoder(Header("run", 0, 1, "host", 1, "cpu", {}, {}, 0))
     raw = b"".join(map(encoder.encode, written))
     return [line for line in map(decoder.decode, raw.split(b"\n")[:-1]) if line is not None]
 
@@ -157,7 +157,7 @@ def test_a_mangled_record_gives_a_result_or_a_clear_error(record, capsys):
     assert statuses == {0, 2}
 
 
-@pytest.mark.parametrize("name", ["format-1", "format-1-basic"])
+@pytest.mark.parametrize("name", ["format-1", "format-1-basic", "format-2"])
 def test_a_recorded_run_opens_whole(name, tmp_path):
     recorded = Path(__file__).parents[1] / "recorded" / name
     assert export(recorded, "-o", tmp_path) == 0
@@ -166,6 +166,25 @@ def test_a_recorded_run_opens_whole(name, tmp_path):
     assert len(expected) == 5
     findings = [(each["kind"], each["ranks"], each["evidence"][1]) for each in report(recorded)["findings"]]
     assert findings == [("slow_rank", [1], "most of that is in span augment")] * (name == "format-1")
+
+
+def test_a_record_whose_header_lists_other_parts_and_counts_opens_whole():
+    header = Header("run", 0, 1, "host", 1, "cpu", {}, {}, 0, None, ("offload", "backward"), ("images", "samples"))
+    lines = [
+        b'{"type":"define","of":"phase","id":0,"value":"train"}',
+        b'{"type":"iteration","v":[0,0,0,0,9000,9000,1,1,1,[2,3],7,5]}',
+    ]
+    Path("run").mkdir()
+    Path("run/rank-00000.jsonl").write_bytes(Encoder().encode(header) + b"\n".join(lines) + b"\n")
+    run = rankprof.load("run")
+    row = {name: values[0] for name, values in run.table("iterations").items()}
+    assert (run.damage, row["backward_ms"], row["other_ms"], row["samples"], row["tokens"]) == (
+        [],
+        0.003,
+        0.006,
+        5,
+        None,
+    )
 
 
 def beat(idle_s, number=3, **more):

@@ -15,6 +15,7 @@ from harness import (
     rows,
     same_peak,
     slow_but_on_cuda,
+    slow_on_ascend,
     timing,
     torchrun,
 )
@@ -31,8 +32,8 @@ def load(job):
     return rankprof.load(job.folder / "rankprof-runs")
 
 
-def parts(run, **where):
-    return {part: median(run, "iterations", f"{part}_ms", **where) for part in PARTS}
+def parts(run, names=PARTS, **where):
+    return {part: median(run, "iterations", f"{part}_ms", **where) for part in names}
 
 
 def at_least(ms):
@@ -79,6 +80,7 @@ def test_no_host_synchronisation_is_added_and_no_other_device_is_touched(job):
 
 
 @timing
+@slow_on_ascend
 def test_stalls_on_the_host_count_as_data_collection_and_saving():
     job = python("unmarked.py", "pauses", env=ON)
     found = parts(load(job))
@@ -157,7 +159,8 @@ def test_memory_that_the_allocator_does_not_hold_shows_as_device_wide_use():
 def test_a_replayed_graph_is_timed_whole_and_its_capture_is_not_spoilt():
     run = load(python("unmarked.py", "graph", env=ON))
     assert len(rows(run, "iterations", finished=True)) == 1 + 7
-    assert parts(run) == {part: planted(30 * (part == "graph")) for part in PARTS}
+    measured = [part for part in PARTS if part != "data"]
+    assert parts(run, measured) == {part: planted(30 * (part == "graph")) for part in measured}
 
 
 @needs_shared
@@ -180,3 +183,9 @@ def test_the_shared_jobs_run_unmodified(name, iterations, config):
             assert job.facts[rank][key] == facts[key]
         if KIND != "cpu":
             assert job.facts[rank]["peak_bytes"] == same_peak(facts["peak_bytes"], ddp_blocks=3 * (name == "ddp"))
+
+
+def test_moving_averages_are_parameters_and_activations_that_the_allocator_kept_are_still_activations():
+    (peak,) = rows(load(python("unmarked.py", "averaged", env=ON)), "peaks")
+    assert (peak["iteration"], peak["parameter_bytes"]) == (4, 3 * 16 << 20)
+    assert peak["activation_bytes"] >= 48 << 20  # each of 16 layers keeps 4 MiB

@@ -2,10 +2,10 @@
 
 import campaign
 import pytest
-from harness import DEVICES, KIND, SIMULATED, run, slow_on_ascend, timing
+from harness import DEVICES, KIND, SIMULATED, run, slow_but_on_cuda, timing
 from trace_format import Trace
 
-pytestmark = slow_on_ascend
+pytestmark = slow_but_on_cuda
 
 HEALTHY = [
     {"name": "pipeline", "layout": "pipeline"},

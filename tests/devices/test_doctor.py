@@ -6,12 +6,12 @@ from harness import DEVICES, KIND, python, run, slow_but_on_cuda, slow_on_ascend
 WRONG_TIMER = """
     import os, sys, torch
     from rankprof.cli import main
-    from rankprof.doctor import run_checks as visit
+    from rankprof.doctor import run_checks
     from rankprof.hooks.timing import timeline
 
     between = timeline.device_ns_between
     timeline.device_ns_between = lambda *marks: round(1.2 * between(*marks))
-    visit.CHECKS, visit._ATTEMPTS = visit.CHECKS[:2], 1
+    run_checks.CHECKS, run_checks._ATTEMPTS = run_checks.CHECKS[:2], 1
     os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     sys.exit(main(["doctor"]))
 """

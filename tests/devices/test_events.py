@@ -73,11 +73,32 @@ def test_a_host_that_runs_too_far_ahead_loses_device_times_and_never_waits(job):
 
 @needs_simulator
 def test_ranges_reach_the_vendors_library_when_markers_are_on_and_in_a_benchmark(job):
-    assert job.facts[0]["ranges"] == [
+    ranges = job.facts[0]["ranges"]
+    if KIND == "cuda":  # where the `nvtx` package is installed
+        assert all("@rankprof" in each for each in ranges)
+        assert [each for each in ranges if each.startswith("+") and each.endswith("=1")] == [
+            "+step_1@rankprof=1",
+            "+decode_iter_1@rankprof=1",
+        ]
+    assert [each.partition("@")[0] for each in ranges] == [
         *("+train_iter_0", "+a\\nspan", "+Identity forward", "-Identity forward"),
         *("+ring_fwd", "+step_0", "-step_0", "+step_1", "-step_1", "-ring_fwd", "-a\\nspan", "-train_iter_0"),
         *("+decode_measure", "+decode_iter_0", "-decode_iter_0", "+decode_iter_1", "-decode_iter_1", "-decode_measure"),
     ]
+
+
+@needs_cuda
+@needs_simulator
+def test_without_the_nvtx_package_ranges_go_through_torch():
+    source = """
+        import sys, planted, rankprof, torch
+        sys.modules["nvtx"] = None
+        torch.ones(1, device=planted.start())
+        with rankprof.profile("runs", markers=True), rankprof.iteration():
+            pass
+        planted.tell(ranges=planted.ranges())
+    """
+    assert python(source).facts[0]["ranges"] == ["+train_iter_0", "-train_iter_0"]
 
 
 @needs_cuda

@@ -179,8 +179,6 @@ LOOPS = (
 @pytest.mark.parametrize("barrier", [False, True])
 @pytest.mark.parametrize("loop", [*LOOPS, a_compiled_function, a_compiled_model])
 def test_there_is_one_iteration_for_each_update(loop, barrier):
-    if loop is two_optimizers and barrier:
-        pytest.skip("a barrier must follow the first step, before it is known that another will come")
     run = profiled(lambda: loop(nn.Linear(2, 2)), barrier=barrier)
     assert counts(run) == {"train": 5}
     assert run.table("iterations")["gated"] == [False] + [barrier] * 4
@@ -228,7 +226,7 @@ def test_only_the_training_loops_own_wait_is_data_loading():
 
     run = profiled(train, warmup=1)
     assert counts(run) == {"train": 7, "eval": 14}
-    assert {row["data_ms"] for row in rows(run, "iterations", phase="train")} == {0}
+    assert {row["data_ms"] for row in rows(run, "iterations", phase="train")} == {None}
     assert median(run, "iterations", "time_ms", phase="train") == planted(25, "cpu")
     assert median(run, "iterations", "data_ms", phase="eval") == planted(30, "cpu")
 

@@ -79,6 +79,10 @@ def test_recomputation_is_seen_in_compiled_code_and_never_denied_where_it_could_
                     torch.ones(1, requires_grad=True).sin().backward()
                 return gradient
 
+        if torch.__version__ < '2.2':  # whose DDPOptimizer refuses a compiled checkpoint
+            import torch._dynamo
+            torch._dynamo.config.optimize_ddp = False
+
         def train(name, model, step):
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
             with rankprof.profile(name):
@@ -98,7 +102,8 @@ def test_recomputation_is_seen_in_compiled_code_and_never_denied_where_it_could_
     """
     torchrun(2, source, env=ON_CPU)
     labels = [rankprof.load(name).config for name in ("unknown", "plain", "checkpointed", "compiled earlier")]
-    assert labels == [f"dp2-tp1-pp1-cp1{ending}" for ending in ("", "-noRC", "-RC", "")]
+    plain = "-noRC" if torch.__version__ >= "2.2" else ""  # there, compiled code could hide a checkpoint from us
+    assert labels == [f"dp2-tp1-pp1-cp1{ending}" for ending in ("", plain, "-RC", "")]
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,15 @@ def test_bursts_are_bounded_however_the_pace_swings():
     assert detailed <= 32 + 30
 
 
+@pytest.mark.parametrize(("exposed_share", "early"), [(1, [0, 1]), (0.01, list(range(32)))])
+def test_early_iterations_have_detail_only_where_it_does_not_delay_them(exposed_share, early):
+    sampler = Sampler()
+    sampler.learn(400, 25_000_000, with_events=True, exposed_share=exposed_share)
+    assert [number for number in range(32) if sampler.wants(number)] == early
+    sampler.has_ring = True  # its means are exported, so one timed iteration must have it
+    assert sampler.wants(2)
+
+
 def test_fast_iterations_all_get_a_summary_and_few_get_detail():
     with rankprof.profile("runs"):
         for _ in rankprof.iterate(range(3000)):

@@ -85,6 +85,7 @@ def stuck_at_the_start():
 
 
 device = planted.start()
+planted.keep_early_detail()
 rank = dist.get_rank()
 for name in sys.argv[1:]:
     with rankprof.profile(name):

@@ -11,10 +11,10 @@ import torch.utils.checkpoint
 from torch import nn
 
 import rankprof
-from rankprof.job import lifecycle
 from rankprof.hooks.devices import ACCELERATORS
 from rankprof.hooks.timing.sampling import Sampler
 from rankprof.hooks.timing.timeline import RESERVED_EVENTS
+from rankprof.job import lifecycle
 
 ON_CPU = planted.accelerator is None
 # A simulated link carries this in 8 ms.
@@ -240,6 +240,7 @@ def ulysses():
 
 
 device = planted.start()
+planted.keep_early_detail()
 gc.disable()  # when a collection comes would change the peak, and would hide a cycle that holds a tensor
 rank, token = dist.get_rank(), buffer(1)
 for name in sys.argv[1:]:

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import time
-from pathlib import Path
 
 import planted
 import psutil
@@ -12,35 +11,8 @@ import torch.distributed as dist
 
 import rankprof
 from rankprof.hooks.timing import sampling
-from rankprof.schema import record_name
 
 device = planted.start()
-
-
-def ddp(rounds=16, settling=sampling.ALWAYS_DETAILED + 2, measured=220):
-    """With no marker, as under RANKPROF=1. The first iterations, which all have detail, are left out.
-
-    The two ranks take turns to be profiled. What the host does to both cancels within a round, and what sets them
-    apart cancels over two. One rank always reaches the reduction first, since gloo's cost depends on who does.
-    """
-    model = torch.nn.parallel.DistributedDataParallel(planted.Block(32, 62 + 3 * dist.get_rank()).to(device))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    loader = torch.utils.data.DataLoader(torch.ones(settling + measured + 2, 4, 16), batch_size=None)
-    rank, rounds_ms, sizes = dist.get_rank(), [], []
-    for turn in range(rounds):
-        on = turn % 2 == rank
-        with rankprof.profile(f"runs{turn}") if on else contextlib.nullcontext():
-            stamps = []
-            for number, batch in enumerate(loader):
-                if number in (settling, settling + measured):
-                    stamps.append(time.process_time())
-                    sizes += [Path(f"runs{turn}/rankprof-latest", record_name(rank)).stat().st_size] if on else []
-                model(batch.to(device)).square().mean().backward()
-                optimizer.step()
-                optimizer.zero_grad()
-        rounds_ms.append((stamps[1] - stamps[0]) / measured * 1e3)
-    grown = sum(sizes[1::2]) - sum(sizes[::2])
-    planted.tell(rounds_ms=rounds_ms, bytes_per_iteration=grown / len(sizes[::2]) / measured)
 
 
 def million():

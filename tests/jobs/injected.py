@@ -15,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 import rankprof
 from rankprof import text
 from rankprof.demo.ring_attention import RingAttention
-from rankprof.hooks.timing import sampling
-from rankprof.hooks import cruise
 from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.iterations import new_runs
+from rankprof.hooks.timing import sampling
 
 GUARD = guarded(print).__code__
 
@@ -72,7 +72,7 @@ def train(marked):
 
 
 def train_plainly():
-    """It cruises."""
+    """Most of its iterations have no detail."""
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
@@ -96,8 +96,13 @@ def profiled(train, on_entry):
     def trace(frame, event, argument):
         name = frame.f_globals.get("__name__", "")
         # Python runs these callbacks whenever it likes, and swallows their errors itself.
-        callback = frame.f_code.co_name in ("<lambda>", "_on_collection", "_forget", "ended")
-        if name.startswith("rankprof.") and name != "rankprof.hooks.core.guard" and not callback and inside_guard(frame):
+        callback = frame.f_code.co_name in ("<lambda>", "_on_collection", "_forget", "forget", "ended")
+        if (
+            name.startswith("rankprof.")
+            and name != "rankprof.hooks.core.guard"
+            and not callback
+            and inside_guard(frame)
+        ):
             on_entry(f"{name}:{frame.f_code.co_name}:{frame.f_code.co_firstlineno}")
 
     text._said.clear()
@@ -110,12 +115,12 @@ def profiled(train, on_entry):
     return losses, said.getvalue().count("recording has stopped and the job goes on")
 
 
-def inject(train, step, only=""):
+def inject(train, step):
     expected, reached = train(), {}
     for _ in range(2):  # some are reached only in a process's first profile
         reached.clear()
         assert profiled(train, reached.setdefault) == (expected, 0)
-    shared = [[name for name in reached if only in name][::step]]
+    shared = [list(reached)[::step]]
     dist.broadcast_object_list(shared)
     for target in shared[0]:
         fired = []
@@ -132,9 +137,11 @@ def inject(train, step, only=""):
 
 
 planted.start()
+# Where the error stops rank 0, only rank 1 would begin a new run, and each would then wait a second for the other.
+new_runs._LEAST_ITERATIONS = 100
 rank, harmful, tried = dist.get_rank(), [], []
 inject(lambda: train(False) + train(True), int(sys.argv[1]))
 sampling.Sampler.wants = lambda sampler, number: number < 3
-inject(train_plainly, 1, only="" if sys.argv[1] == "1" else cruise.__name__)
+inject(train_plainly, int(sys.argv[1]))
 planted.tell(tried=tried, harmful=harmful)
 planted.finish()

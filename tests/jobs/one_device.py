@@ -8,9 +8,9 @@ import planted
 import torch
 
 import rankprof
+from rankprof.hooks.devices import ACCELERATORS
 from rankprof.hooks.iterations import pending
 from rankprof.hooks.timing import timeline
-from rankprof.hooks.devices import ACCELERATORS
 
 api = planted.accelerator
 device = torch.device(planted.KIND, api.device_count() - 1)

@@ -31,6 +31,13 @@ def start():
     return device
 
 
+def keep_early_detail():
+    """For a job whose tests count rows. Where its host is busy, its early iterations would only be sampled."""
+    from rankprof.hooks.timing import sampling
+
+    sampling._HARMLESS_NS = float("inf")
+
+
 def finish():
     if dist.is_initialized():
         dist.barrier()

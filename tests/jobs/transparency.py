@@ -68,8 +68,17 @@ def settle():
     dist.broadcast(batch(), 0, async_op=True).wait()
 
 
+def requested_bytes(model):
+    """One iteration's peak, and what is left. Allocated bytes would depend on which cached blocks were free."""
+    api.reset_peak_memory_stats()
+    train(model, 1, width=512)
+    peak_bytes = api.memory_stats()["requested_bytes.all.peak"]
+    settle()
+    return peak_bytes, api.memory_stats()["requested_bytes.all.current"]
+
+
 def comm_hook():
-    """It measures one iteration among the first, which all have detail, and one that comes later."""
+    """It measures some early iterations, which may have detail, and some that come later."""
     model = DistributedDataParallel(Net(512).to(device))
     model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     memory = []
@@ -77,12 +86,8 @@ def comm_hook():
         train(model, steps, width=512)
         if api is not None:
             settle()
-            api.reset_peak_memory_stats()
-            train(model, 1, width=512)
-            # Allocated bytes depend on which cached blocks were free as DDP started, and that varies from run to run.
-            peak_bytes = api.memory_stats()["requested_bytes.all.peak"]
-            settle()
-            memory.append([peak_bytes, api.memory_stats()["requested_bytes.all.current"]])
+            # A watchdog's timing can change one reading, with rankprof or without, so we take medians.
+            memory.append([sorted(each)[1] for each in zip(*(requested_bytes(model) for _ in range(3)))])
     return memory, told(model.module.last.bias[:8])
 
 

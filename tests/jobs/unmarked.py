@@ -1,6 +1,7 @@
 """Ordinary training that has never heard of any profiler. The first argument picks the scenario."""
 
 import contextlib
+import copy
 import gc
 import sys
 import time
@@ -90,6 +91,17 @@ def memory():
             readings.append(planted.accelerator.max_memory_allocated())
             planted.accelerator.reset_peak_memory_stats()
     planted.tell(readings=readings)
+
+
+def averaged():
+    """It keeps two moving averages of its 16 MiB of weights, and many small activations."""
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512, bias=False), nn.Tanh()) for _ in range(16))).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    _averages = copy.deepcopy(model), [each.detach().clone() for each in model.parameters()]
+    for number in range(5):
+        model(torch.ones(1024 + 256 * number, 512, device=device)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def out_of_memory():

@@ -135,3 +135,20 @@ def test_a_metrics_folder_that_cannot_be_written_gets_one_warning(monkeypatch, c
         loop(3)
     assert capsys.readouterr().err.count("cannot write metrics in") == 1
     assert rankprof.load("runs").status == "finished"
+
+
+def test_on_the_cpu_a_captures_own_memory_is_not_in_the_peak():
+    source = """
+        import torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(300)))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(10):
+            model(torch.ones(8)).sum().backward()
+            optimizer.step()
+    """
+    peaks = []
+    for number, capture in enumerate((None, "3-6", "0-2")):
+        job = python(source, folder=str(number), env={"RANKPROF": 1, "RANKPROF_CAPTURE": capture})
+        peaks += rankprof.load(job.folder / "rankprof-runs").table("ranks")["peak_bytes"]
+    assert peaks == [peaks[0], pytest.approx(peaks[0], rel=0.02), None]
+    assert "hides the job's own peak memory" in job.stderr

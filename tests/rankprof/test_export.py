@@ -91,7 +91,7 @@ def damage_a_line(raw):
         (lambda raw: b'{"type": "header", "tool": "other"}\n', "is not a rankprof record", 1),
         (lambda raw: raw[:40], "has a damaged header", 1),
         (lambda raw: raw.replace(b'"rank":1', b'"rank":7'), "has a damaged header", 1),
-        (lambda raw: raw.replace(b'"version":1', b'"version":2'), "has format version 2", 1),
+        (lambda raw: raw.replace(b'"version":2', b'"version":3'), "has format version 3", 1),
         (damage_a_line, "is damaged at line 6", 2),
     ],
 )

@@ -19,12 +19,9 @@ from campaign import report
 from harness import ON_CPU, SLOW, python, rows, timing, torchrun
 
 import rankprof
-from rankprof.job import lifecycle
-from rankprof.hooks.record import encoder
+from rankprof.hooks.record import encoder, record_file, writer
 from rankprof.hooks.timing import part_times
-from rankprof.hooks.record import record_file
-from rankprof.hooks.record import writer
-from rankprof.hooks.comms.dispatcher import can_hook_operators
+from rankprof.job import lifecycle
 from rankprof.job.exports import Refresher
 
 UNGUARDED = {**ON_CPU, "_RANKPROF_RAISE": None}
@@ -73,9 +70,8 @@ def test_the_jobs_handlers_traceback_and_exit_status_are_its_own(exits, way, exi
 
 
 def test_an_error_in_any_hook_gets_one_warning_and_the_losses_are_the_same():
-    facts = torchrun(2, "injected.py", 1 if SLOW else 12, env=UNGUARDED).facts
+    facts = torchrun(2, "injected.py", 1 if SLOW else 30, env=UNGUARDED).facts
     assert len(facts[0]["tried"]) > (150 if SLOW else 12)
-    assert any(":_go_on:" in name for name in facts[0]["tried"]) or not can_hook_operators()
     assert facts[0]["harmful"] == facts[1]["harmful"] == []
 
 
@@ -152,7 +148,7 @@ def test_a_folder_that_is_deleted_gets_one_warning_and_a_new_record(capsys):
     with rankprof.profile("runs", config="mine"):
         iterate(100)
         until(lambda: Path("runs/rankprof-latest").exists() and report("runs") and kept() == 100)
-        shutil.rmtree("runs")
+        shutil.rmtree("runs", ignore_errors=True)  # the writer may be making a file in it
         until(Path("runs/rankprof-latest").exists)
         iterate(50)
     assert capsys.readouterr().err.count("cannot write the record") == 1

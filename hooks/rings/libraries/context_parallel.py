@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from rankprof.hooks.rings.libraries.library import Blocks, Library, Observed, in_turn
 from rankprof.hooks.core.upstream import loaded
-
-if TYPE_CHECKING:
-    from rankprof.hooks.rings.finder import AttentionFinder
+from rankprof.hooks.rings.libraries.library import Blocks, Library, LoopHooks, Observed, in_turn
 
 _MODULES = (
     "torch.distributed.tensor.experimental._context_parallel._attention",
@@ -20,7 +17,7 @@ def _module() -> Any:
     return next(filter(None, map(loaded, _MODULES)), None)
 
 
-def _attach(finder: AttentionFinder) -> None:
+def _attach(finder: LoopHooks) -> None:
     module = _module()
     if module is not None:
         finder.wrap_loop(module, "_templated_ring_attention", "fwd")

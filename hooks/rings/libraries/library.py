@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Optional
-
-if TYPE_CHECKING:
-    from rankprof.hooks.rings.finder import AttentionFinder
+from typing import Any, Callable, NamedTuple, Optional, Protocol
 
 # For each step, its query and key-value blocks. A key-value block is counted in ranks back from this one.
 Blocks = Optional[list[list[tuple[int, int]]]]
 
 
+class LoopHooks(Protocol):
+    def wrap_loop(self, module: Any, name: str, direction: str) -> None: ...
+    def wrap_step_end(self, owner: Any, name: str) -> None: ...
+
+
 class Observed(NamedTuple):
-    name: str  # the Function's
+    name: str  # of the Function
     direction: str
     steps: int
     routes: int  # on which keys and values travelled
-    position: int  # this rank's, in the ring
-    argument: Callable[[str], Any]  # one of the call's, or else an attribute of its context
+    position: int  # of this rank in the ring
+    argument: Callable[[str], Any]  # gives an argument of the call, or else an attribute of its context
 
 
 class Library(NamedTuple):
     modules: tuple[str, ...]
     blocks: Callable[[Observed], Blocks] = lambda observed: None
-    attach: Callable[[AttentionFinder], None] = lambda finder: None
+    attach: Callable[[LoopHooks], None] = lambda finder: None
     one_lane: bool = False  # in backward, the gradient travels with the keys and values
-    several_streams: bool = False  # it computes on more than one
+    several_streams: bool = False  # the library computes on more than one stream
 
 
 def in_turn(observed: Observed, skips_later_ranks: bool = False, backwards: bool = False) -> Blocks:

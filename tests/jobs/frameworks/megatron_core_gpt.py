@@ -33,8 +33,8 @@ def forward_step(data, model):
     return model(tokens, positions, mask, labels=labels), mean_loss
 
 
-def main():
-    device = planted.start()
+def build(device):
+    """Returns the model, and a function that makes one update."""
     parallel_state.initialize_model_parallel(tensor_model_parallel_size=2, pipeline_model_parallel_size=2)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     config = TransformerConfig(
@@ -57,8 +57,9 @@ def main():
     model = DistributedDataParallel(config, DistributedDataParallelConfig(), gpt.to(device))
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=1e-3), [model])
     forward_backward = get_forward_backward_func()
-    data, updates, losses = batches(device), 0, []
-    for _ in range(8):
+    data = batches(device)
+
+    def step():
         model.zero_grad_buffer()
         optimizer.zero_grad()
         results = forward_backward(
@@ -70,7 +71,16 @@ def main():
             micro_batch_size=BATCH,
             forward_only=False,
         )
-        updated, _, _ = optimizer.step()
+        return optimizer.step()[0], results
+
+    return model, step
+
+
+def main():
+    _, step = build(planted.start())
+    updates, losses = 0, []
+    for _ in range(8):
+        updated, results = step()
         updates += updated
         if results:  # only the last stage has a loss
             losses.append(torch.stack([result["loss"] for result in results]).mean())

@@ -1,0 +1,26 @@
+"""The job's own exceptions, as they pass through our hooks."""
+
+from __future__ import annotations
+
+import sys
+from typing import Callable
+
+from rankprof.hooks.core.guard import guarded, raising
+from rankprof.hooks.core.stacks import hide_our_frames
+
+_NEW_FRAMES = 64  # an exception that we have seen before has gained at most about so many frames since
+
+
+class JobErrors:
+    def __init__(self) -> None:
+        self.observers: list[Callable[[BaseException], None]] = []
+        self._latest: int | None = None
+
+    @guarded
+    def saw(self, error: BaseException) -> None:
+        """Call this before closing the span, part or iteration that the error is leaving."""
+        for action in self.observers:
+            action(error)
+        if not raising():
+            hide_our_frames(error, _NEW_FRAMES if id(error) == self._latest else sys.maxsize)
+        self._latest = id(error)

@@ -1,0 +1,70 @@
+"""Which datasets gave the latest batch, and which phase each dataset feeds. A dataset is known by its id."""
+
+from __future__ import annotations
+
+from rankprof.hooks.timing.marks import Mark
+from rankprof.schema import EVAL, TRAIN
+
+_MAX_DATASETS = 1000
+_NO_LOADER = 0
+
+
+class Batches:
+    def __init__(self) -> None:
+        self.phase_of: dict[int, str] = {}
+        self._sources: dict[int, Mark | None] = {}  # of the latest batch, each with the mark at which it was asked
+        self._used = False  # a model has run since the latest fetch
+        self._unused: dict[int, int] = {}  # batches that a loader's current pass has given, and no model has run on
+        self._prefetched: set[int] = set()  # the job fetches from these before it has used their last batch
+        self._latest = _NO_LOADER
+        self._exhausted = False
+
+    def fetched(self, dataset: int, began: Mark | None, new_pass: bool, exhausted: bool) -> None:
+        if self._used:
+            self._sources, self._used = {}, False
+        if len(self._unused) > _MAX_DATASETS:
+            self.phase_of, self._unused, self._prefetched = {}, {}, set()
+        self._latest, self._exhausted = dataset, exhausted
+        self._unused[dataset] = 0 if new_pass else self._unused.get(dataset, 0) + (not exhausted)
+        if self._unused[dataset] > 1:
+            self._prefetched.add(dataset)
+        elif new_pass:
+            self._prefetched.discard(dataset)
+        if exhausted and self.phase_of.get(dataset) == EVAL:
+            self._sources.pop(dataset, None)
+        elif len(self._sources) < _MAX_DATASETS:
+            self._sources[dataset] = self._sources.pop(dataset, began)
+
+    def given_directly(self) -> None:
+        """Call this for an item of `iterate`, whose loader we do not watch."""
+        self._latest, self._unused[_NO_LOADER] = _NO_LOADER, 1
+
+    @property
+    def latest_is_current(self) -> bool:
+        """Whether the batch that was fetched last is the only one that the next forward can be given."""
+        return self._latest not in self._prefetched and len(self._sources) < 2
+
+    def take(self) -> bool:
+        """Returns whether the job is starting on a batch that it fetched for now, or one fetch ago."""
+        unused = self._unused.get(self._latest, 0)
+        self._unused[self._latest] = max(0, unused - 1)
+        return unused == 1 or (unused == 2 and not self._exhausted)
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the latest batch is from a dataset that no model has trained on."""
+        return bool(self._sources) and self.phase_of.get(next(reversed(self._sources))) != TRAIN
+
+    def used(self, in_training: bool) -> None:
+        self._used = True
+        if in_training:
+            for dataset in list(self._sources):
+                self.phase_of[dataset] = TRAIN
+
+    def claim_for_evaluation(self) -> Mark | None:
+        """Returns the mark at which the latest batch was asked for, unless a model has used that batch already."""
+        if self._used or not self._sources:
+            return None
+        dataset = next(reversed(self._sources))
+        self.phase_of.setdefault(dataset, EVAL)
+        return self._sources[dataset]

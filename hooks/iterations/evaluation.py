@@ -1,0 +1,73 @@
+"""Finds the iterations of an evaluation that the script does not mark. Each batch is one.
+
+A batch may take many forwards, as in generation. They stay together if a loader gave the batch, or if one call of a
+method such as `model.generate` makes them all. Otherwise a module that runs again begins the next iteration.
+"""
+
+from __future__ import annotations
+
+import weakref
+
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.models import Model
+from rankprof.hooks.core.stacks import calling_frames, on_return
+from rankprof.hooks.iterations.batches import Batches
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.timing.marks import Mark
+from rankprof.schema import EVAL, OTHER
+
+
+class Evaluation:
+    def __init__(self, tracker: IterationTracker, batches: Batches) -> None:
+        self._tracker, self._batches = tracker, batches
+        self._modules: set[int] = set()  # the ids of those that have run in this iteration
+        self._from_loader = False
+        self._method_call: weakref.ref[object] | None = None  # while a method of the model is making the forwards
+        self._after_last_forward: Mark | None = None  # on the training iteration's timeline
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._tracker.open) and self._tracker.open[-1].owner is self
+
+    def fetch_begins(self) -> None:
+        self._tracker.split()
+        self._modules.clear()
+        if not self.is_open:
+            self._tracker.begin(self, self._tracker.phases.get(EVAL), detected=True)
+
+    def forward_begins(self, model: Model, module: object) -> None:
+        tracker = self._tracker
+        if not self.is_open:
+            tracker.split()
+            tracker.open[-1].timeline.parts.pause_since(self._batches.claim_for_evaluation())
+            self.fetch_begins()
+        elif id(module) in self._modules and not self._from_loader and self._method_call is None:
+            self.fetch_begins()
+        else:
+            tracker.drop_boundary()
+        if not self._modules:
+            self._from_loader = self._batches.take()
+        self._modules.add(id(module))
+        if self._method_call is None and not self._from_loader:
+            methods = [frame for frame in calling_frames() if frame.f_code in model.methods]
+            self._method_call = on_return(methods[-1], self._method_returned) if methods else None
+
+    def forward_ended(self) -> None:
+        if self.is_open and self._tracker.open[-1].timeline.on_own_thread():
+            self._tracker.place_boundary()
+            self._after_last_forward = self._tracker.open[-2].timeline.pause()
+
+    @guarded
+    def _method_returned(self, _: object) -> None:
+        self._method_call = None
+        if self._modules and not self._tracker.threads.mine().parts:
+            self.forward_ended()
+
+    def leave(self) -> None:
+        """The time since the last forward goes back to the training iteration."""
+        self._method_call = None
+        if self.is_open:
+            ran = self._tracker.boundary is not None
+            if ran and self._after_last_forward is not None:
+                self._after_last_forward.part = OTHER
+            self._tracker.end(self, finished=ran, keep=ran)

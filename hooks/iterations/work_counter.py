@@ -1,0 +1,191 @@
+"""Counts an iteration's work: what the script or its framework says, and the samples and tokens in the model's inputs.
+
+Padding shows only in a tensor's values, and reading those on an accelerator would synchronise. So it is counted on the
+CPU: in the model's own arguments, or in the batch before that was moved to the device.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.models import Model, Models
+from rankprof.hooks.core.tensors import tensors_in
+from rankprof.hooks.iterations.batches import Batches
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.timing.counts import Counts
+from rankprof.hooks.timing.iteration import OpenIteration
+from rankprof.schema import TRAIN
+
+# Arguments of these names have a known meaning, and the batch as their first dimension. Others may hold anything.
+_TOKENS, _DECODER_TOKENS = ("input_ids", "tokens"), ("decoder_input_ids", "labels")
+_FEATURES = ("pixel_values", "input_features", "input_values", "inputs_embeds")
+_IGNORED_LABEL = -100
+
+
+class Unpadded(NamedTuple):
+    """How many tokens of a batch are not padding, with the shapes in which they were counted."""
+
+    source: tuple[torch.Size, int] | None
+    target: tuple[torch.Size, int] | None
+
+
+def _integers(arguments: Mapping[Any, Any], names: tuple[str, ...]) -> torch.Tensor | None:
+    for name in names:
+        value = arguments.get(name)
+        if type(value) is torch.Tensor and value.dim() in (1, 2) and value.dtype in (torch.int64, torch.int32):
+            return value
+    return None
+
+
+def _count_real(values: Any, padding: int = 0) -> tuple[torch.Size, int] | None:
+    if type(values) is torch.Tensor and values.is_cpu and values.dim() == 2 and not values.is_floating_point():
+        with contextlib.suppress(RuntimeError):  # under `vmap`, a tensor's values cannot be read
+            return values.shape, int(torch.count_nonzero(values != padding if padding else values))
+    return None
+
+
+def _unpadded(arguments: Mapping[Any, Any], with_target: bool) -> Unpadded:
+    target = _count_real(arguments.get("decoder_attention_mask"))
+    if target is None and with_target:
+        target = _count_real(arguments.get("labels"), _IGNORED_LABEL)
+    return Unpadded(_count_real(arguments.get("attention_mask")), target)
+
+
+class WorkCounter:
+    def __init__(self, tracker: IterationTracker, models: Models, batches: Batches) -> None:
+        self._tracker, self._models, self._batches = tracker, models, batches
+        self._before_training: Counts | None = None
+        self._source: Model | None = None  # several models may be given the same batch, so only one's inputs count
+        self._fetched_size: int | None = None
+        self._fetched: Unpadded | None = None
+        self._moved: dict[int, tuple[weakref.ref[Any], Unpadded]] = {}  # by the id of a tensor on the device
+        self._awaits_backward = False
+        tracker.on_begin.append(self._iteration_begins)
+
+    def _iteration_begins(self, iteration: OpenIteration) -> None:
+        if self._before_training is not None and iteration.detected:
+            iteration.counts = self._before_training
+        self._before_training = None
+
+    def _counts(self) -> Counts:
+        tracker = self._tracker
+        return tracker.open[-1].counts if tracker.boundary is None else tracker.boundary.counts
+
+    @guarded
+    def add(self, tokens: int | None, flops: float | None) -> None:
+        """A script may count before its update or after it. If it has counted already, this is for the next."""
+        tracker, given = self._tracker, Counts(tokens, flops)
+        if background := tracker.threads.mine().background:
+            background[-1].counts.add(given)
+        elif not tracker.open:
+            self._before_training = given
+        elif tracker.boundary is None or tracker.boundary.counted or tracker.boundary.work_followed:
+            tracker.confirm_boundary()
+            self._counts().add(given)
+        else:
+            tracker.open[-1].counts.add(given)
+
+    def add_from_framework(self, tokens: int) -> None:
+        self._tracker.confirm_boundary()
+        if self._tracker.open:
+            self._counts().framework_tokens += tokens
+
+    @guarded
+    def saw_item(self, holder: list[Any]) -> None:
+        """Call this for an item of `iterate`."""
+        if self._tracker.open and self._tracker.open[-1].timeline.on_own_thread():
+            self._batches.given_directly()
+            self.saw_batch(holder[0])
+
+    def saw_batch(self, batch: Any) -> None:
+        first = next(tensors_in(batch), None)
+        self._fetched_size = first.shape[0] if type(first) is torch.Tensor and first.dim() else None
+        readable = isinstance(batch, Mapping) and self._tracker.recorder.device.asynchronous
+        self._fetched = (
+            _unpadded(batch, self._may_have_decoder) if readable and self._batches.latest_is_current else None
+        )
+
+    def saw_move(self, batch: Any, moved: Any) -> None:
+        """Call this when a framework has copied a batch to the device."""
+        if isinstance(batch, Mapping) and isinstance(moved, Mapping):
+            key = _integers(moved, (*_TOKENS, *_DECODER_TOKENS))
+            if key is not None and not key.is_cpu:
+                reference = weakref.ref(key, functools.partial(self._moved.pop, id(key)))
+                self._moved[id(key)] = reference, _unpadded(batch, self._may_have_decoder)
+
+    def backward_begins(self) -> None:
+        self._awaits_backward = False
+
+    @property
+    def _may_have_decoder(self) -> bool:
+        return self._source is None or self._source.is_encoder_decoder
+
+    def saw_forward(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], with_gradients: bool) -> None:
+        """In training, a forward without gradients sees inputs again, so it is not counted."""
+        tracker = self._tracker
+        if not tracker.open or not tracker.open[-1].timeline.on_own_thread():
+            return
+        if not with_gradients and tracker.open[-1].phase.name == TRAIN:
+            return
+        arguments = model.arguments(args, kwargs)
+        source = _integers(arguments, _TOKENS)
+        target = _integers(arguments, _DECODER_TOKENS if model.is_encoder_decoder else _DECODER_TOKENS[:1])
+        model.takes_tokens |= source is not None or target is not None
+        chosen = self._source
+        if (
+            chosen is None
+            or chosen.module is None
+            or (model.takes_tokens, model.trained) > (chosen.takes_tokens, chosen.trained)
+        ):
+            self._source = model
+            tracker.recorder.set_fact("workload", model.describe(arguments))
+        if model is not self._source:
+            return
+        counts, is_new_batch = self._counts(), with_gradients and self._batches.take()
+        if with_gradients or not counts.samples:  # generation gives the same samples to many forwards
+            counts.samples += self._samples(arguments, source if source is not None else target, is_new_batch)
+        self._awaits_backward = with_gradients
+        if model.takes_tokens:
+            self._count_tokens(counts, arguments, source, target, is_new_batch or not with_gradients)
+
+    def _samples(self, arguments: Mapping[Any, Any], tokens: torch.Tensor | None, is_new_batch: bool) -> int:
+        if tokens is not None:
+            return tokens.shape[0] if tokens.dim() == 2 else 0
+        for name in _FEATURES:
+            if type(arguments.get(name)) is torch.Tensor and arguments[name].dim() > 1:
+                return int(arguments[name].shape[0])
+        first = next(iter(arguments.values()), None)
+        if type(first) is not torch.Tensor or first.dim() < 2:
+            return 0
+        if self._fetched_size is not None:
+            is_counted = not is_new_batch and torch.is_grad_enabled()
+            return 0 if is_counted or first.shape[0] != self._fetched_size else self._fetched_size
+        # With no loader to go by, a sequence may come first, and a model may see one batch several times.
+        is_batch_first = first.is_floating_point() and first.dim() != 3
+        return first.shape[0] if is_batch_first and not self._awaits_backward and self._models.trained_count < 2 else 0
+
+    def _count_tokens(
+        self, counts: Counts, arguments: Mapping[Any, Any], source: Any, target: Any, fresh: bool
+    ) -> None:
+        key = source if source is not None else target
+        if key is None:
+            return
+        if key.is_cpu:
+            unpadded: Unpadded | None = _unpadded(arguments, target is not None)
+        else:
+            fetched, self._fetched = self._fetched if fresh and self._batches.latest_is_current else None, None
+            unpadded = self._moved[id(key)][1] if id(key) in self._moved else fetched
+        for tokens, known in zip((source, target), unpadded or (None, None)):
+            if tokens is not None:
+                counts.input_tokens += tokens.numel()
+                if known is not None and known[0] == tokens.shape:
+                    counts.tokens_with_mask += tokens.numel()
+                    counts.real_tokens += known[1]
+        counts.decoder_tokens += 0 if target is None else target.numel()

@@ -1,0 +1,266 @@
+"""Loops that differ a little from the usual one: several optimizers, threads, generation, copies and deep nesting."""
+
+import copy
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from harness import planted, rows, timing
+from torch import nn
+from torch.utils.data import DataLoader
+
+import rankprof
+
+X = torch.ones(4, 2)
+
+
+class Sleepy(nn.Linear):
+    def __init__(self, ms=0):
+        super().__init__(2, 2)
+        self.ms = ms
+
+    def forward(self, x):
+        time.sleep(self.ms / 1e3)
+        return super().forward(x)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def update(optimizer, loss):
+    loss.sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def least_ms(run, phase):
+    """A busy host wakes late from most sleeps."""
+    return min(row["time_ms"] for row in rows(run, "iterations", phase=phase, warmup=False))
+
+
+def counts(run):
+    phases = [row["phase"] for row in rows(run, "iterations", finished=True)]
+    return {phase: phases.count(phase) for phase in phases}
+
+
+@timing
+@pytest.mark.parametrize("loader", [False, True])
+@pytest.mark.parametrize("built_inside", [False, True])
+@pytest.mark.parametrize("generator_every", [1, 3])
+def test_a_gan_has_one_iteration_for_each_batch(loader, built_inside, generator_every):
+    generator, critic = Sleepy(4), Sleepy(3)
+    optimizers = None if built_inside else (sgd(generator), sgd(critic))
+    with rankprof.profile("runs") as run:
+        of_generator, of_critic = optimizers or (sgd(generator), sgd(critic))
+        for number, real in enumerate(DataLoader([X] * 12, batch_size=None) if loader else [X] * 12):
+            with torch.no_grad():
+                fake = generator(X)
+            update(of_critic, critic(real) - critic(fake))
+            if number % generator_every == 0:
+                update(of_generator, critic(generator(X)))
+    assert counts(run) == {"train": 12}
+    for with_generator, ms in ((True, 17), (False, 10))[:generator_every]:
+        times = [
+            row["forward_ms"]
+            for row in rows(run, "iterations", warmup=False)
+            if (row["iteration"] % generator_every == 0) == with_generator
+        ]
+        assert ms <= min(times) < ms + 5
+    assert set(run.table("iterations")["samples"][1:]) == {4 if loader else None}
+
+
+def test_two_models_that_train_on_each_batch_share_its_iteration_and_an_unused_optimizer_changes_nothing():
+    first, second = Sleepy(), Sleepy()
+    optimizers = sgd(first), sgd(second)
+    with rankprof.profile("runs") as run:
+        for _ in range(6):
+            for model, optimizer in zip((first, second), optimizers):
+                update(optimizer, model(X))
+    assert counts(run) == {"train": 6}
+    with rankprof.profile("runs") as run:
+        _unused = sgd(second)
+        for number in range(6):
+            rankprof.count(tokens=number + 1)
+            update(optimizers[0], first(X))
+    assert run.table("iterations")["tokens"] == [1, 2, 3, 4, 5, 6]
+
+
+@timing
+@pytest.mark.parametrize("marked", [False, True])
+def test_iterations_on_another_thread_take_no_time_out_of_training(marked):
+    model, judge, done = Sleepy(30), Sleepy(12), threading.Event()
+
+    def evaluate():
+        while not done.is_set():
+            with rankprof.iteration("eval"), rankprof.span("score"), torch.no_grad():
+                rankprof.count(tokens=7)
+                judge(X)
+
+    with rankprof.profile("runs") as run:
+        optimizer, thread = sgd(model), threading.Thread(target=evaluate)
+        for number in rankprof.iterate(range(8)) if marked else range(8):
+            update(optimizer, model(X))
+            if number == 0:
+                thread.start()
+        done.set()
+        thread.join()
+    assert counts(run)["train"] == 8
+    assert [least_ms(run, phase) for phase in ("train", "eval")] == [
+        planted(30, "cpu"),
+        planted(12, "cpu"),
+    ]
+    assert {(row["phase"], row["tokens"]) for row in rows(run, "iterations")} == {("train", None), ("eval", 7)}
+
+
+def test_threads_that_share_a_phase_lose_no_iteration():
+    def serve():
+        for _ in rankprof.iterate(range(50), "decode"):
+            time.sleep(0.0005)
+
+    with rankprof.profile("runs") as run, rankprof.iteration():
+        threads = [threading.Thread(target=serve) for _ in range(4)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert [row["iteration"] for row in rows(run, "iterations", phase="decode", finished=True)] == list(range(200))
+
+
+@pytest.mark.parametrize("where", ["top", "middle"])
+def test_an_exception_is_put_in_its_own_iteration(where, capsys):
+    from rankprof.cli import main
+
+    model = Sleepy()
+    with pytest.raises(ValueError, match="planted"), rankprof.profile("runs"):
+        optimizer = sgd(model)
+        for number in range(10):
+            if (number, where) == (7, "top"):
+                raise ValueError("planted")
+            loss = model(X)
+            if (number, where) == (7, "middle"):
+                raise ValueError("planted")
+            update(optimizer, loss)
+    main(["report", "runs"])
+    assert "in train iteration 7" in capsys.readouterr().out
+
+
+class Translator(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.decoder = Sleepy(6), Sleepy(3)
+
+    def forward(self, x, encoded=None):
+        return self.decoder(self.encoder(x) if encoded is None else encoded)
+
+    @torch.no_grad()
+    def generate(self, x):
+        encoded = self.encoder(x)
+        for _ in range(5):
+            self(x, encoded)
+
+    def encode(self, x):
+        return self.encoder(x)
+
+    def fit(self, evaluate):
+        optimizer = sgd(self)
+        for _ in range(4):
+            update(optimizer, self.train()(X))
+            with torch.no_grad():
+                evaluate(self.eval())
+
+
+def one_ahead(loader):
+    batches = iter(loader)
+    batch = next(batches)
+    for following in batches:
+        yield batch
+        batch = following
+    yield batch
+
+
+HELD_OUT = DataLoader([X] * 3, batch_size=None)
+
+
+@timing
+@pytest.mark.parametrize(
+    ("evaluate", "ms"),
+    [
+        (lambda model: [model.generate(X) for _ in range(3)], 21),
+        (lambda model: [model.encode(X) for _ in range(3)], 6),
+        (lambda model: [model.decoder(model.encoder(X)) for _ in range(3)], 9),
+        (lambda model: [(model.generate(batch), model(batch)) for batch in HELD_OUT], 30),
+        (lambda model: [(model.generate(batch), model(batch)) for batch in one_ahead(HELD_OUT)], 30),
+        (lambda model: [model(batch) for batch in list(HELD_OUT)], 9),
+    ],
+    ids=["generate", "encode", "submodules", "loader", "prefetching loader", "listed loader"],
+)
+def test_each_batch_of_an_evaluation_is_one_iteration_and_no_part_of_training(evaluate, ms):
+    with rankprof.profile("runs") as run:
+        Translator().fit(evaluate)
+    assert counts(run) == {"train": 4, "eval": 12}
+    assert [least_ms(run, phase) for phase in ("train", "eval")] == [
+        planted(10, "cpu"),
+        planted(ms, "cpu"),
+    ]
+
+
+def test_an_evaluation_that_follows_the_end_of_an_epoch_keeps_its_first_batch_whole():
+    model = Translator()
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for batch in DataLoader([X] * 3, batch_size=None):
+            update(optimizer, model(batch))
+        with torch.no_grad():
+            for batch in one_ahead(HELD_OUT):
+                model.eval().generate(batch)
+                model(batch)
+    assert counts(run) == {"train": 3, "eval": 3}
+
+
+def test_data_time_is_unknown_unless_a_fetch_was_seen(capsys):
+    model = Sleepy()
+    for source, known in ((range(4), False), ([X] * 4, True), (None, False)):
+        with rankprof.profile("runs") as run:
+            optimizer = sgd(model)
+            for _ in range(4) if source is None else rankprof.iterate(source):
+                update(optimizer, model(X))
+                latest = rankprof.metrics()
+        assert {ms is not None for ms in run.table("iterations")["data_ms"]} == {known}
+        assert ("data_ms" in latest, "forward_ms" in latest) == (known, True)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_copy_of_the_model_in_each_iteration_adds_a_bounded_amount_to_the_record(keep):
+    def size(iterations):
+        model, kept = Sleepy(), []
+        with rankprof.profile("runs") as run:
+            optimizer = sgd(model)
+            for _ in range(iterations):
+                twin = copy.deepcopy(model)
+                kept += [twin] * keep
+                update(optimizer, model(X) + twin(X))
+        assert counts(run) == {"train": iterations}
+        return Path(run.folder, "rank-00000.jsonl").stat().st_size
+
+    assert size(600) - size(300) < 300 * 300
+
+
+def test_the_calls_that_nested_spans_take_grow_in_step_with_their_depth():
+    def calls(depth):
+        count, spans = [0], [rankprof.span("level") for _ in range(depth)]
+        with rankprof.profile("runs", markers=True) as run, rankprof.iteration():
+            sys.setprofile(lambda *_: count.__setitem__(0, count[0] + 1))
+            for each in spans:
+                each.__enter__()
+            for each in reversed(spans):
+                each.__exit__(None, None, None)
+            sys.setprofile(None)
+        assert None not in run.table("spans")["host_ms"]
+        return count[0]
+
+    assert calls(800) < 4.5 * calls(200)
+    assert calls(3200) < 4.5 * calls(800)
