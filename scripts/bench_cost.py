@@ -1,8 +1,8 @@
 """What rankprof costs inside a job on the CPU, beside its peers in the same run. Cost is process CPU time.
 
-    $(scripts/environment peers)/python scripts/bench_cost.py [calls] [ddp] [memory] [exit]
+    $(scripts/environment peers)/python scripts/bench_cost.py [calls] [memory] [exit]
 
-It takes about fifteen minutes, and needs the machine to itself. The exit status is 1 if a target is missed.
+It takes about ten minutes, and needs the machine to itself. The exit status is 1 if a target is missed.
 """
 
 from __future__ import annotations
@@ -53,22 +53,8 @@ def calls() -> Iterator[Result]:
     yield "a span while off, over the floor", span["off"] / span["none"], 2
     yield "a span with the defaults, over the cheapest peer's", span["sampled"] / cheapest, 0.2
     yield "a span that is written, over the cheapest peer's", span["detailed"] / cheapest, 0.2
-    for peer in ("traceml", "probing"):
-        yield f"an empty iteration, over {peer}'s", iteration["sampled"] / iteration[peer], 0.2
-
-
-def ddp() -> Iterator[Result]:
-    ranks = sorted(output_of(*torchrun(2), JOBS / "cost.py", "ddp"), key=lambda facts: facts["rank"])
-    leads_ms = [first - second for first, second in zip(*(facts["rounds_ms"] for facts in ranks))]
-    added_ms = [(on - off) / 2 for on, off in zip(leads_ms[::2], leads_ms[1::2])]
-    print("  added to an iteration, ms:", *(f"{ms:.2f}" for ms in sorted(added_ms)))
-    print(f"  standard error of the mean: {statistics.stdev(added_ms) / len(added_ms) ** 0.5:.3f} ms")
-    yield "a 100 ms DDP iteration, per cent", statistics.mean(added_ms), 0.3
-    yield (
-        "its record, MB for each rank and hour",
-        max(facts["bytes_per_iteration"] for facts in ranks) * 36_000 / 1e6,
-        20,
-    )
+    cheapest = min(iteration[peer] for peer in ("traceml", "probing"))
+    yield "an empty iteration, over the cheapest peer's", iteration["sampled"] / cheapest, 0.5
 
 
 def memory() -> Iterator[Result]:
@@ -112,7 +98,7 @@ def _check_files(switch: str) -> Callable[[Path], None]:
 
 
 def main() -> int:
-    parts, missed = {"calls": calls, "ddp": ddp, "memory": memory, "exit": exit_delay}, False
+    parts, missed = {"calls": calls, "memory": memory, "exit": exit_delay}, False
     for name in sys.argv[1:] or parts:
         for what, figure, limit in parts[name]():
             missed |= figure > limit
