@@ -8,23 +8,12 @@ import time
 import pytest
 import torch
 import torch.utils.checkpoint
+from cpu_loops import Sleepy, X, counts, sgd
 from harness import median, planted, rows, timing
 from torch import nn
 from torch.utils.data import DataLoader
 
 import rankprof
-
-X = torch.ones(4, 2)
-
-
-class Sleepy(nn.Linear):
-    def __init__(self, ms=0):
-        super().__init__(2, 2)
-        self.ms = ms
-
-    def forward(self, x):
-        time.sleep(self.ms / 1e3)
-        return super().forward(x)
 
 
 class Batches(torch.utils.data.Dataset):
@@ -46,20 +35,10 @@ class SlowSgd(torch.optim.SGD):
         return loss
 
 
-def sgd(*modules, kind=torch.optim.SGD):
-    return kind([parameter for module in modules for parameter in module.parameters()], lr=0.01)
-
-
 def profiled(train, **options):
     with rankprof.profile("runs", **options):
         train()
     return rankprof.load("runs")
-
-
-def counts(run):
-    phases = [row["phase"] for row in rows(run, "iterations", finished=True)]
-    assert len(phases) == len(run.table("iterations")["phase"])
-    return {phase: phases.count(phase) for phase in phases}
 
 
 def accumulation(model):

@@ -8,27 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from cpu_loops import Sleepy, X, counts, sgd
 from harness import planted, rows, timing
 from torch import nn
 from torch.utils.data import DataLoader
 
 import rankprof
-
-X = torch.ones(4, 2)
-
-
-class Sleepy(nn.Linear):
-    def __init__(self, ms=0):
-        super().__init__(2, 2)
-        self.ms = ms
-
-    def forward(self, x):
-        time.sleep(self.ms / 1e3)
-        return super().forward(x)
-
-
-def sgd(model):
-    return torch.optim.SGD(model.parameters(), lr=0.01)
 
 
 def update(optimizer, loss):
@@ -40,11 +25,6 @@ def update(optimizer, loss):
 def least_ms(run, phase):
     """A busy host wakes late from most sleeps."""
     return min(row["time_ms"] for row in rows(run, "iterations", phase=phase, warmup=False))
-
-
-def counts(run):
-    phases = [row["phase"] for row in rows(run, "iterations", finished=True)]
-    return {phase: phases.count(phase) for phase in phases}
 
 
 @timing
