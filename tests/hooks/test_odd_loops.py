@@ -131,7 +131,7 @@ def test_an_exception_is_put_in_its_own_iteration(where, capsys):
 class Translator(nn.Module):
     def __init__(self):
         super().__init__()
-        self.encoder, self.decoder = Sleepy(6), Sleepy(3)
+        self.encoder, self.decoder = Sleepy(30), Sleepy(15)
 
     def forward(self, x, encoded=None):
         return self.decoder(self.encoder(x) if encoded is None else encoded)
@@ -169,12 +169,12 @@ HELD_OUT = DataLoader([X] * 3, batch_size=None)
 @pytest.mark.parametrize(
     ("evaluate", "ms"),
     [
-        (lambda model: [model.generate(X) for _ in range(3)], 21),
-        (lambda model: [model.encode(X) for _ in range(3)], 6),
-        (lambda model: [model.decoder(model.encoder(X)) for _ in range(3)], 9),
-        (lambda model: [(model.generate(batch), model(batch)) for batch in HELD_OUT], 30),
-        (lambda model: [(model.generate(batch), model(batch)) for batch in one_ahead(HELD_OUT)], 30),
-        (lambda model: [model(batch) for batch in list(HELD_OUT)], 9),
+        (lambda model: [model.generate(X) for _ in range(3)], 105),
+        (lambda model: [model.encode(X) for _ in range(3)], 30),
+        (lambda model: [model.decoder(model.encoder(X)) for _ in range(3)], 45),
+        (lambda model: [(model.generate(batch), model(batch)) for batch in HELD_OUT], 150),
+        (lambda model: [(model.generate(batch), model(batch)) for batch in one_ahead(HELD_OUT)], 150),
+        (lambda model: [model(batch) for batch in list(HELD_OUT)], 45),
     ],
     ids=["generate", "encode", "submodules", "loader", "prefetching loader", "listed loader"],
 )
@@ -183,7 +183,7 @@ def test_each_batch_of_an_evaluation_is_one_iteration_and_no_part_of_training(ev
         Translator().fit(evaluate)
     assert counts(run) == {"train": 4, "eval": 12}
     assert [least_ms(run, phase) for phase in ("train", "eval")] == [
-        planted(10, "cpu"),
+        planted(45, "cpu"),
         planted(ms, "cpu"),
     ]
 
