@@ -17,7 +17,7 @@ ONLY_TIMING_FAILED = 75
 
 
 def pytest_sessionfinish(session):
-    """`.ci/run` gives a second try only for this status, which says that no other kind of test failed."""
+    """`.ci/run` tries again only for this status, which says that no other kind of test failed."""
     results = session.config.pluginmanager.get_plugin("terminalreporter").stats
     failures = [*results.get("failed", []), *results.get("error", [])]
     if session.exitstatus == pytest.ExitCode.TESTS_FAILED and all("timing" in each.keywords for each in failures):

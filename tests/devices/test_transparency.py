@@ -28,17 +28,30 @@ def jobs(tmp_path_factory):
 
 
 @PROFILED
-@pytest.mark.parametrize("name", [pytest.param("comm_hook", marks=timing), *(each.__name__ for each in SCENARIOS[1:])])
+@pytest.mark.parametrize("name", [each.__name__ for each in SCENARIOS[1:]])
 def test_the_job_sees_no_difference(jobs, name, mode):
     for rank in (0, 1):
         assert jobs[mode].facts[rank][name] == jobs["bare"].facts[rank][name]
+
+
+@PROFILED
+@timing
+def test_a_comm_hook_needs_no_more_memory(jobs, mode):
+    """The backend's watchdog decides when tensors are freed, so readings vary in a bare job too. Memory that rankprof
+    held would shift them all, and the two jobs would then have no reading in common.
+    """
+    for rank in (0, 1):
+        (memory, result), (bare_memory, bare_result) = (jobs[each].facts[rank]["comm_hook"] for each in (mode, "bare"))
+        assert (result, len(memory)) == (bare_result, len(bare_memory))
+        for readings, bare_readings in zip(memory, bare_memory):
+            assert set(readings) & set(bare_readings)
 
 
 def test_the_bare_job_shows_what_is_compared(jobs):
     facts = jobs["bare"].facts[1]
     assert [result for result in facts.values() if isinstance(result, str)] == []
     assert facts["freed_send"][0] == [[value] for value in (1, 2, 3, 4, 5)]
-    assert len(facts["comm_hook"][0]) == (0 if KIND == "cpu" else 2)
+    assert len(facts["comm_hook"][0]) == (0 if KIND == "cpu" else 4)
     assert len(set(facts["patched_by_the_job"][1])) == 6
 
 

@@ -78,16 +78,15 @@ def requested_bytes(model):
 
 
 def comm_hook():
-    """It measures some early iterations, which may have detail, and some that come later."""
+    """Gives several readings of the peak and of what is left, from early iterations and then from later ones."""
     model = DistributedDataParallel(Net(512).to(device))
     model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     memory = []
-    for steps in (4, 29):
+    for steps in (4, 27):
         train(model, steps, width=512)
         if api is not None:
             settle()
-            # A watchdog's timing can change one reading, with rankprof or without, so we take medians.
-            memory.append([sorted(each)[1] for each in zip(*(requested_bytes(model) for _ in range(3)))])
+            memory += zip(*(requested_bytes(model) for _ in range(5)))
     return memory, told(model.module.last.bias[:8])
 
 
