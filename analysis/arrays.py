@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -15,6 +16,11 @@ def lower_median(values: Array, axis: int) -> Array:
     known = np.sum(~np.isnan(values), axis=axis, keepdims=True)
     middle = np.take_along_axis(np.sort(values, axis=axis), np.maximum(known - 1, 0) // 2, axis)
     return np.squeeze(middle, axis)
+
+
+def median(values: Array, axis: int) -> Array:
+    middle: Array = (lower_median(values, axis) - lower_median(-values, axis)) / 2
+    return middle
 
 
 def spread(values: Array) -> float:
@@ -28,8 +34,12 @@ def correlation(first: Array, second: Array) -> float:
     return float(np.sum(first * second)) / scale if scale > 0 else 0.0
 
 
-def longest_run(flags: Array) -> slice:
-    edges = np.flatnonzero(np.diff(np.concatenate([[0], flags, [0]]).astype(np.int8)))
-    starts, ends = edges[::2], edges[1::2]
-    longest = int(np.argmax(ends - starts)) if len(starts) else None
-    return slice(0, 0) if longest is None else slice(int(starts[longest]), int(ends[longest]))
+def running_median(values: Array, neighbours: int) -> Array:
+    """Of each value and so many on each side."""
+    windows = sliding_window_view(np.pad(values, neighbours, "reflect"), 2 * neighbours + 1)
+    return np.partition(windows, neighbours, axis=1)[:, neighbours].copy()
+
+
+def known(value: Any) -> float | None:
+    """A report has None where a table has NaN."""
+    return None if np.isnan(value) else float(value)

@@ -2,93 +2,55 @@
 
 from __future__ import annotations
 
+import collections
 import math
-from typing import NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, lower_median
-from rankprof.analysis.communication import waiting_ns
-from rankprof.analysis.diagnosis import Diagnosis
+from rankprof.analysis.arrays import Array, known, lower_median, median
+from rankprof.analysis.figures.details import WAITING, DetailTotals, PhaseDetail
+from rankprof.analysis.figures.rings import step_times
+from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.spike import excess_ns
-from rankprof.analysis.folders import Progress
-from rankprof.analysis.replay.sample import Sample, candidates
-from rankprof.analysis.ring import RingProfile
-from rankprof.analysis.series import Series
+from rankprof.analysis.report import Charts, Line, Map, Module, Phase, Report, RingProfile
 from rankprof.schema import ALL_PARTS
 
 # Each row and column of a map must be a few pixels wide, or a browser would drop some.
 _MOST_ROWS, _MOST_COLUMNS, _MOST_POINTS = 128, 200, 1500
-_MOST_DETAILS = 30_000
-_MOST_SPIKES = 12
+_MOST_BARS = 32
 _MOST_MODULES = 25
+_MOST_RINGS = 12
 
 
-class Map(NamedTuple):
-    """By row and column. Each cell gives the rank and the iteration or step that its value is from."""
-
-    value_ns: Array
-    rank: Array
-    column: Array
-    row_starts: list[int]
-    column_starts: list[int]
-    pooled: bool
-
-
-class Extremes(NamedTuple):
-    """Over the ranks, for each point."""
-
-    median: Array
-    most: Array
-    rank: Array
-
-
-class Module(NamedTuple):
-    name: str
-    mean_ns: list[float]  # forward, backward and recomputation
-    slowest_rank: int
-    slowest_ns: float
-
-
-class Charts(NamedTuple):
-    numbers: Array  # of the iterations that are drawn as points
-    spikes: Array
-    points: dict[str, Extremes]  # `time`, and each part
-    memory_numbers: Array
-    memory: Extremes
-    maps: dict[str, Map]
-    ring_maps: dict[str, Map]
-    ring_steps: list[str]
-    modules: list[Module]
-
-
-def charts_of(diagnosis: Diagnosis, progress: Progress) -> Charts | None:
-    case = diagnosis.case
-    if case is None or not len(case.series):
+def charts_of(report: Report, case: Case, details: dict[int, DetailTotals], blamed: list[int]) -> Charts | None:
+    series, main = case.everyone, report.main
+    if main is None or not main.ranks:
         return None
-    series, ranks = case.series, np.array(case.series.ranks)
-    spikes_ns, rows = excess_ns(series.slowest_ns), _largest_in_each_bin(series.slowest_ns)
-    numbers, waited_ns = _waiting(series, case.sample, spikes_ns, progress)
-    maps, points = {}, {"time": _extremes(series.time_ns[rows], ranks)}
-    if len(numbers):
-        work_ns = series.time_ns[np.searchsorted(series.numbers, numbers)] - waited_ns
-        maps = {"work": pooled(work_ns, ranks, numbers), "waiting": pooled(waited_ns, ranks, numbers)}
+    ranks, rows = np.array(series.ranks), _largest_in_each_bin(series.slowest_ns)
+    read = {rank: own.phases[main.name] for rank, own in details.items() if main.name in own.phases}
+    maps, points = _work_maps(read), {"time": _line(series.time_ns[rows], ranks)}
     maps["time"] = pooled(series.time_ns, ranks, series.numbers)
     for part in ALL_PARTS:
-        if part in series.mean_parts_ns and np.nanmax(series.mean_parts_ns[part]) >= 1000:
+        if part in main.parts and main.parts[part].ns * len(ranks) >= 1000:
             part_ns = series.part_ns(part)
-            maps[part], points[part] = pooled(part_ns, ranks, series.numbers), _extremes(part_ns[rows], ranks)
+            maps[part], points[part] = pooled(part_ns, ranks, series.numbers), _line(part_ns[rows], ranks)
     sizes = series.column("allocated_bytes")
     memory_rows = _largest_in_each_bin(np.nan_to_num(sizes).max(axis=1))
+    wholes_ns = np.array([own.whole for own in main.ranks.values()], float)
+    medians_ns = dict(zip(("time", "waiting", "work"), map(known, median(wholes_ns, axis=0))))
+    parts_ns = {part: [own.parts[part].ns for own in main.ranks.values() if part in own.parts] for part in main.parts}
     return Charts(
         series.numbers[rows],
-        spikes_ns[rows] > 0,
+        excess_ns(series.slowest_ns)[rows] > 0,
         points,
         series.numbers[memory_rows],
-        _extremes(sizes[memory_rows], ranks),
+        _line(sizes[memory_rows], ranks),
         maps,
-        *_ring(diagnosis.overview.ring),
-        _modules(diagnosis),
+        list(map(_ring_maps, report.rings[:_MOST_RINGS])),
+        _modules(read),
+        stages=dict(zip(series.ranks, stages.tolist())) if (stages := case.stages_of(series)).any() else {},
+        bar_ranks=_bar_ranks(main, blamed),
+        medians_ns={**medians_ns, **{part: float(np.median(ns)) for part, ns in parts_ns.items() if ns}},
     )
 
 
@@ -97,9 +59,9 @@ def _largest_in_each_bin(values: Array) -> Array:
     return np.array([start + np.argmax(values[start : start + size]) for start in range(0, len(values), size)])
 
 
-def _extremes(values: Array, ranks: Array) -> Extremes:
+def _line(values: Array, ranks: Array) -> Line:
     most = np.nan_to_num(values, nan=-1).argmax(axis=1)
-    return Extremes(lower_median(values, axis=1), values[np.arange(len(values)), most], ranks[most])
+    return Line(median(values, axis=1), values[np.arange(len(values)), most], ranks[most])
 
 
 def pooled(values: Array, ranks: Array, columns: Array) -> Map:
@@ -118,43 +80,41 @@ def pooled(values: Array, ranks: Array, columns: Array) -> Map:
     return Map(values[column, rank], ranks[rank], columns[column], *firsts, width * height > 1)
 
 
-def _waiting(series: Series, sample: Sample, spikes_ns: Array, progress: Progress) -> tuple[Array, Array]:
-    """For all iterations with detail; or, if those are too many, for the sample and the longest spikes."""
-    numbers = candidates(series)
-    if len(numbers) * len(series.records) > _MOST_DETAILS:
-        spikes = series.numbers[np.argsort(-spikes_ns)[: np.count_nonzero(spikes_ns)]]
-        numbers = sorted({*sample.numbers, *spikes[np.isin(spikes, numbers)][:_MOST_SPIKES].tolist()})
-    row_of = {number: row for row, number in enumerate(numbers)}
-    waited_ns = np.full((len(numbers), len(series.records)), np.nan)
-    waited_ns[[row_of[number] for number in sample.numbers]] = sample.waiting_ns
-    rest = set(numbers) - set(sample.numbers)
-    for position, record in enumerate(series.records if rest else ()):
-        progress("reading waits", position, len(series.records))
-        for _, detail in record.details(series.phase, rest):
-            waited_ns[row_of[detail.number], position] = waiting_ns(detail)
-    return np.array(numbers, int), waited_ns
+def _work_maps(read: dict[int, PhaseDetail]) -> dict[str, Map]:
+    """For the iterations that have detail on all the ranks."""
+    numbers = sorted(set.intersection(*(set(own.samples) for own in read.values()))) if read else []
+    if not numbers:
+        return {}
+    sums_ns = np.array([[own.samples[number][WAITING] for own in read.values()] for number in numbers]).sum(axis=3)
+    by_name = {"work": sums_ns[..., 1] - sums_ns[..., 0], "waiting": sums_ns[..., 0]}
+    return {name: pooled(ns, np.array(list(read)), np.array(numbers)) for name, ns in by_name.items()}
 
 
-def _ring(ring: RingProfile | None) -> tuple[dict[str, Map], list[str]]:
-    if ring is None:
-        return {}, []
-    steps = {(mean.rank, mean.direction, step): each for mean in ring.means for step, each in enumerate(mean.steps)}
-    ranks = sorted({rank for rank, _, _ in steps})
-    columns = sorted({key[1:] for key in steps}, key=lambda key: (key[0] != "fwd", key))
-    times = np.array([[steps.get((rank, *column), [None] * 4) for rank in ranks] for column in columns], float)
-    maps = {
-        name: pooled(times[:, :, field], np.array(ranks), np.arange(len(columns)))
-        for field, name in enumerate(("comm", "compute", "wait"))
-    }
-    return maps, [f"{direction} {step}" for direction, step in columns]
+def _ring_maps(ring: RingProfile) -> dict[str, Map]:
+    steps, ranks, times_ns = step_times(ring.means)
+    fields = enumerate(("comm", "compute", "wait", "total"))
+    return {name: pooled(times_ns[:, :, field], np.array(ranks), np.arange(len(steps))) for field, name in fields}
 
 
-def _modules(diagnosis: Diagnosis) -> list[Module]:
+def _bar_ranks(main: Phase, blamed: list[int]) -> list[int]:
+    """The blamed, the most unusual, and the most typical."""
+    ranks = [rank for rank, own in main.ranks.items() if own.whole.work_ns is not None] or list(main.ranks)
+    work_ns = np.array([main.ranks[rank].whole.work_ns or main.ranks[rank].whole.ns for rank in ranks])
+    oddest = np.array(ranks)[np.argsort(-np.abs(work_ns - np.median(work_ns)))].tolist()
+    first = [*filter(main.ranks.__contains__, blamed[: _MOST_BARS // 2]), oddest[-1], *oddest]
+    return sorted(list(dict.fromkeys(first))[:_MOST_BARS])
+
+
+def _modules(read: dict[int, PhaseDetail]) -> list[Module]:
+    by_name: dict[str, dict[int, list[float]]] = collections.defaultdict(dict)
+    for rank, own in read.items():
+        for name, times_ns in own.modules_ns.items():
+            by_name[name][rank] = times_ns
     modules = []
-    for name, by_rank in diagnosis.overview.modules.items():
-        means = np.array(
-            [np.nan_to_num(np.array([each[2:5] for each in own], float)).mean(axis=0) for own in by_rank.values()]
-        )
-        slowest = int(means.sum(axis=1).argmax())
-        modules.append(Module(name, means.mean(axis=0).tolist(), list(by_rank)[slowest], float(means[slowest].sum())))
+    for name, by_rank in by_name.items():
+        if not np.isnan(means := np.array(list(by_rank.values()))).any():
+            slowest = int(means.sum(axis=1).argmax())
+            modules.append(
+                Module(name, means.mean(axis=0).tolist(), list(by_rank)[slowest], float(means[slowest].sum()))
+            )
     return sorted(modules, key=lambda module: -module.slowest_ns)[:_MOST_MODULES]

@@ -1,42 +1,32 @@
-"""What changed from one run to another, and whether chance can explain it."""
+"""What changed from one run to another, and whether chance can explain it. Time and memory each get a verdict."""
 
 from __future__ import annotations
 
-import collections
-import math
+import functools
 from collections.abc import Iterator
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array
-from rankprof.analysis.folders import Progress
-from rankprof.analysis.replay.sample import KINDS, Sample
-from rankprof.analysis.replay.work import Work
-from rankprof.analysis.ring import passes_in
-from rankprof.analysis.run import Run
-from rankprof.analysis.series import Series, main_series
-from rankprof.analysis.timings import FEWEST_ITERATIONS
-from rankprof.schema import CRASHED, HUNG, OUT_OF_MEMORY, RING
+from rankprof.analysis.arrays import Array, median
+from rankprof.analysis.changes import Change, change_of
+from rankprof.analysis.diagnosis import affordable
+from rankprof.analysis.figures.details import WAITING, RingKey
+from rankprof.analysis.figures.engine import report_from, totals_of, with_details
+from rankprof.analysis.mapping import Mapper, one_by_one
+from rankprof.analysis.readers.record import Record
+from rankprof.analysis.report import FEWEST_ITERATIONS, RingStep
+from rankprof.analysis.runs.run import Run
+from rankprof.analysis.runs.series import Series
+from rankprof.analysis.wording import ranks, size_text
+from rankprof.schema import ALL_PARTS, CRASHED, HUNG, OUT_OF_MEMORY, TRAIN
 
 REGRESSION, NO_REGRESSION, UNDECIDED = "regression", "no_regression", "undecided"
-_RESAMPLES = 2000
-_MOST_VALUES = 500
 _MOST_PLACES = 4  # of each kind
-_MOST_RING_RANKS = 16
 _LEAST_SHARE = 0.005  # of the iteration, for a place to be worth a line
-
-
-class Change(NamedTuple):
-    name: str
-    unit: str  # `ns`, `bytes` or `per_s`
-    base: float
-    new: float
-    interval: tuple[float, float] | None  # of new less base, at 95%; None if there is no telling
-
-    @property
-    def share(self) -> float | None:
-        return self.new / self.base - 1 if self.base else None
+_COUNTS = {"tokens": "tokens", "flops": "FLOPs", "samples": "samples", "real_tokens": "real tokens"}
+# By name: a report's figure, and a function that gives its values in single iterations.
+_Places = dict[str, tuple[float, Callable[[], Array]]]
 
 
 class Difference(NamedTuple):
@@ -45,102 +35,200 @@ class Difference(NamedTuple):
     new: Any
 
 
+class Verdict(NamedTuple):
+    outcome: str
+    text: str
+
+
 class Comparison(NamedTuple):
-    base: Run
-    new: Run
+    runs: tuple[dict[str, Any], dict[str, Any]]  # the base's and the new one's id, config, status and iterations
     threshold: float
     outcome: str
-    causes: list[Change]  # those past the threshold, or that may be
+    verdict: str
+    time: Verdict
+    memory: Verdict
     phase: str | None
-    iterations: tuple[int, int]
     totals: list[Change]
     places: list[Change]
     differences: list[Difference]
-    failed: bool  # the new run did, and the base did not
 
 
-def change_of(name: str, base: Array, new: Array, figure: Callable[..., Any] = np.median, unit: str = "ns") -> Change:
-    """Neighbouring iterations are alike, so they are resampled in blocks."""
-    base, new = base[~np.isnan(base)], new[~np.isnan(new)]
-    if min(len(base), len(new)) < FEWEST_ITERATIONS:
-        return Change(name, unit, float(figure(base)) if len(base) else 0, float(figure(new)) if len(new) else 0, None)
-    chance = np.random.default_rng(0)
-    spread = _resampled(new, figure, chance) - _resampled(base, figure, chance)
-    difference = float(figure(new) - figure(base))
-    low, high = np.quantile(spread - np.median(spread), [0.025, 0.975]).tolist()
-    # Resampling a few values understates their spread.
-    widening = 1 + 4 / min(len(base), len(new))
-    return Change(
-        name, unit, float(figure(base)), float(figure(new)), (difference + low * widening, difference + high * widening)
+class _Side:
+    """One of the two runs, in the phase that is compared."""
+
+    def __init__(self, run: Run, phase: str, mapper: Mapper) -> None:
+        totals = with_details(totals_of(run), affordable(run, []), mapper, keeps_samples=True)
+        self.report, self.series = report_from(totals), Series(run, phase)
+        self.phase = next(each for each in self.report.phases if each.name == phase)
+        self.samples = {rank: own.phases[phase].samples for rank, own in totals.details.items() if phase in own.phases}
+        self.numbers = sorted(set.intersection(*map(set, self.samples.values()))) if self.samples else []
+
+    def on_a_rank(self, name: str) -> float | None:
+        counts = [count for own in self.phase.ranks.values() if (count := own.counts[name])]
+        return float(np.mean(counts)) if counts else None
+
+    @property
+    def pads_to_fit(self) -> bool:
+        """Whether its tokens vary from one iteration to the next, as they do with dynamic padding."""
+        tokens = np.nansum(self.series.column("tokens"), axis=1)
+        return bool(np.ptp(tokens) > 0.01 * tokens.mean())
+
+    def parts(self) -> _Places:
+        parts = {part: each.ns for part, each in self.phase.parts.items() if part in ALL_PARTS}
+        places: _Places = {part: (ns, functools.partial(self._mean_part_ns, part)) for part, ns in parts.items()}
+        if self.phase.waiting is not None:
+            places[WAITING] = self.phase.waiting.mean, lambda: self._sampled(WAITING)[:, :, 0].sum(axis=2).mean(axis=1)
+        return places
+
+    def _mean_part_ns(self, part: str) -> Array:
+        return np.asarray(self.series.part_ns(part).mean(axis=1))
+
+    def _sampled(self, key: str) -> Array:
+        values = [[own[number][key] for own in self.samples.values()] for number in self.numbers]
+        return np.array(values).reshape(len(self.numbers), len(self.samples), 2, len(ALL_PARTS))
+
+    def work(self, rank: int, part: str) -> tuple[float, Callable[[], Array]]:
+        sampled = (each[WAITING][:, ALL_PARTS.index(part)] for each in self.samples[rank].values())
+        return self.phase.ranks[rank].parts[part].work_ns or 0, lambda: np.array(
+            [ns - waiting for waiting, ns in sampled]
+        )
+
+    def ring_steps(self) -> _Places:
+        """Of the first ring profile, as medians over the ranks."""
+        return {
+            f"ring {step.direction} step {step.step} {field}": (ns, functools.partial(self._step_ns, step, at))
+            for ring in self.report.rings[:1]
+            for step in ring.steps
+            for at, (field, ns) in enumerate(zip(("comm", "compute", "wait"), step.times))
+            if ns is not None
+        }
+
+    def _step_ns(self, step: RingStep, field: int) -> Array:
+        times_ns = []
+        for mean in self.report.rings[0].means:
+            if (mean.phase, mean.direction) == (self.phase.name, step.direction) and step.step < len(mean.steps):
+                sums = (
+                    self.samples[mean.rank][each].get(RingKey(*mean[2:6], len(mean.steps))) for each in self.numbers
+                )
+                times_ns.append([None if each is None else each[step.step, field] / each[-1, 0] for each in sums])
+        return median(np.array(times_ns or [[None]], float), axis=0)
+
+
+def compare(base: Run, new: Run, threshold: float, mapper: Mapper = one_by_one) -> Comparison:
+    spent = {name: Series(base, name).slowest_ns.sum() for name in base.phases if name in new.phases}
+    phase = max(spent, key=lambda name: (name == TRAIN, spent[name]), default=None)
+    pair = None if phase is None else (_Side(base, phase, mapper), _Side(new, phase, mapper))
+    counts = [0, 0] if pair is None else [each.phase.iterations for each in pair]
+    differences, totals, places = list(_differences(base, new)), list[Change](), list[Change]()
+    time = Verdict(UNDECIDED, "the runs have no phase in common")
+    if unheard := [rank for run in (base, new) for rank in run.unheard_in(phase or TRAIN)]:
+        time = Verdict(UNDECIDED, f"there is no record of {ranks(unheard)}, which may be the slowest")
+    elif pair is not None:
+        time = Verdict(
+            UNDECIDED,
+            "the runs have {} and {} iterations after warm-up, and it takes {}".format(*counts, FEWEST_ITERATIONS),
+        )
+        if all(counts):
+            totals, judged = _speeds(pair, differences)
+            places = list(_places(pair, _LEAST_SHARE * totals[0].base))
+            time = _time_verdict(judged, threshold) if min(counts) >= FEWEST_ITERATIONS else time
+    peaks = list(_peaks(base, new))
+    memory = _memory_verdict(peaks[0], threshold) if peaks else Verdict(UNDECIDED, "a run's peak is not known")
+    failed = new.status in (CRASHED, HUNG, OUT_OF_MEMORY) and base.status not in (CRASHED, HUNG, OUT_OF_MEMORY)
+    outcome = REGRESSION if failed or memory.outcome == REGRESSION else time.outcome
+    lead = f"Regression: the new run's status is {new.status}" if failed else _lead(time, memory)
+    models = "".join(
+        f" The runs are of different models: {each.base} and {each.new}."
+        for each in differences
+        if each.what == "model"
     )
-
-
-def _resampled(values: Array, figure: Callable[..., Any], chance: np.random.Generator) -> Array:
-    if len(values) > _MOST_VALUES:
-        values = np.array([figure(each) for each in np.array_split(values, _MOST_VALUES)])
-    block = max(1, round(len(values) ** (1 / 3)))
-    starts = chance.integers(len(values), size=(_RESAMPLES, math.ceil(len(values) / block), 1))
-    figures: Array = figure(values[(starts + np.arange(block)).reshape(_RESAMPLES, -1) % len(values)], axis=1)
-    return figures
-
-
-def compare(base: Run, new: Run, threshold: float, progress: Progress = lambda *_: None) -> Comparison:
-    lead = main_series([Series(base, phase) for phase in base.phases if phase in new.phases])
-    pair = None if lead is None else (lead, Series(new, lead.phase))
-    totals, places, gated = [], [], []
-    differences = list(_differences(base, new, pair))
-    if pair is not None and len(pair[0]) and len(pair[1]):
-        times = [each.slowest_ns for each in pair]
-        totals = [
-            change_of("median iteration", times[0], times[1]),
-            change_of("mean iteration", times[0], times[1], np.mean),
-        ]
-        rates = list(_rates(pair, totals[1]))
-        # With other batches, time per iteration says nothing of speed.
-        by_tokens = any(each.what == "tokens per iteration" for each in differences)
-        gated = [each for each in rates if each.name == "tokens per second"] if by_tokens else []
-        gated, totals = gated or list(totals), totals + rates
-        places = list(_places(pair, _LEAST_SHARE * totals[0].base, progress))
-    memory = list(_memory(base, new))
-    failed = _failed(new) and not _failed(base)
-    bounds = [(each, *_worsening(each)) for each in (*gated, *memory[:1])]
-    certain = [each for each, least, _ in bounds if least > threshold]
-    doubtful = [each for each, _, most in bounds if most > threshold]
-    enough = bool(gated) and gated[0].interval is not None
-    likely = [
-        each for each in doubtful if _worsening(each._replace(interval=(each.new - each.base,) * 2))[0] > threshold
-    ]
-    too_noisy = bool(gated) and _worsening(gated[0])[1] > max(2 * threshold, 0.1)
-    outcome = REGRESSION if certain or failed else UNDECIDED if likely or too_noisy or not enough else NO_REGRESSION
-    counts = (0, 0) if pair is None else (len(pair[0]), len(pair[1]))
-    causes = certain or likely or (doubtful if outcome == UNDECIDED else [])
-    phase = None if lead is None else lead.phase
+    verdict = f"{lead}.{models} Time: {time.text}. Memory: {memory.text}."
+    one, other = (
+        {"run_id": run.id, "config": run.config, "status": run.status, "iterations": count}
+        for run, count in zip((base, new), counts)
+    )
     return Comparison(
-        base, new, threshold, outcome, causes, phase, counts, totals + memory, places, differences, failed
+        (one, other), threshold, outcome, verdict, time, memory, phase, totals + peaks, places, differences
     )
 
 
-def _failed(run: Run) -> bool:
-    return run.status in (CRASHED, HUNG, OUT_OF_MEMORY)
+def _lead(time: Verdict, memory: Verdict) -> str:
+    if memory.outcome == REGRESSION:
+        with_time = {
+            REGRESSION: "Regression in time and in memory",
+            NO_REGRESSION: "Time passes, and memory is a regression",
+        }
+        return with_time.get(time.outcome, "Regression in memory")
+    return {REGRESSION: "Regression in time", NO_REGRESSION: "No regression", UNDECIDED: "Undecided"}[time.outcome]
 
 
-def _worsening(change: Change) -> tuple[float, float]:
-    """The least and the most, as shares."""
-    if change.interval is None or not change.base:
-        return -math.inf, math.inf
-    low, high = (each / change.base for each in change.interval)
-    return (-high, -low) if change.unit == "per_s" else (low, high)
+def _speeds(pair: tuple[_Side, _Side], differences: list[Difference]) -> tuple[list[Change], list[Change]]:
+    """Gives the times and rates, and those of them that say whether the job is slower. It adds to the differences."""
+    base, new = pair
+    assert base.phase.slowest is not None and new.phase.slowest is not None
+    times_ns = base.series.slowest_ns, new.series.slowest_ns
+    times = [
+        change_of(
+            "median iteration", (base.phase.slowest.median_ns, new.phase.slowest.median_ns), *times_ns, np.median
+        ),
+        change_of("mean iteration", (base.phase.slowest.mean_ns, new.phase.slowest.mean_ns), *times_ns),
+    ]
+    steps_ns = base.phase.step_ns or 1, new.phase.step_ns or 1
+    step, rates, ratios = change_of("", steps_ns, *times_ns), {}, {}
+    for name, words in _COUNTS.items():
+        before, after = (each.phase.counts[name] for each in pair)
+        if not (before and after) and base.series.ranks == new.series.ranks and base.report.config == new.report.config:
+            (before, after), words = (each.on_a_rank(name) for each in pair), f"one rank's {words}"
+        if before and after:
+            # A rate is as uncertain as the time.
+            bounds = [after / max(step.base + ns, 1) * 1e9 - before / step.base * 1e9 for ns in step.interval or ()]
+            figures = before / step.base * 1e9, after / step.new * 1e9
+            rates[name] = Change(f"{words} per second", "per_s", *figures, (bounds[1], bounds[0]) if bounds else None)
+            ratios[name] = after / before
+            differences += [Difference(f"{words} per iteration", round(before), round(after))] * (
+                abs(ratios[name] - 1) > 0.01
+            )
+        elif name != "real_tokens" and bool(before) != bool(after):
+            differences.append(Difference(f"{words} counted", bool(before), bool(after)))
+    units = _units_of_work(ratios, base.pads_to_fit != new.pads_to_fit)
+    judged = [each for unit in units for each in ([rates[unit]] if abs(ratios.get(unit, 1) - 1) > 0.01 else times)]
+    return [*times, *rates.values()], judged
 
 
-def _rates(pair: tuple[Series, Series], mean: Change) -> Iterator[Change]:
-    """A rate is as uncertain as the mean time."""
-    for name, base, new in zip(("tokens per second", "FLOPs per second"), *(each.throughput[:2] for each in pair)):
-        if base and new and mean.new:
-            bounds = [new * mean.new / max(mean.base + ns, 1) - base for ns in mean.interval or ()]
-            yield Change(name, "per_s", base, new, (bounds[1], bounds[0]) if bounds else None)
+def _units_of_work(ratios: dict[str, float], padding_changed: bool) -> list[str]:
+    """With other batches, time per iteration says nothing of speed. Padding is no work, though it counts as tokens."""
+    same_samples = abs(ratios.get("samples", 0) - 1) <= 0.01
+    if "real_tokens" in ratios:  # the same data, shuffled, gives a few percent more or fewer
+        return ["samples" if same_samples and abs(ratios["real_tokens"] - 1) < 0.1 else "real_tokens"]
+    if "samples" in ratios:
+        is_padding = "tokens" not in ratios or padding_changed or (same_samples and ratios["tokens"] < 1)
+        return ["samples" if is_padding else "tokens"]
+    return ["tokens", "iterations"] if padding_changed else ["tokens"]
 
 
-def _memory(base: Run, new: Run) -> Iterator[Change]:
+def _time_verdict(judged: list[Change], threshold: float) -> Verdict:
+    def text(changes: list[Change]) -> str:
+        return " and ".join(f"{each.name} {each.share or 0:+.1%}" for each in dict.fromkeys(changes))
+
+    limit, certain = f"{threshold * 100:g}%", [each for each in judged if each.worsening[0] > threshold]
+    if certain and {each.unit for each in certain} != {each.unit for each in judged}:
+        return Verdict(UNDECIDED, f"{text(judged)}; the padding may have changed, and samples were not counted")
+    if certain:
+        return Verdict(REGRESSION, f"{text(certain)}, past the threshold of {limit}")
+    if any(each.worsening[1] > threshold for each in judged) or judged[0].worsening[2] > max(2 * threshold, 0.1):
+        doubtful = [each for each in judged if each.worsening[2] > threshold]
+        return Verdict(UNDECIDED, f"{text(doubtful)}, but the noise reaches across {limit}, so run more iterations")
+    is_faster = all(each.worsening[2] < 0 and each.worsening[1] < -threshold for each in judged)
+    return Verdict(NO_REGRESSION, f"faster, {text(judged[:1])}" if is_faster else f"{text(judged[:1])}, within {limit}")
+
+
+def _memory_verdict(peak: Change, threshold: float) -> Verdict:
+    grew, limit = peak.worsening[0] > threshold, f"{threshold * 100:g}%"
+    text = f"peak {peak.share or 0:+.1%} ({'-' if peak.new < peak.base else '+'}{size_text(abs(peak.new - peak.base))})"
+    return Verdict(REGRESSION, f"{text}, past the threshold of {limit}") if grew else Verdict(NO_REGRESSION, text)
+
+
+def _peaks(base: Run, new: Run) -> Iterator[Change]:
     """The highest peak; then the rank whose own changed most, if that is another story. A peak has no spread."""
     before, after = ({each.rank: each.peak_bytes for each in run.records if each.peak_bytes} for run in (base, new))
     if before and after:
@@ -152,63 +240,56 @@ def _memory(base: Run, new: Run) -> Iterator[Change]:
             yield Change(f"peak memory of rank {rank}", "bytes", before[rank], after[rank], (changes[rank],) * 2)
 
 
-def _places(pair: tuple[Series, Series], least_ns: float, progress: Progress) -> Iterator[Change]:
-    samples = [Sample(each, progress) for each in pair]
-    parts = [{part: each.part_ns(part).mean(axis=1) for part in each.mean_parts_ns} for each in pair]
-    for both, sample in zip(parts, samples):
-        both.update({"waiting": sample.waiting_ns.mean(axis=1)} if len(sample) else {})
-    for base, new in (parts, _work(samples), list(map(_ring_steps, samples))):
-        shifts = {name: abs(_mean(new[name]) - _mean(base[name])) for name in base if name in new}
-        largest = sorted((name for name in shifts if shifts[name] > least_ns), key=lambda name: -shifts[name])
-        changes = (change_of(name, base[name], new[name], np.mean) for name in largest[: 4 * _MOST_PLACES])
-        clear = [each for each in changes if each.interval is not None and each.interval[0] * each.interval[1] > 0]
-        yield from clear[:_MOST_PLACES]
+def _places(pair: tuple[_Side, _Side], least_ns: float) -> Iterator[Change]:
+    for base, new in ([each.parts() for each in pair], _odd_work(pair), [each.ring_steps() for each in pair]):
+        shifts_ns = {name: abs(new[name][0] - base[name][0]) for name in base if name in new}
+        largest = sorted((name for name, ns in shifts_ns.items() if ns > least_ns), key=lambda name: -shifts_ns[name])
+        changes = (
+            change_of(name, (base[name][0], new[name][0]), base[name][1](), new[name][1]()) for name in largest[:16]
+        )
+        yield from [each for each in changes if each.interval and each.interval[0] * each.interval[1] > 0][
+            :_MOST_PLACES
+        ]
 
 
-def _mean(values: Array) -> float:
-    return float(np.nanmean(values)) if not np.isnan(values).all() else math.nan
-
-
-def _work(samples: list[Sample]) -> list[dict[str, Array]]:
+def _odd_work(pair: tuple[_Side, _Side]) -> list[_Places]:
     """The work of ranks that changed unlike the rest. A part's time cannot show those, as the others wait in it."""
-    base, new = samples
-    if base.series.ranks != new.series.ranks or len(base.series.ranks) < 2 or not (len(base) and len(new)):
-        return [{}, {}]
-    work_ns = [Work(sample).own_ns for sample in samples]
-    shift_ns = work_ns[1].mean(axis=0) - work_ns[0].mean(axis=0)
-    odd = np.abs(shift_ns) > 2 * np.abs(shift_ns).min(axis=0)
-    chosen = [
-        np.unravel_index(cell, odd.shape) for cell in np.argsort(-np.abs(shift_ns * odd), axis=None)[: 4 * _MOST_PLACES]
-    ]
-    return [
-        {
-            f"rank {base.series.ranks[at]}'s work in {KINDS[kind]}": each[:, at, kind]
-            for at, kind in chosen
-            if odd[at, kind]
-        }
-        for each in work_ns
-    ]
+    odd = []
+    for part in ALL_PARTS if pair[0].series.ranks == pair[1].series.ranks else ():
+        base_ns, new_ns = (
+            [own.parts[part].work_ns if part in own.parts else None for own in each.phase.ranks.values()]
+            for each in pair
+        )
+        shifts_ns = np.abs(np.array(new_ns, float) - np.array(base_ns, float))
+        odd += [
+            (rank, part)
+            for rank, is_odd in zip(pair[0].phase.ranks, shifts_ns > 2 * np.fmin.reduce(shifts_ns))
+            if is_odd
+        ]
+    return [{f"rank {rank}'s work in {part}": each.work(rank, part) for rank, part in odd} for each in pair]
 
 
-def _ring_steps(sample: Sample) -> dict[str, Array]:
-    """For each sampled iteration, the mean over passes and ranks."""
-    series, times = sample.series, collections.defaultdict[str, dict[int, list[float]]](dict)
-    for record in (
-        series.records[:: math.ceil(len(series.records) / _MOST_RING_RANKS)] if sample.step.max(initial=-1) >= 0 else ()
-    ):
-        for _, detail in record.details(series.phase, sample.numbers):
-            for each in (each for each in passes_in(detail.rows) if each.method == RING and not each.recomputed):
-                for step, step_times in enumerate(each.steps):
-                    for field, ns in zip(("comm", "compute", "wait"), step_times):
-                        name = f"ring {each.direction} step {step} {field}"
-                        times[name].setdefault(detail.number, []).append(math.nan if ns is None else ns)
-    return {name: np.array([np.mean(own) for own in by_number.values()]) for name, by_number in times.items()}
-
-
-def _differences(base: Run, new: Run, pair: tuple[Series, Series] | None) -> Iterator[Difference]:
-    def each_of(run: Run, of: Callable[[Any], Any]) -> str:
+def _differences(base: Run, new: Run) -> Iterator[Difference]:
+    def each_of(run: Run, of: Callable[[Record], Any]) -> str:
         return ", ".join(sorted({str(of(record)) for record in run.records})[:4])
 
+    # Under another layout, a rank holds another share of the same model.
+    same_shards = base.world_size == new.world_size and base.label.layout.sizes == new.label.layout.sizes
+    (one, one_size), (other, other_size) = ((run.workload["model"], run.workload["parameters"]) for run in (base, new))
+    if one and other and (one != other or (same_shards and one_size != other_size)):
+        yield Difference(
+            "model", *(f"{name} of {size} parameters" for name, size in ((one, one_size), (other, other_size)))
+        )
+    described: dict[str, Callable[[Run], Any]] = {
+        "trainable bytes": lambda run: run.records[0].fact("trainable_bytes", int) if same_shards else None,
+        "script": lambda run: run.workload["script"],
+        "first batch": lambda run: run.workload["batch"],
+    }
+    yield from (
+        Difference(what, of(base), of(new))
+        for what, of in described.items()
+        if None is not of(base) != of(new) is not None
+    )
     facts: dict[str, Callable[[Run], Any]] = {
         "config": lambda run: run.config,
         "world size": lambda run: run.world_size,
@@ -223,14 +304,3 @@ def _differences(base: Run, new: Run, pair: tuple[Series, Series] | None) -> Ite
         **{f"meta {key}": (lambda run, key=key: run.meta.get(key)) for key in sorted({*base.meta, *new.meta})},
     }
     yield from (Difference(what, of(base), of(new)) for what, of in facts.items() if of(base) != of(new))
-    if pair is not None:
-        before, after = (_tokens(series) for series in pair)
-        if (before is None) != (after is None):
-            yield Difference("tokens counted", before is not None, after is not None)
-        elif before and after and abs(after / before - 1) > 0.01:
-            yield Difference("tokens per iteration", round(before), round(after))
-
-
-def _tokens(series: Series) -> float | None:
-    rate = series.throughput.tokens_per_s
-    return None if rate is None else rate * float(series.time_ns.mean(axis=0).max()) / 1e9

@@ -6,7 +6,9 @@ import bisect
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from rankprof.analysis.record import Record
+import numpy as np
+
+from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.alignment import align, clocks_of
 from rankprof.analysis.replay.operations import matched
 from rankprof.analysis.replay.tracks import Track
@@ -82,15 +84,15 @@ def _on_own_clock(record: Record, wanted: dict[str, set[int]]) -> list[tuple[Pla
     """A device starts an iteration when its host has, and when it has finished the one before."""
     placed: list[tuple[Placed, Track | None]] = []
     for phase, numbers in wanted.items():
-        columns, free_ns = record.summaries.phases.get(phase), 0
+        table, free_ns = record.phases.get(phase), 0
         details = {detail.number: detail for _, detail in record.details(phase, numbers)}
-        for index, number in enumerate([] if columns is None else columns["number"]):
-            if columns is not None and number in numbers:
-                iteration, detail = columns.iteration(phase, index), details.get(number)
-                track = None if detail is None or iteration.device_ns is None else Track(record.rank, iteration, detail)
-                start_ns = max(iteration.at_ns + (0 if track is None else track.lag_ns), free_ns)
-                free_ns = start_ns + (iteration.device_ns or 0)
-                placed.append((Placed(record.rank, start_ns, iteration, detail), track))
+        rows = [] if table is None else np.flatnonzero(np.isin(table.numbers, list(numbers))).tolist()
+        for iteration in (record.phases[phase].iteration(row) for row in rows):
+            detail = details.get(iteration.number)
+            track = None if detail is None or iteration.device_ns is None else Track(record.rank, iteration, detail)
+            start_ns = max(iteration.at_ns + (0 if track is None else track.lag_ns), free_ns)
+            free_ns = start_ns + (iteration.device_ns or 0)
+            placed.append((Placed(record.rank, start_ns, iteration, detail), track))
     return placed
 
 

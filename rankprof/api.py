@@ -22,7 +22,7 @@ from rankprof.settings import (
 )
 
 if TYPE_CHECKING:
-    from rankprof.analysis.run import Run
+    from rankprof.loading import LoadedRun
 
 T = TypeVar("T")
 
@@ -187,7 +187,7 @@ def benchmark(
     return Timings([ns / 1e6 for ns in slowest_ns])
 
 
-def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Run:
+def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> LoadedRun:
     """Opens a run, without torch.
 
     `path` is a run's folder, or the folder that holds runs, which means its latest. If the nodes shared no disk,

@@ -1,4 +1,4 @@
-"""The `rankprof` command. It exits with 0 if all is well, 1 if a gate or a check failed, and 2 for bad input."""
+"""The `rankprof` command. `docs/settings.md` gives its exit statuses."""
 
 from __future__ import annotations
 

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from rankprof.analysis.results import Results
-from rankprof.exporters import peak_memory, ring_profile, step_time, timings
+from rankprof.analysis.report import Report
+from rankprof.exporters.files import peak_memory, ring_profile, step_time, timings
 from rankprof.files import set_aside, staged
 
 # Formats with rows from every run, and formats with files for each run.
@@ -18,27 +18,25 @@ TABLES = (peak_memory, step_time)
 PER_RUN = (timings.render, ring_profile.render)
 
 
-class Layout(NamedTuple):
+class Files(NamedTuple):
     files: dict[Path, Iterable[str]]  # each file's text, whole or in pieces
     notes: list[str]
 
 
-def lay_out(runs: list[Results]) -> Layout:
+def lay_out(runs: list[Report]) -> Files:
     """Runs join one table unless they share a label. A run whose files would collide with another's gets a folder."""
     own: list[dict[str, Iterable[str]]] = [
         {name: text for render in PER_RUN for name, text in render(each).items()} for each in runs
     ]
-    labels = collections.Counter(each.run.config for each in runs)
-    joined = [each for each in runs if labels[each.run.config] == 1]
-    names = collections.Counter(
-        name for each, files in zip(runs, own) if labels[each.run.config] == 1 for name in files
-    )
-    layout = Layout({Path(name): text for name, text in _tables(joined).items()}, [])
+    labels = collections.Counter(each.config for each in runs)
+    joined = [each for each in runs if labels[each.config] == 1]
+    names = collections.Counter(name for each, files in zip(runs, own) if labels[each.config] == 1 for name in files)
+    layout = Files({Path(name): text for name, text in _tables(joined).items()}, [])
     for each, files, subfolder in zip(runs, own, _subfolders(runs)):
-        folder, config = Path(subfolder), each.run.config
+        folder, config = Path(subfolder), each.config
         if labels[config] > 1:
             files.update(_tables([each]))
-            layout.notes.append(f"run {each.run.id} shares the label {config} with another, so it is in {folder}/")
+            layout.notes.append(f"run {each.id} shares the label {config} with another, so it is in {folder}/")
         elif any(names[name] > 1 for name in files):
             layout.notes.append(f"{config} has file names in common with another run, so those are in {folder}/")
         else:
@@ -47,16 +45,16 @@ def lay_out(runs: list[Results]) -> Layout:
     return layout
 
 
-def _tables(runs: list[Results]) -> dict[str, str]:
+def _tables(runs: list[Report]) -> dict[str, str]:
     return {table.NAME: text for table in TABLES if (text := table.render(runs)) is not None}
 
 
-def _subfolders(runs: list[Results]) -> list[str]:
+def _subfolders(runs: list[Report]) -> list[str]:
     """The label, with as little added as tells the runs apart, even where a file system ignores case."""
-    names = [_file_name(each.run.config) for each in runs]
+    names = [_file_name(each.config) for each in runs]
     for suffixes in (
-        [_file_name(str(each.run.meta["dtype"])) if "dtype" in each.run.meta else "" for each in runs],
-        [_file_name(each.run.id) for each in runs],
+        [_file_name(str(each.meta["dtype"])) if "dtype" in each.meta else "" for each in runs],
+        [_file_name(each.id) for each in runs],
         [str(number + 1) for number in range(len(runs))],
     ):
         counts = collections.Counter(name.casefold() for name in names)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any, NamedTuple, Union
+from typing import Any, NamedTuple, Optional, Union
 
 FORMAT = "rankprof"
 FORMAT_VERSION = 2
@@ -62,7 +62,7 @@ PAUSED = "paused"  # in place of a part: the time belongs to another iteration i
 
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"
 SIGNAL_EXIT_CODES = (130, 143)  # by the shell's convention, a job's handler for SIGINT or SIGTERM exits with these
-RUNNING, HUNG = "running", "hung"
+RUNNING, HUNG, INCOMPLETE = "running", "hung", "incomplete"
 
 
 def record_name(rank: int) -> str:
@@ -72,6 +72,14 @@ def record_name(rank: int) -> str:
 def latest_link(root: Path) -> Path:
     named_after_us = Path(os.path.abspath(root)).name.startswith("rankprof")
     return root / (LATEST_LINK if named_after_us else PREFIXED_LATEST_LINK)
+
+
+def pid_namespace() -> str | None:
+    """Processes with the same one know each other by the same ids. Containers that share a hostname may not."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8] + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return None
 
 
 class Header(NamedTuple):
@@ -147,8 +155,8 @@ class StepPlan(NamedTuple):
 
     communication: tuple[tuple[str, int], ...]  # payload, count
     # These two are None if the blocks cannot be known.
-    computation: tuple[tuple[int, int], ...] | None  # query block, key-value block
-    parts: tuple[tuple[tuple[str, ...], int], ...] | None  # payloads sent together, blocks computed meanwhile
+    computation: Optional[tuple[tuple[int, int], ...]]  # query block, key-value block
+    parts: Optional[tuple[tuple[tuple[str, ...], int], ...]]  # payloads sent together, blocks computed meanwhile
 
 
 class Row(NamedTuple):

@@ -39,7 +39,7 @@ JOB = """
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
 
-        def launch(slower: float = 0, extra_bytes: int = 0) -> rankprof.analysis.run.Run:
+        def launch(slower: float = 0, extra_bytes: int = 0) -> rankprof.loading.LoadedRun:
             torchrun(2, JOB, slower, extra_bytes, folder=folder, env={"RANKPROF": 1})
             return rankprof.load(Path(folder, "rankprof-runs"))
 

@@ -8,7 +8,7 @@ import pytest
 from harness import ROOT, python
 
 import rankprof
-from rankprof.analysis.tables import TABLES
+from rankprof.analysis.api_tables import TABLES
 from rankprof.settings import VARIABLES
 
 ALLOWED = {
@@ -36,6 +36,9 @@ def test_a_stage_imports_only_what_comes_before_it(stage):
 HOOK_FOLDERS = "core devices record timing iterations training comms rings frameworks monitors session benchmark"
 
 
+ANALYSIS_FOLDERS = "arrays mapping wording report tables readers runs figures replay findings"
+
+
 def import_graph():
     """Each of our modules, with those that it imports anywhere: in a function, or only for its types."""
     paths = [path for folder in ("rankprof", *ALLOWED) for path in (ROOT / folder).rglob("*.py")]
@@ -61,25 +64,41 @@ def test_the_folders_of_hooks_import_in_one_direction_and_no_modules_form_a_cycl
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph) > 200
 
 
-def test_the_package_imports_only_the_standard_library_and_reading_needs_only_orjson():
+def test_the_folders_of_analysis_import_in_one_direction():
+    order = ANALYSIS_FOLDERS.split()
+    for module, imported in import_graph().items():
+        if module.startswith("rankprof.analysis.") and (folder := module.split(".")[2]) in order:
+            folders = {name.split(".")[2] for name in imported if name.startswith("rankprof.analysis.")}
+            assert folders <= set(order[: order.index(folder) + 1]), module
+
+
+def test_renderers_are_given_plain_results_and_cannot_reach_a_run():
+    plain = {"report", "wording", "changes", "comparison", "sweep", "timeline", "api_tables", "tables.transfers"}
+    names = {name for module, imported in import_graph().items() if ".exporters" in module for name in imported}
+    assert {name.removeprefix("rankprof.analysis.") for name in names if ".analysis." in name} <= plain
+
+
+def test_the_package_imports_only_the_standard_library_and_a_job_loads_nothing_heavy():
     job = python(
-        f"""
+        """
         import sys
         before = set(sys.modules)
 
         def installed():
             new = (sys.modules[name] for name in set(sys.modules) - before)
-            tops = {{each.__name__.split(".")[0] for each in new if "-packages" in str(vars(each).get("__file__"))}}
-            return sorted(tops - {{"rankprof"}})
+            tops = {each.__name__.split(".")[0] for each in new if "-packages" in str(vars(each).get("__file__"))}
+            return sorted(tops - {"rankprof"})
 
         import rankprof
         first = installed()
-        from rankprof.cli import main
-        main(["export", {str(ROOT / "tests/recorded/format-1")!r}, "-o", "out"])
-        print(first, installed())
+        import torch
+        before = set(sys.modules)
+        with rankprof.profile("runs"):
+            list(rankprof.iterate(range(5)))
+        print(first, [name for name in installed() if name != "torch"])
         """
     )
-    assert job.stdout.splitlines()[-1] == "[] ['orjson']"
+    assert (job.stdout.splitlines()[-1], "ms per iteration" in job.stderr) == ("[] ['msgspec', 'psutil']", True)
 
 
 def test_the_docs_name_every_call_variable_table_and_column():

@@ -1,1 +1,1 @@
-"""One file for each kind of finding. Each has the type of its evidence, and `find(case)`, which yields findings."""
+"""One file for each kind of finding, with its data, its finder and its words. `resolver.py` chooses among them."""

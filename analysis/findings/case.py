@@ -1,63 +1,70 @@
-"""What the findings are drawn from, and what they are."""
+"""What the finders are given: one phase's iterations, and a replay of some. They only read it."""
 
 from __future__ import annotations
 
 import collections
-import functools
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
 from rankprof.analysis.arrays import Array
+from rankprof.analysis.figures.totals import PhaseTotals
+from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.replay.sample import Sample
+from rankprof.analysis.replay.stages import declared_stages
 from rankprof.analysis.replay.work import Work
-from rankprof.analysis.series import Series
-from rankprof.analysis.timings import FEWEST_ITERATIONS
+from rankprof.analysis.report import FEWEST_ITERATIONS, Replay
+from rankprof.analysis.runs.series import Series
 from rankprof.schema import ALL_PARTS, CHECKPOINT, DATA, GC
 
-# A cause that costs less than this is not worth a finding.
-LEAST_SLOWDOWN = 1.05
 # Past this, the replay lacks some of what the job did.
-MOST_REPLAY_ERROR = 0.15
-
-
-class Finding(NamedTuple):
-    kind: str
-    ranks: list[int]
-    slowdown: float | None
-    evidence: Any  # a named tuple of the kind's own
+_MOST_REPLAY_ERROR = 0.15
 
 
 class Case:
-    def __init__(self, series: Series, sample: Sample) -> None:
-        self.series, self.sample = series, sample
-        self.work = Work(sample) if len(sample) >= FEWEST_ITERATIONS and sample.time_ns.any() else None
-        # What earlier findings have claimed, so that later ones leave it as it is.
-        self.slow_ranks: list[int] = []
-        self.slow_transfers: Array = np.zeros(len(sample.transfers), bool)
+    def __init__(
+        self,
+        everyone: Series,
+        totals: dict[int, dict[str, PhaseTotals]],
+        mapper: Mapper,
+        fewest: int = FEWEST_ITERATIONS,
+    ) -> None:
+        self.everyone, self.totals, self._mapper = everyone, totals, mapper
+        self.sample = sample = Sample(everyone, mapper)
+        self.series = sample.series  # of the ranks that are replayed, which are all but in a very large job
+        self.replay: Replay | None = None
+        self.work: Work | None = None  # only if the replay can be trusted
+        if len(sample) >= fewest and sample.time_ns.any():
+            measured_ns, replayed_ns = float(sample.time_ns.mean(axis=0).max()), sample.play()
+            self.replay = Replay(len(sample), measured_ns, replayed_ns, replayed_ns / measured_ns - 1)
+            self.work = Work(sample) if abs(self.replay.error) <= _MOST_REPLAY_ERROR else None
 
-    @functools.cached_property
-    def measured_ns(self) -> float:
-        return float(self.sample.time_ns.mean(axis=0).max())
-
-    @functools.cached_property
-    def replayed_ns(self) -> float:
-        return self.sample.play()
+    def within(self, rows: slice) -> Case:
+        """Of a stretch of its iterations, which is replayed however little detail it has."""
+        series = self.everyone
+        return Case(
+            Series(series.run, series.phase, series.records, series.numbers[rows]), self.totals, self._mapper, 1
+        )
 
     @property
-    def replay_error(self) -> float:
-        return self.replayed_ns / self.measured_ns - 1
+    def measured_ns(self) -> float:
+        assert self.replay is not None
+        return self.replay.measured_ns
+
+    def saved_ns(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
+        """By how much an iteration would be shorter, with these lengths."""
+        assert self.replay is not None
+        return self.replay.replayed_ns - self.sample.play(work_ns, wire_ns)
 
     def slowdown(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
-        """The iteration time, over what it would be with these lengths."""
-        changed_ns = self.sample.play(work_ns, wire_ns)
-        unexplained_ns = max(0, self.measured_ns - self.replayed_ns)
-        return (self.replayed_ns + unexplained_ns) / max(changed_ns + unexplained_ns, 1)
+        """The iteration time, over what it would be with these lengths. Time that the replay lacks stays."""
+        assert self.replay is not None
+        time_ns = max(self.replay.measured_ns, self.replay.replayed_ns)
+        return time_ns / max(time_ns - self.saved_ns(work_ns, wire_ns), 1)
 
     def overall_slowdown(self) -> float | None:
-        """With each kind of work at its mean, and each kind of transfer at its median."""
-        if self.work is None:
+        """With each kind of work at its mean, and each kind of transfer at its median. It takes every rank."""
+        if self.work is None or not self.sample.has_all_ranks or self.series.run.unheard_in(self.series.phase):
             return None
         alike: dict[Hashable, list[int]] = collections.defaultdict(list)
         for index, transfer in enumerate(self.sample.transfers):
@@ -70,10 +77,13 @@ class Case:
     @property
     def parts_without_waits(self) -> list[str]:
         """Their times in the summaries are a rank's own work."""
-        sample = self.sample
-        if not len(sample):
+        if not len(self.sample):
             return [DATA, GC, CHECKPOINT]
-        return [part for part in ALL_PARTS if sample.waited_in[part] == 0]
+        return [part for part in ALL_PARTS if part not in self.sample.waited_in]
 
-    def ranks_at(self, positions: Any) -> list[int]:
+    def stages_of(self, series: Series) -> Array:
+        stages = dict(zip(self.series.ranks, self.sample.stages.tolist()))
+        return np.array(declared_stages(series.records) or [stages.get(rank, 0) for rank in series.ranks])
+
+    def ranks_at(self, positions: Iterable[int]) -> list[int]:
         return sorted(self.series.ranks[position] for position in positions)

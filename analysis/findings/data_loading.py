@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.findings.case import Case, Finding
+from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.sample import KINDS
+from rankprof.analysis.wording import (
+    subject,
+    time_text,
+)
 from rankprof.schema import DATA
 
-_LEAST_SLOWDOWN = 1.15
+MORE_WORKERS = "more DataLoader workers (num_workers, prefetch_factor), or keep the data on a local disk"
 
 
-class DataLoading(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class DataLoading(Candidate):
     data_ns: float  # the mean, over the iterations, of the longest wait
     iteration_ns: float
 
+    kind, generality, least_slowdown = "data_loading", 3, 1.15
 
-def find(case: Case) -> Iterator[Finding]:
+    @property
+    def explains(self) -> set[str]:
+        return {DATA}
+
+    def words(self) -> Words:
+        who = subject(self.ranks, None, "waits for its", "wait for their") if self.ranks else "the job waits for its"
+        evidence = (
+            f"a replayed iteration of {time_text(self.iteration_ns)} waits {time_text(self.data_ns)} for its batch"
+        )
+        return Words(f"{who} data loading", [evidence], MORE_WORKERS)
+
+
+def find(case: Case) -> Iterator[Candidate]:
     work, data = case.work, KINDS.index(DATA)
-    if work is None or not work.own_ns[:, :, data].any():
+    if work is None or not (data_ns := work.own_ns[:, :, data]).any():
         return
-    totals_ns = work.own_ns.copy()
-    totals_ns[:, :, data] = 0
-    excess_ns = np.maximum(work.own_ns[:, :, data] - work.typical_ns[:, :, data], 0)
-    totals_ns[:, case.slow_ranks, data] = excess_ns[:, case.slow_ranks]
-    slowdown = case.slowdown(work.scaled_to(totals_ns))
-    if slowdown >= _LEAST_SLOWDOWN:
-        longest_ns = (work.own_ns - totals_ns)[:, :, data].max(axis=1).mean()
-        yield Finding("data_loading", [], slowdown, DataLoading(float(longest_ns), case.measured_ns))
+    slowdown = case.slowdown(np.where(case.sample.kind == data, 0, case.sample.work_ns))
+    if slowdown >= DataLoading.least_slowdown:
+        waiting = np.flatnonzero(data_ns.mean(axis=0) > data_ns.mean(axis=0).max() / 10)
+        named = case.ranks_at(waiting) if len(waiting) < data_ns.shape[1] and case.sample.has_all_ranks else []
+        yield DataLoading(named, slowdown, float(data_ns.max(axis=1).mean()), case.measured_ns)

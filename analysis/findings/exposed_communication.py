@@ -1,49 +1,62 @@
-"""Transfers that take their usual time, but that no computation hides."""
+"""Transfers that no computation hides."""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.findings.case import Case, Finding
+from rankprof.analysis.findings.candidate import TRANSFERS, Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.replay.sample import Transfer
+from rankprof.analysis.wording import (
+    size_text,
+    speed_text,
+    time_text,
+)
 
-# Every job pays something for communicating.
-_LEAST_SLOWDOWN = 1.25
 
-
-class ExposedCommunication(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class ExposedCommunication(Candidate):
     exposed_ns: float
-    operation: str  # the kind that is on the wire for longest
+    longest: Transfer  # of the kind that is on the wire for longest, with the median time of those
     in_ring: bool
-    size_bytes: int | None
-    wire_ns: float  # for one of them
-    between_hosts: bool
+
+    # Every job pays something for communicating.
+    kind, generality, least_slowdown = "exposed_communication", 3, 1.25
+
+    @property
+    def explains(self) -> set[str]:
+        return {TRANSFERS}
+
+    def words(self) -> Words:
+        one = self.longest
+        size = "" if one.size_bytes is None else f" of {size_text(one.size_bytes)}"
+        what = f"{'ring transfer' if self.in_ring else one.name}{size}{' between hosts' * one.between_hosts}"
+        evidence = f"most is {what}, at {time_text(one.wire_ns)} each{speed_text(one.size_bytes, one.wire_ns)}"
+        advice = (
+            "fewer ranks in the ring, so that each step computes for longer than it sends"
+            if self.in_ring
+            else "overlapping it with computation, or more work in an iteration for the same traffic"
+        )
+        return Words(
+            f"{time_text(self.exposed_ns)} of communication in each iteration is not hidden", [evidence], advice
+        )
 
 
-def find(case: Case) -> Iterator[Finding]:
+def find(case: Case) -> Iterator[Candidate]:
     sample = case.sample
-    # An operation of which one end is known may have spent all its time waiting for the others.
-    free = ~case.slow_transfers & np.array([transfer.members > 1 for transfer in sample.transfers], bool)
+    free = np.array([each.complete and each.members > 1 for each in sample.transfers], bool)
     if case.work is None or not free.any():
         return
     slowdown = case.slowdown(wire_ns=np.where(free, 0, sample.wire_ns))
-    if slowdown >= _LEAST_SLOWDOWN:
+    if slowdown >= ExposedCommunication.least_slowdown:
         alike = collections.defaultdict(list)
         for index in np.flatnonzero(free).tolist():
             alike[sample.transfers[index].kind].append(index)
-        longest = max(
-            alike.values(), key=lambda indices: sample.wire_ns[indices].sum() * sample.transfers[indices[0]].members
-        )
-        one = sample.transfers[longest[0]]
-        evidence = ExposedCommunication(
-            case.measured_ns * (1 - 1 / slowdown),
-            one.name,
-            one.link is not None and bool(sample.ring_places),
-            one.size_bytes,
-            float(np.median(sample.wire_ns[longest])),
-            one.between_hosts,
-        )
-        yield Finding("exposed_communication", [], slowdown, evidence)
+        longest = max(alike.values(), key=lambda own: sample.wire_ns[own].sum() * sample.transfers[own[0]].members)
+        one = sample.transfers[longest[0]]._replace(wire_ns=int(np.median(sample.wire_ns[longest])))
+        in_ring = one.link is not None and bool(sample.ring_places)
+        yield ExposedCommunication([], slowdown, case.measured_ns * (1 - 1 / slowdown), one, in_ring)

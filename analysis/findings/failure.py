@@ -3,19 +3,40 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rankprof.analysis.findings.case import Finding
-from rankprof.analysis.findings.waiting import Blocked, blocked_ranks, holding_up
-from rankprof.analysis.memory import picture_of
-from rankprof.analysis.rank_status import ALIVE, CUT_OFF, VANISHED, Fate
-from rankprof.analysis.run import Run
-from rankprof.schema import BACKWARD, COLLECTIVE, CRASHED, FINISHED, OUT_OF_MEMORY, UNFINISHED, MemorySnapshot
+from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.runs.blocked import Blocked, blocked_ranks, holding_up
+from rankprof.analysis.runs.rank_status import ALIVE, ASCEND_TIMEOUT, CUT_OFF, TERMINATED, VANISHED, RankStatus
+from rankprof.analysis.runs.run import Run
+from rankprof.analysis.wording import contents, part_name, ranks, size_text, subject, time_text
+from rankprof.schema import (
+    BACKWARD,
+    COLLECTIVE,
+    CRASHED,
+    FINISHED,
+    INCOMPLETE,
+    OTHER,
+    OUT_OF_MEMORY,
+    UNFINISHED,
+    MemorySnapshot,
+)
 
 _SILENT_NS = 10 * 10**9  # longer than the others
 _CALL = re.compile(r"torch/distributed/distributed_c10d\.py:\w+ in ([a-z]\w*)$")
+# Frames of Python and PyTorch, and then those of any installed package. A user's own code may be installed.
+_NOT_THE_USERS = (
+    re.compile(r"^<|/python3[.\d]*/(?!\w+-packages/)|(^|/)torch(_npu)?/"),
+    re.compile(r"-packages/"),
+)
+_MOST_FRAMES = 8
+_MOST_WAITERS = 3
+_MOST_ERROR_CHARACTERS = 200
+_SAME_COUNT = "giving every rank the same number of batches"
+_KILLER = "the host's kernel log (dmesg) for its out-of-memory killer or a fault, and the scheduler's log"
 
 
 class Place(NamedTuple):
@@ -33,9 +54,11 @@ class Waiters(NamedTuple):
     sequence: int | None
 
 
-class Failure(NamedTuple):
-    how: str  # a kind of fate, or `silent`
-    first: int | None  # the rank that the rest describes
+@dataclasses.dataclass(frozen=True)
+class Failure(Candidate):
+    is_hang: bool
+    how: str  # a kind of rank's status, or `silent`
+    first: int  # the rank that the rest describes
     place: Place | None
     last_collective: str | None
     waiters: list[Waiters]
@@ -45,67 +68,177 @@ class Failure(NamedTuple):
     stalled_ns: int | None
     threshold_ns: int | None
     memory: MemorySnapshot | None
-    unheard: list[int]  # ranks with no record
+    unheard: list[int]  # ranks whose records are missing or end early
+
+    json_keys = "host", "stack"
+
+    @property
+    def kind(self) -> str:
+        return "hang" if self.is_hang else OUT_OF_MEMORY if self.how == OUT_OF_MEMORY else "crash"
+
+    @property
+    def users_frame(self) -> str | None:
+        """The innermost frame of the user's own code."""
+        outside_torch = [frame for frame in self.stack if not _NOT_THE_USERS[0].search(frame)]
+        own = [frame for frame in outside_torch if not _NOT_THE_USERS[1].search(frame)]
+        return next(reversed(own or outside_torch or self.stack), None)
+
+    def details(self) -> dict[str, Any]:
+        place = {} if self.place is None else {key: getattr(self.place, key) for key in ("iteration", "part", "spans")}
+        waiting = sorted(rank for each in self.waiters for rank in each.ranks if self.ranks)
+        return {
+            **super().details(),
+            **{key: each for key, each in place.items() if each is not None},
+            "waiting_ranks": waiting,
+        }
+
+    def words(self) -> Words:
+        problem, advice = (self._hang if self.is_hang else self._crash)(_where(self.place))
+        return Words(problem, list(self._evidence()), advice)
+
+    def _hang(self, where: str) -> tuple[str, str]:
+        hung = (
+            "the job hung"
+            if self.stalled_ns is None
+            else f"the job has made no progress for {time_text(self.stalled_ns)}"
+        )
+        if not self.ranks and self.unheard:
+            return f"{hung}{where}, and there is no whole record of {ranks(self.unheard)}", "the logs of those ranks"
+        if not self.ranks:
+            problem = f"{hung}{where}; no rank is behind, so the fault is in a device, the network or code that all run"
+            return problem, "the stack below, then the hosts' kernel logs and NCCL_DEBUG=INFO"
+        if self.how == FINISHED:
+            return f"{hung}: {subject(self.ranks, self.host, 'has', 'have')} left{where}", _SAME_COUNT
+        if self.how == "silent":
+            advice = f"checking whether rank {self.first}'s process is stopped, or in a call that holds Python's lock"
+            return f"{hung}: {subject(self.ranks, self.host, 'has', 'have')} fallen silent{where}", advice
+        advice = f"looking at {self.users_frame or f'rank {self.first} with py-spy'}"
+        return f"{hung}: {subject(self.ranks, self.host, 'is', 'are')} stuck{where}", advice
+
+    def _crash(self, where: str) -> tuple[str, str]:
+        error = "".join(f": {line[:_MOST_ERROR_CHARACTERS]}" for line in (self.error or "").strip().splitlines()[:1])
+        if not self.ranks and self.how == VANISHED:
+            return f"all ranks ended without a word{where}", _KILLER
+        if not self.ranks:
+            unheard = f"; there is no whole record of {ranks(self.unheard)}" if self.unheard else ""
+            return f"communication failed{where}{error}{unheard}", "NCCL_DEBUG=INFO, and a test of the network"
+        who = subject(self.ranks, self.host)
+        if self.how == OUT_OF_MEMORY:
+            request = None if self.memory is None else self.memory.request_bytes
+            asked = "" if request is None else f", asking for {size_text(request)}"
+            return f"{who} ran out of memory{where}{asked}", _for_memory(self.memory)
+        return {
+            FINISHED: (f"{who} left{where}, while others went on", _SAME_COUNT),
+            TERMINATED: (f"{who} got SIGTERM before any other{where}", "the scheduler's log, for who sent it"),
+            VANISHED: (f"{who} died without a word, as on SIGKILL{where}", _KILLER),
+        }.get(self.how, (f"{who} crashed{where}{error}", f"looking at {self.users_frame or 'its log'}"))
+
+    def _evidence(self) -> Iterator[str]:
+        for each in self.waiters[:_MOST_WAITERS]:
+            operation = "" if each.operation is None else f" in {each.operation}"
+            number = "" if each.sequence is None else f" (number {each.sequence} in group {each.group})"
+            yield f"{ranks(each.ranks)} {'waited' if self.ranks else 'stopped'}{operation}{number}"
+        if rest := [rank for each in self.waiters[_MOST_WAITERS:] for rank in each.ranks]:
+            yield f"{ranks(rest)} waited in other operations"
+        if self.last_collective is not None and all(each.sequence is None for each in self.waiters):
+            yield f"the last collective that rank {self.first} was seen to issue is {self.last_collective}"
+        if self.memory is not None:
+            yield f"its memory held {contents(self.memory)}"
+        if self.threshold_ns is not None:
+            yield f"for this job, a hang is {time_text(self.threshold_ns)} without an iteration or a new operation"
+        if self.stack:
+            yield f"rank {self.first}'s stack, innermost last:"
+            frames = [*(frame for frame in self.stack[:-1] if not frame.endswith("_call_impl")), self.stack[-1]][
+                -_MOST_FRAMES:
+            ]
+            frames[:2] = frames[:2] if self.users_frame in frames else [str(self.users_frame), "..."]
+            yield from (f"  {frame.rpartition('-packages/')[2][-110:]}" for frame in frames)
 
 
-def find(run: Run) -> Iterator[Finding]:
-    outcome = run.outcome
-    fates = outcome.fates
+def _where(place: Place | None) -> str:
+    if place is None:
+        return " before its first iteration ended"
+    iteration = f"{place.phase} iteration {place.iteration}"
+    inside = [] if place.part in (None, OTHER) else [part_name(str(place.part))]
+    inside += [" > ".join(name[:40] for name in place.spans[-3:])] if place.spans else []
+    within = f" ({', '.join(inside)})" if inside else ""
+    if not place.exact:
+        return f", in {iteration}{within} or just after"
+    return f" {'after' if place.part is None else 'in'} {iteration}{within}"
+
+
+def _for_memory(held: MemorySnapshot | None) -> str:
+    if held is not None and held.allocated_bytes is not None and held.reserved_bytes is not None:
+        if held.reserved_bytes - held.allocated_bytes > (held.request_bytes or held.reserved_bytes):
+            return "expandable_segments:True in the allocator's settings, as the cache has room but in pieces"
+        if (held.device_used_bytes or 0) > 2 * held.reserved_bytes + (1 << 30):
+            return "finding the other process or library that holds most of the device"
+        if (held.optimizer_bytes or 0) + (held.parameter_bytes or 0) > held.allocated_bytes / 2:
+            return "sharding the parameters and the optimizer's state"
+    return "a smaller microbatch, or recomputation"
+
+
+def find(run: Run) -> Iterator[Candidate]:
+    outcome, every = run.outcome, [one for one in run.outcome.ranks if one.kind != INCOMPLETE]
     if outcome.stalled_ns is None and outcome.status not in (CRASHED, OUT_OF_MEMORY):
         return
     if outcome.first and outcome.stalled_ns is None:
-        kind, culprits = OUT_OF_MEMORY if outcome.status == OUT_OF_MEMORY else "crash", outcome.first
-        culprits = sorted(culprits, key=lambda fate: -fate.silent_ns)
-        if len(culprits) == len(fates) > 1 and culprits[0].kind == VANISHED:
+        is_hang, culprits = False, sorted(outcome.first, key=lambda one: -one.silent_ns)
+        if len(culprits) == len(every) > 1 and culprits[0].kind == VANISHED:
             culprits = []
     else:
-        latest_ns = min(fate.silent_ns for fate in fates)
-        silent = [fate for fate in fates if fate.kind != FINISHED and fate.silent_ns > latest_ns + _SILENT_NS]
-        silent = [fate for fate in silent if fate.position is None or fate.position.idle_ns < _SILENT_NS]
-        culprits = silent or holding_up(fates, blocked_ranks(fates)) or fates[: int(run.world_size == 1)]
-        timed_out = any(re.search("[Tt]ime(d )?out", fate.error or "") for fate in fates if fate.kind == CUT_OFF)
-        kind = "hang" if outcome.stalled_ns is not None or timed_out else "crash"
-    yield Finding(kind, sorted(fate.rank for fate in culprits), None, _evidence(run, culprits))
+        latest_ns = min(one.silent_ns for one in every)
+        silent = [one for one in every if one.kind != FINISHED and one.silent_ns > latest_ns + _SILENT_NS]
+        # A rank that ended with another's error, such as a timeout, was waiting.
+        silent = [
+            one for one in silent if one.kind != CUT_OFF and (not one.position or one.position.idle_ns < _SILENT_NS)
+        ]
+        culprits = silent or holding_up(every, blocked_ranks(every)) or every[: int(run.world_size == 1)]
+        errors = (one.error or "" for one in every if one.kind == CUT_OFF)
+        is_hang = outcome.stalled_ns is not None or any(
+            re.search(f"[Tt]ime(d )?out|{ASCEND_TIMEOUT}", each) for each in errors
+        )
+    yield _failure(run, every, culprits, is_hang)
 
 
-def _evidence(run: Run, culprits: list[Fate]) -> Failure:
-    outcome, ranks = run.outcome, {fate.rank for fate in culprits}
-    one = (culprits or [fate for fate in outcome.fates if fate.kind != FINISHED])[0]
-    others = [fate for fate in outcome.fates if fate.rank not in ranks and fate.kind != FINISHED]
-    hosts = {fate.record.header.host for fate in culprits}
+def _failure(run: Run, every: list[RankStatus], culprits: list[RankStatus], is_hang: bool) -> Failure:
+    named, hosts = {one.rank for one in culprits}, {one.record.header.host for one in culprits}
+    first = (culprits or [one for one in every if one.kind != FINISHED])[0]
+    others = [one for one in every if one.rank not in named and one.kind != FINISHED]
     whole_host = (
-        len(culprits) > 1
-        and len(hosts) == 1
-        and others
-        and all(fate.record.header.host not in hosts for fate in others)
+        len(culprits) > 1 == len(hosts) and others and all(one.record.header.host not in hosts for one in others)
     )
-    silent = one.kind == ALIVE and one.silent_ns > min(fate.silent_ns for fate in outcome.fates) + _SILENT_NS
-    exact = one.position is not None and not silent and (one.record.end is not None or one.position.idle_ns > 10**9)
+    silent = first.kind == ALIVE and first.silent_ns > min(one.silent_ns for one in every) + _SILENT_NS
+    is_fresh = first.position is not None and (first.record.end is not None or first.position.idle_ns > 10**9)
+    exact = is_fresh and not silent and first.kind != VANISHED
     return Failure(
-        how="silent" if silent else one.kind,
-        first=one.rank,
-        place=_place(one, others, exact and one.kind != VANISHED),
-        last_collective=_last_collective(one),
-        waiters=_waiters(outcome.fates, others, exact and one.kind != VANISHED) if culprits else _all_in(others, False),
-        stack=list(one.stack),
-        error=one.error,
+        sorted(named),
+        None,
+        is_hang,
+        how="silent" if silent else first.kind,
+        first=first.rank,
+        place=_place(first, others, exact),
+        last_collective=_last_collective(first),
+        waiters=_waiters(every, others, exact) if culprits else _all_in(others, False),
+        stack=list(first.stack),
+        error=first.error,
         host=min(hosts) if whole_host else None,
-        stalled_ns=outcome.stalled_ns,
-        threshold_ns=outcome.threshold_ns,
-        memory=picture_of(one.record, OUT_OF_MEMORY) if one.kind == OUT_OF_MEMORY else None,
-        unheard=run.missing_ranks,
+        stalled_ns=run.outcome.stalled_ns,
+        threshold_ns=run.outcome.threshold_ns,
+        memory=first.record.snapshot(OUT_OF_MEMORY) if first.kind == OUT_OF_MEMORY else None,
+        unheard=sorted(set(range(run.world_size)) - {one.rank for one in every}),
     )
 
 
-def _seen_in(fate: Fate) -> tuple[str, int] | None:
-    position, last = fate.position, fate.record.summaries.last
+def _seen_in(one: RankStatus) -> tuple[str, int] | None:
+    position, last = one.position, one.record.last
     if position is not None and position.phase is not None and position.number is not None:
         return position.phase, position.number
     return None if last is None else (last.phase, last.number + (not last.flags & UNFINISHED))
 
 
-def _place(fate: Fate, others: list[Fate], exact: bool) -> Place | None:
-    seen, position, last = _seen_in(fate), fate.position, fate.record.summaries.last
+def _place(one: RankStatus, others: list[RankStatus], exact: bool) -> Place | None:
+    seen, position, last = _seen_in(one), one.position, one.record.last
     if seen is None:
         return None
     if exact and position is not None:
@@ -118,35 +251,35 @@ def _place(fate: Fate, others: list[Fate], exact: bool) -> Place | None:
     return Place(*seen, False, None if position is None else position.part, [] if position is None else position.open)
 
 
-def _last_collective(fate: Fate) -> str | None:
+def _last_collective(one: RankStatus) -> str | None:
     """Known only if the rank has one group, since groups keep no order between them."""
-    operations = () if fate.position is None else fate.position.operations
+    operations = () if one.position is None else one.position.operations
     names = {each.latest[-1] for each in operations if each.kind == COLLECTIVE and each.latest}
     return names.pop() if len(names) == 1 else None
 
 
-def _operation_seen(fate: Fate, waiting: bool) -> str | None:
-    call = next((found[1] for frame in fate.stack if (found := _CALL.search(frame))), None)
+def _operation_seen(one: RankStatus, waiting: bool) -> str | None:
+    call = next((found[1] for frame in one.stack if (found := _CALL.search(frame))), None)
     if call is not None or not waiting:
         return call
-    return _last_collective(fate) or (BACKWARD if any(frame.endswith(" in backward") for frame in fate.stack) else None)
+    return _last_collective(one) or (BACKWARD if any(frame.endswith(" in backward") for frame in one.stack) else None)
 
 
-def _all_in(fates: list[Fate], waiting: bool) -> list[Waiters]:
+def _all_in(every: list[RankStatus], waiting: bool) -> list[Waiters]:
     grouped = collections.defaultdict(list)
-    for fate in fates:
-        grouped[_operation_seen(fate, waiting)].append(fate.rank)
+    for one in every:
+        grouped[_operation_seen(one, waiting)].append(one.rank)
     return [Waiters(ranks, operation, None, None) for operation, ranks in grouped.items()]
 
 
-def _waiters(fates: list[Fate], others: list[Fate], counts_are_fresh: bool) -> list[Waiters]:
-    waiting = {fate.rank for fate in others}
+def _waiters(every: list[RankStatus], others: list[RankStatus], counts_are_fresh: bool) -> list[Waiters]:
+    waiting = {one.rank for one in others}
     first: dict[int, Blocked] = {}
-    for each in blocked_ranks(fates) if counts_are_fresh else ():
+    for each in blocked_ranks(every) if counts_are_fresh else ():
         if each.rank in waiting and (each.rank not in first or each.on[0] not in waiting):
             first[each.rank] = each
     grouped = collections.defaultdict(list)
     for rank, each in sorted(first.items(), key=lambda pair: (pair[1].on[0] in waiting, pair[0])):
         grouped[each.operation, each.group, each.sequence].append(rank)
     counted = [Waiters(ranks, *operation) for operation, ranks in grouped.items()]
-    return counted + _all_in([fate for fate in others if fate.rank not in first], True)
+    return counted + _all_in([one for one in others if one.rank not in first], True)

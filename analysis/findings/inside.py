@@ -3,73 +3,88 @@
 from __future__ import annotations
 
 import collections
-import statistics
 from typing import NamedTuple
 
-from rankprof.analysis.communication import waits_of
-from rankprof.analysis.intervals import Coverage
-from rankprof.analysis.record import Record
-from rankprof.analysis.series import Series
-from rankprof.schema import BACKWARD, FORWARD, PART, SPAN, Iteration, Row
+import numpy as np
+
+from rankprof.analysis.arrays import Array
+from rankprof.analysis.runs.series import Series
+from rankprof.analysis.tables.intervals import Coverage
+from rankprof.analysis.tables.transfers import waits_of
+from rankprof.schema import BACKWARD, FORWARD, PART, SPAN, Detail, Iteration
 
 _MOST_ITERATIONS = 9
-_QUEUEING, _QUEUED = ("", "queueing"), ("", "queued")
+_NO_WORK = np.zeros(2)
 
 
 class Inside(NamedTuple):
-    name: str | None
-    held_up_by: str | None
+    name: str | None = None
+    held_up_by: str | None = None  # `host` or `device`
 
 
 def look_inside(series: Series, position: int, peer: int, numbers: list[int], excess_ns: float) -> Inside:
     numbers = numbers[:: len(numbers) // _MOST_ITERATIONS + 1]
-    record = series.records[position]
-    own, theirs = (_medians(series.records[each], series.phase, numbers) for each in (position, peer))
-    more = {key: ns - theirs.get(key, 0) for key, ns in own.items()}
-    narrowest = min((key for key in more if key[0] and more[key] > 0.6 * excess_ns), key=own.__getitem__, default=None)
-    held_up_by = None
-    if _QUEUED in own and _QUEUED in theirs and record.device != "cpu":
-        # A full launch queue holds the host back too. But then a slow device also takes longer over what is queued.
-        slower = excess_ns / max(theirs[_QUEUEING] + theirs[_QUEUED], 1)
-        queue_is_slow = more[_QUEUED] > max(theirs[_QUEUED] * slower / 2, excess_ns / 50)
-        held_up_by = "host" if more[_QUEUEING] > excess_ns / 2 and not queue_is_slow else "device"
-    return Inside(None if narrowest is None else " ".join(narrowest), held_up_by)
+    details = [list(series.records[each].details(series.phase, numbers)) for each in (position, peer)]
+    own, theirs = (_medians([_work_by_name(detail) for _, detail in each]) for each in details)
+    holding = (name for name, ns in own.items() if ns - theirs.get(name, 0) > 0.6 * excess_ns)
+    own_pace, their_pace = (_medians([_pace(*pair) for pair in each]) for each in details)
+    can_tell = own_pace and their_pace and series.records[position].device != "cpu"
+    narrowest = min(holding, key=lambda name: float(own[name]), default=None)
+    return Inside(narrowest, _held_up_by(own_pace, their_pace, excess_ns) if can_tell else None)
 
 
-def _medians(record: Record, phase: str, numbers: list[int]) -> dict[tuple[str, str], float]:
-    every = []
-    for iteration, detail in record.details(phase, numbers):
-        waited = Coverage(row for row in waits_of(detail) if row.device_ns is not None)
-        totals: collections.Counter[tuple[str, str]] = collections.Counter()
-        for row in detail.rows:
-            if row.kind in (SPAN, FORWARD, BACKWARD) and row.device_start_ns is not None and row.device_ns is not None:
-                waited_ns = waited.within_ns(row.device_start_ns, row.device_start_ns + row.device_ns)
-                key = ("span", row.name) if row.kind == SPAN else (f"the {row.kind} of module", row.name)
-                totals[key] += row.device_ns - waited_ns
-        if (edges := _edges(iteration, detail.rows)) is not None:
-            totals[_QUEUEING], totals[_QUEUED] = _pace(edges, waited)
-        every.append(totals)
-    return {key: statistics.median(totals[key] for totals in every) for key in {key for each in every for key in each}}
+def _medians(every: list[dict[str, Array]]) -> dict[str, Array]:
+    names = {name: values for each in every for name, values in each.items()}
+    return {name: np.median([each.get(name, 0 * values) for each in every], axis=0) for name, values in names.items()}
 
 
-def _edges(iteration: Iteration, rows: list[Row]) -> list[tuple[int, int]] | None:
-    """Where parts begin and end, on the host and on the device."""
-    edges = [(0, 0), (iteration.host_ns, iteration.device_ns or 0)]
-    for row in rows:
-        if row.kind == PART:
+def _waited(detail: Detail) -> Coverage:
+    return Coverage(row for row in waits_of(detail) if row.device_ns is not None)
+
+
+def _work_by_name(detail: Detail) -> dict[str, Array]:
+    waited, totals_ns = _waited(detail), collections.Counter[str]()
+    for row in detail.rows:
+        if row.kind in (SPAN, FORWARD, BACKWARD) and row.device_start_ns is not None and row.device_ns is not None:
+            name = f"span {row.name}" if row.kind == SPAN else f"the {row.kind} of module {row.name}"
+            totals_ns[name] += row.device_ns - waited.within_ns(
+                row.device_start_ns, row.device_start_ns + row.device_ns
+            )
+    return {name: np.array(ns) for name, ns in totals_ns.items()}
+
+
+def _pace(iteration: Iteration, detail: Detail) -> dict[str, Array]:
+    """For the work between each two marks: how much ran before the host reached the second, and how much after."""
+    marks = [(0, 0, "start"), (iteration.host_ns, iteration.device_ns or 0, "end")]
+    for row in detail.rows:
+        if row.kind == PART or (row.kind in (SPAN, FORWARD, BACKWARD) and row.stream == detail.stream):
             if row.host_ns is None or row.device_start_ns is None or row.device_ns is None:
-                return None
-            edges.append((row.host_start_ns, row.device_start_ns))
-            edges.append((row.host_start_ns + row.host_ns, row.device_start_ns + row.device_ns))
-    return sorted(edges)
+                return {}
+            marks.append((row.host_start_ns, row.device_start_ns, f"start of {row.kind} {row.name}"))
+            marks.append(
+                (row.host_start_ns + row.host_ns, row.device_start_ns + row.device_ns, f"end of {row.kind} {row.name}")
+            )
+    marks.sort()
+    least_lag_ns, waited = min(device_ns - host_ns for host_ns, device_ns, _ in marks), _waited(detail)
+    pace: dict[str, Array] = {}
+    for (_, start_ns, _), (host_ns, end_ns, name) in zip(marks, marks[1:]):
+        left_ns = min(max(host_ns + least_lag_ns, start_ns), end_ns)  # where the device was as the host made the mark
+        work_ns = [
+            last - first - waited.within_ns(first, last) for first, last in ((start_ns, left_ns), (left_ns, end_ns))
+        ]
+        pace[name] = pace.get(name, _NO_WORK) + work_ns
+    return pace
 
 
-def _pace(edges: list[tuple[int, int]], waited: Coverage) -> tuple[int, int]:
-    """The work during which the host still had more to queue, and the work that was queued at the ends of parts."""
-    least_lag_ns = min(device_ns - host_ns for host_ns, device_ns in edges)
-    queueing_ns = queued_ns = 0
-    for (_, start_ns), (host_ns, end_ns) in zip(edges, edges[1:]):
-        left_ns = min(max(host_ns + least_lag_ns, start_ns), end_ns)  # where the device was as the host left the part
-        queueing_ns += left_ns - start_ns - waited.within_ns(start_ns, left_ns)
-        queued_ns += end_ns - left_ns - waited.within_ns(left_ns, end_ns)
-    return queueing_ns, queued_ns
+def _held_up_by(own: dict[str, Array], theirs: dict[str, Array], excess_ns: float) -> str | None:
+    more = {name: ns - theirs.get(name, _NO_WORK) for name, ns in own.items()}
+    (more_before_ns, more_after_ns), usual_ns = (np.sum(list(each.values()), axis=0) for each in (more, theirs))
+    # A full launch queue holds the host back too. But then a slow device also takes longer over what is queued.
+    expected_ns = usual_ns[1] * excess_ns / max(usual_ns.sum(), 1)
+    if more_before_ns <= excess_ns / 2 or more_after_ns > max(expected_ns / 2, excess_ns / 50):
+        return "device"
+    # A host that reads a result back, as with `.item()`, waits for a slow device and looks slow itself. That is ruled
+    # out where a peer's host passes the same code at once, or leaves most of its work queued.
+    worst = max(more, key=lambda name: more[name][0])
+    before_ns, after_ns = theirs.get(worst, _NO_WORK)
+    return "host" if before_ns < max(more[worst][0] / 10, after_ns) else None

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.findings.case import Case, Finding
+from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.replay.tracks import RING_KINDS
+from rankprof.analysis.wording import (
+    time_text,
+)
 from rankprof.schema import ALL_PARTS
 
 _LEAST_RATIO = 1.3
@@ -15,7 +20,8 @@ _LEAST_RATIO = 1.3
 _LEAST_IDLE_SHARE = 0.05
 
 
-class RingImbalance(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class RingImbalance(Candidate):
     lightest: int
     lightest_ns: float
     heaviest: int
@@ -23,8 +29,24 @@ class RingImbalance(NamedTuple):
     idle_steps: float  # the lightest's, in an iteration
     steps: float
 
+    kind, generality, least_slowdown = "ring_imbalance", 1, 1
 
-def find(case: Case) -> Iterator[Finding]:
+    @property
+    def explains(self) -> set[str]:
+        return set(RING_KINDS.values())
+
+    def words(self) -> Words:
+        evidence = [
+            f"in the ring, rank {self.heaviest} works for {time_text(self.heaviest_ns)} in a typical iteration, "
+            f"and rank {self.lightest} for {time_text(self.lightest_ns)}"
+        ]
+        if self.idle_steps:
+            evidence.append(f"rank {self.lightest} is idle in {self.idle_steps:.0f} of {self.steps:.0f} steps")
+        advice = "a zigzag or striped split of the sequence"
+        return Words("the causal ring is unbalanced, so its early ranks idle", evidence, advice)
+
+
+def find(case: Case) -> Iterator[Candidate]:
     work, sample = case.work, case.sample
     if work is None or not work.in_ring.any():
         return
@@ -44,8 +66,5 @@ def find(case: Case) -> Iterator[Finding]:
                 axis=1, keepdims=True
             )
     slowdown = case.slowdown(np.where(work.in_ring, work.levelled_to(totals_ns), sample.work_ns))
-    ranks = case.series.ranks
-    evidence = RingImbalance(
-        ranks[lightest], ring_ns[lightest], ranks[heaviest], ring_ns[heaviest], idle[lightest], steps[lightest]
-    )
-    yield Finding("ring_imbalance", [], max(slowdown, 1.0), evidence)
+    ends = case.series.ranks[lightest], ring_ns[lightest], case.series.ranks[heaviest], ring_ns[heaviest]
+    yield RingImbalance([], max(slowdown, 1.0), *ends, idle[lightest], steps[lightest])

@@ -3,90 +3,201 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, correlation, longest_run, lower_median, spread
-from rankprof.analysis.findings.case import LEAST_SLOWDOWN, Case, Finding
+from rankprof.analysis.arrays import Array, correlation, lower_median, spread
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, Candidate, Doubt, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.data_loading import MORE_WORKERS
+from rankprof.analysis.findings.health import health_lines, typical_health
 from rankprof.analysis.findings.inside import Inside, look_inside
-from rankprof.analysis.health import typical_health
+from rankprof.analysis.findings.stretches import Stretch, slower_stretches
+from rankprof.analysis.findings.uneven_work import BALANCE
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, compare_summaries, numbers_of
-from rankprof.analysis.timings import FEWEST_ITERATIONS
+from rankprof.analysis.report import FEWEST_ITERATIONS
+from rankprof.analysis.runs.series import Series
+from rankprof.analysis.wording import (
+    part_name,
+    ranks,
+    subject,
+    time_text,
+)
 from rankprof.schema import DATA, Health
 
 _LEAST_EXCESS = 0.03  # of the iteration
 _STANDARD_ERRORS = 6
+_FEW_ITERATIONS = 4  # so few say little about the noise
 _SUMMARIES_COMPARED = 200_000  # iterations times ranks
+_NOTABLE_RISE = 1.2
+_ADVICE = {
+    "host": "looking for other load, CPU limits or extra Python work on its host (py-spy shows the last)",
+    "device": "checking its device's clocks, temperature and errors, and moving the job off it",
+    None: "checking its machine for other load or throttling, and for work that only it does",
+}
 
 
-class SlowRank(NamedTuple):
+class _Period(NamedTuple):
+    first: int
+    last: int | None  # None if it goes on
+    share: float  # of the run's time
+
+
+@dataclasses.dataclass(frozen=True)
+class SlowRank(Candidate):
+    """Its times are the worst rank's, and medians over the iterations that were compared."""
+
     worst: int
-    part: str
-    work_ns: float  # the worst's, in that part
-    peers_ns: float
+    parts: list[str]  # that hold much of the excess, with the most first
+    work_ns: tuple[float, float]  # in the first of those. Each pair is the rank's and its peers'
     excess_ns: float  # over all parts
-    waiting_ns: float | None
-    peers_waiting_ns: float | None
-    iterations: tuple[int, int] | None  # the first and last, if it is slow only between them
+    waiting_ns: tuple[float, float] | None
+    tokens: tuple[float, float] | None
     host: str | None  # if these are all the ranks of one host
     stage: int | None
     inside: str | None  # the span or module that holds most of the excess
-    held_up_by: str | None  # `host` or `device`
-    tokens: float | None
-    peers_tokens: float | None
+    held_up_by: str | None
     next_in_line: list[int]
-    health: Health | None
-    peer_health: Health | None
+    health: tuple[Health | None, Health | None]
+    period: _Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
+
+    json_keys = "stage", "part", "host", "held_up_by"
+
+    @property
+    def part(self) -> str:
+        return self.parts[0]
+
+    @property
+    def kind(self) -> str:
+        """Attention's work goes with the square of a sequence's length, and nothing's goes faster."""
+        more = self.tokens[0] / self.tokens[1] if self.tokens and self.tokens[1] else 0
+        has_more_to_do = more > 1.02 and self.work_ns[0] <= 1.05 * more**2 * self.work_ns[1]
+        return "data_loading" if self.part == DATA else "uneven_work" if has_more_to_do else "slow_rank"
+
+    @property
+    def explains(self) -> set[str]:
+        return {*self.parts, *[MEMORY] * (self.kind == "uneven_work")}
+
+    @property
+    def weight(self) -> float:
+        share = 1 if self.period is None or self.period.last is None else self.period.share
+        return 1 / (1 - share * (1 - 1 / (self.slowdown or 1)))
+
+    def details(self) -> dict[str, Any]:
+        period = {} if self.period is None else {"iteration": self.period.first}
+        return {**super().details(), **period}
+
+    def words(self) -> Words:
+        be, when, cost = ("is", "are"), "", Words("", [], "").cost
+        if self.period is not None and self.period.last is None:
+            be, when = ("has been", "have been"), f" since iteration {self.period.first}"
+        elif self.period is not None:
+            be, when = ("was", "were"), " in iterations {} to {}".format(*self.period)
+            cost = ", which made those {:.2f} times as long"
+        who, times = subject(self.ranks, self.host, *be), " against ".join(map(time_text, self.work_ns))
+        problem, advice = f"{who} slow in {part_name(self.part)}{when} ({times})", _ADVICE[self.held_up_by]
+        if self.kind == "uneven_work":
+            problem, advice = f"{who} given more tokens than the rest{when} ({self.part}: {times})", BALANCE
+        elif self.kind == "data_loading":
+            advice = f"checking the storage and the data shard of rank {self.worst}, then {MORE_WORKERS}"
+        elif self.held_up_by is not None:
+            problem += f", held up by {'its' if len(self.ranks) == 1 else 'the'} {self.held_up_by}"
+            if self.held_up_by == "device" and self.health[0] is not None and self.health[0].throttled_by:
+                advice = (
+                    f"checking its device's cooling and power, as it is throttled by {self.health[0].throttled_by[0]}"
+                )
+        return Words(problem, list(self._evidence()), advice, cost)
+
+    def _evidence(self) -> Iterator[str]:
+        peers = "its peers" if self.stage is None else f"its peers in stage {self.stage}"
+        waits = "" if self.waiting_ns is None else "; it waits {}, and they {}".format(*map(time_text, self.waiting_ns))
+        yield f"in a typical iteration, rank {self.worst} works {time_text(self.excess_ns)} longer than {peers}{waits}"
+        if self.inside is not None:
+            yield f"most of that is in {self.inside}"
+        if self.tokens is not None:
+            yield "it has {:,.0f} tokens in an iteration, and they {:,.0f}".format(*self.tokens)
+        if self.health[0] is not None:
+            yield from health_lines(self.health[0], self.health[1])
+        if self.next_in_line:
+            yield f"next in line: {ranks(self.next_in_line)}"
 
 
-class _Slow(NamedTuple):
-    position: int
-    excess_ns: float
-    rows: slice
+def find(case: Case) -> Iterator[Candidate | Doubt]:
+    series = case.everyone
+    is_judged = len(series) >= FEWEST_ITERATIONS and (case.work is not None or case.replay is None)
+    throughout = _judge(case, case, None) if is_judged else None
+    yield from [throughout] if throughout else []
+    for stretch in slower_stretches(series.slowest_ns):
+        first, last = series.numbers[stretch.rows][[0, -1]].tolist()
+        found = _judge(case.within(stretch.rows), case, stretch) if len(series.ranks) > 1 else None
+        if found is not None and (throughout is None or found.worst not in throughout.ranks):
+            share = float(series.slowest_ns[stretch.rows].sum() / series.slowest_ns.sum())
+            yield dataclasses.replace(found, period=_Period(first, None if stretch.goes_on else last, share))
+        elif found is None and stretch.goes_on and (ratio := stretch.time_ns / stretch.usual_ns) >= _NOTABLE_RISE:
+            yield Doubt(
+                f"iterations have taken {ratio:.2f} times as long since iteration {first}, for no cause that was seen"
+            )
 
 
-def find(case: Case) -> Iterator[Finding]:
-    series = case.series
-    found = None if case.work is None else _judge(case, case.work.comparison, replay=True)
-    if found is None and len(series) > 2 * len(case.sample) and len(series) >= FEWEST_ITERATIONS:
-        # Detail may have missed a rank that turned slow lately.
-        rows = slice(-max(_SUMMARIES_COMPARED // len(series.ranks), 2 * FEWEST_ITERATIONS), None)
-        found = _judge(
-            case, compare_summaries(series, case.sample.stages, case.parts_without_waits, rows), replay=False
+def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
+    """Without detail, it goes by the parts in which the whole run's detail shows no waiting."""
+    if case.work is not None:
+        series, stages, comparison = case.series, case.sample.stages, case.work.comparison
+    elif case.replay is None:
+        series = case.everyone
+        series = Series(
+            series.run,
+            series.phase,
+            series.records,
+            series.numbers[-max(_SUMMARIES_COMPARED // len(series.ranks), 10) :],
         )
-    if found is not None:
-        yield found
-
-
-def _judge(case: Case, comparison: Comparison, replay: bool) -> Finding | None:
+        stages = whole.stages_of(series)
+        comparison = compare_summaries(series, stages, whole.parts_without_waits)
+    else:
+        return None
     by_kind = comparison.own_ns - comparison.typical_ns
     by_kind[:, :, numbers_of(OCCASIONAL)] = 0
-    tokens = _tokens(case, comparison)
-    slow = sorted(
-        _slow(by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens), comparison.time_ns),
-        key=lambda each: -each.excess_ns,
+    tokens = series.column("tokens")[series.numbers.searchsorted(comparison.numbers)]
+    rise_ns = 0 if stretch is None else stretch.time_ns - stretch.usual_ns
+    slow = _slow(by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens), comparison.time_ns, rise_ns)
+    if not slow:
+        return None
+    position = max(slow, key=slow.__getitem__)
+    blamed = [each for each, ns in slow.items() if ns >= slow[position] / 2]
+    slowdown = _slowdown(case, comparison, blamed, stretch, bool(stages.any()))
+    if slowdown is not None and slowdown < LEAST_SLOWDOWN:
+        return None
+    numbers, more_ns = comparison.numbers.tolist(), np.median(by_kind[:, position], axis=0)
+    kinds = [kind for kind in np.argsort(-more_ns).tolist() if more_ns[kind] >= min(more_ns.max(), more_ns.max() / 4)]
+    peers = [each for each in np.flatnonzero(stages == stages[position]).tolist() if each not in blamed] or [position]
+    peer = peers[int(np.argsort(by_kind[:, peers].sum(axis=(0, 2)))[len(peers) // 2])]
+    inside = Inside() if case.work is None else look_inside(series, position, peer, numbers, slow[position])
+    waiting_ns = None if case.work is None else np.median(case.sample.waiting_ns, axis=0)
+    counts = float(tokens[:, position].mean()), float(np.median(tokens[:, peers].mean(axis=0)))
+    own_health, peer_health = (
+        typical_health(series.records[each], series.phase, numbers[0], numbers[-1]) for each in (position, peer)
     )
-    # Whether a rank that is slow throughout costs anything, the replay has said.
-    if not slow or (not replay and case.work is not None and slow[0].rows == slice(0, len(by_kind))):
-        return None
-    worst = slow[0]
-    blamed = [each for each in slow if each.excess_ns >= worst.excess_ns / 2]
-    positions = [each.position for each in blamed]
-    slowdown = _slowdown(case, comparison, blamed, replay)
-    share = comparison.time_ns[worst.rows].sum() / comparison.time_ns.sum()
-    if slowdown is not None and 1 - 1 / slowdown < share * (1 - 1 / LEAST_SLOWDOWN):
-        return None
-    case.slow_ranks += positions
-    evidence = _evidence(case, comparison, by_kind, tokens, slow, positions, replay)
-    kind = "data_loading" if evidence.part == DATA else "uneven_work" if _has_more_to_do(evidence) else "slow_rank"
-    return Finding(kind, case.ranks_at(positions), slowdown, evidence)
-
-
-def _tokens(case: Case, comparison: Comparison) -> Array:
-    return case.series.column("tokens")[np.searchsorted(case.series.numbers, comparison.numbers)]
+    own_ns, typical_ns = (float(np.median(each[:, position, kinds[0]])) for each in comparison[2:])
+    return SlowRank(
+        [series.ranks[each] for each in blamed],
+        slowdown,
+        worst=series.ranks[position],
+        parts=[KINDS[kind] for kind in kinds],
+        work_ns=(own_ns, typical_ns),
+        excess_ns=slow[position],
+        waiting_ns=None if waiting_ns is None else (float(waiting_ns[position]), float(np.median(waiting_ns[peers]))),
+        tokens=None if np.isnan(counts).any() else counts,
+        host=_whole_host(case.everyone, [series.records[each].header.host for each in blamed]),
+        stage=int(stages[position]) if stages.any() else None,
+        inside=inside.name,
+        held_up_by=inside.held_up_by,
+        next_in_line=[series.ranks[each] for each in slow if each not in blamed],
+        health=(own_health, peer_health),
+    )
 
 
 def _due_to_tokens(comparison: Comparison, tokens: Array) -> Array | float:
@@ -104,88 +215,34 @@ def _due_to_tokens(comparison: Comparison, tokens: Array) -> Array | float:
     return due_ns
 
 
-def _slow(excess_ns: Array, time_ns: Array) -> Iterator[_Slow]:
-    count = len(excess_ns)
-    centred = excess_ns - excess_ns.mean(axis=1, keepdims=True)
-    # From one iteration to the next, so that a rank's turning slow is not taken for noise.
-    noise_ns = spread(np.diff(centred, axis=0))
-    least_ns = _LEAST_EXCESS * float(np.median(time_ns))
-    usual_ns = np.median(excess_ns, axis=0)
-    throughout = (usual_ns > max(least_ns, _STANDARD_ERRORS * noise_ns / np.sqrt(count), noise_ns)) & (
-        (excess_ns > usual_ns / 3).mean(axis=0) >= 0.8
-    )
-    clear = excess_ns > max(2 * least_ns, 4 * noise_ns)
-    for position in np.flatnonzero(throughout | (clear.sum(axis=0) >= FEWEST_ITERATIONS)).tolist():
-        rows = slice(0, count) if throughout[position] else longest_run(clear[:, position])
-        if rows.stop - rows.start >= FEWEST_ITERATIONS:
-            yield _Slow(position, float(np.median(excess_ns[rows, position])), rows)
+def _slow(excess_ns: Array, time_ns: Array, rise_ns: float) -> dict[int, float]:
+    """The usual excess of each rank that has one. In a slower stretch, it must account for much of the rise."""
+    count, usual_ns, iteration_ns = len(excess_ns), np.median(excess_ns, axis=0), float(np.median(time_ns))
+    # From one iteration to the next, so that a change of pace is not taken for noise.
+    noise_ns = spread(np.diff(excess_ns - excess_ns.mean(axis=1, keepdims=True), axis=0))
+    least_ns = max(_LEAST_EXCESS * iteration_ns, _STANDARD_ERRORS * noise_ns / np.sqrt(count), noise_ns, rise_ns / 3)
+    if count <= _FEW_ITERATIONS:
+        least_ns = max(least_ns, min(0.2 * iteration_ns, 20 * noise_ns), 0.7 * rise_ns)
+    is_slow = (usual_ns > least_ns) & ((excess_ns > usual_ns / 3).mean(axis=0) >= 0.8)
+    return {position: float(usual_ns[position]) for position in np.flatnonzero(is_slow).tolist()}
 
 
-def _slowdown(case: Case, comparison: Comparison, blamed: list[_Slow], replay: bool) -> float | None:
+def _slowdown(
+    case: Case, comparison: Comparison, blamed: list[int], stretch: Stretch | None, has_stages: bool
+) -> float | None:
     totals_ns = comparison.own_ns.copy()
     steady = [kind for kind in range(len(KINDS)) if kind not in numbers_of(OCCASIONAL)]
-    for position, _, rows in blamed:
-        totals_ns[rows, position, steady] = comparison.typical_ns[rows, position, steady]
-    if replay and case.work is not None:
+    for position in blamed:
+        totals_ns[:, position, steady] = comparison.typical_ns[:, position, steady]
+    if case.work is not None:
         return case.slowdown(case.work.scaled_to(totals_ns))
-    # With no replay, the iterations themselves must show the loss.
-    saved_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1)
-    rows, time_ns = blamed[0].rows, comparison.time_ns
-    others = np.delete(time_ns, rows)
-    if len(others) >= FEWEST_ITERATIONS:
-        saved_ns = np.minimum(saved_ns, np.maximum(time_ns - np.median(others), 0))
-    elif case.sample.stages.any():
-        return None
-    return float(time_ns.sum() / max(time_ns.sum() - saved_ns.sum(), 1))
+    # With no replay, the iterations themselves must show the loss. A pipeline may hide it, or multiply it.
+    saved_ns, time_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1), comparison.time_ns
+    if stretch is not None:
+        saved_ns = np.minimum(saved_ns, np.maximum(time_ns - stretch.usual_ns, 0))
+    return None if has_stages and stretch is None else float(time_ns.sum() / max(time_ns.sum() - saved_ns.sum(), 1))
 
 
-def _evidence(
-    case: Case,
-    comparison: Comparison,
-    by_kind: Array,
-    tokens: Array,
-    slow: list[_Slow],
-    blamed: list[int],
-    replay: bool,
-) -> SlowRank:
-    position, excess_ns, rows = slow[0]
-    stages, numbers = case.sample.stages, comparison.numbers[rows].tolist()
-    kind = int(np.argmax(np.median(by_kind[rows, position], axis=0)))
-    peers = [each for each in np.flatnonzero(stages == stages[position]).tolist() if each not in blamed] or [position]
-    peer = peers[int(np.argsort(by_kind[rows][:, peers].sum(axis=(0, 2)))[len(peers) // 2])]
-    waiting_ns = np.median(case.sample.waiting_ns[rows], axis=0) if replay else None
-    inside = look_inside(case.series, position, peer, numbers, excess_ns) if replay else Inside(None, None)
-    own_tokens, peers_tokens = tokens[rows, position].mean(), np.median(tokens[rows][:, peers].mean(axis=0))
-    return SlowRank(
-        worst=case.series.ranks[position],
-        part=KINDS[kind],
-        work_ns=float(np.median(comparison.own_ns[rows, position, kind])),
-        peers_ns=float(np.median(comparison.typical_ns[rows, position, kind])),
-        excess_ns=excess_ns,
-        waiting_ns=None if waiting_ns is None else float(waiting_ns[position]),
-        peers_waiting_ns=None if waiting_ns is None else float(np.median(waiting_ns[peers])),
-        iterations=None if len(numbers) == len(by_kind) else (numbers[0], numbers[-1]),
-        host=_whole_host(case, blamed),
-        stage=int(stages[position]) if stages.any() else None,
-        inside=inside.name,
-        held_up_by=inside.held_up_by,
-        tokens=None if np.isnan(own_tokens) else float(own_tokens),
-        peers_tokens=None if np.isnan(peers_tokens) else float(peers_tokens),
-        next_in_line=case.ranks_at(each.position for each in slow if each.position not in blamed),
-        health=typical_health(case.series.records[position], case.series.phase, numbers[0], numbers[-1]),
-        peer_health=typical_health(case.series.records[peer], case.series.phase, numbers[0], numbers[-1]),
-    )
-
-
-def _whole_host(case: Case, blamed: list[int]) -> str | None:
-    hosts = [record.header.host for record in case.series.records]
-    sizes, own = collections.Counter(hosts), {hosts[position] for position in blamed}
-    return min(own) if len(own) == 1 and len(sizes) > 1 and 1 < len(blamed) >= 0.75 * sizes[min(own)] else None
-
-
-def _has_more_to_do(evidence: SlowRank) -> bool:
-    """Attention's work goes with the square of a sequence's length, and nothing's goes faster."""
-    if not evidence.tokens or not evidence.peers_tokens:
-        return False
-    more = evidence.tokens / evidence.peers_tokens
-    return more > 1.02 and evidence.work_ns <= 1.05 * more**2 * evidence.peers_ns
+def _whole_host(everyone: Series, hosts: list[str]) -> str | None:
+    sizes = collections.Counter(record.header.host for record in everyone.records)
+    return hosts[0] if len(set(hosts)) == 1 and len(sizes) > 1 and 1 < len(hosts) >= 0.75 * sizes[hosts[0]] else None

@@ -2,40 +2,65 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.arrays import lower_median
-from rankprof.analysis.findings.case import LEAST_SLOWDOWN, Case, Finding
+from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import MODEL, numbers_of
+from rankprof.analysis.wording import (
+    numbered,
+    ranks,
+    time_text,
+)
 
 
-class SlowStage(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class SlowStage(Candidate):
     stage: int
     work_ns: float
     others_ns: float
+    parts: list[str]  # in which it works
     slowdown_if_shared: float  # with the same work shared evenly between the stages
     also: list[int]  # stages that are nearly as heavy, and count in the slowdown
 
+    kind, json_keys = "slow_stage", ("stage",)
 
-def find(case: Case) -> Iterator[Finding]:
+    @property
+    def explains(self) -> set[str]:
+        return set(self.parts)
+
+    def words(self) -> Words:
+        evidence = [f"with the same work shared evenly, the job would be {self.slowdown_if_shared:.2f} times as fast"]
+        if self.also:
+            evidence.append(f"nearly as heavy: {numbered('stage', self.also)}")
+        if len(self.ranks) == 1:
+            evidence.append("the stage has one rank, so a slow device would look the same")
+        times = f"{time_text(self.work_ns)} against {time_text(self.others_ns)}"
+        problem = f"pipeline stage {self.stage} ({ranks(self.ranks)}) has more work than the others ({times})"
+        return Words(problem, evidence, f"moving layers out of stage {self.stage}")
+
+
+def find(case: Case) -> Iterator[Candidate]:
     work, stages, model = case.work, case.sample.stages, numbers_of(MODEL)
     if work is None or not stages.any():
         return
     names, stage_of = np.unique(stages, return_inverse=True)
     by_iteration = work.own_ns[:, :, model].sum(axis=2)
-    # A slow rank is not its stage's fault.
-    healthy = np.where(np.isin(np.arange(len(stages)), case.slow_ranks), np.nan, by_iteration)
-    loads = np.array([np.nanmedian(np.median(healthy[:, stage_of == each], axis=0)) for each in range(len(names))])
+    # A slow rank is not its stage's fault, so a stage's load is that of its typical rank.
+    loads = np.array([lower_median(np.median(by_iteration[:, stages == name], axis=0), axis=0) for name in names])
     typical_ns, worst = float(lower_median(loads, axis=0)), int(np.argmax(loads))
     heavy = loads - typical_ns > (loads[worst] - typical_ns) / 2
     lead_ns = np.median(by_iteration[:, stage_of == worst], axis=1) - typical_ns
-    if not typical_ns or loads[worst] < LEAST_SLOWDOWN * typical_ns or np.mean(lead_ns > 0) < 0.8:
+    least = LEAST_SLOWDOWN if len(by_iteration) >= 5 else 1.2  # a few iterations show only a large difference
+    if not typical_ns or loads[worst] < least * typical_ns or np.mean(lead_ns > 0) < 0.8:
         return
 
-    def slowdown(factors: np.ndarray) -> float:
+    def slowdown(factors: Array) -> float:
         totals_ns = work.own_ns.copy()
         totals_ns[:, :, model] *= factors[stage_of][None, :, None]
         return case.slowdown(work.scaled_to(totals_ns))
@@ -44,5 +69,8 @@ def find(case: Case) -> Iterator[Finding]:
     if without >= LEAST_SLOWDOWN:
         also = [int(name) for name in names[heavy] if name != names[worst]]
         shared = slowdown(loads.mean() / np.maximum(loads, 1))
-        evidence = SlowStage(int(names[worst]), float(loads[worst]), typical_ns, shared, also)
-        yield Finding("slow_stage", case.ranks_at(np.flatnonzero(stage_of == worst)), without, evidence)
+        members, parts = (
+            case.ranks_at(np.flatnonzero(stage_of == worst)),
+            [KINDS[at] for at in model if work.own_ns[..., at].any()],
+        )
+        yield SlowStage(members, without, int(names[worst]), float(loads[worst]), typical_ns, parts, shared, also)

@@ -1,105 +1,187 @@
-"""Pauses: garbage collection, checkpoints, and iterations that are far longer than those round them."""
+"""Pauses: garbage collection, checkpoints, one rank's evaluation, and iterations far longer than those round them."""
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from rankprof.analysis.arrays import Array, spread
-from rankprof.analysis.findings.case import LEAST_SLOWDOWN, Case, Finding
+from rankprof.analysis.arrays import Array, running_median, spread
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Doubt, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.data_loading import MORE_WORKERS
+from rankprof.analysis.findings.inside import look_inside
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import OCCASIONAL
-from rankprof.analysis.timings import FEWEST_ITERATIONS
+from rankprof.analysis.runs.series import Series
+from rankprof.analysis.wording import (
+    part_name,
+    ranks,
+    subject,
+    time_text,
+)
+from rankprof.schema import CHECKPOINT, DATA, GC
 
 _NEIGHBOURS = 4  # on each side. A longer stretch is a change of pace
-_LEAST_NS = 20e6
-_LONE_NS = 250e6
+_LEAST_NS, _GLARING_NS, _LONE_NS = 20e6, 100e6, 250e6
+_LEAST_GLARING_SLOWDOWN = 1.02
 _MOST_EXAMINED = 200
+_ADVICE = {
+    GC: "gc.freeze() and gc.disable() after set-up, and gc.collect() on all ranks at once now and then",
+    CHECKPOINT: "saving asynchronously, or less often",
+    DATA: f"persistent_workers=True, and {MORE_WORKERS}",
+}
 
 
-class Spike(NamedTuple):
-    cause: str | None  # a part
+class _Cause(NamedTuple):
+    name: str | None  # a kind of work, or another phase
+    paused: list[tuple[int, ...]]  # in each of some pauses, the ranks that were busy with it
+    is_phase: bool = False
+    inside: str | None = None  # a span or a module
+
+
+@dataclasses.dataclass(frozen=True)
+class Spike(Candidate):
+    found: _Cause
     iterations: int
     of_iterations: int
     pause_ns: float  # the median
     period: int | None
     worst_iteration: int
-    ranks_paused: int
+
+    kind, generality, least_slowdown, is_replayed, json_keys = "spike", 2, _LEAST_GLARING_SLOWDOWN, False, ("cause",)
+
+    @property
+    def cause(self) -> str | None:
+        return self.found.name
+
+    @property
+    def explains(self) -> set[str]:
+        return set() if self.cause is None else {self.cause}
+
+    def words(self) -> Words:
+        problem = f"{self.iterations} of {self.of_iterations} iterations paused for about {time_text(self.pause_ns)}"
+        evidence, paused = (
+            [f"the longest was in iteration {self.worst_iteration}"],
+            set[int]().union(*self.found.paused),
+        )
+        if self.period is not None and self.period > 1:
+            evidence[0] += f"; they come every {self.period} iterations"
+        if self.found.inside is not None:
+            evidence.append(f"most of a pause is in {self.found.inside}")
+        if paused and not self.ranks:
+            evidence.append(f"the pauses were on {ranks(paused)}, and no rank is to blame more than another")
+        if self.found.is_phase:
+            busy = subject(self.ranks, None, "alone ran", "alone ran") if self.ranks else "some ranks ran more"
+            advice = f"sharing {self.cause} evenly between all ranks, or running it less often or in a job of its own"
+            return Words(f"{problem} while {busy} {self.cause}", evidence, advice)
+        where = ("" if self.cause is None else f" in {part_name(self.cause)}") + f" on {ranks(self.ranks)}" * bool(
+            self.ranks
+        )
+        unknown = f"finding what else runs in iteration {self.worst_iteration}: logging, a recompile, another job"
+        advice = (
+            unknown if self.found.inside is None else f"running {self.found.inside} less often, or in the background"
+        )
+        return Words(problem + where, evidence, _ADVICE.get(self.cause or "", advice))
 
 
 def excess_ns(time_ns: Array) -> Array:
     """By how much each iteration stands out from its neighbours. Zero for all but spikes."""
-    if len(time_ns) < FEWEST_ITERATIONS:
+    if len(time_ns) <= _NEIGHBOURS:
         return np.zeros(len(time_ns))
-    usual_ns = np.median(sliding_window_view(np.pad(time_ns, _NEIGHBOURS, "reflect"), 2 * _NEIGHBOURS + 1), axis=1)
+    usual_ns = running_median(time_ns, _NEIGHBOURS)
     more_ns = time_ns - usual_ns
     return np.where(more_ns > np.maximum(usual_ns / 2, max(6 * spread(more_ns), _LEAST_NS)), more_ns, 0)
 
 
-def find(case: Case) -> Iterator[Finding]:
-    series = case.series
-    if len(series) < FEWEST_ITERATIONS:
+def find(case: Case) -> Iterator[Candidate | Doubt]:
+    series = case.everyone
+    if len(series) <= _NEIGHBOURS:
         return
-    explained_ns = np.zeros(len(series))
+    rest_ns = series.slowest_ns.copy()
+    for lost_ns, cause in itertools.chain(_occasional(case), _other_phases(series)):
+        rest_ns -= lost_ns
+        if (spike := _spike(series, cause, lost_ns)).weight >= LEAST_SLOWDOWN:
+            yield spike
+    if not (lost_ns := excess_ns(rest_ns)).any():
+        return
+    spike = _spike(series, _cause(case, lost_ns), lost_ns)
+    glaring_ns = lost_ns[lost_ns > max(_GLARING_NS, 2 * np.median(series.slowest_ns))]
+    # A busy host stretches the odd iteration of any job, so it takes several, or very long ones.
+    is_glaring = len(glaring_ns) > 1 or glaring_ns.sum() > _LONE_NS
+    if spike.weight >= (_LEAST_GLARING_SLOWDOWN if is_glaring else LEAST_SLOWDOWN) and (
+        is_glaring or np.count_nonzero(lost_ns) > 2
+    ):
+        yield spike
+    elif len(glaring_ns):
+        said = spike.words()
+        yield Doubt(
+            f"{said.problem}, which is {1 - 1 / spike.weight:.1%} of the time; {said.evidence[0]}", is_minor=True
+        )
+
+
+def _ranks_in(series: Series, paused: Array) -> list[tuple[int, ...]]:
+    return [tuple(itertools.compress(series.ranks, row)) for row in paused[paused.any(axis=1)][:_MOST_EXAMINED]]
+
+
+def _occasional(case: Case) -> Iterator[tuple[Array, _Cause]]:
     for part in OCCASIONAL:
-        paused_ns = np.nan_to_num(series.part_ns(part))
-        lost_ns = paused_ns.max(axis=1) * _share_lost(case, part)
-        explained_ns += lost_ns
+        paused_ns, kind = np.nan_to_num(case.everyone.part_ns(part), copy=False), KINDS.index(part)
+        lost_ns = paused_ns.max(axis=1)
+        # The job need not lose the longest pause in an iteration. A pipeline may hide it, or meet several.
+        if case.work is not None and (sampled_ns := case.work.own_ns[:, :, kind].max(axis=1).mean()):
+            lost_ns *= case.saved_ns(np.where(case.sample.kind == kind, 0, case.sample.work_ns)) / sampled_ns
+        if (lost_ns > 0).any():
+            yield lost_ns, _Cause(part, _ranks_in(case.everyone, paused_ns > np.median(lost_ns[lost_ns > 0]) / 2))
+
+
+def _other_phases(series: Series) -> Iterator[tuple[Array, _Cause]]:
+    """A rank's evaluation is taken out of its own iterations. The others wait for it, in that iteration or the next."""
+    for phase in (each for each in series.run.phases if each != series.phase):
+        spent_ns = series.time_in_ns(phase)
+        rows = np.flatnonzero(np.ptp(spent_ns, axis=1) > _LEAST_NS)
+        ahead_ns = spent_ns[rows] - spent_ns[rows].min(axis=1, keepdims=True)
+        pairs, busiest = np.minimum([rows, rows + 1], len(series) - 1), ahead_ns.argmax(axis=1)
+        gaps_ns = series.slowest_ns[pairs] - series.time_ns[pairs, busiest]
+        waited_ns = np.minimum(gaps_ns.max(axis=0), ahead_ns.max(axis=1))
+        lost_ns = np.bincount(np.choose(gaps_ns.argmax(axis=0), pairs), waited_ns, len(series))
         if lost_ns.any():
-            yield from _finding(case, part, lost_ns, paused_ns > np.median(lost_ns[lost_ns > 0]) / 2)
-    lost_ns = excess_ns(series.slowest_ns - explained_ns)
-    # A busy host stretches the odd iteration of any job.
-    if np.count_nonzero(lost_ns) >= 3 or lost_ns.max() > max(_LONE_NS, 2 * np.median(series.slowest_ns)):
-        cause, paused = _cause(case, lost_ns)
-        yield from _finding(case, cause, lost_ns, paused)
+            yield lost_ns, _Cause(phase, _ranks_in(series, ahead_ns > ahead_ns.max(axis=1, keepdims=True) / 2), True)
 
 
-def _share_lost(case: Case, part: str) -> float:
-    """How much of the longest pause in an iteration the job loses. A pipeline may hide it, or meet several."""
-    work, kind = case.work, KINDS.index(part)
-    if work is None or not work.own_ns[:, :, kind].any():
-        return 1.0
-    saved_ns = case.replayed_ns - case.sample.play(np.where(case.sample.kind == kind, 0, case.sample.work_ns))
-    return float(saved_ns / work.own_ns[:, :, kind].max(axis=1).mean())
-
-
-def _cause(case: Case, lost_ns: Array) -> tuple[str | None, Array]:
+def _cause(case: Case, lost_ns: Array) -> _Cause:
     """The part whose work grew, and on which ranks. Where ranks wait in a part, only detail can tell."""
-    rows = np.sort(np.argsort(-lost_ns)[: min(_MOST_EXAMINED, np.count_nonzero(lost_ns))])
-    grown = {}
+    rows, grown = np.sort(np.argsort(-lost_ns)[: min(_MOST_EXAMINED, np.count_nonzero(lost_ns))]), {}
     for part in set(case.parts_without_waits) - set(OCCASIONAL):
-        part_ns = np.nan_to_num(case.series.part_ns(part))
-        grown[part] = rows, part_ns[rows] - np.median(part_ns, axis=0)
+        part_ns = np.nan_to_num(case.everyone.part_ns(part), copy=False)
+        grown[part] = case.everyone, rows, part_ns[rows] - np.median(part_ns[:: len(part_ns) // 1000 + 1], axis=0)
     if case.work is not None and (sampled := np.isin(case.sample.rows, rows)).any():
         more_ns = (case.work.own_ns - np.median(case.work.own_ns, axis=0))[sampled]
         for kind, name in enumerate(KINDS):
             if name not in OCCASIONAL:
-                grown.setdefault(name, (case.sample.rows[sampled], more_ns[:, :, kind]))
-    shares = {part: more.max(axis=1).sum() / lost_ns[at].sum() for part, (at, more) in sorted(grown.items())}
+                grown.setdefault(name, (case.series, case.sample.rows[sampled], more_ns[:, :, kind]))
+    shares = {part: grown[part][2].max(axis=1).sum() / lost_ns[grown[part][1]].sum() for part in sorted(grown)}
     cause = max(shares, key=shares.__getitem__, default=None)
     if cause is None or shares[cause] < 0.5:
-        return None, np.zeros((0, len(case.series.ranks)), bool)
-    at, more = grown[cause]
-    return cause, more > lost_ns[at, None] / 2
+        return _Cause(None, [])
+    series, at, more_ns = grown[cause]
+    order, detailed = np.argsort(more_ns.sum(axis=0)), np.intersect1d(series.numbers[at], series.detailed).tolist()
+    inside = look_inside(series, int(order[-1]), int(order[0]), detailed, float(np.median(lost_ns[at])))
+    return _Cause(cause, _ranks_in(series, more_ns > lost_ns[at, None] / 2), inside=inside.name)
 
 
-def _finding(case: Case, cause: str | None, lost_ns: Array, paused: Array) -> Iterator[Finding]:
-    series = case.series
-    total_ns = float(series.slowest_ns.sum())
-    slowdown = total_ns / max(total_ns - float(lost_ns.sum()), 1)
-    if slowdown < LEAST_SLOWDOWN:
-        return
-    long = lost_ns > np.median(lost_ns[lost_ns > 0]) / 4
+def _spike(series: Series, cause: _Cause, lost_ns: Array) -> Spike:
+    total_ns, long = float(series.slowest_ns.sum()), lost_ns > np.median(lost_ns[lost_ns > 0]) / 4
     gaps = np.diff(series.numbers[long])
     period = int(np.median(gaps)) if len(gaps) > 1 and np.mean(gaps == np.median(gaps)) >= 0.7 else None
-    positions = np.flatnonzero(paused.any(axis=0))
-    # One rank is named only if it is the same one again and again.
-    alone = len(positions) == 1 and len(series.ranks) > 1 and paused.sum() >= FEWEST_ITERATIONS
-    worst = int(series.numbers[np.argmax(lost_ns)])
-    evidence = Spike(
-        cause, int(long.sum()), len(series), float(np.median(lost_ns[long])), period, worst, len(positions)
-    )
-    yield Finding("spike", case.ranks_at(positions) if alone else [], slowdown, evidence)
+    # Ranks are named only if they are the same ones again and again, or if the job itself chose them.
+    usual, count = collections.Counter(cause.paused or [()]).most_common(1)[0]
+    is_planned = cause.is_phase or cause.name == CHECKPOINT
+    is_named = len(usual) < len(series.ranks) and count >= max(0.8 * len(cause.paused), 1 if is_planned else 2)
+    slowdown, worst = total_ns / max(total_ns - float(lost_ns.sum()), 1), int(series.numbers[np.argmax(lost_ns)])
+    named = list(usual) if is_named else []
+    return Spike(named, slowdown, cause, int(long.sum()), len(series), float(np.median(lost_ns[long])), period, worst)

@@ -1,62 +1,92 @@
-"""Batches that differ in size, so that a different rank is late each time."""
+"""Work that varies from rank to rank, so that a different rank is late each time."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from rankprof.analysis.arrays import Array, correlation
-from rankprof.analysis.findings.case import LEAST_SLOWDOWN, Case, Finding
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Words
+from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.replay.work import MODEL, numbers_of
+from rankprof.analysis.wording import (
+    time_text,
+)
 from rankprof.schema import BACKWARD, FORWARD
 
-_WITH_TOKENS = 0.7
+BALANCE = "packing or bucketing sequences, so that each rank's sum of squared lengths is much the same"
+_WITH_COUNTS = 0.7
 # A hiccup slows a forward or a backward. A long sequence slows both.
 _WITH_EACH_OTHER = 0.85
+_FEWEST_ITERATIONS = 5  # for a correlation
 
 
-class UnevenWork(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class UnevenWork(Candidate):
     busiest_ns: float  # the means, over the iterations, of the most and the mean work among like ranks
     mean_ns: float
-    follows: str  # `tokens`, or `backward` if only forward and backward are seen to go together
+    follows: str | None  # `tokens` or `samples`; None if only forward and backward are seen to go together
     correlation: float
+    equal: str | None  # `tokens` or `samples`, if all ranks have as many
+
+    kind, generality = "uneven_work", 1
+
+    @property
+    def explains(self) -> set[str]:
+        return set(MODEL)
+
+    def words(self) -> Words:
+        sign = (
+            f"work follows the number of {self.follows}"
+            if self.follows
+            else "forward and backward rise and fall together"
+        )
+        evidence = [
+            f"{sign} (correlation {self.correlation:.2f})",
+            f"the busiest rank works {time_text(self.busiest_ns)}, and the mean is {time_text(self.mean_ns)}",
+        ]
+        if self.follows is not None:
+            advice = BALANCE if self.follows == "tokens" else "giving every rank the same number of samples"
+            return Words("batches differ in their work, so a different rank is late each time", evidence, advice)
+        sizes = f"all ranks have as many {self.equal}" if self.equal else "no count of tokens explains it"
+        advice = "looking for other load on the hosts, and for work that depends on the data"
+        return Words(
+            f"work varies from rank to rank, so a different one is late each time; the cause is not known, as {sizes}",
+            evidence,
+            advice if self.equal == "tokens" else f"{advice}; rankprof.count(tokens=...) would show if lengths differ",
+        )
 
 
-def find(case: Case) -> Iterator[Finding]:
+def find(case: Case) -> Iterator[Candidate]:
     work, stages = case.work, case.sample.stages
-    if work is None:
+    if work is None or len(case.sample) < _FEWEST_ITERATIONS:
         return
     model = numbers_of(MODEL)
     total_ns = work.own_ns[:, :, model].sum(axis=2)
-    tokens = case.series.column("tokens")[case.sample.rows]
-    counted = ~np.isnan(tokens).any(axis=0)
-    follows, strength = "tokens", 0.0
-    if counted.any():
-        strength = correlation(*(_varying(each[:, counted], stages[counted]) for each in (total_ns, tokens)))
-    if strength < _WITH_TOKENS:
+    follows, strength, equal = None, 0.0, None
+    for name in ("samples", "tokens"):
+        counts = case.series.column(name)[case.sample.rows]
+        if (known := ~np.isnan(counts).any(axis=0)).any():
+            equal = equal if np.ptp(counts[:, known], axis=1).any() else name
+            found = correlation(*(_varying(each[:, known], stages[known]) for each in (total_ns, counts)))
+            follows, strength = (name, found) if found >= max(_WITH_COUNTS, strength + 0.01) else (follows, strength)
+    if follows is None:
         halves = ((FORWARD, RING_KINDS["fwd"]), (BACKWARD, RING_KINDS["bwd"]))
-        varying = (_varying(work.own_ns[:, :, numbers_of(half)].sum(axis=2), stages) for half in halves)
-        follows, strength = BACKWARD, correlation(*varying)
+        strength = correlation(*(_varying(work.own_ns[:, :, numbers_of(half)].sum(axis=2), stages) for half in halves))
         if strength < _WITH_EACH_OTHER:
             return
-    # Each rank keeps its own pace against its stage, which is other findings' business.
     totals_ns, busiest_ns = work.own_ns.copy(), np.zeros(len(total_ns))
     for stage in np.unique(stages):
         members = np.flatnonzero(stages == stage)
-        own_ns = work.own_ns[:, members][:, :, model]
-        level_ns = np.broadcast_to(own_ns.mean(axis=1, keepdims=True), own_ns.shape).copy()
-        kept = np.isin(members, case.slow_ranks)
-        pace = own_ns.mean(axis=0) / np.maximum(level_ns.mean(axis=0), 1)
-        level_ns *= pace if kept.any() else 1
-        totals_ns[np.ix_(np.arange(len(own_ns)), members, np.array(model))] = level_ns
+        level_ns = work.own_ns[:, members][:, :, model].mean(axis=1, keepdims=True)
+        totals_ns[np.ix_(np.arange(len(total_ns)), members, np.array(model))] = level_ns
         busiest_ns += total_ns[:, members].max(axis=1) * len(members) / len(stages)
     levelled_ns = np.where(work.in_ring, work.scaled_to(totals_ns), work.levelled_to(totals_ns))
     if (slowdown := case.slowdown(levelled_ns)) >= LEAST_SLOWDOWN:
-        evidence = UnevenWork(float(busiest_ns.mean()), float(total_ns.mean()), follows, strength)
-        yield Finding("uneven_work", [], slowdown, evidence)
+        yield UnevenWork([], slowdown, float(busiest_ns.mean()), float(total_ns.mean()), follows, strength, equal)
 
 
 def _varying(values: Array, stages: Array) -> Array:

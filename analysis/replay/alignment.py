@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from rankprof.analysis.record import Record
+from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.tracks import Post, Track
 from rankprof.schema import RECV, SEND
 

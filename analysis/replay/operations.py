@@ -6,9 +6,9 @@ import collections
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from rankprof.analysis.communication import match_key
 from rankprof.analysis.replay.alignment import Clocks, End, align
 from rankprof.analysis.replay.tracks import Track
+from rankprof.analysis.tables.transfers import match_key
 from rankprof.schema import RECV, SEND
 
 # At these, one end can be over before another has begun.

@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.folders import Progress
+from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.replay.alignment import clocks_of
 from rankprof.analysis.replay.graph import Graph
 from rankprof.analysis.replay.operations import Operation, operations_of
 from rankprof.analysis.replay.stages import declared_stages, stages_seen
+from rankprof.analysis.replay.survey import Survey
 from rankprof.analysis.replay.tracks import RING_KINDS, Track
-from rankprof.analysis.series import Series
-from rankprof.schema import ALL_PARTS, GATED
+from rankprof.analysis.report import FEWEST_ITERATIONS
+from rankprof.analysis.runs.series import Series
+from rankprof.schema import ALL_PARTS, GATED, RECV, SEND
 
 KINDS = (*ALL_PARTS, *RING_KINDS.values())
 _KIND_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _MOST_ITERATIONS = 64
-_FEWEST_ITERATIONS = 6
-# A large job is given fewer iterations, so that its report takes seconds.
-_ROWS = 200_000
+_USUAL_FEWEST = 6
+# A large job is given fewer iterations, so that its report takes seconds. Past the second limit it has fewer ranks too.
+_ROWS, _MOST_ROWS = 200_000, 1_500_000
+_ROWS_OF_SOME_RANKS = 300_000
+_DETAIL_ROWS = 15  # what an iteration costs besides its rows
 
 
 class Transfer(NamedTuple):
     """An operation, without its ends."""
 
-    iteration: int
+    iteration: int  # its number
     name: str
     size_bytes: int | None
     payload: str | None
@@ -39,6 +42,7 @@ class Transfer(NamedTuple):
     wire_ns: int
     seen: bool
     blurred: bool
+    complete: bool  # all its ends are known. Otherwise its time may be a wait for the others
 
     @property
     def kind(self) -> Hashable:
@@ -46,23 +50,30 @@ class Transfer(NamedTuple):
         return self[1:6]
 
 
-class _Played(NamedTuple):
+class _Rebuilt(NamedTuple):
+    """One iteration."""
+
     graph: Graph
     gated: bool
-    nodes: Array  # these three are by piece
+    nodes: Array  # these four are by piece
     activities: Array
     shares: Array  # of its activity's work
     growth: Array  # of what is added to that
-    transfers: slice
+    described: Array  # by activity: its rank, kind, step and work
+    transfers: list[Transfer]
+    waited_ns: list[dict[str, int]]  # by rank and part
+    stages: list[int]
+    ring_places: dict[int, tuple[Hashable, int]]
 
 
-def candidates(series: Series) -> list[int]:
-    """The timed iterations that have detail on every rank."""
-    common = set(series.numbers.tolist())
-    for record in series.records:
-        places = record.detailed.get(series.phase)
-        common = set() if places is None else common.intersection(places.numbers)
-    return sorted(common)
+def _undisturbed(series: Series) -> list[int]:
+    """Those with detail, less any in which ranks may wait for another's evaluation. The replay has no such work."""
+    disturbed = np.zeros(len(series), bool)
+    for phase in set(series.run.phases) - {series.phase} if series.detailed else ():
+        disturbed |= np.ptp(series.time_in_ns(phase), axis=1) > 0.05 * np.median(series.slowest_ns)
+    left_out = {number + later for number in series.numbers[disturbed].tolist() for later in (0, 1)}
+    kept = [number for number in series.detailed if number not in left_out]
+    return kept if len(kept) >= FEWEST_ITERATIONS else series.detailed
 
 
 def spread_out(available: list[int], numbers: Array, count: int) -> list[int]:
@@ -73,56 +84,68 @@ def spread_out(available: list[int], numbers: Array, count: int) -> list[int]:
     wanted = numbers[((np.arange(count) + 0.5) * len(numbers) / count).astype(int)]
     chosen = set(have[np.abs(have[None, :] - wanted[:, None]).argmin(axis=1)].tolist()) if available else set()
     spare = (number for number in reversed(available) if number not in chosen)
-    return sorted([*chosen, *(number for number, _ in zip(spare, range(_FEWEST_ITERATIONS - len(chosen))))])
+    return sorted([*chosen, *(number for number, _ in zip(spare, range(_USUAL_FEWEST - len(chosen))))])
 
 
 class Sample:
     """Ranks are given by their position in the series. Activities and transfers are numbered over all iterations."""
 
-    def __init__(self, series: Series, progress: Progress = lambda *_: None) -> None:
-        self.series = series
-        self.numbers: list[int] = []
-        self.transfers: list[Transfer] = []
-        self.stages: Array = np.array(declared_stages(series.records) or [0] * len(series.records))
-        self.ring_places: dict[int, tuple[Hashable, int]] = {}  # by rank: its ring, and its position in that
-        self.waited_in: collections.Counter[str] = collections.Counter()  # by part, over all ranks
-        self._hosts = {record.rank: record.header.host for record in series.records}
-        self._clocks = clocks_of(series.records)
-        self._played: list[_Played] = []
-        self._columns: list[Array] = []
-        self._waits: list[list[int]] = []
-        self._activities = 0
-        chosen = self._choose()
-        for done, number in enumerate(chosen):
-            progress("rebuilding iterations", done, len(chosen))
-            if (tracks := tracks_of(series, number)) is not None:
-                self._add(number, tracks)
-        whole = np.concatenate([np.zeros((0, 5), int), *self._columns])
-        self.iteration, self.rank, self.kind, self.step = whole[:, :4].T
-        self.work_ns: Array = whole[:, 4].astype(float)
+    def __init__(self, series: Series, mapper: Mapper) -> None:
+        self._survey: Survey | None = None
+        self.series, chosen = self._choose(series, mapper)
+        self.has_all_ranks = len(self.series.records) == len(series.records)
+        self._hosts = {record.rank: record.header.host for record in self.series.records}
+        self._clocks = clocks_of(self.series.records)
+        rebuilt = dict(zip(chosen, mapper("rebuilding iterations", self._rebuild, chosen)))
+        self.numbers = [number for number, each in rebuilt.items() if each is not None]
+        self._rebuilt = every = [each for each in rebuilt.values() if each is not None]
+        unknown = [0] * len(self.series.records)
+        self.stages: Array = np.array(declared_stages(self.series.records) or (every[0].stages if every else unknown))
+        self.ring_places = every[0].ring_places if every else {}  # by rank: its ring, and its position in that
+        self.iteration: Array = np.repeat(np.arange(len(every)), [len(each.described) for each in every])
+        described = np.concatenate([np.zeros((0, 4), int), *(each.described for each in every)])
+        self.rank, self.kind, self.step = described[:, :3].T
+        self.work_ns: Array = described[:, 3].astype(float)
+        self.transfers = [transfer for each in every for transfer in each.transfers]
         self.wire_ns: Array = np.array([each.wire_ns * each.seen for each in self.transfers], float)
-        self.waiting_ns: Array = np.array(self._waits, float).reshape(len(self), len(series.records))
-        self.rows: Array = np.searchsorted(series.numbers, self.numbers)
-        self.time_ns: Array = series.time_ns[self.rows]
+        self.waiting_ns: Array = np.array([[sum(own.values()) for own in each.waited_ns] for each in every], float)
+        self.waited_in = {part for each in every for own in each.waited_ns for part in own}
+        self.rows: Array = series.numbers.searchsorted(self.numbers)
+        self.time_ns: Array = self.series.time_ns[self.rows]
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def _choose(self) -> list[int]:
-        available = candidates(self.series)
-        if not available:
-            return []
-        records = self.series.records[:: max(1, len(self.series.records) // 4)]
-        rows = [
-            len(detail.rows) for record in records for _, detail in record.details(self.series.phase, available[-1:])
-        ]
-        count = _ROWS // (len(self.series.records) * (max(rows, default=0) + 4))
-        return spread_out(available, self.series.numbers, min(_MOST_ITERATIONS, max(count, _FEWEST_ITERATIONS)))
+    def _choose(self, series: Series, mapper: Mapper) -> tuple[Series, list[int]]:
+        available, records = _undisturbed(series), series.records
+        details = (
+            each
+            for record in records[:: len(records) // 4 + 1]
+            for _, each in record.details(series.phase, available[-1:])
+        )
+        rows = max((len(each.rows) for each in details), default=0) + _DETAIL_ROWS
+        count = min(_MOST_ITERATIONS, max(_ROWS // (len(records) * rows), _USUAL_FEWEST))
+        numbers = spread_out(available, series.numbers, count)
+        if len(records) * rows * len(numbers) <= _MOST_ROWS:
+            return series, numbers
+        numbers = numbers[1 - _USUAL_FEWEST :]
+        self._survey = Survey(series, numbers, mapper)
+        stages = np.array(declared_stages(records) or [0] * len(records))
+        chosen = self._survey.chosen(max(8, _ROWS_OF_SOME_RANKS // (rows * len(numbers))), stages)
+        return Series(series.run, series.phase, chosen, series.numbers), numbers
 
-    def _add(self, number: int, tracks: list[Track]) -> None:
-        if not self.numbers:
-            self._find_places(tracks)
-        operations = operations_of(tracks, self._clocks)
+    def _rebuild(self, number: int) -> _Rebuilt | None:
+        """None unless every rank has the whole of that iteration's detail."""
+        tracks, places = [], dict[int, tuple[Hashable, int]]()
+        for index, record in enumerate(self.series.records):
+            found = next(record.details(self.series.phase, (number,)), None)
+            if found is None or found[1].dropped:
+                return None
+            tracks.append(Track(record.rank, *found))
+            group = next((post.row.group for post in tracks[-1].posts if post.in_ring), None)
+            if group is not None and record.rank in group.ranks:
+                places[index] = (group.name, group.ranks[0]), group.ranks.index(record.rank)
+        stages, operations = stages_seen(tracks), operations_of(tracks, self._clocks)
         graph = Graph(tracks, operations)
         firsts = np.cumsum([0, *(len(track.activities) for track in tracks)])
         nodes, owners, own_numbers, lengths = np.array(graph.pieces, np.int64).reshape(-1, 4).T
@@ -132,34 +155,30 @@ class Sample:
         shares = lengths / np.maximum(totals, 1)[activities]
         has_room = np.bincount(activities, lengths == 0, count) > 0
         growth = np.where(has_room[activities], lengths == 0, shares)
-        transfers = slice(len(self.transfers), len(self.transfers) + len(operations))
-        gated = all(track.iteration.flags & GATED for track in tracks)
-        self._played.append(_Played(graph, gated, nodes, activities + self._activities, shares, growth, transfers))
-        self.transfers += map(self._transfer, operations)
-        described = [
-            (len(self), index, _KIND_NUMBERS.get(each.kind, len(ALL_PARTS) - 1), each.step)
+        named = [
+            (index, _KIND_NUMBERS.get(each.kind, len(ALL_PARTS) - 1), each.step)
             for index, track in enumerate(tracks)
             for each in track.activities
         ]
-        self._columns.append(np.column_stack([np.array(described, np.int64).reshape(-1, 4), totals.astype(np.int64)]))
-        self._waits.append([sum(track.waited_ns.values()) for track in tracks])
-        for track in tracks:
-            self.waited_in.update(track.waited_ns)
-        self._activities += count
-        self.numbers.append(number)
+        described = np.column_stack([np.array(named, np.int64).reshape(-1, 3), totals.astype(np.int64)])
+        gated = all(track.iteration.flags & GATED for track in tracks)
+        transfers, waited_ns = (
+            [self._transfer(number, each) for each in operations],
+            [each.waited_ns for each in tracks],
+        )
+        return _Rebuilt(
+            graph, gated, nodes, activities, shares, growth, described, transfers, waited_ns, stages, places
+        )
 
-    def _find_places(self, tracks: list[Track]) -> None:
-        if not self.stages.any():
-            self.stages = np.array(stages_seen(tracks))
-        for index, track in enumerate(tracks):
-            group = next((post.row.group for post in track.posts if post.in_ring), None)
-            if group is not None and track.rank in group.ranks:
-                self.ring_places[index] = (group.name, group.ranks[0]), group.ranks.index(track.rank)
-
-    def _transfer(self, operation: Operation) -> Transfer:
+    def _transfer(self, number: int, operation: Operation) -> Transfer:
         name, ends, wire_ns, seen, size_bytes, payload, link, blurred = operation
-        between_hosts = len({self._hosts[end.rank] for end in ends}) > 1
-        return Transfer(len(self), name, size_bytes, payload, len(ends), between_hosts, link, wire_ns, seen, blurred)
+        rank, row = ends[0].rank, ends[0].post.row
+        everyone = 2 if row.name.endswith((SEND, RECV)) or row.group is None else len(row.group.ranks)
+        members, complete = len(ends), len(ends) >= everyone
+        if not complete and self._survey is not None and (least_ns := self._survey.wire_ns(rank, row)) is not None:
+            members, complete, wire_ns = everyone, True, min(wire_ns, least_ns)
+        apart = len({self._hosts[end.rank] for end in ends}) > 1
+        return Transfer(number, name, size_bytes, payload, members, apart, link, wire_ns, seen, blurred, complete)
 
     def play(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
         """The mean time of an iteration, with these lengths for the activities and the transfers.
@@ -169,24 +188,15 @@ class Sample:
         work_ns, wire_ns = self.work_ns if work_ns is None else work_ns, self.wire_ns if wire_ns is None else wire_ns
         kept, added = np.minimum(work_ns, self.work_ns), np.maximum(work_ns - self.work_ns, 0)
         times, ends = [0.0] * len(self.series.records), []
-        for each in (self._played[-1], *self._played):
-            graph = each.graph
-            pieces = kept[each.activities] * each.shares + added[each.activities] * each.growth
+        firsts = np.cumsum([(0, 0), *((len(each.described), len(each.transfers)) for each in self._rebuilt)], axis=0)
+        for index in (len(self) - 1, *range(len(self))):
+            each, (first_activity, first_transfer) = self._rebuilt[index], firsts[index]
+            graph, activities = each.graph, each.activities + first_activity
+            pieces = kept[activities] * each.shares + added[activities] * each.growth
             lengths = np.bincount(each.nodes, pieces, graph.size).astype(float)
-            wires = wire_ns[each.transfers]
+            wires = wire_ns[first_transfer:][: len(each.transfers)]
             lengths[graph.first_operation : graph.first_operation + len(wires)] = wires
             lengths[list(graph.fixed_ns)] = list(graph.fixed_ns.values())
             times = graph.play([max(times)] * len(times) if each.gated else times, lengths.tolist())
             ends.append(max(times))
         return (ends[-1] - ends[0]) / len(self)
-
-
-def tracks_of(series: Series, number: int) -> list[Track] | None:
-    """None unless every rank has the whole of that iteration's detail."""
-    tracks = []
-    for record in series.records:
-        found = next(record.details(series.phase, (number,)), None)
-        if found is None or found[1].dropped:
-            return None
-        tracks.append(Track(record.rank, *found))
-    return tracks

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from rankprof.analysis.layout import coordinates_of
-from rankprof.analysis.record import Record
+from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.tracks import Post, Track
+from rankprof.analysis.runs.detection import coordinates_of
 from rankprof.schema import RECV, SEND
 
 

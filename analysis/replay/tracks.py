@@ -7,7 +7,7 @@ import collections
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from rankprof.analysis.communication import path_of, waits_of
+from rankprof.analysis.tables.transfers import path_of, waits_of
 from rankprof.schema import (
     ALL_TO_ALL,
     GC,

@@ -10,7 +10,7 @@ import numpy as np
 from rankprof.analysis.arrays import Array, lower_median
 from rankprof.analysis.replay.sample import KINDS, Sample
 from rankprof.analysis.replay.tracks import RING_KINDS
-from rankprof.analysis.series import Series
+from rankprof.analysis.runs.series import Series
 from rankprof.schema import ALL_PARTS, BACKWARD, CHECKPOINT, FORWARD, GC, GRAPH, RECOMPUTE
 
 # Work that grows with the batch.
@@ -41,12 +41,12 @@ def _typical(values: Array, classes: Array) -> Array:
     return typical
 
 
-def compare_summaries(series: Series, stages: Array, parts: list[str], rows: slice) -> Comparison:
+def compare_summaries(series: Series, stages: Array, parts: list[str]) -> Comparison:
     """For iterations without detail. It can use only parts in which no rank waits."""
-    own_ns = np.zeros((*series.time_ns[rows].shape, len(KINDS)))
+    own_ns = np.zeros((*series.time_ns.shape, len(KINDS)))
     for part in parts:
-        own_ns[:, :, KINDS.index(part)] = np.nan_to_num(series.part_ns(part)[rows])
-    return Comparison(series.numbers[rows], series.slowest_ns[rows], own_ns, _typical(own_ns, stages))
+        own_ns[:, :, KINDS.index(part)] = np.nan_to_num(series.part_ns(part))
+    return Comparison(series.numbers, series.slowest_ns, own_ns, _typical(own_ns, stages))
 
 
 class Work:
@@ -111,7 +111,16 @@ class Work:
             counts = self.total(chosen)
             step_ns = self.total(sample.work_ns * chosen) / np.where(counts, counts, np.nan)
             typical_ns += np.nan_to_num(_typical(step_ns, classes)) * counts
-        return typical_ns
+        return self._by_first_steps(typical_ns) if self.graded or self.idle.any() else typical_ns
+
+    def _by_first_steps(self, typical_ns: Array) -> Array:
+        """In a causal ring, a late rank's later steps run while its peers idle, so the two are not alike. Short of
+        taking twice as long, it counts as slow only as far as its first step is, in which all ranks do the same.
+        """
+        first_ns = self.total(self.sample.work_ns * (self.in_ring & (self.sample.step == 0)))
+        pace = np.maximum(first_ns / np.maximum(_typical(first_ns, self.sample.stages), 1), 1)
+        is_excused = (first_ns > 0) & (self.own_ns < 2 * typical_ns)
+        return np.where(is_excused, np.maximum(typical_ns, self.own_ns / pace), typical_ns)
 
     def scaled_to(self, totals_ns: Array) -> Array:
         """The activities' lengths, such that they add up to these."""

@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import base64
 import gzip
-import html
 import re
-import string
-from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
+import jinja2
+import markupsafe
+import msgspec
 import numpy as np
-import orjson
 
-from rankprof.analysis.arrays import Array
-from rankprof.analysis.charts import Charts, Extremes, Map
-from rankprof.analysis.diagnosis import Diagnosis
-from rankprof.analysis.memory import picture_of
-from rankprof.exporters.memory_text import contents, place
-from rankprof.exporters.report_text import figures_lines
-from rankprof.exporters.verdict import message, report_notes, verdict, words_of
+from rankprof.analysis.report import Charts, Line, Map, Phase, Report
+from rankprof.analysis.wording import contents, moment
+from rankprof.exporters import sentences
 from rankprof.text import one_line
 from rankprof.version import VERSION
 
@@ -28,50 +23,34 @@ from rankprof.version import VERSION
 SIGNATURE = re.compile(rb"<!doctype html>\n.*<title>rankprof: ", re.DOTALL)
 
 
-def render(diagnosis: Diagnosis, charts: Charts | None) -> str:
+def render(report: Report) -> str:
     from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
     def own(name: str) -> str:
-        return resources.files(__name__).joinpath(name).read_text("utf-8")
+        return markupsafe.Markup(resources.files(__name__).joinpath(name).read_text("utf-8"))
 
-    drawn = charts is not None
-    return string.Template(own("page.html")).substitute(
-        title=_text(diagnosis.run.config[:80]),
-        state="bad" if diagnosis.findings else "good" if diagnosis.replay else "unknown",
-        verdict=_text(verdict(diagnosis)),
-        findings=_findings(diagnosis),
-        figures=_items(line.strip() for line in figures_lines(diagnosis)),
-        notes=_items(report_notes(diagnosis)),
+    def shown(value: Any) -> Any:
+        return one_line(value) if type(value) is str else value
+
+    charts, main = report.charts, report.main
+    template = jinja2.Environment(autoescape=True, finalize=shown, undefined=jinja2.StrictUndefined).from_string(
+        str(own("page.html"))
+    )
+    return template.render(
+        report=report,
+        sentences=sentences,
         style=own("page.css"),
-        script=own("page.js") if drawn else "",
+        script=own("page.js") if charts else "",
         # Packed, the library takes a third of the room, and no name in the data can end its element.
-        library=_packed(get_plotlyjs().encode()) if drawn else "",
-        data=_packed(orjson.dumps(_data(diagnosis, charts))) if charts is not None else "",
-        plotly_version=_text(get_plotlyjs_version()),
+        library=_packed(get_plotlyjs().encode()) if charts else "",
+        data=_packed(msgspec.json.encode(_data(report, main, charts))) if charts and main else "",
+        plotly_version=get_plotlyjs_version(),
         version=VERSION,
     )
 
 
-def _text(text: str) -> str:
-    return html.escape(one_line(text))
-
-
-def _items(lines: Iterable[str]) -> str:
-    return "".join(f"<li>{_text(line)}</li>" for line in lines)
-
-
 def _packed(raw: bytes) -> str:
     return base64.b64encode(gzip.compress(raw, 6, mtime=0)).decode()
-
-
-def _findings(diagnosis: Diagnosis) -> str:
-    parts = []
-    for number, finding in enumerate(diagnosis.findings):
-        said = words_of(finding, diagnosis)
-        parts.append(
-            f"<p>Also: {_text(message(finding, said))}</p>" * bool(number) + f"<ul>{_items(said.evidence)}</ul>"
-        )
-    return "".join(parts)
 
 
 def _ms(ns: Any) -> Any:
@@ -87,43 +66,49 @@ def _map(each: Map) -> dict[str, Any]:
     return {"ms": _ms(each.value_ns), "rows": each.row_starts, "columns": each.column_starts, **places}
 
 
-def _extremes(each: Extremes, unit: Any) -> dict[str, Any]:
+def _line(each: Line, unit: Any) -> dict[str, Any]:
     return {"median": unit(each.median), "most": unit(each.most), "rank": each.rank.tolist()}
 
 
-def _data(diagnosis: Diagnosis, charts: Charts) -> dict[str, Any]:
-    assert diagnosis.case is not None
-    series, sample = diagnosis.case.series, diagnosis.case.sample
-    pictures = (picture_of(record, "peak") for record in series.records)
-    by_rank: dict[str, Array] = {"time": series.time_ns.mean(axis=0)}
-    if len(sample):
-        by_rank.update(work=(sample.time_ns - sample.waiting_ns).mean(axis=0), waiting=sample.waiting_ns.mean(axis=0))
-    by_rank.update({part: ns for part, ns in series.mean_parts_ns.items() if part in charts.points})
+def _data(report: Report, main: Phase, charts: Charts) -> dict[str, Any]:
+    """Lists by rank have every recorded rank, with nothing for one that is not in the main phase."""
+    ranks, times = report.ranks.values(), [main.ranks.get(rank) for rank in report.ranks]
+    wholes = np.array([own.whole if own else [None] * 3 for own in times], float).T
+    parts = {
+        name: np.array([(own and own.parts.get(name)) or [None] * 3 for own in times], float).T for name in main.parts
+    }
+    parts = {name: each for name, each in parts.items() if (each[0] >= 1000).any()}
     return {
-        "phase": one_line(series.phase),
-        "iterations": len(series),
-        "blamed": [rank for finding in diagnosis.findings[:1] for rank in finding.ranks],
-        "ranks": series.ranks,
-        "hosts": [one_line(f"{record.header.host}, {record.device}") for record in series.records],
-        "stages": sample.stages.tolist() if sample.stages.any() else None,
-        "byRank": {name: _ms(ns) for name, ns in by_rank.items()},
-        "peaks": _mib([record.peak_bytes for record in series.records]),
-        "peakText": [None if each is None else one_line(f"{place(each)}: {contents(each)}") for each in pictures],
+        "phase": one_line(main.name),
+        "iterations": main.iterations,
+        "blamed": report.diagnosis and [rank for finding in report.diagnosis.findings[:1] for rank in finding.ranks],
+        "ranks": list(report.ranks),
+        "barRanks": charts.bar_ranks,
+        "hosts": [one_line(f"{each.host}, {each.device}") for each in ranks],
+        "stages": [charts.stages.get(rank) for rank in report.ranks],
+        "whole": {"time": _ms(wholes[0]), "work": _ms(wholes[2]), "waiting": _ms(wholes[1])},
+        "parts": {name: {"time": _ms(each[0]), "work": _ms(each[2])} for name, each in parts.items()},
+        "medians": {
+            **{name: _ms(ns) for name, ns in charts.medians_ns.items()},
+            "peak": _mib(report.peak and report.peak.median),
+        },
+        "peaks": _mib([each.peak_bytes for each in ranks]),
+        "peakText": [each.at_peak and one_line(f"{moment(each.at_peak)}: {contents(each.at_peak)}") for each in ranks],
         "numbers": charts.numbers.tolist(),
         "spikes": charts.spikes.tolist(),
-        "points": {name: _extremes(each, _ms) for name, each in charts.points.items()},
+        "points": {name: _line(each, _ms) for name, each in charts.points.items()},
         "memoryNumbers": charts.memory_numbers.tolist(),
-        "memory": _extremes(charts.memory, _mib),
+        "memory": _line(charts.memory, _mib),
         "maps": {name: _map(each) for name, each in charts.maps.items()},
-        "ringMaps": {name: _map(each) for name, each in charts.ring_maps.items()},
-        "ringSteps": list(map(one_line, charts.ring_steps)),
-        "modules": [
+        "rings": [
             {
-                "name": one_line(each.name),
-                "ms": _ms(each.mean_ns),
-                "rank": each.slowest_rank,
-                "most": _ms(each.slowest_ns),
+                "about": one_line(ring.about),
+                "steps": [one_line(f"{step.direction} {step.step}") for step in ring.steps],
+                "maps": {name: _map(each) for name, each in maps.items()},
             }
-            for each in charts.modules
+            for ring, maps in zip(report.rings, charts.ring_maps)
+        ],
+        "modules": [
+            [one_line(each.name), _ms(each.mean_ns), each.slowest_rank, _ms(each.slowest_ns)] for each in charts.modules
         ],
     }

@@ -3,11 +3,11 @@
 const BLUE = "#0072b2", SKY = "#56b4e9", ORANGE = "#e69f00", RED = "#d55e00", GREEN = "#009e73", GREY = "#8a939e";
 const PART_COLOURS = {
   data: ORANGE, forward: SKY, backward: BLUE, recompute: GREEN, optimizer: "#cc79a7",
-  checkpoint: "#f0e442", gc: RED, graph: "#6a4c93", other: GREY,
+  checkpoint: "#f0e442", gc: RED, graph: "#6a4c93", other: GREY, unmeasured: "#555",
 };
-const MOST_BARS = 32;
+const MOST_BARS = 64;
 const byId = id => document.getElementById(id);
-const shown = { map: null, ring: "wait" };
+const shown = { map: null, ring: "wait", rings: 0 };
 let data;
 
 function unpacked(id) {
@@ -81,13 +81,17 @@ function colourRange(rows, byUsual) {
   return { zmin, zmax: values.reduce((most, ms) => Math.max(most, ms), Math.max(1.15 * middle, 0.02 * median(data.points.time.most))) };
 }
 
-function drawMap(id, maps, across, nameOf) {
-  byId(`${id}-choice`).replaceChildren(...Object.keys(maps).map(name => {
-    const button = element("button", name);
-    button.setAttribute("aria-pressed", name === shown[id]);
-    button.onclick = () => { shown[id] = name; (id === "map" ? drawRanks : drawRing)(); };
+function choices(id, pairs, draw) {
+  byId(`${id}-choice`).replaceChildren(...pairs.map(([value, label]) => {
+    const button = element("button", label);
+    button.setAttribute("aria-pressed", value === shown[id]);
+    button.onclick = () => { shown[id] = value; draw(); };
     return button;
   }));
+}
+
+function drawMap(id, maps, across, nameOf) {
+  choices(id, Object.keys(maps).map(name => [name, name]), id === "map" ? drawRanks : drawRing);
   const map = maps[shown[id]];
   const place = (row, column) => map.rank ? [map.rank[row][column], map.column[row][column]] : [map.rows[row], map.columns[column]];
   const text = map.ms.map((cells, row) => cells.map((ms, column) => {
@@ -118,32 +122,31 @@ function drawRanks() {
 }
 
 function drawRing() {
-  return data.ringSteps.length ? drawMap("ring", data.ringMaps, "step", step => plain(data.ringSteps[step])) : hide("ring");
+  const ring = data.rings[shown.rings];
+  choices("rings", data.rings.map((each, index) => [index, each.about]), drawRing);
+  return ring ? drawMap("ring", ring.maps, "step", step => plain(ring.steps[step])) : hide("ring");
 }
 
+// Ranks that wait for each other all take the same time, so each part is drawn without its waiting.
 function drawParts() {
-  const parts = Object.keys(PART_COLOURS).filter(part => part in data.byRank);
-  if (!parts.length) return hide("parts");
-  let indices = data.ranks.map((_, index) => index);
-  if (indices.length > MOST_BARS) {
-    const usual = parts.map(part => median(data.byRank[part]));
-    const oddness = indices.map(index => parts.reduce((sum, part, at) => sum + Math.abs(data.byRank[part][index] - usual[at]), 0));
-    const blamed = new Set(data.blamed.slice(0, MOST_BARS / 2));
-    indices.sort((a, b) => blamed.has(data.ranks[b]) - blamed.has(data.ranks[a]) || oddness[b] - oddness[a]);
-    indices = [...indices.slice(0, MOST_BARS - 1), indices.at(-1)].sort((a, b) => a - b);
-    byId("parts-about").textContent = "The blamed and the most unusual ranks, and the most typical.";
-  }
-  const traces = parts.map(part => ({
-    type: "bar", name: part, x: indices.map(index => data.ranks[index]), y: indices.map(index => data.byRank[part][index]),
-    marker: { color: PART_COLOURS[part] }, hovertemplate: `rank %{x}<br>${part}: %{y} ms`,
-  }));
+  const indices = data.barRanks.map(rank => data.ranks.indexOf(rank)), split = data.whole.work[indices[0]] !== null;
+  const bar = (name, values, marker) => ({
+    type: "bar", name, x: data.barRanks, y: indices.map(index => values[index]), marker, hovertemplate: `rank %{x}<br>${name}: %{y} ms`,
+  });
+  const traces = Object.entries(data.parts).map(([part, ms]) => bar(part, split ? ms.work : ms.time, { color: PART_COLOURS[part] }));
+  if (!traces.length) return hide("parts");
+  if (split) traces.push(bar("waiting", data.whole.waiting, { color: GREY, pattern: { shape: "/" } }));
+  byId("parts-about").textContent = [
+    `Means for an iteration of ${data.phase}.`, split ? "Each part shows its work alone." : "Waiting is not known, so the parts include it.",
+    data.barRanks.length < known(data.whole.time).length ? "These are the blamed and the most unusual ranks, and the most typical." : "",
+  ].join(" ");
   const layout = { barmode: "stack", height: 260, x: labelled("rank", { nticks: MOST_BARS }), y: titled("mean ms") };
   return plot("parts", traces, layout, point => [Number(point.x)]);
 }
 
 function drawPeaks() {
   if (!known(data.peaks).length) return hide("peaks");
-  const form = data.ranks.length > 2 * MOST_BARS ? { mode: "markers" } : { type: "bar" };
+  const form = data.ranks.length > MOST_BARS ? { mode: "markers" } : { type: "bar" };
   const trace = { ...form, x: data.ranks, y: data.peaks, marker: { color: BLUE, size: 4 }, hovertemplate: "rank %{x}: %{y} MiB" };
   return plot("peaks", [trace], { x: whole("rank", data.ranks), y: titled("MiB", { rangemode: "tozero" }) }, point => [point.x]);
 }
@@ -155,7 +158,7 @@ function drawMemory() {
 }
 
 function drawModules() {
-  const modules = data.modules, rows = modules.map((_, index) => index);
+  const modules = data.modules.map(([name, ms, rank, most]) => ({ name, ms, rank, most })), rows = modules.map((_, index) => index);
   if (!modules.length) return hide("modules");
   const traces = ["forward", "backward", "recompute"].map((part, at) => ({
     type: "bar", orientation: "h", name: part, y: rows, x: modules.map(each => each.ms[at]), marker: { color: PART_COLOURS[part] },
@@ -169,10 +172,12 @@ function drawModules() {
 function showRank(rank) {
   const index = data.ranks.indexOf(rank);
   if (index < 0) return byId("rank-detail").replaceChildren(element("p", `There is no record of rank ${rank}.`));
-  const rows = Object.entries(data.byRank).map(([name, values]) => [name, figure(values[index]), figure(median(values))]);
+  const times = [...Object.entries(data.whole), ...Object.entries(data.parts).map(([part, ms]) => [part, ms.time])];
+  const rows = times.map(([name, values]) => [name, figure(values[index]), figure(data.medians[name] ?? null)]);
   byId("rank-detail").replaceChildren(
-    element("p", `${data.hosts[index]}${data.stages ? `, stage ${data.stages[index]}` : ""}`),
-    table(["mean ms", `rank ${rank}`, "median"], [...rows, ["peak MiB", figure(data.peaks[index]), figure(median(data.peaks))]]),
+    element("p", `${data.hosts[index]}${data.stages[index] === null ? "" : `, stage ${data.stages[index]}`}`),
+    element("p", data.whole.time[index] === null ? `It ran no iteration of ${data.phase}.` : "Its parts include their waiting."),
+    table(["mean ms", `rank ${rank}`, "median"], [...rows, ["peak MiB", figure(data.peaks[index]), figure(data.medians.peak)]]),
     element("p", data.peakText[index] ? `Its peak came ${data.peakText[index]}` : ""),
   );
 }

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from operator import itemgetter
 from typing import Any, Callable
 
-import orjson
+import msgspec
 
 from rankprof import schema
 from rankprof.schema import (
@@ -73,7 +73,7 @@ class Encoder:
         return encoded
 
     def _put(self, fields: dict[str, Any]) -> None:
-        self._out.append(orjson.dumps(fields, option=orjson.OPT_APPEND_NEWLINE))
+        self._out.append(msgspec.json.encode(fields) + b"\n")
 
     def _fields(self, line: Line) -> dict[str, Any]:
         if isinstance(line, Detail):
@@ -108,7 +108,7 @@ class Encoder:
         flops = None if flops is None else _short_float(flops)
         times = phase, number, flags, at_ns // 1000, host_ns, device_ns
         values = *times, peak, allocated, reserved, parts, tokens, flops, *counts
-        return orjson.dumps({"type": "iteration", "v": values}, option=orjson.OPT_APPEND_NEWLINE)
+        return msgspec.json.encode({"type": "iteration", "v": values}) + b"\n"
 
     def _spans(self, log: SpanLog) -> dict[str, Any]:
         names = log.items[::2]

@@ -22,7 +22,7 @@ from rankprof.hooks.record.record_file import Digest, MakeDigest
 from rankprof.hooks.record.sigterm import SigtermNote
 from rankprof.hooks.record.writer import Writer
 from rankprof.redaction import own_secrets, redact_message
-from rankprof.schema import Fact, Header, Incident, Line
+from rankprof.schema import Fact, Header, Incident, Line, pid_namespace
 from rankprof.settings import Settings
 from rankprof.version import VERSION
 
@@ -138,6 +138,7 @@ class Recorder:
         self.header = header
         self.set_fact("hardware", self.device.hardware())
         self.set_fact("clock", {"id": boot_id(), "origin_ns": self.origin_ns})
+        self.set_fact("pid_namespace", pid_namespace())
         for action in self.on_open:
             action()
         writer.wake()  # so that a rank which is killed at once leaves a record

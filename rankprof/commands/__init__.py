@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rankprof.settings import parse_range
 
-FAILED, BAD_INPUT = 1, 2
+FAILED, BAD_INPUT, UNDECIDED = 1, 2, 3
 RUN_HELP = "a run's folder, or a folder of runs for its latest; give each node's if they shared no disk"
 
 

@@ -11,7 +11,7 @@ from rankprof.schema import CAPTURE_REQUEST, MAX_CAPTURED, RUNNING, TRAIN, Reque
 from rankprof.text import one_line, say
 
 if TYPE_CHECKING:
-    from rankprof.analysis.run import Run
+    from rankprof.analysis.runs.run import Run
 
 ABOUT = "ask a running job for a kernel trace of its next iterations"
 # For the record to reach us and the request to reach the ranks, so that they all start together.
@@ -26,14 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rankprof.analysis.folders import Follower
+    from rankprof.analysis.runs.folders import Follower
     from rankprof.commands.reading import open_run
 
     if not 1 <= options.iterations <= MAX_CAPTURED:
         raise BadInput(f"--iterations must be from 1 to {MAX_CAPTURED}, not {options.iterations}")
     follower = Follower(keep=64)
-    folders = sorted({str(record.path.parent) for record in open_run(options.runs, reader=follower).records})
-    job = open_run(folders, reader=follower)  # afresh, as the first reading may have taken long
+    folders = sorted({str(record.path.parent) for record in open_run(options.runs, follower=follower).records})
+    job = open_run(folders, follower=follower)  # afresh, as the first reading may have taken long
     if job.status != RUNNING:
         raise BadInput(f"run {job.id} is {job.status.replace('_', ' ')}, and only a running job can be captured")
     ranks = [] if options.ranks is None else chosen_ranks(options.ranks, job.world_size)
@@ -46,24 +46,24 @@ def run(options: argparse.Namespace) -> int:
     say(f"asked for iterations {request.first}-{request.first + request.iterations - 1}")
     while not options.no_wait and (status := _outcome(job, request)) is None:
         time.sleep(0.25)
-        job = open_run(folders, reader=follower)
+        job = open_run(folders, follower=follower)
     return 0 if options.no_wait else status or 0
 
 
 def _next_iteration(job: Run) -> int:
     first = 0
     for record in job.records:
-        phases = record.summaries.phases
-        columns = phases.get(TRAIN) or max(phases.values(), key=lambda each: each["line"][-1], default=None)
-        if columns is not None:
-            pace_ns = max(1, min(map(max, columns["host_ns"][-8:], columns["device_ns"][-8:])))
-            first = max(first, columns["number"][-1] + 2 + math.floor(_LEAD_NS / pace_ns))
+        if (last := record.last) is not None:
+            table = record.phases[TRAIN if TRAIN in record.phases else last.phase]
+            recent = map(table.iteration, range(len(table))[-8:])
+            pace_ns = max(1, min(max(each.host_ns, each.device_ns or 0) for each in recent))
+            first = max(first, int(table.numbers[-1]) + 2 + math.floor(_LEAD_NS / pace_ns))
     return first
 
 
 def _outcome(job: Run, request: Request) -> int | None:
     """None while some rank has yet to answer."""
-    from rankprof.exporters.wording import ranks
+    from rankprof.analysis.wording import ranks
 
     asked = [record for record in job.records if not request.ranks or record.rank in request.ranks]
     answers = {

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 
-from rankprof.commands import FAILED
+from rankprof.commands import FAILED, UNDECIDED
 
 ABOUT = "say what changed from one run to another, and fail on a regression"
 
@@ -30,15 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rankprof.analysis.comparison import REGRESSION, compare
-    from rankprof.commands.reading import long_work, open_run, show
-    from rankprof.exporters import comparison as forms
+    from rankprof.analysis.comparison import NO_REGRESSION, REGRESSION, compare
+    from rankprof.commands.long_work import long_work
+    from rankprof.commands.reading import open_run, show
+    from rankprof.exporters.files.report_json import comparison_object
+    from rankprof.exporters.terminal.comparison import markdown, text
 
-    with long_work() as progress:
-        base, new = (open_run([path], progress) for path in (options.base, options.new))
-        comparison = compare(base, new, options.threshold / 100, progress)
+    with long_work() as mapper:
+        base, new = (open_run([path], mapper) for path in (options.base, options.new))
+        comparison = compare(base, new, options.threshold / 100, mapper)
     if options.json:
-        show([json.dumps(forms.json_object(comparison), indent=2)])
+        show([json.dumps(comparison_object(comparison), indent=2)])
     else:
-        show((forms.markdown if options.markdown else forms.text)(comparison))
-    return FAILED if comparison.outcome == REGRESSION else 0
+        show((markdown if options.markdown else text)(comparison))
+    return {REGRESSION: FAILED, NO_REGRESSION: 0}.get(comparison.outcome, UNDECIDED)

@@ -20,31 +20,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rankprof.analysis.folders import find_runs
-    from rankprof.analysis.results import results_of
+    from rankprof.analysis.api_tables import TABLES, table_of
+    from rankprof.analysis.figures.engine import figures_of
+    from rankprof.analysis.runs.folders import find_runs
+    from rankprof.commands.long_work import long_work
     from rankprof.export import lay_out, write
-    from rankprof.exporters.notes import notes
+    from rankprof.exporters.files import timings
     from rankprof.job import provisional
 
     if options.parquet and importlib.util.find_spec("pyarrow") is None:
         raise BadInput("--parquet needs pyarrow: pip install pyarrow")
-    runs, errors = find_runs(options.runs)
-    results = [results_of(run) for run in runs]
+    with long_work() as mapper:
+        runs, errors = find_runs(options.runs, mapper)
+        reports = [figures_of(run, mapper) for run in runs]
     errors += (damage for run in runs for damage in run.damage)
     for error in errors:
         say(f"error: {error}")
     if not runs:
         return BAD_INPUT
-    for each in results:
-        for note in notes(each):
-            say(f"run {each.run.id} ({each.run.config}): {note}" if len(runs) > 1 else note)
+    for each in reports:
+        for note in (*each.notes, *timings.notes(each)):
+            say(f"run {each.id} ({each.config}): {note}" if len(runs) > 1 else note)
     folder = Path(options.output or (runs[0].records[0].path.parent if len(runs) == 1 else _JOINED_DIR))
-    layout = lay_out(results)
+    layout = lay_out(reports)
     files: dict[Path, Iterable[str] | bytes] = dict(layout.files)
     if options.parquet:
-        from rankprof.exporters import parquet
+        from rankprof.exporters.files import parquet
 
-        files.update({Path(name): content for name, content in parquet.render(runs).items()})
+        for name in TABLES:
+            files[Path(f"{name}.parquet")] = parquet.render([(run.id, run.config, table_of(run, name)) for run in runs])
     if len(runs) == 1 and folder.resolve() == runs[0].records[0].path.parent.resolve() and not runs[0].missing_ranks:
         provisional.remove(folder)
     try:

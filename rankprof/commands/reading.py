@@ -3,54 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import re
 import sys
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from rankprof.analysis.decoder import RecordError
-from rankprof.analysis.folders import Progress, Reader, find_runs
-from rankprof.analysis.run import Run
+from rankprof.analysis.mapping import Mapper, one_by_one
+from rankprof.analysis.readers.decoder import RecordError
+from rankprof.analysis.runs.folders import Follower, find_runs
+from rankprof.analysis.runs.run import Run
 from rankprof.commands import BadInput
 from rankprof.files import replace
 from rankprof.loading import only_run
 from rankprof.schema import RECORD_PATTERN
 from rankprof.text import say, say_once
 
-_QUIET_S = 1.5
 _MOST_WARNINGS = 5
 _SIGNATURE_BYTES = 4096
 
 
-@contextlib.contextmanager
-def long_work() -> Iterator[Progress]:
-    """Shows progress on a terminal, once the work has turned out to be long."""
-    shown_at, shown = time.monotonic() + _QUIET_S, False
-
-    def progress(what: str, done: int, total: int) -> None:
-        nonlocal shown_at, shown
-        if time.monotonic() > shown_at and sys.stderr.isatty():
-            shown_at, shown = time.monotonic() + 0.1, True
-            print(f"\r\x1b[K{what}: {done:,} of {total:,}", end="", file=sys.stderr, flush=True)
-
-    # A run is millions of objects that all stay alive, and Python would search them for cycles again and again.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 10, 1000)
-    try:
-        yield progress
-    finally:
-        gc.set_threshold(*thresholds)
-        if shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-
-
 def open_run(
-    paths: Iterable[str], progress: Progress = lambda *_: None, reader: Reader | None = None, quiet: bool = False
+    paths: Iterable[str], mapper: Mapper = one_by_one, follower: Follower | None = None, quiet: bool = False
 ) -> Run:
-    found = find_runs(paths, progress, reader)
+    found = find_runs(paths, mapper, follower)
     try:
         run = only_run(found)
     except RecordError as error:

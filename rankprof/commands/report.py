@@ -15,16 +15,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rankprof.analysis.charts import charts_of
-    from rankprof.analysis.diagnosis import diagnose
-    from rankprof.commands.reading import long_work, open_run, save, show
-    from rankprof.exporters import page, report_json, report_text
+    from rankprof.analysis.diagnosis import report_of
+    from rankprof.commands.long_work import long_work
+    from rankprof.commands.reading import open_run, save, show
+    from rankprof.exporters.files.report_json import report_object
+    from rankprof.exporters.terminal.report import render
 
-    with long_work() as progress:
-        diagnosis = diagnose(open_run(options.runs, progress), progress)
-        if options.html is not None:
-            save(options.html, [page.render(diagnosis, charts_of(diagnosis, progress)).encode()], page.SIGNATURE)
-    show(
-        [json.dumps(report_json.report_object(diagnosis), indent=2)] if options.json else report_text.render(diagnosis)
-    )
+    with long_work() as mapper:
+        report = report_of(open_run(options.runs, mapper), mapper, with_charts=options.html is not None)
+    if options.html is not None:
+        from rankprof.exporters import page
+
+        save(options.html, [page.render(report).encode()], page.SIGNATURE)
+    show([json.dumps(report_object(report), indent=2)] if options.json else render(report))
     return 0

@@ -22,10 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     import shlex
 
-    from rankprof.analysis.sweep_results import winner
+    from rankprof.analysis.wording import counted
     from rankprof.commands.reading import show
-    from rankprof.exporters import sweep_results as forms
-    from rankprof.exporters.wording import counted
+    from rankprof.exporters.terminal.sweep import render
     from rankprof.sweep.plan import parse_size, read_plan
     from rankprof.sweep.session import sweep
     from rankprof.text import one_line
@@ -36,18 +35,18 @@ def run(options: argparse.Namespace) -> int:
     except ValueError as error:
         raise BadInput(f"--memory-limit: {error}") from None
     if options.dry_run:
-        for label, command, env in plan.configs:
-            show([one_line(f"{label}: {shlex.join([*map('='.join, env.items()), *command])}")])
+        for layout, command, env in plan.configs:
+            show([one_line(f"{layout.label}: {shlex.join([*map('='.join, env.items()), *command])}")])
         show(f"{label}: skipped, as {reason}" for label, reason in plan.skipped.items())
         return 0
     if plan.skipped:
         say(f"skipping {counted(len(plan.skipped), 'impossible layout')}; --dry-run lists them")
     try:
-        standings = sweep(plan, folder, options.retry)
+        report = sweep(plan, folder, limit_bytes, options.retry)
     except OSError as error:
         raise unwritable(folder, error) from None
     except KeyboardInterrupt:
         say("interrupted; the same command goes on from here")
         raise
-    show([*forms.text(standings, limit_bytes), one_line(f"Files: {folder}")])
-    return FAILED if winner(standings, limit_bytes) is None else 0
+    show([*render(report), one_line(f"Files: {folder}")])
+    return 0 if report.fitting else FAILED

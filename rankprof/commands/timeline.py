@@ -7,7 +7,7 @@ from rankprof.commands import RUN_HELP, BadInput, chosen_ranks, numbers_in, user
 from rankprof.text import say
 
 if TYPE_CHECKING:
-    from rankprof.analysis.record import Record
+    from rankprof.analysis.readers.record import Record
 
 ABOUT = "write all ranks on one aligned timeline, for ui.perfetto.dev"
 _MOST_ROWS = 500_000
@@ -33,12 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from rankprof.analysis.timeline import timeline_of
-    from rankprof.commands.reading import long_work, open_run, save
-    from rankprof.exporters import perfetto
-    from rankprof.exporters.wording import ranks
+    from rankprof.analysis.wording import ranks
+    from rankprof.commands.long_work import long_work
+    from rankprof.commands.reading import open_run, save
+    from rankprof.exporters.files import perfetto
 
-    with long_work() as progress:
-        job = open_run(options.runs, progress)
+    with long_work() as mapper:
+        job = open_run(options.runs, mapper)
         chosen = set(range(job.world_size) if options.ranks is None else chosen_ranks(options.ranks, job.world_size))
         records = [record for record in job.records if record.rank in chosen or len(job.records) <= _MOST_HELPING]
         timeline = timeline_of(records, _wanted(records, options.iterations)) if records else None
@@ -57,13 +58,12 @@ def run(options: argparse.Namespace) -> int:
 def _wanted(records: list[Record], ranges: list[range] | None) -> dict[str, set[int]]:
     wanted: dict[str, set[int]] = {}
     for record in records:
-        for phase, columns in record.summaries.phases.items():
-            wanted.setdefault(phase, set()).update(columns["number"])
+        for phase, table in record.phases.items():
+            wanted.setdefault(phase, set()).update(table.numbers.tolist())
     if ranges is not None:
         return {phase: {n for n in numbers if any(n in each for each in ranges)} for phase, numbers in wanted.items()}
     for phase, numbers in wanted.items():
-        places = records[0].detailed.get(phase)
-        detailed = set() if places is None else set(places.numbers)
+        detailed = set(records[0].detailed.get(phase, ()))
         last = next(records[0].details(phase, sorted(detailed)[-1:]), None)
         left, rows, kept = _MOST_ROWS // len(records), 0 if last is None else len(last[1].rows), set[int]()
         for number in sorted(numbers, reverse=True):

@@ -13,6 +13,7 @@ from rankprof.schema import HUNG, RUNNING
 
 ABOUT = "watch a running job: its current verdict, and each rank's latest figures"
 _EVERY_S = 1.0
+_PIPE_HEIGHT = 40
 _KEPT = 2000  # iterations of each rank
 
 
@@ -22,35 +23,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rankprof.analysis.diagnosis import diagnose
-    from rankprof.analysis.folders import Follower
-    from rankprof.commands.reading import open_run, show
-    from rankprof.exporters.report_text import wrapped
-    from rankprof.exporters.top_text import render
+    from rich.live import Live
+    from rich.text import Text
 
-    follower, on_terminal = Follower(_KEPT), sys.stdout.isatty() and not options.once
-    with _screen() if on_terminal else contextlib.nullcontext(), contextlib.suppress(KeyboardInterrupt):
+    from rankprof.analysis.diagnosis import recent, report_of
+    from rankprof.analysis.runs.folders import Follower
+    from rankprof.commands.reading import open_run, show
+    from rankprof.exporters.terminal.console import console, text
+    from rankprof.exporters.terminal.top import render
+
+    follower, on = Follower(_KEPT), console()
+    on_terminal = sys.stdout.isatty() and not on.is_dumb_terminal and not options.once
+    live, keys = Live(console=on, screen=True, auto_refresh=False), on_terminal and sys.stdin.isatty()
+    with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
+        for context in [live] * on_terminal + [_keys_at_once()] * keys:
+            stack.enter_context(context)
         while True:
             began = time.monotonic()
-            # The last column and line stay empty, or the terminal would clear the one and scroll for the other.
-            width, height = (size - 1 for size in (os.get_terminal_size() if on_terminal else (121, 41)))
-            width, height = (width, height) if width > 0 else (79, 23)
             try:
-                job = open_run(options.runs, reader=follower, quiet=on_terminal)
+                job = open_run(options.runs, follower=follower, quiet=on_terminal)
             except BadInput as error:
                 if not on_terminal:
                     raise
-                lines = wrapped([f"Waiting for a run: {error}. Press q to quit."], width)
+                live.update(text(f"Waiting for a run: {error}. Press q to quit."), refresh=True)
             else:
                 follower.forget_all_but(job)
-                lines = render(diagnose(job, recent=True), width, height)
-            # On a terminal, each line clears what was to its right, and the last what was below.
-            show(["\x1b[H" + "\x1b[K\n".join(lines[:height]) + "\x1b[J"] if on_terminal else [*lines, ""])
-            sys.stdout.flush()
-            if options.once or (not on_terminal and job.status not in (RUNNING, HUNG)):
-                break
+                lines = render(report_of(recent(job)), on, on.height if on_terminal else _PIPE_HEIGHT)
+                if on_terminal:
+                    live.update(Text.from_ansi("\n".join(lines)), refresh=True)
+                else:
+                    show([*lines, ""])
+                    sys.stdout.flush()
+                    if options.once or job.status not in (RUNNING, HUNG):
+                        break
             # It may share a host with the job, so it rests for at least as long as it works.
-            if _quit_within(max(_EVERY_S, time.monotonic() - began), on_terminal and sys.stdin.isatty()):
+            if _quit_within(max(_EVERY_S, time.monotonic() - began), keys):
                 break
     return 0
 
@@ -63,18 +70,13 @@ def _quit_within(seconds: float, keys: bool) -> bool:
 
 
 @contextlib.contextmanager
-def _screen() -> Iterator[None]:
-    """The terminal's other screen, with no cursor or wrapping, and keys that arrive at once."""
+def _keys_at_once() -> Iterator[None]:
     import termios
     import tty
 
-    modes = termios.tcgetattr(sys.stdin) if sys.stdin.isatty() else None
-    if modes is not None:
-        tty.setcbreak(sys.stdin)
-    print("\x1b[?1049h\x1b[?25l\x1b[?7l", end="")
+    modes = termios.tcgetattr(sys.stdin)
+    tty.setcbreak(sys.stdin)
     try:
         yield
     finally:
-        print("\x1b[?7h\x1b[?25h\x1b[?1049l", end="", flush=True)
-        if modes is not None:
-            termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, modes)
+        termios.tcsetattr(sys.stdin, termios.TCSAFLUSH, modes)

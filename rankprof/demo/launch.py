@@ -8,9 +8,10 @@ import os
 import subprocess
 from pathlib import Path
 
-from rankprof.analysis.folders import find_runs
-from rankprof.analysis.results import results_of
+from rankprof.analysis.figures.engine import figures_of
+from rankprof.analysis.runs.folders import find_runs
 from rankprof.commands import FAILED, BadInput, report, unwritable
+from rankprof.exporters.terminal.console import lines_of, ms, table
 from rankprof.schema import latest_link
 from rankprof.settings import Settings, switch, with_variables
 from rankprof.text import say
@@ -37,13 +38,15 @@ def launch(output: Path | None) -> int:
         say(f"error: the demo's job ended with status {status}")
         return FAILED
     for run in find_runs([root]).runs:
-        for profile in results_of(run).rings[:1]:
+        for profile in figures_of(run).rings[:1]:
             print("\nThe forward ring's steps, in ms. It is causal, so early ranks compute less and wait more.")
-            print(f"{'rank':>4} {'step':>4} {'comm':>8} {'compute':>8} {'wait':>8} {'total':>8}")
-            for mean in sorted((mean for mean in profile.means if mean.direction == "fwd"), key=lambda mean: mean.rank):
-                for step, times in enumerate(mean.steps):
-                    cells = " ".join(f"{'-':>8}" if ns is None else f"{ns / 1e6:8.2f}" for ns in times)
-                    print(f"{mean.rank:4} {step:4} {cells}")
+            forward = (mean for mean in profile.means if mean.direction == "fwd")
+            rows = (
+                [str(mean.rank), str(step), *map(ms, times)]
+                for mean in forward
+                for step, times in enumerate(mean.steps)
+            )
+            print("\n".join(lines_of([table(["rank", "step", "comm", "compute", "wait", "total"], rows, left=())])))
     print()
     parser = argparse.ArgumentParser()
     report.add_arguments(parser)

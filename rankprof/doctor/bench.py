@@ -17,9 +17,10 @@ import torch
 import torch.distributed as dist
 
 import rankprof
-from rankprof.analysis.folders import find_runs
+from rankprof.analysis.runs.folders import find_runs
 from rankprof.hooks.devices import accelerator_in_use
 from rankprof.hooks.devices.cpu import Cpu
+from rankprof.loading import LoadedRun
 from rankprof.local_job import join
 from rankprof.schema import PROFILER_ERROR, latest_link, record_name
 
@@ -86,7 +87,9 @@ class Bench:
             runs = find_runs([latest_link(root) / record_name(self.rank)]).runs
             if not runs or any(each.kind == PROFILER_ERROR for each in runs[0].records[0].incidents):
                 raise RuntimeError(f"nothing was recorded: {said.getvalue().strip()}")
-            self._tables = {name: runs[0].table(name) for name in ("iterations", "spans", "ring_steps")}
+            self._tables = {
+                name: LoadedRun(runs[0].records).table(name) for name in ("iterations", "spans", "ring_steps")
+            }
             self.peak_bytes = runs[0].records[0].peak_bytes
             self.from_all(None)
 

@@ -9,7 +9,7 @@ import io
 import sys
 from collections.abc import Iterator
 
-from rankprof.exporters.tables import aligned
+from rankprof.exporters.terminal.console import lines_of, table
 from rankprof.hooks.core.upstream import MISSING, NOT_LOADED, ON_OBJECTS, PRESENT, TABLE, losses
 
 
@@ -29,7 +29,7 @@ def _summary() -> Iterator[str]:
     rows += [
         [package, *(str(own[state]) for state in (PRESENT, MISSING, ON_OBJECTS))] for package, own in counts.items()
     ]
-    yield from aligned(rows, left=(0,))
+    yield from lines_of([table(rows[0], rows[1:])])
     yield from (f"{MISSING}: rankprof cannot record {feature}, as {cause}" for feature, cause in losses().items())
 
 
@@ -37,7 +37,7 @@ def _every_name() -> list[str]:
     rows = [["state", "rankprof", "name", "seen in", "needed for"]]
     for name in TABLE:
         rows.append([name.state, "patches" if name.patched else "uses", name.text, " ".join(name.seen), name.feature])
-    return aligned(rows, left=tuple(range(5)))
+    return lines_of([table(rows[0], rows[1:], left=range(5))])
 
 
 if __name__ == "__main__":

@@ -12,11 +12,11 @@ from typing import Callable
 import torch
 import torch.distributed as dist
 
+from rankprof.analysis.wording import counted
 from rankprof.doctor import private_names
 from rankprof.doctor.bench import Bench
 from rankprof.doctor.checks import CHECKS, Check
-from rankprof.exporters.tables import aligned
-from rankprof.exporters.wording import counted
+from rankprof.exporters.terminal.console import lines_of, table
 from rankprof.version import VERSION
 
 # A busy host spoils a measurement now and then. A wrong timer spoils them all.
@@ -74,7 +74,7 @@ def _table(results: list[tuple[int, Check]]) -> list[str]:
         )
         allowed = f"{'+' if check.only_above else '+/-'}{check.allowed:.2f}"
         rows.append([check.name, *figures, allowed, str(rank), "pass" if check.error <= 1 else "FAIL"])
-    return aligned(rows, left=(0, 5))
+    return lines_of([table(rows[0], rows[1:], left=(0, 5))])
 
 
 def _closing(bench: Bench, passed: bool) -> Iterator[str]:

@@ -10,16 +10,15 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
-from rankprof.analysis.label import size_contradiction
-from rankprof.analysis.results import Results
-from rankprof.exporters import peak_memory
-from rankprof.exporters.memory_text import failed_request
-from rankprof.exporters.notes import notes
+from rankprof.analysis.report import Report
+from rankprof.analysis.runs.label import size_contradiction
+from rankprof.analysis.wording import failed_request
+from rankprof.exporters.files import peak_memory, timings
 from rankprof.exporters.summary import summary
 from rankprof.hooks.core.guard import guarded_cleanup
 from rankprof.hooks.monitors.exits import write_status_at_exit
 from rankprof.job.digests import DigestWriter, launcher_mark
-from rankprof.job.exports import GiveUp, Refresher, results_in, write
+from rankprof.job.exports import FAILURES, GiveUp, Refresher, report_in, write
 from rankprof.job.profiles import Cause
 from rankprof.schema import (
     CLOSED_FOLDER,
@@ -77,8 +76,8 @@ class Files:
         if closed is not None:
             if closed.status == OUT_OF_MEMORY:
                 (closed.folder / peak_memory.NAME).unlink(missing_ok=True)  # from before it ran out
-                if (picture := session.peaks.failure) is not None:
-                    say(f"rank {closed.rank} ran out of memory {failed_request(picture)}")
+                if (snapshot := session.peaks.failure) is not None:
+                    say(f"rank {closed.rank} ran out of memory {failed_request(snapshot)}")
             awaits_status = cause is Cause.EXIT and closed.status == FINISHED
             _after_closing(closed, "ended by SystemExit" if awaits_status and session.exits.status_is_unknown else None)
             if awaits_status:
@@ -143,42 +142,42 @@ def _soon(condition: Callable[[], bool]) -> bool:
     return True
 
 
-def _export(folder: Path, unless: Callable[[], bool] = bool) -> tuple[Results | None, bool]:
+def _export(folder: Path, unless: Callable[[], bool] = bool) -> tuple[Report | None, bool]:
     """Also says whether all files were written. It stops if a digest is lacking, the disk fails, or time runs out."""
-    deadline, results = time.monotonic() + _EXPORT_LIMIT_S, None
+    deadline, report = time.monotonic() + _EXPORT_LIMIT_S, None
 
     def pause() -> None:
         if time.monotonic() > deadline or unless():
             raise GiveUp
 
-    with contextlib.suppress(OSError, ValueError, GiveUp):
-        if (results := results_in(folder, pause)) is not None:
-            write(results, folder, pause)
-            return results, True
-    return results, False
+    with contextlib.suppress(*FAILURES):
+        if (report := report_in(folder, pause)) is not None:
+            write(report, folder, pause)
+            return report, True
+    return report, False
 
 
 def _finish(folder: Path, shown_status: str | None = None) -> None:
-    results, written = _export(folder)
-    if results is None:
+    report, written = _export(folder)
+    if report is None:
         say(_BEHIND, *_commands(folder))
         return
-    run, said = results.run, notes(results)
+    said = [*report.notes, *timings.notes(report)]
     if len(said) > _MOST_NOTES:
         said[_MOST_NOTES:] = ["rankprof export gives more notes"]
     advice = _commands(folder)[1:] if written else [f"  {_BEHIND}", *_commands(folder)]
-    if run.missing_ranks:
+    if report.missing_ranks:
         advice = [
             "  if the nodes share no disk, copy this folder from each of them, and join the copies with:",
             f"  rankprof export node0/{folder.name} node1/{folder.name} ... -o joined",
         ]
     say(
-        *summary(results, shown_status if run.status == FINISHED else None),
+        *summary(report, shown_status if report.status == FINISHED else None),
         *(f"  note: {note}" for note in said),
         f"  files: {folder}",
         *advice,
     )
-    if written and not run.missing_ranks and run.status not in (RUNNING, HUNG):
+    if written and not report.missing_ranks and report.status not in (RUNNING, HUNG):
         shutil.rmtree(folder / DIGEST_FOLDER, ignore_errors=True)
 
 

@@ -11,21 +11,26 @@ import contextlib
 import os
 import socket
 import time
-from array import array
 from pathlib import Path
 from typing import Callable
 
-from rankprof.analysis.timings import NOT_RECORDED, packed
-from rankprof.analysis.totals import RankTotals
-from rankprof.analysis.traffic import ITERATIONS_LOOKED_AT, traffic_in
+import msgspec
+import numpy as np
+
+from rankprof.analysis.figures.details import DetailReader
+from rankprof.analysis.figures.totals import PhaseTotals
+from rankprof.analysis.runs.traffic import ITERATIONS_LOOKED_AT, traffic_in
+from rankprof.analysis.tables.iterations import Iterations
 from rankprof.files import replace
 from rankprof.hooks.record.encoder import Encoder
 from rankprof.int_file import IntFile
 from rankprof.schema import (
     CAPTURED,
     DIGEST_FOLDER,
+    GATED,
     TRAIN,
     UNFINISHED,
+    UNTIMED,
     Detail,
     End,
     Fact,
@@ -38,6 +43,15 @@ from rankprof.schema import (
 )
 
 _MOST_INCIDENTS = 100
+_SUMMED_AT_ONCE = 1000  # iterations
+_LONGEST_NS = (1 << 53) - 1
+FLAG_BITS = 8
+
+
+def _packed(iteration: Summary) -> int:
+    """The low byte has the flags, with `GATED` inverted, so that the ranks' flags can be joined with `or`."""
+    time_ns, flags = iteration[4:6]
+    return int(flags | UNFINISHED if time_ns is None else min(time_ns, _LONGEST_NS) << FLAG_BITS | flags ^ GATED)
 
 
 def times_path(folder: Path, rank: int, phase_number: int) -> Path:
@@ -74,12 +88,14 @@ class DigestWriter:
         """`disturbed` gives the iterations that a capture on any rank may have slowed."""
         self._folder, self._rank, self._disturbed = folder, header.rank, disturbed
         self._on_cpu = header.device == "cpu"
-        self._totals = RankTotals()
+        self._totals: dict[str, PhaseTotals] = {}  # by phase
+        self._details = DetailReader(header.rank)
         self._head = Encoder().encode(header)
         self._facts: dict[str, bytes] = {}
         self._incidents: list[Incident] = []
         self._end: list[End] = []
-        self._new: list[Summary] = []  # iterations that are not yet in the totals
+        self._new: list[Summary] = []  # iterations that have not been looked at
+        self._unsummed: dict[str, list[Summary]] = {}  # by phase; it is cheaper to add many to the totals at once
         self._latest: dict[str, Summary] = {}  # by phase, in the order of their lines
         self._times: dict[str, IntFile] = {}  # by phase
         self._traffic_phase: str | None = None
@@ -110,7 +126,7 @@ class DigestWriter:
         iteration = Iteration._make(self._latest[detail.phase]) if detail.phase in self._latest else None
         if iteration is None or iteration.number != detail.number:  # its line was dropped
             return None
-        self._totals.add_detail(self._rank, iteration, detail)
+        self._details.add(iteration, detail)
         if detail.number >= ITERATIONS_LOOKED_AT or detail.dropped or iteration.flags & UNFINISHED:
             return None
         if detail.phase == TRAIN or self._traffic_phase in (None, detail.phase):
@@ -128,23 +144,28 @@ class DigestWriter:
             self._append_times(phase, iterations)
             if disturbed and (phase == TRAIN or TRAIN not in self._latest):
                 iterations = [_unless_disturbed(each, disturbed) for each in iterations]
-            self._totals.add_iterations(phase, iterations)
+            timed_ns = [each[4] for each in iterations if each[4] is not None and not each[5] & UNTIMED]
+            self._details.count(phase, np.array(timed_ns, float))
+            self._unsummed.setdefault(phase, []).extend(iterations)
             self._latest[phase], self._changed = iterations[-1], True
         if self._new:  # a reader takes the last line for the rank's latest iteration
             self._latest[self._new[-1][0]] = self._latest.pop(self._new[-1][0])
         self._new.clear()
+        if sum(map(len, self._unsummed.values())) >= _SUMMED_AT_ONCE:
+            self._sum()
+
+    def _sum(self) -> None:
+        for phase, iterations in self._unsummed.items():
+            self._totals.setdefault(phase, PhaseTotals()).add(Iterations.of_summaries(iterations))
+        self._unsummed.clear()
 
     def _append_times(self, phase: str, iterations: list[Summary]) -> None:
         """An iteration's place in the file is its number."""
-        _, numbers, _, _, times_ns, flags, *_ = zip(*iterations)
-        values = packed(flags, times_ns)
         if phase not in self._times:
             self._times[phase] = IntFile(times_path(self._folder, self._rank, len(self._times)))
-        count = len(self._times[phase])
-        if numbers[-1] + 1 - count != len(values):
-            by_number = dict(zip(numbers, values))
-            values = array("q", [by_number.get(number, NOT_RECORDED) for number in range(count, numbers[-1] + 1)])
-        self._times[phase].extend(values)
+        by_number = {each[1]: _packed(each) for each in iterations}
+        numbers = range(len(self._times[phase]), iterations[-1][1] + 1)
+        self._times[phase].extend([by_number.get(number, UNFINISHED) for number in numbers])
 
     def flush(self) -> None:
         """If the disk fails, nothing is lost, and the next call tries again."""
@@ -165,7 +186,9 @@ class DigestWriter:
 
     def _write(self) -> None:
         began_s, encoder = time.thread_time(), Encoder()
-        facts = Fact("totals", self._totals.as_fact()), Fact("timed_phases", list(self._times))
+        self._sum()
+        totals = msgspec.to_builtins((self._totals, self._details.totals()))
+        facts = Fact("totals", totals), Fact("timed_phases", list(self._times))
         lines: list[Line] = [*facts, *self._latest.values(), *self._incidents, *self._end]
         replace(self._path, [self._head, *self._facts.values(), *map(encoder.encode, lines)])
         self._urgent = self._changed = False

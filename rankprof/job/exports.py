@@ -7,31 +7,31 @@ job runs. They are written for the last time by the last rank to close or, if a 
 from __future__ import annotations
 
 import contextlib
-import functools
 import threading
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Callable
 
-import orjson
+import msgspec
 
-from rankprof.analysis.record import Record, read_header
-from rankprof.analysis.results import Results, results_from
-from rankprof.analysis.run import Run
-from rankprof.analysis.throughput import Throughput, Totals, throughput_from
-from rankprof.analysis.timings import MergeSums, PhaseTimings
-from rankprof.analysis.totals import RankTotals
+from rankprof.analysis.figures.details import DetailTotals
+from rankprof.analysis.figures.engine import Totals, report_from
+from rankprof.analysis.figures.phases import Measured
+from rankprof.analysis.figures.totals import PhaseTotals
+from rankprof.analysis.readers.record import Record, read_header
+from rankprof.analysis.report import Report
+from rankprof.analysis.runs.run import Run
 from rankprof.export import lay_out
-from rankprof.files import replace
 from rankprof.hooks.core.guard import guard, guarded_cleanup
 from rankprof.hooks.record.writer import FLUSH_EVERY_S
-from rankprof.int_file import ITEM_BYTES, IntFile
 from rankprof.job import provisional
-from rankprof.job.digests import Pace, times_path
+from rankprof.job.digests import Pace
+from rankprof.job.merging import merged_timings
 from rankprof.schema import DIGEST_FOLDER, RECORD_PATTERN
 
 Pause = Callable[[], None]
+_RankTotals = tuple[dict[str, PhaseTotals], DetailTotals]
 
 _WORK_AT_ONCE_S = 0.001
 _REST_S = 0.02
@@ -41,25 +41,33 @@ class GiveUp(Exception):
     """A `Pause` raises this to end an export, which leaves the remaining files as they were."""
 
 
-def results_in(folder: Path, pause: Pause, keep_progress: bool = False) -> Results | None:
+FAILURES = (OSError, ValueError, msgspec.DecodeError, GiveUp)  # an export that ends in these is no error of ours
+
+
+def report_in(folder: Path, pause: Pause, keep_progress: bool = False) -> Report | None:
     """None if a rank that has a record has no digest. `pause` is called between short spells of work."""
     names = sorted(path.name for path in folder.glob(RECORD_PATTERN))
     if not names or not all((folder / DIGEST_FOLDER / name).exists() for name in names):
         return None
-    records, totals = [], {}
+    records, own, details = [], {}, {}
     for name in names:
-        records.append(_read_digest(folder, name))
-        totals[records[-1].rank] = RankTotals.from_fact(records[-1].fact("totals", dict) or {})
+        records.append(record := _read_digest(folder, name))
+        own[record.rank], details[record.rank] = msgspec.convert(record.fact("totals", list), _RankTotals)
         pause()
-    run = Run(records)
-    run.phases = list(dict.fromkeys(name for record in records for name in record.texts("timed_phases")))
-    timings = functools.partial(_timings, run, pause, keep_progress)
-    return results_from(run, totals, timings, functools.partial(_throughput, run, totals))
+    run, phases = Run(records), {}
+    for phase in dict.fromkeys(name for record in records for name in record.texts("timed_phases")):
+        timings = merged_timings(run, phase, pause, keep_progress)
+        # A rank's running totals are of the merged iterations only if it has timed no others.
+        totals = {rank: own[rank][phase] for rank in timings.ranks}
+        phases[phase] = Measured(
+            timings, totals if {each.count for each in totals.values()} == {len(timings.places)} else {}
+        )
+    return report_from(Totals(run, own, phases, details))
 
 
-def write(results: Results, folder: Path, pause: Pause) -> None:
+def write(report: Report, folder: Path, pause: Pause) -> None:
     """The two tables come first, and are small."""
-    provisional.write({path: _encoded(text, pause) for path, text in lay_out([results]).files.items()}, folder)
+    provisional.write({path: _encoded(text, pause) for path, text in lay_out([report]).files.items()}, folder)
 
 
 def _read_digest(folder: Path, name: str) -> Record:
@@ -79,48 +87,6 @@ def _encoded(text: Iterable[str], pause: Pause) -> Iterator[bytes]:
         pause()
 
 
-def _timings(run: Run, pause: Pause, keep_progress: bool, name: str, records: list[Record]) -> PhaseTimings:
-    """It goes on from the last merge that was kept, so neither its work nor its memory grows with the run."""
-    folder = records[0].path.parent
-    paths = {each.rank: times_path(folder, each.rank, each.texts("timed_phases").index(name)) for each in records}
-    count = min(path.stat().st_size for path in paths.values()) // ITEM_BYTES
-    captured = [range(first - 1, last + 2) for phase, first, last in run.captured if phase == name]
-    kept = paths[records[0].rank].with_suffix(".merged")
-    conditions = [list(paths), [[each.start, each.stop] for each in captured]]
-    sums = _kept_sums(kept, conditions) or MergeSums(dict.fromkeys(paths, 0))
-    columns = [IntFile(kept.with_suffix(suffix), sums.timed) for suffix in (".places", ".slowest")]
-
-    def store_and_pause() -> None:
-        for column in columns if keep_progress else ():
-            column.flush()
-        pause()
-
-    timings = PhaseTimings(name, sums, *columns)
-    timings.merge(range(count), lambda rank, part: IntFile(paths[rank], count)[part], captured, store_and_pause)
-    if keep_progress:
-        store_and_pause()
-        replace(kept, [orjson.dumps([conditions, {**vars(sums), "by_rank_ns": list(sums.by_rank_ns.items())}])])
-    return timings
-
-
-def _kept_sums(path: Path, conditions: object) -> MergeSums | None:
-    """None if there are none, or if the phase's ranks or captures have changed since."""
-    with contextlib.suppress(FileNotFoundError):
-        earlier, fields = orjson.loads(path.read_bytes())
-        if earlier == conditions:
-            return MergeSums(**{**fields, "by_rank_ns": dict(fields["by_rank_ns"])})
-    return None
-
-
-def _throughput(run: Run, totals: dict[int, RankTotals], phase: str) -> Throughput:
-    """The ranks' sums cover the same iterations only if their counts are the same."""
-    own = {each: totals[each.rank].phases[phase] for each in run.records if phase in totals[each.rank].phases}
-    if len({each.count for each in own.values()}) > 1:
-        return Throughput(None, None)
-    sums = {record: Totals(each.time_ns, each.tokens, each.flops) for record, each in own.items()}
-    return throughput_from(sums, run.label, complete=not run.missing_ranks)
-
-
 class Refresher:
     """Rank 0's thread. It works in short spells, so that it never keeps Python's lock from training for long."""
 
@@ -137,14 +103,14 @@ class Refresher:
         while not self._ended.wait(max(FLUSH_EVERY_S, pace.wait_s)) and not guard.disabled:
             began_s = self._rested_at_s = time.thread_time()
             # The writer has warned of any trouble with the disk, and the next turn may do better.
-            with contextlib.suppress(OSError, ValueError, GiveUp):
+            with contextlib.suppress(*FAILURES):
                 self._refresh()
             pace.done(time.thread_time() - began_s)
 
     def _refresh(self) -> None:
         folder = self._folder()
-        if folder is not None and (results := results_in(folder, self._pause, keep_progress=True)):
-            write(results, folder, self._pause)
+        if folder is not None and (report := report_in(folder, self._pause, keep_progress=True)):
+            write(report, folder, self._pause)
 
     def _pause(self) -> None:
         if time.thread_time() - self._rested_at_s > _WORK_AT_ONCE_S:

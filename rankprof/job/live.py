@@ -8,9 +8,9 @@ import threading
 import time
 from pathlib import Path
 
-from rankprof.analysis.communication import waiting_ns
-from rankprof.analysis.latest import figures_of
-from rankprof.exporters import prometheus
+from rankprof.analysis.figures.latest import figures_of
+from rankprof.analysis.tables.transfers import waiting_ns
+from rankprof.exporters.files import prometheus
 from rankprof.files import replace
 from rankprof.hooks.core.guard import guarded, guarded_cleanup
 from rankprof.hooks.session import Session

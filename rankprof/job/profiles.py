@@ -13,7 +13,7 @@ from rankprof.schema import CLOSED_FOLDER
 from rankprof.settings import Settings
 
 if TYPE_CHECKING:
-    from rankprof.analysis.run import Run
+    from rankprof.loading import LoadedRun
 
 _OTHER_RANKS_WAIT_S = 5.0
 
@@ -41,14 +41,14 @@ class Results:
 
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
-        self._runs: dict[Path, Run] = {}
+        self._runs: dict[Path, LoadedRun] = {}
 
     @property
     def folder(self) -> Path:
         return self._ended()[-1][0]
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[LoadedRun]:
         """There are several if the block trained several models, one after another."""
         return [self._load(*each) for each in self._ended()]
 
@@ -68,7 +68,7 @@ class Results:
             raise ValueError("this profile recorded nothing: it was off, inside another, or could not write")
         return self._profile.ended
 
-    def _load(self, folder: Path, world_size: int) -> Run:
+    def _load(self, folder: Path, world_size: int) -> LoadedRun:
         from rankprof.loading import load_one
 
         if folder not in self._runs:

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-import orjson
+import msgspec
 
 from rankprof.files import replace
 from rankprof.schema import DIGEST_FOLDER
@@ -17,11 +17,12 @@ _LIST = Path(DIGEST_FOLDER, "exported.json")
 
 def _listed(folder: Path) -> dict[str, int]:
     try:
-        checksums = orjson.loads((folder / _LIST).read_bytes())
-    except (OSError, ValueError):
+        checksums = msgspec.json.decode((folder / _LIST).read_bytes(), type=dict[str, int])
+    except (OSError, msgspec.DecodeError):
         return {}
-    inside = (name for name in checksums if not Path(name).is_absolute() and ".." not in Path(name).parts)
-    return {name: checksums[name] for name in inside} if isinstance(checksums, dict) else {}
+    return {
+        name: each for name, each in checksums.items() if not Path(name).is_absolute() and ".." not in Path(name).parts
+    }
 
 
 def write(files: Mapping[Path, Iterable[bytes]], folder: Path) -> None:
@@ -42,7 +43,7 @@ def write(files: Mapping[Path, Iterable[bytes]], folder: Path) -> None:
             replace(folder / relative, summed(str(relative), chunks))
             listed[str(relative)] = checksums[str(relative)]
     finally:
-        replace(folder / _LIST, [orjson.dumps(listed)])
+        replace(folder / _LIST, [msgspec.json.encode(listed)])
 
 
 def remove(folder: Path) -> None:

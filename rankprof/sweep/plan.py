@@ -10,11 +10,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rankprof.analysis.label import label_text
-from rankprof.analysis.layout import AXES
+from rankprof.analysis.runs.layout import AXES, Layout
 from rankprof.sweep.toml_file import TomlFile
 
-_TOP = ("command", "recompute_arguments", "ranks", "iterations", "time_limit_s", "memory_limit", "grid", "model", "env")
+_TOP = (
+    "command",
+    "recompute_arguments",
+    "ranks",
+    "iterations",
+    "max_iterations",
+    "time_limit_s",
+    "memory_limit",
+    "grid",
+    "model",
+    "env",
+)
 _GRID = (*AXES, "recompute")
 _MODEL = {"layers": "pp", "heads": "tp", "experts": "ep", "sequence": "cp"}  # each with the axis that must divide it
 _FIELDS = (*_GRID, "ranks", "config")
@@ -24,7 +34,7 @@ _MOST_LAYOUTS = 100_000
 
 
 class Config(NamedTuple):
-    label: str
+    layout: Layout
     command: list[str]
     env: dict[str, str]
 
@@ -34,6 +44,7 @@ class Plan(NamedTuple):
     configs: list[Config]
     skipped: dict[str, str]  # why, by label
     iterations: int
+    max_iterations: int  # for leaders that are too close to call
     time_limit_s: float
     memory_limit_bytes: int | None
 
@@ -68,25 +79,22 @@ def read_plan(path: Path) -> Plan:
     _check_used(file, grid, command, extra, env)
     configs, skipped = {}, {}
     for layout in _layouts(grid, ranks):
-        label = label_text(
-            {axis: layout[axis] for axis in AXES if axis != "ep" or axis in grid}, layout["recompute"] > 0
-        )
         if reason := _impossible(layout, ranks, model):
-            skipped[label] = reason
+            skipped[layout.label] = reason
         else:
-            values = {**layout, "ranks": math.prod(layout[axis] for axis in AXES), "config": label}
-            arguments = [_filled(each, values) for each in command + extra * layout["recompute"]]
-            configs[label] = Config(label, arguments, {name: _filled(value, values) for name, value in env.items()})
+            values = {"ep": 1, **layout.sizes, "ranks": layout.ranks(), "config": layout.label}
+            values["recompute"] = int(bool(layout.recomputes))
+            arguments = [_filled(each, values) for each in command + extra * bool(layout.recomputes)]
+            configs[layout] = Config(layout, arguments, {name: _filled(value, values) for name, value in env.items()})
     if not configs:
         raise file.error("grid", "no layout of the grid is possible; {}: {}".format(*next(iter(skipped.items()))))
-    iterations, limit_s = (
-        _count(file, key, top.get(key, usual)) for key, usual in (("iterations", 5), ("time_limit_s", 900))
-    )
+    defaults = {"iterations": 5, "max_iterations": 80, "time_limit_s": 900}
+    iterations, most, limit_s = (_count(file, key, top.get(key, usual)) for key, usual in defaults.items())
     try:
         limit_bytes = parse_size(str(top["memory_limit"])) if "memory_limit" in top else None
     except ValueError as error:
         raise file.error("memory_limit", str(error)) from None
-    return Plan(path.resolve().parent, list(configs.values()), skipped, iterations, limit_s, limit_bytes)
+    return Plan(path.resolve().parent, list(configs.values()), skipped, iterations, most, limit_s, limit_bytes)
 
 
 def _count(file: TomlFile, key: str, value: Any) -> int:
@@ -165,17 +173,16 @@ def _filled(text: str, values: dict[str, Any]) -> str:
     return _FIELD.sub(lambda found: str(values[found[1].lower()]), text)
 
 
-def _layouts(grid: dict[str, list[int]], ranks: int | None) -> Iterator[dict[str, int]]:
-    for values in itertools.product(*(grid.get(key, [int(key != "recompute")]) for key in _GRID)):
-        layout = dict(zip(_GRID, values))
-        if "dp" not in grid and ranks is not None:
-            layout["dp"] = max(1, ranks // math.prod(layout[axis] for axis in AXES))
-        yield layout
+def _layouts(grid: dict[str, list[int]], ranks: int | None) -> Iterator[Layout]:
+    """A label has `ep` only if the grid has."""
+    axes = [axis for axis in AXES if axis != "ep" or axis in grid]
+    for *sizes, recomputes in itertools.product(*(grid.get(axis, [1]) for axis in axes), grid.get("recompute", [0])):
+        layout = Layout.of(dict(zip(axes, sizes)), bool(recomputes))
+        yield layout if "dp" in grid or ranks is None else layout._replace(dp=max(1, ranks // layout.ranks()))
 
 
-def _impossible(layout: dict[str, int], ranks: int | None, model: dict[str, int]) -> str | None:
-    needed = math.prod(layout[axis] for axis in AXES)
-    if ranks is not None and needed != ranks:
-        return f"it needs {needed} ranks, not {ranks}"
-    uneven = (key for key, size in model.items() if size % layout[_MODEL[key]])
+def _impossible(layout: Layout, ranks: int | None, model: dict[str, int]) -> str | None:
+    if ranks is not None and layout.ranks() != ranks:
+        return f"it needs {layout.ranks()} ranks, not {ranks}"
+    uneven = (key for key, size in model.items() if size % layout.ranks((_MODEL[key],)))
     return next((f"{_MODEL[key]} does not divide {key} = {model[key]}" for key in uneven), None)

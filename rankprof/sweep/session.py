@@ -4,39 +4,85 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
-import os
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankprof.analysis.folders import find_runs
-from rankprof.analysis.results import results_of
-from rankprof.analysis.sweep_results import Standing, measured
+from rankprof.analysis.figures.engine import figures_of
+from rankprof.analysis.report import Report
+from rankprof.analysis.runs.folders import find_runs
+from rankprof.analysis.sweep import ConfigResult, SweepReport, judge
 from rankprof.commands import BadInput
+from rankprof.commands.long_work import progress_bar
 from rankprof.export import lay_out, write
-from rankprof.exporters import sweep_results as forms
-from rankprof.sweep.plan import Plan
+from rankprof.exporters.files import sweep_csv
+from rankprof.sweep.plan import Config, Plan
 from rankprof.sweep.trial import OK, Trial, earlier_trial, run_trial
 from rankprof.text import say
 
-_BAR = 20
 _LOCK_WAIT_S = 25  # an interrupted sweep's job is gone by then
+_LONGER = 4  # times as many iterations, in each further round
 
 
-def sweep(plan: Plan, folder: Path, retry: bool) -> list[Standing]:
+def sweep(plan: Plan, folder: Path, limit_bytes: int | None, retry: bool) -> SweepReport:
+    """Runs every config, and then the leaders for longer until they part."""
     trials: dict[str, Trial] = {}
     with _locked(folder) as lock:
-        for done, config in enumerate(plan.configs):
-            trial, how = earlier_trial(plan, config, folder / config.label), ", from before"
+        for done, config in enumerate(plan.configs, 1):
+            label = config.layout.label
+            trial, how = earlier_trial(plan, config, folder / label), ", from before"
             if trial is None or (retry and trial.status != OK):
-                tell = functools.partial(_show_bar, plan, done)
-                trial, how = run_trial(plan, config, folder / config.label, lock, tell), ""
-                _clear_bar()
-            trials[config.label] = trial
-            say(f"[{done + 1}/{len(plan.configs)}] {config.label}: {trial.status}{how}")
-        return _join(trials, folder)
+                trial, how = _run(plan, config, plan.iterations, folder, lock), ""
+            trials[label] = trial
+            say(f"[{done}/{len(plan.configs)}] {label}: {trial.status}{how}")
+        while True:
+            reports = {label: report for label, trial in trials.items() if (report := _report(trial, folder / label))}
+            results = [_result(config, trials, reports) for config in plan.configs]
+            judged = judge(results, limit_bytes)
+            longer = [
+                (config, wanted)
+                for config, result in zip(plan.configs, results)
+                if config.layout in judged.close
+                and (wanted := _more_iterations(plan, trials[config.layout.label], result))
+            ]
+            if not longer:
+                break
+            for config, wanted in longer:
+                say(f"{config.layout.label} is too close to call, so it runs again for {wanted} iterations")
+                trials[config.layout.label] = _run(plan, config, wanted, folder, lock)
+        files = {**lay_out(list(reports.values())).files, Path(sweep_csv.NAME): sweep_csv.render(judged)}
+        for note in write(files, folder):
+            say(note)
+    return judged
+
+
+def _run(plan: Plan, config: Config, iterations: int, folder: Path, lock: int) -> Trial:
+    with progress_bar() as bar:
+        task, label = bar.add_task("", total=iterations), config.layout.label
+
+        def tell(done: int, taken_s: float) -> None:
+            bar.update(
+                task, description=f"{label}, {taken_s:.0f} of {plan.time_limit_s:g} s", completed=done, refresh=True
+            )
+
+        return run_trial(plan, config, iterations, folder / label, lock, tell)
+
+
+def _report(trial: Trial, folder: Path) -> Report | None:
+    """The peak of a config that failed is not its peak, so it is in no table of the source's."""
+    return next(map(figures_of, find_runs([folder / str(trial.run)]).runs), None) if trial.status == OK else None
+
+
+def _result(config: Config, trials: dict[str, Trial], reports: dict[str, Report]) -> ConfigResult:
+    label = config.layout.label
+    result = ConfigResult(config.layout, trials[label].status, trials[label].reason)
+    return result.measured(reports[label]) if label in reports else result
+
+
+def _more_iterations(plan: Plan, trial: Trial, result: ConfigResult) -> int:
+    """Zero if it has had the most, or if its job ended or ran out of time before it had what was asked."""
+    asked, done = max(trial.iterations, plan.iterations), result.phase.iterations if result.phase else 0
+    return min(_LONGER * done, plan.max_iterations) if asked <= done < plan.max_iterations else 0
 
 
 @contextlib.contextmanager
@@ -56,29 +102,3 @@ def _locked(folder: Path) -> Iterator[int]:
                 pass
             break
         yield file.fileno()
-
-
-def _show_bar(plan: Plan, done: int, iterations: int, taken_s: float) -> None:
-    if sys.stderr.isatty():
-        filled = round(_BAR * (done + iterations / plan.iterations) / len(plan.configs))
-        progress = f"{iterations}/{plan.iterations} iterations, {taken_s:.0f} of {plan.time_limit_s:g} s"
-        line = f"[{'#' * filled:-<{_BAR}}] {done + 1}/{len(plan.configs)} {plan.configs[done].label}: {progress}"
-        print(f"\r\x1b[K{line[: (os.get_terminal_size(2).columns or 80) - 1]}", end="", file=sys.stderr, flush=True)
-
-
-def _clear_bar() -> None:
-    if sys.stderr.isatty():
-        print("\r\x1b[K", end="", file=sys.stderr)
-
-
-def _join(trials: dict[str, Trial], folder: Path) -> list[Standing]:
-    """The peak of a config that failed is not its peak, so it is in no table of the source's."""
-    standings, every = [], []
-    for label, trial in trials.items():
-        standings.append(Standing(label, trial.status, trial.reason))
-        for run in find_runs([folder / label / str(trial.run)]).runs[:1] if trial.status == OK else ():
-            every.append(results_of(run))
-            standings[-1] = measured(standings[-1], every[-1])
-    for note in write({**lay_out(every).files, Path(forms.NAME): forms.csv(standings)}, folder):
-        say(note)
-    return standings

@@ -1,8 +1,7 @@
-"""Reads TOML as people save it, and says on which line a mistake is."""
+"""Reads a TOML file, and says on which line a mistake is."""
 
 from __future__ import annotations
 
-import codecs
 import difflib
 import re
 import sys
@@ -17,9 +16,10 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_MAX_BYTES = 1 << 20
+_MAX_CHARACTERS = 1 << 20
 _HINTS = {
     r"[\u201c\u201d\u2018\u2019]": "it has curly quotes; use straight ones",
+    r"\xa0": "it has a non-breaking space, as text from a web page may; type a plain one",
     r"[=\[,]\s*(?!true\b|false\b)(?i:true|false|yes|no|on|off)\b": "write true or false, in lower case",
     r'"[^"]*\\[^"btnfr\\]': "a backslash in double quotes starts an escape; use single quotes",
     r"^\s*[\w-]+\s*:": "write = in place of :",
@@ -35,29 +35,20 @@ def _folded(key: str) -> str:
 class TomlFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        text = re.sub("\r\n?", "\n", self._text())
-        # Text from a web page is often spaced with these.
-        self._lines = [
-            re.sub(r"^[^\"']+", lambda start: start[0].replace("\xa0", " "), line) for line in text.split("\n")
-        ]
         try:
-            self.content: dict[str, Any] = tomllib.loads("\n".join(self._lines))
+            with path.open(encoding="utf-8-sig") as file:
+                text = file.read(_MAX_CHARACTERS + 1)
+        except OSError as error:
+            raise BadInput(f"{path} cannot be read: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise BadInput(f"{path} is not UTF-8; save it as that") from None
+        if len(text) > _MAX_CHARACTERS:
+            raise BadInput(f"{path} is over {_MAX_CHARACTERS >> 20} MiB, so it is no sweep file")
+        self._lines = text.split("\n")
+        try:
+            self.content: dict[str, Any] = tomllib.loads(text)
         except (tomllib.TOMLDecodeError, RecursionError) as error:
             raise self._syntax_error(str(error)) from None
-
-    def _text(self) -> str:
-        try:
-            with self.path.open("rb") as file:
-                raw = file.read(_MAX_BYTES + 1)
-        except OSError as error:
-            raise BadInput(f"{self.path} cannot be read: {error.strerror}") from None
-        if len(raw) > _MAX_BYTES:
-            raise BadInput(f"{self.path} is over {_MAX_BYTES >> 20} MiB, so it is no sweep file")
-        try:
-            return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        except UnicodeDecodeError as error:
-            line = raw.count(b"\n", 0, error.start) + 1
-            raise BadInput(f"{self.path}, line {line}: this is not UTF-8; save the file as that") from None
 
     def _syntax_error(self, message: str) -> BadInput:
         found = re.search(r" \(at (?:line (\d+).*|end of document)\)", message)

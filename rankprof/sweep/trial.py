@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from rankprof.analysis.folders import Follower, find_runs
-from rankprof.analysis.run import Run
+from rankprof.analysis.runs.folders import Follower, find_runs
+from rankprof.analysis.runs.run import Run
 from rankprof.files import replace, set_aside
 from rankprof.redaction import redact_message, secrets_in
 from rankprof.schema import CRASHED, OUT_OF_MEMORY, TRAIN
@@ -34,6 +34,7 @@ class Trial(NamedTuple):
     status: str
     run: str | None  # its folder, inside the config's
     reason: str
+    iterations: int = 0  # that it was asked for, which are more than the plan's if it was among the close leaders
 
 
 def _digest(asked: object) -> str:
@@ -66,16 +67,24 @@ def earlier_trial(plan: Plan, config: Config, folder: Path) -> Trial | None:
         trial = trial._replace(asked=_digest(trial.asked), reason=redact_message(trial.reason, _secrets(config)))
         _write_trial(folder, trial)
     has_longer = trial.status == TIMED_OUT and trial.time_limit_s != plan.time_limit_s
-    lost = trial.status == OK and not find_runs([folder / str(trial.run)], reader=Follower(1)).runs
+    lost = trial.status == OK and not find_runs([folder / str(trial.run)], follower=Follower(1)).runs
     return None if trial.asked != _asked(plan, config) or has_longer or lost else trial
 
 
-def run_trial(plan: Plan, config: Config, folder: Path, lock: int, tell: Callable[[int, float], None]) -> Trial:
+def run_trial(
+    plan: Plan, config: Config, iterations: int, folder: Path, lock: int, tell: Callable[[int, float], None]
+) -> Trial:
     """`tell` is given the iterations so far and the seconds taken. The job holds the `lock` until it is gone."""
     runs = folder.resolve() / f"attempt-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     runs.mkdir(parents=True)
-    env = {**os.environ, **config.env, "RANKPROF": "1", "RANKPROF_DIR": str(runs), "RANKPROF_CONFIG": config.label}
-    follower, began, failed_at = Follower(keep=plan.iterations + 1), time.monotonic(), None
+    env = {
+        **os.environ,
+        **config.env,
+        "RANKPROF": "1",
+        "RANKPROF_DIR": str(runs),
+        "RANKPROF_CONFIG": config.layout.label,
+    }
+    follower, began, failed_at = Follower(keep=iterations + 8), time.monotonic(), None
     with (runs / _LOG).open("wb") as log:
         job = subprocess.Popen(
             [sys.executable, "-m", supervisor.__name__, *config.command],
@@ -90,18 +99,18 @@ def run_trial(plan: Plan, config: Config, folder: Path, lock: int, tell: Callabl
     with job:  # leaving closes its input, and waits
         while True:
             status, taken_s = job.poll(), time.monotonic() - began
-            run = next(iter(find_runs([runs], reader=follower).runs), None)
+            run = next(iter(find_runs([runs], follower=follower).runs), None)
             done = 0 if run is None else _timed_iterations(run)
-            tell(min(done, plan.iterations), taken_s)
+            tell(min(done, iterations), taken_s)
             failing = run is not None and run.status in (CRASHED, OUT_OF_MEMORY)
             failed_at = (failed_at or taken_s) if failing else None
             stuck = failed_at is not None and taken_s > failed_at + _AFTER_FAILURE_S
-            if status is not None or (done >= plan.iterations and not failing) or stuck or taken_s > plan.time_limit_s:
+            if status is not None or (done >= iterations and not failing) or stuck or taken_s > plan.time_limit_s:
                 break
             time.sleep(0.2)
     outcome = _judge(plan, config, run, done, status, runs / _LOG)
     path = None if run is None else str(run.records[0].path.parent.relative_to(runs.parent))
-    trial = Trial(_asked(plan, config), plan.time_limit_s, outcome[0], path, outcome[1])
+    trial = Trial(_asked(plan, config), plan.time_limit_s, outcome[0], path, outcome[1], iterations)
     _write_trial(folder, trial)
     return trial
 
@@ -112,9 +121,7 @@ def _secrets(config: Config) -> list[str]:
 
 def _timed_iterations(run: Run) -> int:
     """On the rank that has fewest."""
-    counts = [
-        {phase: sum(columns.timed()) for phase, columns in record.summaries.phases.items()} for record in run.records
-    ]
+    counts = [{phase: int(table.timed.sum()) for phase, table in record.phases.items()} for record in run.records]
     phases = [TRAIN] if TRAIN in run.phases else run.phases
     return 0 if run.missing_ranks else max((min(each.get(phase, 0) for each in counts) for phase in phases), default=0)
 
@@ -131,7 +138,7 @@ def _judge(
     if failed and ((run is not None and run.status == OUT_OF_MEMORY) or _RAN_OUT.search(said)):
         return OUT_OF_MEMORY, where
     if failed:
-        errors = [fate.error for fate in run.outcome.first if fate.error] if run is not None else []
+        errors = [each.error for each in run.outcome.first if each.error] if run is not None else []
         errors += re.findall(r"\b(?!ChildFailed)\w*(?:Error|Exception|error): .*", said)
         cause = redact_message(errors[0], _secrets(config)) if errors else f"exit status {exit_status}"
         return FAILED, f"{cause.splitlines()[0][:160]}; {where}"

@@ -7,7 +7,7 @@ import pytest
 from records import iterations, ring_iteration, ring_schedule, write_rank, write_run
 from synthetic import BYTES, write_ddp
 
-from rankprof.analysis.comparison import change_of
+from rankprof.analysis.changes import change_of
 from rankprof.cli import main
 
 
@@ -21,11 +21,12 @@ def compare(capsys):
     return run
 
 
-@pytest.mark.parametrize("count", [6, 20, 3000])
+@pytest.mark.parametrize("count", [3, 6, 20, 3000])
 @pytest.mark.parametrize("figure", [np.median, np.mean])
 def test_the_interval_holds_the_true_change_about_95_times_in_100(count, figure):
     chance, pairs = np.random.default_rng(count), 100 if count < 1000 else 20
-    changes = [change_of("", chance.normal(100, 5, count), chance.normal(103, 5, count), figure) for _ in range(pairs)]
+    draws = [(chance.normal(100, 5, count), chance.normal(103, 5, count)) for _ in range(pairs)]
+    changes = [change_of("", tuple(map(figure, pair)), *pair, figure) for pair in draws]
     assert np.mean([each.interval[0] <= 3 <= each.interval[1] for each in changes]) >= 0.88
     assert np.median([each.interval[1] - each.interval[0] for each in changes]) < 60 / count**0.5
 

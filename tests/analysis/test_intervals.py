@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from records import row
 
-from rankprof.analysis.intervals import Coverage, covered_apart_from_ns, covered_ns
+from rankprof.analysis.tables.intervals import Coverage, covered_apart_from_ns, covered_ns
 
 intervals = st.lists(st.tuples(st.integers(-20, 40), st.integers(0, 20)), max_size=6)
 

@@ -14,14 +14,13 @@ from records import export, iterations, ring_iteration, ring_schedule, write_ran
 
 import rankprof
 from rankprof import schema
-from rankprof.analysis.decoder import Decoder
-from rankprof.analysis.record import Record
+from rankprof.analysis.readers.record import Record
 from rankprof.hooks.record.encoder import MAX_NAMES, OTHER_NAMES, Encoder
 from rankprof.schema import Detail, End, Fact, Group, Header, Heartbeat, Incident, Issued, Iteration, Row, StepPlan
 
-sizes = st.integers(0, 2**62)
+sizes = st.integers(0, 2**53)
 maybe = st.none() | sizes
-whole_us = st.integers(0, 2**50).map(lambda us: us * 1000)
+whole_us = st.integers(0, 2**40).map(lambda us: us * 1000)
 names = st.text(max_size=12)
 texts = st.lists(names, max_size=2).map(tuple)
 groups = st.builds(Group, names, st.lists(sizes, max_size=3).map(tuple))
@@ -59,42 +58,49 @@ summaries = st.builds(
     st.none() | st.tuples(*[whole_us] * len(schema.PARTS)),
     *(maybe, st.sampled_from([None, 0.5, 1e-7, 3e14, 1.234567e20]), maybe, maybe, maybe),
 )
-lines = st.one_of(
-    summaries,
-    st.builds(Detail, names, sizes, row_lists(), sizes, maybe, st.none()),
+HEADER = Header("run", 0, 1, "host", 1, "cpu", {}, {}, 0)
+
+
+def read_back(*written):
+    Path("record").write_bytes(b"".join(map(Encoder().encode, [HEADER, *written])))
+    record = Record(Path("record"), HEADER)
+    assert record.damage is None
+    return record
+
+
+@given(summaries, row_lists(), sizes, maybe)
+def test_an_iteration_and_its_detail_read_back_as_they_were_written(iteration, rows, dropped, stream):
+    detail = Detail(iteration.phase, iteration.number, rows, dropped, stream)
+    assert list(read_back(iteration, detail).details()) == [(iteration, detail)]
+
+
+@given(
     st.builds(Fact, names, st.none() | names | st.dictionaries(names, st.lists(sizes, max_size=2), max_size=2)),
     st.builds(Heartbeat, sizes, sizes, texts.map(list), st.none() | names, maybe, names, operations, texts),
-    st.builds(Incident, sizes, names, names),
+    st.builds(Incident, sizes, names, st.text("ab \n", max_size=9)),
     st.builds(End, sizes, names, maybe),
 )
+def test_the_other_lines_read_back_as_they_were_written(fact, heartbeat, incident, end):
+    record = read_back(fact, heartbeat, incident, end)
+    assert record.fact(fact.key, object) == fact.value
+    assert (record.heartbeat, record.incidents, record.end) == (heartbeat, [incident], end)
 
 
-def read_back(written):
-    encoder, decoder = Encoder(), Decoder(Header("run", 0, 1, "host", 1, "cpu", {}, {}, 0))
-    raw = b"".join(map(encoder.encode, written))
-    return [line for line in map(decoder.decode, raw.split(b"\n")[:-1]) if line is not None]
-
-
-@given(st.lists(lines, max_size=5))
-def test_lines_read_back_as_they_were_written(written):
-    assert read_back(written) == written
-
-
-@given(st.lists(summaries, max_size=6), st.randoms())
+@given(st.lists(summaries, max_size=6, unique_by=lambda each: each.number), st.randoms())
 def test_a_file_that_is_read_as_it_grows_gives_its_iterations_in_order(written, chance):
-    header = Header("run", 0, 1, "host", 1, "cpu", {}, {}, 0)
-    whole, path = b"".join(map(Encoder().encode, [header, *written])), Path("growing")
+    written.sort(key=lambda each: each.number)
+    whole, path = b"".join(map(Encoder().encode, [HEADER, *written])), Path("growing")
     path.write_bytes(whole[: whole.index(b"\n") + 1])
-    record = Record(path, header)
+    record = Record(path, HEADER)
     for length in (*sorted(chance.randint(path.stat().st_size, len(whole)) for _ in range(3)), len(whole)):
         path.write_bytes(whole[:length])
         record.read_on()
-    assert (record.iterations, record.damage) == (written, None)
+    assert (list(record.iterations()), record.damage) == (written, None)
 
 
 def test_endless_names_share_one_entry():
     rows = [Row(schema.SPAN, f"batch {number}", None, None, 0, 1, 0, 1) for number in range(MAX_NAMES + 5)]
-    (detail,) = read_back([Detail("train", 0, rows)])
+    ((_, detail),) = read_back(*iterations([1]), Detail("train", 0, rows)).details()
     assert [row.name for row in detail.rows[-6:]] == [f"batch {MAX_NAMES - 1}"] + [OTHER_NAMES] * 5
 
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from records import export, iterations, ring_iteration, ring_schedule, write_rank, write_run
 
-from rankprof.exporters.csv_text import cell
-from rankprof.exporters.wording import ranks
+from rankprof.analysis.wording import ranks
+from rankprof.exporters.files.csv_text import cell
 from rankprof.schema import GATED, UNFINISHED, WARMUP, Iteration
 
 HOSTILE = [

@@ -8,7 +8,7 @@ from records import export
 from synthetic import write_ddp
 
 import rankprof
-from rankprof.analysis.tables import TABLES
+from rankprof.analysis.api_tables import TABLES
 
 duckdb = pytest.importorskip("duckdb")
 

@@ -12,7 +12,7 @@ from campaign import await_status, report
 from harness import JOBS, ON_CPU, finish, rows, run, start, timing, torchrun, torchrun_command, traced_names
 
 import rankprof
-from rankprof.analysis.folders import Follower, find_runs
+from rankprof.analysis.runs.folders import Follower, find_runs
 from rankprof.cli import main
 
 RANKPROF = [sys.executable, "-m", "rankprof"]
@@ -71,13 +71,13 @@ def test_following_a_job_reads_only_what_is_new(live):
         return int(Path("/proc/self/io").read_text().split()[1])
 
     follower = Follower(keep=10)
-    before = sum(record.bytes_read for record in find_runs([live[0] / "runs"], reader=follower).runs[0].records)
+    before = sum(record.bytes_read for record in find_runs([live[0] / "runs"], follower=follower).runs[0].records)
     time.sleep(0.6)
     start_bytes = bytes_read()
-    (job,) = find_runs([live[0] / "runs"], reader=follower).runs
+    (job,) = find_runs([live[0] / "runs"], follower=follower).runs
     grown = sum(record.bytes_read for record in job.records) - before
     assert 0 < grown <= bytes_read() - start_bytes < grown + 4000 < before
-    assert len(job.records[0].iterations) == 10
+    assert len(job.records[0].phases["train"]) == 10
 
 
 @pytest.mark.skipif(not shutil.which("tmux"), reason="needs tmux")

@@ -59,12 +59,12 @@ def kinds_found(report):
 
 
 def report(folder):
-    from rankprof.analysis.diagnosis import diagnose
-    from rankprof.analysis.folders import find_runs
-    from rankprof.exporters.report_json import report_object
+    from rankprof.analysis.diagnosis import report_of
+    from rankprof.analysis.runs.folders import find_runs
+    from rankprof.exporters.files.report_json import report_object
 
     runs = find_runs([folder]).runs
-    return report_object(diagnose(runs[0])) if runs else None
+    return report_object(report_of(runs[0])) if runs else None
 
 
 def await_status(folder, status, process, timeout_s=180):

@@ -1,0 +1,166 @@
+"""Says what a run's figures leave out, and why."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+
+from rankprof.analysis.figures.details import DetailTotals
+from rankprof.analysis.figures.totals import PhaseTotals, growth_of
+from rankprof.analysis.report import Phase, Report, StepTimes
+from rankprof.analysis.runs.run import Run
+from rankprof.analysis.wording import counted, failed_request, listed, numbered, ranks, size_text
+from rankprof.schema import DROPPED_LINES, FINISHED, INCOMPLETE, OTHER_PHASES, OUT_OF_MEMORY, RING
+
+HOW_TO_MARK = (
+    "no optimizer stepped, so loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()"
+)
+_MOST_ALIKE = 6
+OwnTotals = dict[int, dict[str, PhaseTotals]]
+
+
+def notes_of(run: Run, report: Report, own: OwnTotals, details: dict[int, DetailTotals]) -> Iterator[str]:
+    yield from _about_records(run)
+    yield from _about_memory(run, report, own)
+    yield from _about_iterations(run, report, own)
+    yield from _about_detail(run, details)
+    yield from _about_rings(report, own, details)
+
+
+def _by_ranks(pairs: Iterable[tuple[int, str]]) -> Iterator[str]:
+    """Says each thing once, with the ranks that it holds for."""
+    grouped = collections.defaultdict(list)
+    for rank, text in pairs:
+        grouped[text].append(rank)
+    said = list(grouped.items())
+    for text, numbers in said[:_MOST_ALIKE]:
+        yield f"{ranks(numbers)}: {text}"
+    if len(said) > _MOST_ALIKE:
+        yield f"{ranks(rank for _, numbers in said[_MOST_ALIKE:] for rank in numbers)}: more of the like"
+
+
+def _about_records(run: Run) -> Iterator[str]:
+    if run.status != FINISHED:
+        yield f"the run's status is {run.status}; the figures cover what was recorded"
+    yield from _by_ranks((each.rank, "the record ends early") for each in run.outcome.ranks if each.kind == INCOMPLETE)
+    yield from (f"{record.path} ends in a torn line, which is left out" for record in run.records if record.torn)
+    if run.missing_ranks:
+        yield f"no record of {ranks(run.missing_ranks)}; the figures cover {len(run.records)} of {run.world_size} ranks"
+    if run.label.contradiction is not None:
+        yield f"the label {run.config} contradicts the job: {run.label.contradiction}"
+    if dropped := {each.rank: count for each in run.records if (count := each.fact(DROPPED_LINES, int))}:
+        yield f"{ranks(dropped)}: {sum(dropped.values())} lines were dropped, as the disk failed or fell behind"
+    if run.captured:
+        spans = listed([f"{phase} {first}-{last}" for phase, first, last in run.captured])
+        yield f"captured iterations, and one on each side, are left out of the timings: {spans}"
+    refused = ((record.rank, each) for record in run.records for each in record.captures if each.refusal)
+    yield from _by_ranks((rank, f"no capture: {each.refusal}") for rank, each in refused)
+    yield from _by_ranks((record.rank, each.message) for record in run.records for each in record.incidents)
+    yield from _by_ranks((record.rank, limit) for record in run.records for limit in record.texts("limits"))
+    if run.label.gap is not None:
+        yield f"the label is only {run.config}, as {run.label.gap}. RANKPROF_CONFIG sets it"
+
+
+def _running_out(run: Run) -> Iterator[tuple[int, str]]:
+    for record in run.records:
+        if (snapshot := record.snapshot(OUT_OF_MEMORY)) is not None:
+            went_on = record.end is not None and record.end.status != OUT_OF_MEMORY
+            yield record.rank, f"ran out of memory{' and went on; last' * went_on} {failed_request(snapshot)}"
+
+
+def _about_memory(run: Run, report: Report, own: OwnTotals) -> Iterator[str]:
+    yield from _by_ranks(
+        (rank, "peak memory is unknown") for rank, each in report.ranks.items() if each.peak_bytes is None
+    )
+    yield from _by_ranks(_running_out(run))
+    if unreached := [rank for rank, each in report.ranks.items() if each.peak_bytes and not each.has_reached_peak]:
+        cause = "ran out of memory" if run.status == OUT_OF_MEMORY else "has not run two iterations"
+        yield f"{ranks(unreached)}: peak memory is left out, as the job {cause} and so has not reached its peak"
+    if retries := {record.rank: count for record in run.records if (count := record.fact("allocator_retries", int))}:
+        times = counted(max(retries.values()), "time")
+        yield f"{ranks(retries)}: the allocator emptied its cache to go on, up to {times}"
+    growths = {rank: growth_of(phases) for rank, phases in own.items()}
+    if sizes := {rank: each.per_iteration_bytes for rank, each in growths.items() if each and each.is_steady}:
+        yield f"{ranks(sizes)}: memory grows with each iteration, by up to {size_text(max(sizes.values()))}"
+
+
+def _about_iterations(run: Run, report: Report, own: OwnTotals) -> Iterator[str]:
+    if not report.phases:
+        yield f"no iteration was recorded, so there are no timings{f'; {HOW_TO_MARK}' * (run.status == FINISHED)}"
+        if outside := max(record.fact("outside_iterations", int) or 0 for record in run.records):
+            yield f"spans and ring passes are timed only inside iterations, and {outside} were outside"
+    for phase in report.phases:
+        yield from _about_phase(
+            phase, {rank: each[phase.name].count for rank, each in own.items() if phase.name in each}
+        )
+        if absent := [rank for rank, each in own.items() if phase.name not in each and rank not in phase.unheard]:
+            yield f"{phase.name}: {ranks(absent)} ran no such iteration, so its figures are of the other ranks"
+    for field, cause in (
+        ("unfinished", "that ended in a break or an exception"),
+        ("unread", "whose device time could not be read"),
+    ):
+        counts = ((rank, sum(getattr(each, field) for each in phases.values())) for rank, phases in own.items())
+        yield from _by_ranks(
+            (rank, f"left out {counted(count, 'iteration')} {cause}") for rank, count in counts if count
+        )
+
+
+def _about_phase(phase: Phase, timed: dict[int, int]) -> Iterator[str]:
+    by_count = collections.defaultdict(list)
+    for rank, count in timed.items():
+        by_count[count].append(rank)
+    if phase.name == OTHER_PHASES:
+        yield f"there were too many phases, so the last are recorded as {OTHER_PHASES} and have no timings"
+    elif len(by_count) > 1:
+        shares = listed([f"{count} on {ranks(numbers)}" for count, numbers in sorted(by_count.items())])
+        yield f"{phase.name}: ranks timed different numbers of iterations ({shares})"
+    elif not phase.iterations:
+        yield f"{phase.name}: no iteration was timed after warm-up; run more, or lower RANKPROF_WARMUP"
+    if phase.unheard:
+        yield f"{phase.name}: the slowest rank's times are left out, as nothing of {ranks(phase.unheard)} is recorded"
+    elif phase.counts["tokens"] is None and any(each.counts["tokens"] for each in phase.ranks.values()):
+        yield f"{phase.name}: tokens per second is left out, as ranks may share them; RANKPROF_CONFIG gives the layout"
+
+
+def _about_detail(run: Run, details: dict[int, DetailTotals]) -> Iterator[str]:
+    if len(details) < len(run.records):
+        yield f"the run is large, so waiting, rings and modules are given for {ranks(details)} alone; export reads all"
+    yield from _by_ranks(
+        (rank, f"dropped {each.dropped} intervals and ring passes, for lack of events or room")
+        for rank, each in details.items()
+        if each.dropped
+    )
+    yield from _by_ranks(
+        (record.rank, f"not timed, as they were not called or ran inside fused or compiled code: {listed(names)}")
+        for record in run.records
+        if record.phases and record.rank in details
+        if (names := [name for name in record.texts("watched") if name not in details[record.rank].called])
+    )
+
+
+def _about_rings(report: Report, own: OwnTotals, details: dict[int, DetailTotals]) -> Iterator[str]:
+    every = details.items()
+    yield from _by_ranks(
+        (rank, "no ring pass was timed after warm-up") for rank, each in every if each.saw_ring and not each.rings
+    )
+    yield from _by_ranks(
+        (rank, "left out some ring passes, as there were too many different schedules")
+        for rank, each in every
+        if each.unscheduled
+    )
+    counts = ((phase.with_rings, own[rank][name].count) for rank, each in every for name, phase in each.phases.items())
+    if sampled := min(((some, count) for some, count in counts if 0 < some < count), default=None):
+        yield "ring times are means over the whole run, from a sample of as few as {} of {} iterations".format(*sampled)
+    for profile in report.rings:
+        if methods := sorted({mean.method for mean in profile.means} - {RING}):
+            yield f"{profile.name} holds attention that uses no ring, but {' and '.join(methods)}"
+        if any(step.computation is None for mean in profile.means for step in mean.schedule):
+            yield f"{profile.name} gives no blocks, as they cannot be seen; rankprof.ring_pass() can name them"
+        if profile is not report.rings[0] or profile.means[0].recomputed:
+            yield f"{profile.name} holds {profile.about}"
+        yield from _by_ranks(
+            (mean.rank, f"{mean.direction} {field.removesuffix('_ns')} was not measured in {numbered('step', steps)}")
+            for mean in profile.means
+            for field in StepTimes._fields
+            if (steps := [step for step, times in enumerate(mean.steps) if getattr(times, field) is None])
+        )

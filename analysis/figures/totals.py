@@ -1,0 +1,71 @@
+"""One rank's running totals of one phase. A job keeps them as it goes, and a reader makes the same from a record."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+from typing import NamedTuple
+
+import numpy as np
+
+from rankprof.analysis.tables.iterations import PART_COLUMNS, Iterations
+from rankprof.schema import COUNTS, TRAIN, UNFINISHED, WARMUP
+
+_SUMMED = (*PART_COLUMNS, *COUNTS)
+_MOST_SIZES = 256
+_FEWEST_SIZES = 6
+
+
+@dataclasses.dataclass
+class PhaseTotals:
+    """Sums are over the timed iterations. Their size does not grow with the run."""
+
+    count: int = 0
+    sums: dict[str, float] = dataclasses.field(default_factory=lambda: dict.fromkeys(_SUMMED, 0.0))  # by column
+    lacking: dict[str, int] = dataclasses.field(default_factory=lambda: dict.fromkeys(_SUMMED, 0))  # its value
+    without_parts_ns: float = 0  # the time of those whose parts are unknown
+    unfinished: int = 0
+    unread: int = 0  # how many have no device time
+    reserved_bytes: int = 0  # the most, in any iteration
+    allocated_bytes: list[int] = dataclasses.field(default_factory=list)  # at the end of every `stride`th
+    stride: int = 1
+
+    def add(self, table: Iterations) -> PhaseTotals:
+        self.unfinished += int(np.sum(table.flags & (UNFINISHED | WARMUP) == UNFINISHED))
+        self.unread += int(np.sum(np.isnan(table["device_ns"]) & (table.flags & WARMUP == 0)))
+        self.reserved_bytes = int(np.fmax.reduce(table["reserved_bytes"], initial=self.reserved_bytes))
+        timed = np.flatnonzero(table.timed)
+        for name in _SUMMED:
+            lacking = np.isnan(values := table[name][timed])
+            self.sums[name] += float(values[~lacking].sum())
+            self.lacking[name] += int(np.count_nonzero(lacking))
+        self.without_parts_ns += float(table["device_ns"][timed][np.isnan(table[PART_COLUMNS[0]][timed])].sum())
+        sizes = table["allocated_bytes"][timed][-self.count % self.stride :: self.stride]
+        sizes = np.concatenate([self.allocated_bytes, sizes[~np.isnan(sizes)]])
+        while len(sizes) > _MOST_SIZES:
+            sizes, self.stride = sizes[::2], 2 * self.stride
+        self.allocated_bytes = sizes.astype(np.int64).tolist()
+        self.count += len(timed)
+        return self
+
+    def mean(self, count: str) -> float | None:
+        """A script may count tokens or FLOPs now and then. What is read from the inputs must be known each time."""
+        allowed = self.count - 1 if count in ("tokens", "flops") else 0
+        return self.sums[count] / self.count if self.count and self.lacking[count] <= allowed else None
+
+
+class Growth(NamedTuple):
+    per_iteration_bytes: int
+    is_steady: bool  # it goes on at much the same pace, and has come to 5% of the memory
+    allocated_bytes: int  # lately, between iterations
+
+
+def growth_of(phases: dict[str, PhaseTotals]) -> Growth | None:
+    """In `train`, or else in the commonest phase. It compares the medians of the thirds of the run."""
+    totals = phases.get(TRAIN) or max(phases.values(), key=lambda each: each.count, default=PhaseTotals())
+    sizes, third = totals.allocated_bytes, len(totals.allocated_bytes) // 3
+    if len(sizes) < _FEWEST_SIZES:
+        return None
+    first, middle, last = (statistics.median(sizes[-third * count :][:third]) for count in (3, 2, 1))
+    is_steady = min(middle - first, last - middle) > (last - first) / 4 and last - first > max(first / 20, 1 << 20)
+    return Growth(round((last - first) / (2 * third * totals.stride)), is_steady, sizes[-1])

@@ -1,0 +1,60 @@
+"""What a finder gives the resolver."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from typing import Any, ClassVar, NamedTuple
+
+LEAST_SLOWDOWN = 1.05  # a cause that costs less is not worth a finding
+TRANSFERS, MEMORY = "transfers", "memory"  # a candidate may explain these, besides kinds of work
+
+
+class Words(NamedTuple):
+    problem: str
+    evidence: list[str]
+    advice: str  # it follows "try"
+    cost: str = ", which makes iterations {:.2f} times as long"
+
+
+class Doubt(NamedTuple):
+    """Something is amiss, and nobody can be blamed for it. A minor one is too small to be a finding."""
+
+    text: str
+    is_minor: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate(abc.ABC):
+    ranks: list[int]  # none means all
+    slowdown: float | None
+
+    # Where two candidates explain the same time, the more general one keeps only the cost that the other leaves.
+    generality: ClassVar[int] = 0
+    least_slowdown: ClassVar[float] = LEAST_SLOWDOWN
+    is_replayed: ClassVar[bool] = True  # its slowdown rests on the replay
+    json_keys: ClassVar[tuple[str, ...]] = ()  # attributes that the report's JSON gives
+
+    @property
+    @abc.abstractmethod
+    def kind(self) -> str: ...
+
+    @property
+    def explains(self) -> set[str]:
+        """The kinds of work, `TRANSFERS` or `MEMORY` that it accounts for, on its ranks."""
+        return set()
+
+    @property
+    def weight(self) -> float:
+        """The slowdown by which it is ranked."""
+        return self.slowdown or 1
+
+    def may_cause(self, other: Candidate) -> bool:
+        """If so, it comes before the other."""
+        return False
+
+    @abc.abstractmethod
+    def words(self) -> Words: ...
+
+    def details(self) -> dict[str, Any]:
+        return {key: value for key in self.json_keys if (value := getattr(self, key)) is not None}

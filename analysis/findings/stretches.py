@@ -1,0 +1,45 @@
+"""Finds stretches of a run in which iterations took longer than in the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array, running_median
+
+_SHORTEST = 5  # iterations. Fewer are spikes
+_LEAST_RATIO = 1.07
+_LEAST_SHARE = 0.02  # of the run's time, that a stretch which is over must have cost
+
+
+class Stretch(NamedTuple):
+    rows: slice
+    time_ns: float  # the median in it
+    usual_ns: float  # the median outside it
+    goes_on: bool
+
+
+def slower_stretches(time_ns: Array) -> Iterator[Stretch]:
+    """The one that lasts to the end, or else the most costly."""
+    count = len(time_ns)
+    if count < 2 * _SHORTEST:
+        return
+    smooth_ns = running_median(time_ns, _SHORTEST - 1)
+    # The sum of the differences from the mean is lowest where a step up best fits the times.
+    before = np.arange(1, count)
+    start = 1 + int(np.argmin(np.cumsum(smooth_ns - smooth_ns.mean())[:-1] / np.sqrt(before * (count - before))))
+    gains_ns = np.concatenate([[0], np.cumsum(smooth_ns - (np.quantile(smooth_ns, 0.1) + smooth_ns.max()) / 2)])
+    end = int(np.argmax(gains_ns - np.minimum.accumulate(gains_ns)))
+    for rows in (slice(start, count), slice(int(np.argmin(gains_ns[: end + 1])), end)):
+        inside_ns, outside_ns = time_ns[rows], np.delete(time_ns, rows)
+        if min(len(inside_ns), len(outside_ns)) >= _SHORTEST:
+            stretch = Stretch(rows, float(np.median(inside_ns)), float(np.median(outside_ns)), rows.stop == count)
+            is_costly = (stretch.time_ns - stretch.usual_ns) * len(inside_ns) >= _LEAST_SHARE * time_ns.sum()
+            is_still_slow = smooth_ns[-1] > (stretch.time_ns + stretch.usual_ns) / 2
+            if stretch.time_ns >= _LEAST_RATIO * stretch.usual_ns > 0 and (
+                is_still_slow if stretch.goes_on else is_costly
+            ):
+                yield stretch
+                return

@@ -1,0 +1,18 @@
+"""Long work is handed to a `Mapper`, so that a command can show its progress and spread it over processes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Callable, Protocol, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class Mapper(Protocol):
+    def __call__(self, what: str, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """Gives the results in order. They may come from another process, so the function must change nothing."""
+
+
+def one_by_one(what: str, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    return map(function, items)

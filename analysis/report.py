@@ -1,0 +1,224 @@
+"""The report: all that is said about one run, as plain values. None always means that a value is not known.
+
+Every file, page and terminal view is made from one of these alone. The engine in `figures/` fills it in.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Optional, Protocol
+
+from rankprof.analysis.arrays import Array
+from rankprof.schema import MemorySnapshot, StepPlan
+
+FEWEST_ITERATIONS = 3  # to tell a cause from chance
+# With the parts that are recorded, these two make up a phase's step time.
+UNMEASURED, GAP_TO_SLOWEST = "unmeasured", "gap_to_slowest"
+
+
+class Column(Protocol):
+    """A list of integers, in memory or in a file."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, part: slice, /) -> array[int]: ...
+    def extend(self, values: Iterable[int], /) -> None: ...
+
+
+class Slowest(NamedTuple):
+    """Each iteration's longest time over the ranks. Inside a job, the median and the 90th percentile are not known."""
+
+    places: Column  # counted from the end of warm-up
+    times_ns: Column
+    median_ns: float | None
+    mean_ns: float
+    min_ns: float
+    p90_ns: float | None
+    max_ns: float
+
+
+class Extremes(NamedTuple):
+    """Of one figure, over the ranks."""
+
+    least: float
+    least_rank: int
+    median: float
+    mean: float
+    most: float
+    most_rank: int
+
+
+class Part(NamedTuple):
+    ns: float
+    waiting_ns: float | None  # for transfers, within that time
+    work_ns: float | None  # the rest of it
+
+
+class RankTimes(NamedTuple):
+    """One rank's means for an iteration. Its parts sum to its whole."""
+
+    last_iteration: int
+    whole: Part
+    parts: dict[str, Part]
+    counts: dict[str, float | None]
+
+
+class Straggler(NamedTuple):
+    """The rank that keeps working longer than any other of its stage, beside the median of those others."""
+
+    rank: int
+    own: Part
+    others: Part
+
+
+class Phase(NamedTuple):
+    """Its figures are over the iterations after warm-up that every recorded rank timed."""
+
+    name: str
+    given_name: str  # without the number of a repeated benchmark
+    dtype: str | None
+    iterations: int
+    gated: int  # how many of them were between barriers
+    unheard: list[int]  # ranks that may have run it unrecorded. If there are any, the times are not the job's
+    # The largest of the ranks' mean times. If all iterations were gated, it is the mean of `slowest`.
+    step_ns: float | None
+    slowest: Slowest | None
+    parts: dict[str, Part]  # means over the ranks, which sum to the step time
+    counts: dict[str, float | None]  # the whole job's tokens, samples and so on, in an iteration
+    rates: dict[str, float | None]  # the same in a second
+    ranks: dict[int, RankTimes]
+    waiting: Extremes | None
+    straggler: Straggler | None
+
+
+class Rank(NamedTuple):
+    host: str
+    device: str
+    state: str  # what it is doing, or how it ended
+    peak_bytes: int | None  # so far
+    has_reached_peak: bool
+    reserved_bytes: int | None  # the most that it held, with the allocator's cache
+    at_peak: MemorySnapshot | None
+
+
+class StepTimes(NamedTuple):
+    comm_ns: Optional[float]
+    compute_ns: Optional[float]
+    wait_ns: Optional[float]
+    total_ns: Optional[float]
+
+
+class RingMean(NamedTuple):
+    """The mean of one rank's passes with one schedule, over the whole run."""
+
+    rank: int
+    phase: str
+    direction: str
+    recomputed: bool
+    method: str
+    schedule: tuple[StepPlan, ...]
+    steps: list[StepTimes]
+    whole_pass: StepTimes  # transfers of different steps can overlap, so comm may exceed the total
+    spent_ns: float  # in all such passes
+
+
+class RingStep(NamedTuple):
+    direction: str
+    step: int
+    times: StepTimes  # the medians over the ranks
+    wait: Extremes | None
+
+
+class RingProfile(NamedTuple):
+    """At most one mean for each rank and direction."""
+
+    name: str  # of its files
+    about: str
+    means: list[RingMean]
+    steps: list[RingStep]
+
+
+class Finding(NamedTuple):
+    kind: str
+    ranks: list[int]
+    slowdown: float | None
+    message: str
+    evidence: list[str]
+    advice: str
+    details: dict[str, Any]  # further keys of the JSON
+
+
+class Replay(NamedTuple):
+    iterations: int
+    measured_ns: float
+    replayed_ns: float
+    error: float  # a share of the measured time
+
+
+class Diagnosis(NamedTuple):
+    verdict: str
+    findings: list[Finding]
+    is_healthy: bool  # there was enough to judge by, and nothing was found or left in doubt
+    slowdown: float | None
+    replay: Replay | None
+
+
+class Map(NamedTuple):
+    """By row and column. Each cell gives the rank and the iteration or step that its value is from."""
+
+    value_ns: Array
+    rank: Array
+    column: Array
+    row_starts: list[int]
+    column_starts: list[int]
+    pooled: bool
+
+
+class Line(NamedTuple):
+    """Over the ranks, for each point."""
+
+    median: Array
+    most: Array
+    rank: Array
+
+
+class Module(NamedTuple):
+    name: str
+    mean_ns: list[float]  # forward, backward and recomputation
+    slowest_rank: int
+    slowest_ns: float
+
+
+class Charts(NamedTuple):
+    """The main phase and the rings, thinned to what a page can draw. In an array, NaN stands for None."""
+
+    numbers: Array  # of the iterations that are drawn as points
+    spikes: Array
+    points: dict[str, Line]  # `time`, and each part
+    memory_numbers: Array
+    memory: Line
+    maps: dict[str, Map]
+    ring_maps: list[dict[str, Map]]  # for the report's first rings
+    modules: list[Module]
+    stages: dict[int, int]  # by rank
+    bar_ranks: list[int]  # those whose parts are drawn
+    medians_ns: dict[str, float | None]  # over the ranks: `time`, `work`, `waiting` and each part
+
+
+class Report(NamedTuple):
+    id: str
+    config: str
+    status: str
+    world_size: int
+    pp_size: int
+    missing_ranks: list[int]
+    meta: dict[str, Any]  # the user's, or else what was detected
+    meta_is_given: bool
+    ranks: dict[int, Rank]
+    peak: Extremes | None
+    phases: list[Phase]
+    main: Phase | None  # `train` if there is one, and otherwise the phase that took most time
+    rings: list[RingProfile]
+    notes: list[str]
+    diagnosis: Diagnosis | None = None  # the exports do without these two
+    charts: Charts | None = None

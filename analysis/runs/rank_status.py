@@ -1,0 +1,112 @@
+"""What has become of one rank, from its record and the time now."""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+from typing import NamedTuple
+
+from rankprof.analysis.readers.record import Record
+from rankprof.schema import CRASHED, EXCEPTION, INCOMPLETE, OUT_OF_MEMORY, SIGTERM_SUFFIX, Heartbeat, pid_namespace
+
+# Besides the statuses that an end line gives.
+ALIVE, TERMINATED, VANISHED, CUT_OFF = "alive", "terminated", "vanished", "cut off"
+
+# A live rank writes every two seconds. The rest allows for a shared disk's caches.
+SILENT_NS = 60 * 10**9
+# A copy's file is new, however old its run. No host's clock is off by this much.
+_LONG_AGO_NS = 2 * 86400 * 10**9
+# A wait for a collective on Ascend ends with one of these codes, whose message need not name HCCL.
+ASCEND_TIMEOUT = r"\b(507046|107020)\b"
+_FROM_A_PEER = re.compile(
+    r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|HCCL|Timed out waiting|Connection (closed|reset) by peer|"
+    rf"{ASCEND_TIMEOUT})",
+    re.DOTALL,
+)
+_FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)
+_OUR_FRAME = re.compile(
+    r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|taps|patches|probes|recompute|rings/\w+))\.py$"
+    r"|(^|/)hooks/(core|iterations|training)/\w+\.py$|/rankprof/(hooks|job)/"
+)
+
+
+class RankStatus(NamedTuple):
+    record: Record
+    kind: str
+    silent_ns: int  # since it last wrote
+    stack: tuple[str, ...]
+    error: str | None
+
+    @property
+    def rank(self) -> int:
+        return self.record.rank
+
+    @property
+    def position(self) -> Heartbeat | None:
+        return None if self.kind == INCOMPLETE else self.record.heartbeat
+
+
+def status_of(record: Record) -> RankStatus:
+    """Ages come from the file system's clock, which is the same for every rank, and never from hosts'."""
+    silent_ns = time.time_ns() - record.modified_ns
+    stack = () if record.heartbeat is None else record.heartbeat.stack
+    error = next((each.message for each in reversed(record.incidents) if each.kind == EXCEPTION), None)
+    if record.end is not None:
+        cut_off = record.end.status == CRASHED and error is not None and _FROM_A_PEER.match(error)
+        return RankStatus(record, CUT_OFF if cut_off else record.end.status, silent_ns, stack, error)
+    if record.unreadable is not None or record.exit_status is not None:  # its end is there, or once was
+        return RankStatus(record, INCOMPLETE, silent_ns, (), None)
+    if (note := _sigterm_note(record)) is not None:
+        return RankStatus(record, TERMINATED, time.time_ns() - note[0], note[1], None)
+    if _alive(record, silent_ns):
+        return RankStatus(record, ALIVE, silent_ns, stack, None)
+    return RankStatus(record, OUT_OF_MEMORY if _had_just_run_out(record) else VANISHED, silent_ns, stack, None)
+
+
+def _sigterm_note(record: Record) -> tuple[int, tuple[str, ...]] | None:
+    path = record.path.with_suffix(SIGTERM_SUFFIX)
+    try:
+        with path.open(errors="replace") as file:
+            text, at_ns = file.read(1 << 17), os.fstat(file.fileno()).st_mtime_ns
+    except OSError:
+        return None
+    frames = [f"{name}:{line} in {call}" for name, line, call in _FRAME.findall(text) if not _OUR_FRAME.search(name)]
+    return (at_ns, tuple(reversed(frames))) if text else None
+
+
+def _had_just_run_out(record: Record) -> bool:
+    failure, last = record.fact(OUT_OF_MEMORY, dict), record.last
+    if failure is None or type(failure.get("iteration")) is not int:
+        return False
+    return last is None or (last.phase == failure.get("phase") and last.number < failure["iteration"])
+
+
+def _alive(record: Record, silent_ns: int) -> bool:
+    header, last = record.header, record.last
+    wrote_ns = max(0 if last is None else last.at_ns, 0 if record.heartbeat is None else record.heartbeat.at_ns)
+    if time.time_ns() - header.wall_ns - wrote_ns > _LONG_AGO_NS:
+        return False
+    if (namespace := record.fact("pid_namespace", str)) is not None and namespace == pid_namespace():
+        state = _process_state(header.pid)
+        if state is None or state in "ZX":
+            return False
+        # A process that is stopped, or that holds Python's lock, writes nothing.
+        return silent_ns < SILENT_NS or _holds_open(header.pid, record)
+    return silent_ns < SILENT_NS
+
+
+def _process_state(pid: int) -> str | None:
+    try:
+        with open(f"/proc/{pid}/stat", errors="replace") as file:
+            return file.read().rpartition(")")[2].split()[0]
+    except (OSError, IndexError):
+        return None
+
+
+def _holds_open(pid: int, record: Record) -> bool:
+    """Tells the rank from a later process that was given its id."""
+    try:
+        return any(os.readlink(each.path) == str(record.path.resolve()) for each in os.scandir(f"/proc/{pid}/fd"))
+    except OSError:
+        return False

@@ -1,0 +1,70 @@
+"""One phase of all ranks side by side, over the iterations after warm-up that every one of them timed."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array
+from rankprof.analysis.readers.record import Record
+from rankprof.analysis.runs.run import Run
+from rankprof.analysis.tables.iterations import Iterations
+
+
+class Series:
+    """Arrays are by iteration, then by position in `records`."""
+
+    def __init__(self, run: Run, phase: str, records: list[Record] | None = None, numbers: Array | None = None) -> None:
+        """It may be given only some of those ranks or iterations."""
+        self.run, self.phase = run, phase
+        self.records = records or [record for record in run.records if phase in record.phases]
+        self.ranks = [record.rank for record in self.records]
+        self.tables = [record.phases[phase] for record in self.records]
+        if numbers is None:
+            numbers = functools.reduce(_common, (table.numbers[table.timed] for table in self.tables))
+        self.numbers = numbers
+        self.rows = [self._rows_in(table) for table in self.tables]
+        self.time_ns = self.column("device_ns")
+        self.slowest_ns: Array = self.time_ns.max(axis=1, initial=0)
+
+    def _rows_in(self, table: Iterations) -> Array | slice:
+        first, last = table.numbers.searchsorted(self.numbers[[0, -1]]).tolist() if len(self) else (0, -1)
+        return slice(first, last + 1) if last + 1 - first == len(self) else table.numbers.searchsorted(self.numbers)
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def column(self, name: str) -> Array:
+        return self._gathered(lambda table: table[name])
+
+    def part_ns(self, part: str) -> Array:
+        return self._gathered(lambda table: table.part_ns(part))
+
+    def _gathered(self, column_of: Callable[[Iterations], Array]) -> Array:
+        values = np.empty((len(self.records), len(self)))
+        for own, table, rows in zip(values, self.tables, self.rows):
+            own[:] = column_of(table)[rows]
+        return values.T
+
+    @functools.cached_property
+    def detailed(self) -> list[int]:
+        """The numbers of the iterations that have detail on every rank."""
+        common = set.intersection(*(set(record.detailed.get(self.phase, ())) for record in self.records))
+        numbers: list[int] = _common(np.array(sorted(common), np.int64), self.numbers).tolist()
+        return numbers
+
+    def time_in_ns(self, phase: str) -> Array:
+        """The time in another phase's iterations, from the start of each of these to the start of the next."""
+        spent_ns = np.zeros(self.time_ns.shape)
+        for position, (record, table, rows) in enumerate(zip(self.records, self.tables, self.rows)):
+            if (other := record.phases.get(phase)) is not None:
+                after = table["at_us"].searchsorted(other["at_us"], "right")
+                times_ns = np.fmax(other["device_ns"], other["host_ns"])
+                spent_ns[:, position] = np.bincount(after, times_ns, len(table) + 1)[1:][rows]
+        return spent_ns
+
+
+def _common(first: Array, second: Array) -> Array:
+    return first if np.array_equal(first, second) else np.intersect1d(first, second, assume_unique=True)

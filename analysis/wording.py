@@ -1,0 +1,98 @@
+"""Counts, lists, times and memory, as a sentence gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from rankprof.schema import CHECKPOINT, DATA, GC, OTHER, MemorySnapshot
+
+_MOST_LISTED = 8
+_PART_NAMES = {
+    OTHER: "code outside the model",
+    DATA: "data loading",
+    GC: "garbage collection",
+    CHECKPOINT: "checkpoint saving",
+}
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(items: list[str]) -> str:
+    rest = len(items) - _MOST_LISTED
+    return ", ".join(items[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def numbered(noun: str, numbers: Iterable[int]) -> str:
+    """`rank 3`, or `ranks 0-5, 8`."""
+    ordered = sorted(set(numbers))
+    runs: list[list[int]] = []
+    for number in ordered:
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"{noun}{'' if len(ordered) == 1 else 's'} {listed(texts)}"
+
+
+def ranks(numbers: Iterable[int]) -> str:
+    return numbered("rank", numbers)
+
+
+def subject(numbers: list[int], host: str | None, singular: str = "", plural: str = "") -> str:
+    """Some ranks, or their host if it is given, with the verb that agrees."""
+    who = ranks(numbers) if host is None else f"host {host} ({ranks(numbers)})"
+    return f"{who} {singular if len(numbers) == 1 or host is not None else plural}".rstrip()
+
+
+def part_name(part: str) -> str:
+    return _PART_NAMES.get(part, part)
+
+
+def time_text(ns: float) -> str:
+    if ns >= 10e9:
+        return f"{ns / 1e9:,.1f} s"
+    return f"{ns / 1e6:,.{2 if ns < 10e6 else 1 if ns < 1e9 else 0}f} ms"
+
+
+def size_text(size_bytes: float) -> str:
+    return f"{size_bytes / 2**20:.1f} MiB"
+
+
+def moment(snapshot: MemorySnapshot) -> str:
+    if snapshot.iteration is None:
+        return "outside any iteration"
+    part = "" if snapshot.part is None else ", between parts" if snapshot.part == OTHER else f", in {snapshot.part}"
+    return (
+        f"in {snapshot.phase} iteration {snapshot.iteration}{part}{f' of {snapshot.module}' if snapshot.module else ''}"
+    )
+
+
+def contents(snapshot: MemorySnapshot) -> str:
+    shares = {
+        "parameters": snapshot.parameter_bytes,
+        "gradients": snapshot.gradient_bytes,
+        "optimizer state": snapshot.optimizer_bytes,
+        "activations": snapshot.activation_bytes,
+        "other": snapshot.other_bytes,
+    }
+    held = ", ".join(f"{name} {size / 2**20:.1f}" for name, size in shares.items() if size is not None)
+    wholes = {
+        "allocated": snapshot.allocated_bytes if snapshot.reserved_bytes is not None else None,
+        "reserved": snapshot.reserved_bytes,
+        "used on the device": snapshot.device_used_bytes,
+    }
+    totals = ", ".join(f"{size / 2**20:.1f} {name}" for name, size in wholes.items() if size is not None)
+    capacity = "" if snapshot.device_total_bytes is None else f" of {snapshot.device_total_bytes / 2**20:.1f}"
+    return f"{held} MiB" + (f" ({totals}{capacity})" if totals else "")
+
+
+def failed_request(snapshot: MemorySnapshot) -> str:
+    asked = "" if snapshot.request_bytes is None else f", asking for {size_text(snapshot.request_bytes)}"
+    return f"{moment(snapshot)}{asked}: {contents(snapshot)}"
+
+
+def speed_text(size_bytes: int | None, wire_ns: float) -> str:
+    return f" ({size_bytes / wire_ns:.3g} GB/s)" if size_bytes and wire_ns else ""

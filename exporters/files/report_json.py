@@ -1,0 +1,92 @@
+"""`rankprof report --json` and `rankprof compare --json`. `docs/report.md` and `docs/deciding.md` give their keys."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rankprof.analysis.changes import Change
+from rankprof.analysis.comparison import Comparison
+from rankprof.analysis.report import Finding, Phase, Report, RingStep
+
+VERSION = 1
+
+
+def _rounded(value: float | None, scale: float = 1) -> float | None:
+    return None if value is None else round(float(value) / scale, 4)
+
+
+def _ms(ns: float | None) -> float | None:
+    return _rounded(ns, 1e6)
+
+
+def report_object(report: Report) -> dict[str, Any]:
+    assert report.diagnosis is not None
+    diagnosis, replay = report.diagnosis, report.diagnosis.replay
+    return {
+        "version": VERSION,
+        "run_id": report.id,
+        "status": report.status,
+        "world_size": report.world_size,
+        "config": report.config,
+        "verdict": diagnosis.verdict,
+        "slowdown": _rounded(diagnosis.slowdown),
+        "findings": list(map(_finding, diagnosis.findings)),
+        "phases": {phase.name: _phase(phase) for phase in report.phases},
+        "replay": replay and {"iterations": replay[0], "measured_ms": _ms(replay[1]), "replayed_ms": _ms(replay[2])},
+        "peak_bytes": {str(rank): each.peak_bytes for rank, each in report.ranks.items()},
+        "ring_steps": [_ring_step(step) for ring in report.rings[:1] for step in ring.steps],
+        "missing_ranks": report.missing_ranks,
+        "notes": report.notes,
+    }
+
+
+def _finding(finding: Finding) -> dict[str, Any]:
+    fields = {key: getattr(finding, key) for key in ("kind", "ranks", "message", "slowdown", "evidence", "advice")}
+    return {**fields, "slowdown": _rounded(finding.slowdown), **finding.details}
+
+
+def _phase(phase: Phase) -> dict[str, Any]:
+    slowest = None if phase.unheard else phase.slowest  # a missing rank may be the slowest
+    return {
+        "iterations": phase.iterations,
+        "step_time_ms": _ms(slowest and phase.step_ns),
+        "iteration_ms": {
+            name: _ms(slowest and getattr(slowest, f"{name}_ns")) for name in ("median", "mean", "min", "p90", "max")
+        },
+        "parts_ms": {name: _ms(part.ns) for name, part in phase.parts.items()},
+        "waiting_ms": _ms(phase.waiting and phase.waiting.mean),
+        **{f"{name}_per_s": phase.rates[name] for name in ("tokens", "flops", "samples")},
+    }
+
+
+def _ring_step(step: RingStep) -> dict[str, Any]:
+    times = {f"{field[:-3]}_ms": _ms(ns) for field, ns in step.times._asdict().items()}
+    return {"direction": step.direction, "step": step.step, **times}
+
+
+def comparison_object(comparison: Comparison) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "outcome": comparison.outcome,
+        "verdict": comparison.verdict,
+        "time": comparison.time._asdict(),
+        "memory": comparison.memory._asdict(),
+        "threshold_percent": round(comparison.threshold * 100, 6),
+        "phase": comparison.phase,
+        **dict(zip(("base", "new"), comparison.runs)),
+        "changes": list(map(_change, comparison.totals)),
+        "places": list(map(_change, comparison.places)),
+        "differences": [each._asdict() for each in comparison.differences],
+    }
+
+
+def _change(change: Change) -> dict[str, Any]:
+    scale = 1e6 if change.unit == "ns" else 1
+    return {
+        "name": change.name,
+        "unit": "ms" if change.unit == "ns" else change.unit,
+        "base": change.base / scale,
+        "new": change.new / scale,
+        "percent": None if change.share is None else round(change.share * 100, 3),
+        "interval": None if change.interval is None else [each / scale for each in change.interval],
+    }

@@ -1,0 +1,78 @@
+"""A report's figures in sentences, which the job's summary, the terminal and the page share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from rankprof.analysis.report import GAP_TO_SLOWEST, Part, Phase, Report
+from rankprof.analysis.wording import contents, counted, moment, size_text, time_text
+
+_MOST_RANKS = 8
+_RATES = {"tokens": "{:,.0f} tokens/s", "samples": "{:,.1f} samples/s", "flops": "{:.3g} model FLOP/s"}
+
+
+def headline(report: Report, status: str | None = None) -> str:
+    devices = " and ".join(sorted({each.device.partition(":")[0][:20] for each in report.ranks.values()})[:3])
+    return f"{report.config[:200]}, {counted(report.world_size, 'rank')} on {devices}, {status or report.status}"
+
+
+def step_time(phase: Phase) -> str:
+    if phase.step_ns is None:
+        return f"{phase.name[:80]}: no iteration was timed on all its ranks after warm-up"
+    whose = (
+        "mean"
+        if len(phase.ranks) == 1 and not phase.unheard
+        else f"slowest {'recorded ' * bool(phase.unheard)}rank's mean"
+    )
+    count = f"{phase.iterations:,} iteration{'s' * (phase.iterations != 1)}"
+    return f"{phase.name[:80]}: {phase.step_ns / 1e6:.2f} ms per iteration, the {whose} over {count}"
+
+
+def parts(phase: Phase) -> Iterator[tuple[str, Part]]:
+    """Those that do not round to nothing, with the names that they are shown by."""
+    shown = ((name, part) for name, part in phase.parts.items() if abs(part.ns) >= 5000)
+    return (("gap to slowest rank" if name == GAP_TO_SLOWEST else name, part) for name, part in shown)
+
+
+def rates(phase: Phase) -> Iterator[str]:
+    if known := [form.format(rate) for name, form in _RATES.items() if (rate := phase.rates[name]) is not None]:
+        yield f"{', '.join(known)} for the job"
+
+
+def spread(phase: Phase) -> Iterator[str]:
+    if (slowest := phase.slowest) is not None:
+        figures = zip(("median", "mean", "least", "90% under", "most"), slowest[2:])
+        times = ", ".join(f"{name} {ns / 1e6:.2f}" for name, ns in figures if isinstance(ns, float))
+        yield f"single iterations, each on its slowest rank: {times} ms"
+
+
+def waiting(phase: Phase) -> Iterator[str]:
+    if (each := phase.waiting) is not None and each.most:
+        least, most = (
+            f"{time_text(each.least)} on rank {each.least_rank}",
+            f"{time_text(each.most)} on rank {each.most_rank}",
+        )
+        yield f"a rank waits {time_text(each.mean)} for transfers in an iteration: from {least} to {most}"
+
+
+def replay(report: Report) -> Iterator[str]:
+    if (found := report.diagnosis) is not None and found.replay is not None and found.slowdown is not None:
+        replayed = f"{counted(found.replay.iterations, 'iteration')} replayed, off by {found.replay.error:+.1%}"
+        yield f"iterations take {found.slowdown:.2f} times as long as with the work shared evenly ({replayed})"
+
+
+def memory(report: Report) -> Iterator[str]:
+    if (peak := report.peak) is None:
+        return
+    if 1 < len(report.ranks) <= _MOST_RANKS:
+        sizes = (
+            f"{rank}: {each.peak_bytes / 2**20:.1f}"
+            for rank, each in report.ranks.items()
+            if each.peak_bytes is not None
+        )
+        yield f"peak memory by rank, MiB: {', '.join(sizes)}"
+    else:
+        rest = f", down to {size_text(peak.least)} on rank {peak.least_rank}; the median is {size_text(peak.median)}"
+        yield f"peak memory: {size_text(peak.most)} on rank {peak.most_rank}{rest * (len(report.ranks) > 1)}"
+    if (snapshot := report.ranks[peak.most_rank].at_peak) is not None:
+        yield f"  rank {peak.most_rank}'s peak came {moment(snapshot)}: {contents(snapshot)}"

@@ -1,0 +1,1 @@
+"""What the commands print. Only these modules load rich."""

@@ -1,0 +1,95 @@
+"""`rankprof report`: the verdict, and then its evidence, on one screen however many ranks there are."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from rankprof.analysis.report import Diagnosis, Part, Phase, Report, RingProfile
+from rankprof.analysis.wording import counted
+from rankprof.exporters import sentences
+from rankprof.exporters.terminal.console import PIPE_WIDTH, console, lines_of, ms, paragraph, table
+
+_MOST_FINDINGS = 4
+_MOST_PHASES = 3
+_MOST_STEPS = 4  # in each direction
+_MOST_NOTES = 4
+_BAR_WIDTH = 40
+_TABLE_WIDTH = 52  # without its bars
+
+
+def render(report: Report) -> list[str]:
+    assert report.diagnosis is not None
+    on = console()
+    sections = verdict(report.diagnosis), _figures(report, on), _ring(report.rings[:1]), _notes(report.notes)
+    return lines_of(itertools.chain.from_iterable([*items, ""] for items in map(list, sections) if items), on)[:-1]
+
+
+def verdict(diagnosis: Diagnosis) -> Iterator[RenderableType]:
+    yield paragraph(
+        diagnosis.verdict, "bold red" if diagnosis.findings else "bold green" if diagnosis.is_healthy else "bold"
+    )
+    for place, finding in enumerate(diagnosis.findings[:_MOST_FINDINGS]):
+        yield from [paragraph(f"Also: {finding.message}", "yellow")] if place else []
+        yield from (paragraph(line, indent=2) for line in finding.evidence[: 1 if place else None])
+    if rest := diagnosis.findings[_MOST_FINDINGS:]:
+        yield paragraph(f"Also: {', '.join(finding.kind for finding in rest)}; --json gives them.")
+
+
+def _figures(report: Report, on: Console) -> Iterator[RenderableType]:
+    yield paragraph(f"{sentences.headline(report)} (run {report.id})", "bold")
+    for phase in sorted(report.phases, key=lambda phase: phase is not report.main)[:_MOST_PHASES]:
+        yield paragraph(sentences.step_time(phase), indent=2)
+        lines = [*sentences.rates(phase)]
+        if phase is report.main:
+            yield from _parts(phase, on)
+            lines += *sentences.spread(phase), *sentences.waiting(phase), *sentences.replay(report)
+        yield from (paragraph(line, indent=4) for line in lines)
+    if len(report.phases) > _MOST_PHASES:
+        yield paragraph(f"and {counted(len(report.phases) - _MOST_PHASES, 'more phase')}", indent=2)
+    yield from (paragraph(line, indent=2) for line in sentences.memory(report))
+
+
+def _parts(phase: Phase, on: Console) -> Iterator[RenderableType]:
+    width = max(0, min(_BAR_WIDTH, on.width - _TABLE_WIDTH))
+    marks = "#." if on.color_system is None or on.options.ascii_only else "\u2588\u2591"
+
+    def row(name: str, part: Part) -> list[str | Text]:
+        share, waiting = (ns / (phase.step_ns or 1) for ns in (part.ns, part.waiting_ns or 0))
+        length, waited = (round(min(each, 1) * width) for each in (share, waiting))
+        bar = Text.assemble((marks[0] * (length - waited), "blue"), (marks[1] * waited, "yellow"))
+        return [name, ms(part.ns), f"{share:.0%}", ms(part.waiting_ns or None), bar]
+
+    if rows := [row(*each) for each in sentences.parts(phase)]:
+        key = f"{marks[0]} work  {marks[1]} waiting" if width > 17 and phase.waiting else ""
+        yield Padding(
+            table(["mean of the ranks", "ms", "share", "waiting", key], rows, left=(0, 4)), (0, 0, 0, 4), expand=False
+        )
+
+
+def _ring(rings: list[RingProfile]) -> Iterator[RenderableType]:
+    for ring in rings:
+        rows = []
+        for _, group in itertools.groupby(ring.steps, lambda each: each.direction):
+            steps = list(group)
+            shown = sorted(steps, key=lambda each: -(each.wait.most if each.wait else 0))[:_MOST_STEPS]
+            for each in sorted(shown, key=lambda each: each.step):
+                longest = f"{ms(each.wait.most)} on rank {each.wait.most_rank}" if each.wait and each.wait.most else ""
+                rows.append([f"{each.direction[:4]} {each.step}", *map(ms, each.times), longest])
+            rows += [[f"{len(steps) - len(shown)} more", *[""] * 4, "shorter"]] * (len(steps) > len(shown))
+        yield paragraph(f"{ring.about}, in ms: the median of the ranks' means", "bold")
+        yield Padding(
+            table(["step", "comm", "compute", "wait", "total", "longest wait"], rows, (0, 5)),
+            (0, 0, 0, 2),
+            expand=False,
+        )
+
+
+def _notes(notes: list[str]) -> Iterator[RenderableType]:
+    yield from (paragraph(f"note: {note[: 2 * PIPE_WIDTH - 20]}", "dim") for note in notes[:_MOST_NOTES])
+    if len(notes) > _MOST_NOTES:
+        yield paragraph(f"note: --json gives {len(notes) - _MOST_NOTES} more", "dim")
