@@ -43,10 +43,14 @@ def change_of(
     if (count := min(len(base_ns), len(new_ns))) < FEWEST_ITERATIONS:
         return Change(name, "ns", base, new, None)
     chance = np.random.default_rng(0)
-    spread = _resampled(new_ns, figure, chance) - _resampled(base_ns, figure, chance)
+    new_draws, base_draws = (_resampled(each, figure, chance) for each in (new_ns, base_ns))
+    # An iteration's noise goes with its length. A part may take no time at all, so there it is the difference's.
+    is_ratio = min(base, new, base_draws.min(), new_draws.min()) > 0
+    spread = np.log(new_draws / base_draws) if is_ratio else new_draws - base_draws
     # Resampling a few values understates their spread.
-    low, high = (np.quantile(spread - np.median(spread), [0.025, 0.975]) * (1 + 4 / count)).tolist()
-    return Change(name, "ns", base, new, (new - base + low, new - base + high))
+    bounds = np.quantile(spread - np.median(spread), [0.025, 0.975]) * (1 + 4 / count)
+    low, high = ((new * np.exp(bounds) if is_ratio else new + bounds) - base).tolist()
+    return Change(name, "ns", base, new, (low, high))
 
 
 def _resampled(values: Array, figure: Callable[..., Any], chance: np.random.Generator) -> Array:

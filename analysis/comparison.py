@@ -57,7 +57,7 @@ class _Side:
     """One of the two runs, in the phase that is compared."""
 
     def __init__(self, run: Run, phase: str, mapper: Mapper) -> None:
-        totals = with_details(totals_of(run), affordable(run, []), mapper, keeps_samples=True)
+        totals = with_details(totals_of(run), affordable(run, [], for_charts=True), mapper, keeps_samples=True)
         self.report, self.series = report_from(totals), Series(run, phase)
         self.phase = next(each for each in self.report.phases if each.name == phase)
         self.samples = {rank: own.phases[phase].samples for rank, own in totals.details.items() if phase in own.phases}
@@ -189,7 +189,7 @@ def _speeds(pair: tuple[_Side, _Side], differences: list[Difference]) -> tuple[l
                 abs(ratios[name] - 1) > 0.01
             )
         elif name != "real_tokens" and bool(before) != bool(after):
-            differences.append(Difference(f"{words} counted", bool(before), bool(after)))
+            differences.append(Difference(f"{_COUNTS[name]} counted", bool(before), bool(after)))
     units = _units_of_work(ratios, base.pads_to_fit != new.pads_to_fit)
     judged = [each for unit in units for each in ([rates[unit]] if abs(ratios.get(unit, 1) - 1) > 0.01 else times)]
     return [*times, *rates.values()], judged

@@ -46,9 +46,10 @@ FINDERS = (
     memory_imbalance,
 )
 _WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
-# Detail takes long to read. If a run has more than the first size, some ranks' detail of the second size is read.
-_ALL_DETAIL_BYTES, _SOME_DETAIL_BYTES = 200e6, 30e6
+# Detail takes long to read. Of a run that has more than a limit, a report reads only some ranks', of the last size.
+_MOST_BYTES, _MOST_FOR_CHARTS, _SOME_BYTES = 150e6, 400e6, 6e6
 _LINE_BYTES = 1200  # what a line costs besides its length
+_MOST_LINES = 20_000  # without charts
 
 
 def recent(run: Run) -> Run:
@@ -60,13 +61,20 @@ def recent(run: Run) -> Run:
     return run.since(firsts)
 
 
-def affordable(run: Run, wanted: list[int]) -> list[Record]:
+def affordable(run: Run, wanted: list[int], for_charts: bool) -> list[Record]:
     """The records whose detail a report reads: all, or some of the wanted and an even spread of the rest."""
-    places = (place for record in run.records for each in record.detailed.values() for place in each.values())
-    if (size_bytes := sum(place[1] + _LINE_BYTES for place in places)) <= _ALL_DETAIL_BYTES:
+    sizes = [
+        size + _LINE_BYTES
+        for each in run.records
+        for places in each.detailed.values()
+        for _, size, _ in places.values()
+    ]
+    fits = sum(sizes) <= _MOST_FOR_CHARTS if for_charts else sum(sizes) <= _MOST_BYTES and len(sizes) <= _MOST_LINES
+    if fits or len(run.records) <= 16:
         return run.records
-    spread = run.records[:: min(int(size_bytes // _SOME_DETAIL_BYTES), max(1, len(run.records) // 2))]
-    return [record for record in run.records if record in spread or record.rank in wanted[: len(spread)]]
+    spread = run.records[:: min(int(sum(sizes) // _SOME_BYTES) + 1, len(run.records) // 8)]
+    chosen = {*wanted[: len(spread)], *(each.rank for each in spread)}
+    return [record for record in run.records if record.rank in chosen]
 
 
 def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) -> Report:
@@ -79,7 +87,7 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
     failures = list(map(_finding, failure.find(run)))
     findings = [*failures, *map(_finding, causes)]
     blamed = [rank for each in findings for rank in each.ranks]
-    totals = with_details(totals, affordable(run, blamed), mapper, keeps_samples=with_charts)
+    totals = with_details(totals, affordable(run, blamed, with_charts), mapper, keeps_samples=with_charts)
     report = report_from(totals)
     diagnosis = Diagnosis(
         failures[0].message if failures else _lead(run) + _verdict(run, case, findings, doubts),

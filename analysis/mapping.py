@@ -10,9 +10,16 @@ Result = TypeVar("Result")
 
 
 class Mapper(Protocol):
-    def __call__(self, what: str, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
-        """Gives the results in order. They may come from another process, so the function must change nothing."""
+    def __call__(
+        self, what: str, function: Callable[[Item], Result], items: Sequence[Item], size_bytes: int = 0
+    ) -> Iterator[Result]:
+        """Gives the results in order. They may come from another process, so the function must change nothing.
+
+        `size_bytes` is how much it will read, if that is known.
+        """
 
 
-def one_by_one(what: str, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def one_by_one(
+    what: str, function: Callable[[Item], Result], items: Sequence[Item], size_bytes: int = 0
+) -> Iterator[Result]:
     return map(function, items)

@@ -98,7 +98,10 @@ def test_the_package_imports_only_the_standard_library_and_a_job_loads_nothing_h
         print(first, [name for name in installed() if name != "torch"])
         """
     )
-    assert (job.stdout.splitlines()[-1], "ms per iteration" in job.stderr) == ("[] ['msgspec', 'psutil']", True)
+    assert (job.stdout.splitlines()[-1], "ms per iteration" in job.stderr) == (
+        "[] ['msgspec', 'numpy', 'psutil']",
+        True,
+    )
 
 
 def test_the_docs_name_every_call_variable_table_and_column():

@@ -57,8 +57,8 @@ def with_details(totals: Totals, records: list[Record], mapper: Mapper, keeps_sa
     def read(record: Record) -> tuple[DetailTotals, set[int]]:
         return detail_totals(record, keeps_samples), record.damaged_lines
 
-    details = {}
-    for record, (own, damaged_lines) in zip(records, mapper("reading detail", read, records)):
+    details, size_bytes = {}, sum(record.bytes_read for record in records)
+    for record, (own, damaged_lines) in zip(records, mapper("reading detail", read, records, size_bytes)):
         details[record.rank], record.damaged_lines = own, damaged_lines
     return totals._replace(details=details)
 

@@ -62,9 +62,16 @@ class Case:
         time_ns = max(self.replay.measured_ns, self.replay.replayed_ns)
         return time_ns / max(time_ns - self.saved_ns(work_ns, wire_ns), 1)
 
+    @property
+    def lacks_ends(self) -> bool:
+        """Whether the recorded ranks communicate with one whose record is missing."""
+        return bool(self.series.run.unheard_in(self.series.phase)) and not all(
+            each.complete for each in self.sample.transfers
+        )
+
     def overall_slowdown(self) -> float | None:
         """With each kind of work at its mean, and each kind of transfer at its median. It takes every rank."""
-        if self.work is None or not self.sample.has_all_ranks or self.series.run.unheard_in(self.series.phase):
+        if self.work is None or not self.sample.has_all_ranks or self.lacks_ends:
             return None
         alike: dict[Hashable, list[int]] = collections.defaultdict(list)
         for index, transfer in enumerate(self.sample.transfers):

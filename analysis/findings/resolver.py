@@ -20,7 +20,7 @@ def resolve(case: Case, candidates: list[Candidate]) -> tuple[list[Candidate], l
     if case.replay is not None and case.work is None:
         cause = "ranks may be waiting for work outside iterations, or for transfers that rankprof cannot see"
         doubts.append(Doubt(f"the replay is off by {case.replay.error:+.0%}, so work was not judged; {cause}"))
-    kept = _worst_first(_without_overlaps(_unless_waiting(case, candidates, doubts)))
+    kept = _worst_first(_unless_waiting(case, _without_overlaps(candidates), doubts))
     if unheard := case.series.run.unheard_in(case.series.phase):
         kept = _with_ranks_missing(case, kept, unheard, doubts)
     return kept, doubts
@@ -74,12 +74,15 @@ def _with_ranks_missing(
     rank, and its gain is not known.
     """
     text, waiting = f"there is no record of {ranks(unheard)}, where the cause may lie", 1.0
-    if case.work is not None:
+    if case.work is not None and case.lacks_ends:
         complete = np.array([each.complete for each in case.sample.transfers], bool)
         waiting = case.slowdown(wire_ns=case.sample.wire_ns * complete)
     if waiting >= LEAST_SLOWDOWN:
         lost_ns = case.measured_ns * (1 - 1 / waiting)
         text += f": the others spend {time_text(lost_ns)} of each iteration in operations with what is missing"
-    doubts.insert(0, Doubt(text))
-    standing = (each for each in candidates if not each.is_replayed or each.weight > waiting)
-    return [dataclasses.replace(each, slowdown=None) if each.is_replayed else each for each in standing]
+    standing = [each for each in candidates if not each.is_replayed or each.weight > waiting]
+    if not standing or waiting >= LEAST_SLOWDOWN:
+        doubts.insert(0, Doubt(text))
+    return [
+        dataclasses.replace(each, slowdown=None) if each.is_replayed and case.lacks_ends else each for each in standing
+    ]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
+import re
 from typing import Any
 
 import msgspec
@@ -12,12 +14,15 @@ from msgspec import json
 from msgspec.structs import astuple
 
 from rankprof import schema
+from rankprof.analysis.arrays import Array
 from rankprof.analysis.readers import lines
-from rankprof.analysis.tables.iterations import PART_COLUMNS, Iterations
+from rankprof.analysis.tables.iterations import Iterations
 from rankprof.schema import Detail, Group, Header, Heartbeat, Issued, Row, StepPlan
 
 DAMAGE = (ValueError, LookupError, RecursionError, msgspec.DecodeError)  # what a damaged line raises
 HEADER_START = b'{"type":"header"'
+_DETAIL_START = re.compile(rb'{"type":"detail","p":\d+,"i":\d+(?=,)')
+_LONG_BYTES = 1000
 
 
 class RecordError(ValueError):
@@ -59,19 +64,49 @@ def decode_header(raw: bytes, path: object) -> Header:
     return header
 
 
-def decode_iterations(header: Header, phase: str, values: list[Any], line_numbers: list[int]) -> Iterations:
+def decode_lines(header: Header, batch: list[bytes]) -> tuple[list[Any], type]:
+    """A line that cannot be decoded gives None. It also gives the class of the iterations."""
+    line_decoder, iteration_type = lines.line_decoder(len(header.parts), header.counts)
+    decoded: list[Any] = []
+    results = map(line_decoder.decode, [raw if len(raw) < _LONG_BYTES else _without_rows(raw) for raw in batch])
+    while len(decoded) < len(batch):
+        try:
+            decoded.extend(results)
+        except DAMAGE:
+            decoded.append(None)
+    return decoded, iteration_type
+
+
+def _without_rows(raw: bytes) -> bytes:
+    """Even to skip a long detail's rows takes time. Any damage in them shows when they are read."""
+    return found[0] + b"}" if (found := _DETAIL_START.match(raw)) and raw.endswith(b"]]}\n") else raw
+
+
+def decode_iterations(
+    header: Header, phases: dict[int, str], values: list[Any], line_numbers: Array, damaged_lines: set[int]
+) -> list[Iterations]:
     """The time of a part that we do not know counts as `other`. A part that the record lacks took no time."""
-    names = [*lines.ITERATION_FIELDS, "has_parts", *header.counts, *(f"{part}_us" for part in header.parts)]
-    flat: list[Any] = []
-    no_parts, parts_at = (None,) * len(header.parts), names.index("has_parts")
-    for each in values:
-        flat += astuple(each)
-        flat += no_parts if each.parts is None else astuple(each.parts)
-    flat[parts_at :: len(names)] = [None if each.parts is None else 0.0 for each in values]
-    columns = np.fromiter(flat, float, len(flat)).reshape(len(values), -1).T
-    absent = dict.fromkeys(PART_COLUMNS, columns[parts_at])
+    names = [*lines.ITERATION_FIELDS, "parts", *header.counts]
+    flat, parts_at = list(itertools.chain.from_iterable(map(astuple, values))), names.index("parts")
+    parts = flat[parts_at :: len(names)]
+    flat[parts_at :: len(names)] = [each and 0.0 for each in parts]
     # The fixed columns come last, so that no name in a header can take their place.
-    return Iterations.of(phase, {**absent, **dict(zip(names[::-1], columns[::-1])), "line": line_numbers})
+    columns = dict(zip(names[::-1], np.fromiter(flat, float, len(flat)).reshape(-1, len(names)).T[::-1]))
+    flat = list(itertools.chain.from_iterable(map(astuple, filter(None, parts))))
+    parts_us = np.full((len(parts), len(header.parts)), np.nan)
+    parts_us[columns["parts"] == 0] = np.fromiter(flat, float, len(flat)).reshape(
+        np.count_nonzero(columns["parts"] == 0), len(header.parts)
+    )
+    recorded = dict(zip(header.parts, parts_us.T))
+    columns.update({f"{part}_us": recorded.get(part, columns["parts"]) for part in schema.PARTS}, line=line_numbers)
+    tables = []
+    for number in dict.fromkeys(columns["phase"].tolist()):
+        rows = columns["phase"] == number
+        if number in phases:
+            tables.append(Iterations.of(phases[number], {name: column[rows] for name, column in columns.items()}))
+        else:
+            damaged_lines.update(line_numbers[rows].tolist())
+    return tables
 
 
 @functools.lru_cache(maxsize=256)
@@ -85,6 +120,7 @@ def _schedule(raw: bytes) -> tuple[StepPlan, ...]:
     return tuple(StepPlan(*astuple(step)) for step in json.decode(raw, type=list[lines.StepPlan]))
 
 
+_DEFAULTS: Any = tuple(Row._field_defaults.values())
 _text = json.Decoder(str).decode
 _DEFINED: dict[str, Any] = {"phase": _text, "name": _text, "group": _group, "schedule": _schedule}
 
@@ -109,28 +145,34 @@ class Definitions:
     def detail(self, raw: bytes) -> Detail:
         decoder, kinds = lines.detail_decoder()
         line, rows = decoder.decode(raw), list[Row]()
+        rest: tuple[Any, ...]
         _, names, groups, schedules = self._tables.values()
-        for position, each in enumerate(line.rows):
+        for position, each in enumerate(line.rows):  # a large job has millions, so this avoids `Row`'s own constructor
             kind, cells = kinds[type(each)], astuple(each)
             if kind == schema.TRANSFER:
-                cells = (
-                    *cells[:8],
+                rest = (
+                    each.transfer,
                     groups[each.group],
-                    *cells[9:12],
+                    each.sequence,
+                    each.peer,
+                    each.size_bytes,
                     names[each.payload],
                     None,
                     False,
                     schema.RING,
                     each.lane,
                 )
+            elif kind == schema.WAIT:
+                rest = (each.transfer, *_DEFAULTS[1:])
             elif kind == schema.FORWARD:
-                cells = *cells[:7], None, None, None, None, each.kept_bytes
+                rest = (*_DEFAULTS[:4], each.kept_bytes, *_DEFAULTS[5:])
             elif kind == schema.RING:
-                cells = *cells[:7], *[None] * 6, schedules[each.schedule], bool(each.recomputed), names[each.method]
-            row = Row(kind, names[each.name], *cells[1:])
-            if (row.parent is not None and row.parent >= position) or (row.transfer or 0) > position:
+                rest = (*_DEFAULTS[:6], schedules[each.schedule], bool(each.recomputed), names[each.method], None)
+            else:
+                rest = _DEFAULTS
+            if (each.parent is not None and each.parent >= position) or (rest[0] or 0) > position:
                 raise ValueError("a row refers to a later one")
-            rows.append(row)
+            rows.append(tuple.__new__(Row, (kind, names[each.name]) + cells[1:7] + rest))  # noqa: RUF005
         if line.spans is not None:
             self._add_spans(rows, line.spans)
         return Detail(self.phases[line.p], line.i, rows, line.dropped, line.stream)

@@ -164,8 +164,7 @@ def detail_decoder() -> tuple["json.Decoder[Any]", dict[type, str]]:
 
 
 ITERATION_FIELDS: dict[str, Any] = {
-    "phase": int,
-    "number": Annotated[int, Meta(ge=0, le=1 << 53)],
+    **dict.fromkeys(("phase", "number"), Annotated[int, Meta(ge=0, le=1 << 53)]),
     "flags": Annotated[int, Meta(ge=0, lt=1 << 15)],
     **dict.fromkeys(("at_us", "host_ns"), Quantity),
     **dict.fromkeys(("device_ns", "peak_bytes", "allocated_bytes", "reserved_bytes"), Optional[Quantity]),

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import bisect
 import collections
 import contextlib
 import copy
-import functools
 import heapq
+import io
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Callable, TypeVar
 
+import numpy as np
 from msgspec import json
 from msgspec.structs import astuple
 
@@ -30,7 +32,7 @@ _KNOWN_TYPES = ("header", "define", "iteration", "detail", "heartbeat", "health"
 _ANOTHER_RECORD = "another record begins"
 _HEALTH_KEPT = 30
 _DETAILS_HELD = 64
-_BATCH_LINES = 4096
+_BATCH_BYTES = 1 << 19
 _MOST_DAMAGED = 10_000
 
 
@@ -42,6 +44,10 @@ def read_header(path: Path) -> Header:
             return decoder.decode_header(file.readline(schema.MAX_LINE_BYTES), path)
     except OSError as error:
         raise RecordError(f"{path} cannot be read: {error.strerror}") from None
+
+
+def _whole_lines(file: BinaryIO) -> list[bytes]:
+    return io.BytesIO(file.read(_BATCH_BYTES) + file.readline(schema.MAX_LINE_BYTES)).readlines()
 
 
 class Record:
@@ -85,48 +91,47 @@ class Record:
                 status = os.fstat(file.fileno())
                 self.modified_ns, self.started_again = status.st_mtime_ns, status.st_size < self.bytes_read
                 file.seek(self.bytes_read)
-                while batch := self._read_batch(file):
-                    for table in batch:
+                while not self.torn and self.unreadable is None and (batch := _whole_lines(file)):
+                    for table in self._read_batch(batch):
                         tables[table.phase].append(table)
-                    if self.torn or self.unreadable is not None:
-                        break
         except OSError as error:
             self.unreadable = error.strerror
         self.phases = {phase: Iterations.joined(own) for phase, own in tables.items()}
         if self._keep is not None:
             self._forget_before({phase: table.numbers[-self._keep :][0] for phase, table in self.phases.items()})
 
-    def _read_batch(self, file: BinaryIO) -> list[Iterations]:
-        """This loop sees every line of a run, so it does little for each."""
-        line_decoder, iteration_type = lines.line_decoder(len(self.header.parts), self.header.counts)
-        decode, phases = line_decoder.decode, self._definitions.phases
-        batch: dict[str, tuple[list[Any], list[int]]] = collections.defaultdict(lambda: ([], []))
-        offset, number = self.bytes_read, self._line_number
+    def _read_batch(self, batch: list[bytes]) -> list[Iterations]:
+        """Most lines are iterations, and a long run has millions. So only the others are looked at one by one."""
+        decoded, iteration_type = decoder.decode_lines(self.header, batch)
+        offsets = list(itertools.accumulate(map(len, batch), initial=self.bytes_read))
+        others, count = [at for at, line in enumerate(decoded) if type(line) is not iteration_type], len(batch)
+        for before, at in zip([-1, *others], others):
+            self.heartbeat = self.heartbeat if at == before + 1 else None
+            if not self._read_line(decoded[at], batch[at], offsets[at], self._line_number + at + 1):
+                count = at
+                break
+        else:
+            self.heartbeat = self.heartbeat if others[-1:] == [count - 1] else None
+        places = np.delete(np.arange(count), others[: bisect.bisect_left(others, count)])
+        values, numbers = [decoded[at].v for at in places.tolist()], places + self._line_number + 1
+        self.bytes_read, self._line_number = offsets[count], self._line_number + count
+        return decoder.decode_iterations(self.header, self._definitions.phases, values, numbers, self.damaged_lines)
+
+    def _read_line(self, line: Any, raw: bytes, offset: int, number: int) -> bool:
+        """Returns whether the reading can go on."""
         try:
-            for raw in iter(functools.partial(file.readline, schema.MAX_LINE_BYTES), b""):
-                try:
-                    line = decode(raw)
-                    if line.__class__ is iteration_type:
-                        values, line_numbers = batch[phases[line.v.phase]]
-                        values.append(line.v)
-                        line_numbers.append(number + 1)
-                        self.heartbeat = None
-                    elif number:
-                        self._take(line, (offset, len(raw), number + 1))
-                except DAMAGE:
-                    if not self._can_skip(raw, number + 1):
-                        break
-                offset, number = offset + len(raw), number + 1
-                if batch and number >= self._line_number + _BATCH_LINES:
-                    break
+            with contextlib.suppress(*DAMAGE):
+                if number > 1:
+                    self._take(line, (offset, len(raw), number))
+                return True
+            return self._can_skip(raw, number)
         except Unreadable as error:
-            self.unreadable = f"at line {number + 1}, {error}"
-        self.bytes_read, self._line_number = offset, number
-        return [decoder.decode_iterations(self.header, phase, *columns) for phase, columns in batch.items()]
+            self.unreadable = f"at line {number}, {error}"
+            return False
 
     def _can_skip(self, raw: bytes, number: int) -> bool:
         """For a line that could not be used. One that has no end yet is left for the next reading."""
-        if len(raw) == schema.MAX_LINE_BYTES:
+        if len(raw) >= schema.MAX_LINE_BYTES:
             raise Unreadable(f"the line is over {schema.MAX_LINE_BYTES >> 20} MiB long")
         if decoder.HEADER_START in raw:  # it was appended to a torn line
             raise Unreadable(_ANOTHER_RECORD)
@@ -166,7 +171,7 @@ class Record:
                 )
                 self.incidents.append(Incident(line.at_ns, schema.EXCEPTION, f"SystemExit: {code}"))
         else:
-            raise Unreadable(_ANOTHER_RECORD)
+            raise ValueError if line is None else Unreadable(_ANOTHER_RECORD)
 
     def _forget_before(self, firsts: Mapping[str, int]) -> None:
         self.phases = {phase: table.take(table.numbers >= firsts[phase]) for phase, table in self.phases.items()}

@@ -24,7 +24,7 @@ _KIND_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
 _MOST_ITERATIONS = 64
 _USUAL_FEWEST = 6
 # A large job is given fewer iterations, so that its report takes seconds. Past the second limit it has fewer ranks too.
-_ROWS, _MOST_ROWS = 200_000, 1_500_000
+_ROWS, _MOST_ROWS = 150_000, 1_500_000
 _ROWS_OF_SOME_RANKS = 300_000
 _DETAIL_ROWS = 15  # what an iteration costs besides its rows
 
@@ -78,11 +78,11 @@ def _undisturbed(series: Series) -> list[int]:
 
 def spread_out(available: list[int], numbers: Array, count: int) -> list[int]:
     """Evenly over the run, in which the first iterations have far more than their share of detail."""
-    if len(available) <= count and 2 * len(available) > len(numbers):
+    if len(available) <= _USUAL_FEWEST or len(numbers) / 2 < len(available) <= count:
         return available
     have = np.array(available)
     wanted = numbers[((np.arange(count) + 0.5) * len(numbers) / count).astype(int)]
-    chosen = set(have[np.abs(have[None, :] - wanted[:, None]).argmin(axis=1)].tolist()) if available else set()
+    chosen = set(have[np.abs(have[None, :] - wanted[:, None]).argmin(axis=1)].tolist())
     spare = (number for number in reversed(available) if number not in chosen)
     return sorted([*chosen, *(number for number, _ in zip(spare, range(_USUAL_FEWEST - len(chosen))))])
 

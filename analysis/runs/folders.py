@@ -63,9 +63,11 @@ def find_runs(
                 _add(by_run.setdefault((header.run_id, header.world_size), {}), path, header)
             except RecordError as error:
                 errors.append(str(error))
-    files_by_run = ([ranks[rank] for rank in sorted(ranks)] for ranks in by_run.values())
-    records = (mapper("reading records", lambda file: record_of(*file), files) for files in files_by_run)
-    return Found([Run(list(own)) for own in records], errors)
+    runs = []
+    for chosen in ([ranks[rank] for rank in sorted(ranks)] for ranks in by_run.values()):
+        size_bytes = sum(path.stat().st_size for path, _ in chosen if path.exists())
+        runs.append(Run(list(mapper("reading records", lambda file: record_of(*file), chosen, size_bytes))))
+    return Found(runs, errors)
 
 
 def _add(ranks: dict[int, tuple[Path, Header]], path: Path, header: Header) -> None:

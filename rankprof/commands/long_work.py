@@ -19,7 +19,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rankprof.analysis.mapping import Item, Mapper, Result
 
 _QUIET_S = 1.5
-_WORTH_SPREADING_S = 0.5
+_WORTH_SPREADING_S, _WORTH_SPREADING_BYTES = 0.5, 30e6
 _SAMPLE_S = 0.02  # of work, from which the rest is estimated
 _MOST_PROCESSES = 4  # each holds a whole record
 _CHUNKS_FOR_EACH = 16
@@ -38,9 +38,11 @@ def long_work() -> Iterator[Mapper]:
     bar, shown_at = progress_bar(), time.monotonic() + _QUIET_S
     task = bar.add_task("")
 
-    def mapper(what: str, function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def mapper(
+        what: str, function: Callable[[Item], Result], items: Sequence[Item], size_bytes: int = 0
+    ) -> Iterator[Result]:
         nonlocal shown_at
-        for done, result in enumerate(_results(function, items), 1):
+        for done, result in enumerate(_results(function, items, size_bytes), 1):
             if time.monotonic() > shown_at:
                 shown_at = time.monotonic() + 0.1
                 bar.start()
@@ -58,12 +60,13 @@ def long_work() -> Iterator[Mapper]:
             bar.stop()
 
 
-def _results(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+def _results(function: Callable[[Item], Result], items: Sequence[Item], size_bytes: int) -> Iterator[Result]:
     processes = min(_MOST_PROCESSES, len(os.sched_getaffinity(0))) if sys.platform == "linux" else 1
     taken_s = 0.0
     for done, item in enumerate(items):
         left = len(items) - done
-        if min(processes, left) > 1 and taken_s > _SAMPLE_S and taken_s / done * left > _WORTH_SPREADING_S:
+        is_slow = taken_s > _SAMPLE_S and taken_s / done * left > _WORTH_SPREADING_S
+        if min(processes, left) > 1 and (is_slow or size_bytes > _WORTH_SPREADING_BYTES):
             yield from _in_processes(function, items[done:], processes)
             return
         began_s = time.monotonic()

@@ -28,7 +28,7 @@ def test_the_interval_holds_the_true_change_about_95_times_in_100(count, figure)
     draws = [(chance.normal(100, 5, count), chance.normal(103, 5, count)) for _ in range(pairs)]
     changes = [change_of("", tuple(map(figure, pair)), *pair, figure) for pair in draws]
     assert np.mean([each.interval[0] <= 3 <= each.interval[1] for each in changes]) >= 0.88
-    assert np.median([each.interval[1] - each.interval[0] for each in changes]) < 60 / count**0.5
+    assert np.median([each.interval[1] - each.interval[0] for each in changes]) < 75 / count**0.5
 
 
 def test_noisy_runs_of_one_job_pass(compare):
@@ -49,21 +49,24 @@ def test_a_slowdown_fails_and_is_traced_to_its_part_and_rank(compare):
     assert list(places) == ["backward", "waiting", "rank 3's work in backward"]
     low, high = places["rank 3's work in backward"]["interval"]
     assert 10 < low < 10.5 < high < 11
-    assert compare()[1].startswith("Regression: median iteration +")
+    assert compare()[1].startswith("Regression in time. Time: median iteration +")
     assert [compare("--threshold", text)[0] for text in ("8", "12 %")] == [1, 0]
 
 
 def test_stalls_that_leave_the_median_alone_are_a_regression(compare):
     write_ddp("base", iterations=100)
     write_ddp("new", iterations=100, extra=lambda _, number: {"data": 100 * (number % 5 == 0)})
-    assert compare()[1].startswith("Regression: mean iteration +")
+    assert compare()[1].startswith("Regression in time. Time: mean iteration +")
 
 
 def test_a_rise_in_memory_fails(compare):
     write_ddp("base")
     write_ddp("new", allocated=lambda rank, _: round(BYTES * (1.05 if rank == 1 else 1)))
     status, said = compare()
-    assert (status, said.splitlines()[0]) == (1, "Regression: peak memory +5.0%, past the threshold of 3%.")
+    assert (status, said.splitlines()[0].endswith("Memory: peak +5.0% (+51.2 MiB), past the threshold of 3%.")) == (
+        1,
+        True,
+    )
     assert "peak memory of rank 1" in said
 
 
@@ -92,15 +95,15 @@ def test_runs_that_differ_are_said_to_and_other_batches_are_judged_by_tokens(com
 @pytest.mark.parametrize(
     ("new", "cause"),
     [
-        ([[200] * 3], "the runs have 9 and 3 iterations"),
+        ([[200] * 2], "the runs have 9 and 2 iterations"),
         ([[60, 150, 90, 140, 70, 110, 130]], "the noise reaches across 3%"),
     ],
 )
-def test_too_little_data_is_said_and_does_not_fail(compare, new, cause):
+def test_too_little_data_is_said_and_neither_passes_nor_fails(compare, new, cause):
     write_run("base", [[100] * 9])
     write_run("new", new)
     status, said = compare()
-    assert (status, said.startswith("Too little data to decide: "), cause in said) == (0, True, True)
+    assert (status, said.startswith("Undecided. "), cause in said) == (3, True, True)
 
 
 def test_a_new_run_that_crashed_fails_and_bad_input_is_refused(compare):

@@ -76,11 +76,14 @@ def test_a_slow_device_is_found_among_uneven_batches():
     ]
 
 
-@pytest.mark.parametrize(("part", "since"), [("backward", 1000), ("forward", 1000), ("forward", 1990)])
+@pytest.mark.parametrize(
+    ("part", "since"), [("backward", 1000), ("forward", 1000), ("forward", 1990), ("backward", 1700)]
+)
 def test_a_rank_that_turns_slow_late_in_a_sampled_run_is_found(part, since):
     result = report(write_ddp("runs", iterations=2000, extra=slow(part, 40, since=since), sampled=True))
     assert first(result) == ("slow_rank", [2])
-    assert result["findings"][0]["slowdown"] == pytest.approx(1 + 0.4 * (2000 - since) / 1998, abs=0.02)
+    assert result["findings"][0]["slowdown"] == pytest.approx(1.4, abs=0.02)
+    assert f"has been slow in {part} since iteration {since} " in result["verdict"]
 
 
 @pytest.mark.parametrize("period", [1, 5])
@@ -138,12 +141,13 @@ def test_clocks_that_differ_drift_and_jump_change_nothing():
     assert (first(same), same["findings"], same["phases"]) == (("slow_rank", [2]), apart["findings"], apart["phases"])
 
 
-def test_blame_is_qualified_where_communication_hides_inside_kernels():
+def test_nobody_is_blamed_where_communication_hides_inside_kernels():
     result = report(write_ddp("runs", extra=slow("forward", 30), facts=lambda _: {"fused_communication": ["DeepEP"]}))
-    assert "may be waiting and not work, since communication hides inside the kernels of DeepEP" in result["verdict"]
+    assert (result["findings"], result["verdict"].startswith("Cannot tell who is to blame: ")) == ([], True)
+    assert "may be waiting, since communication hides inside the kernels of DeepEP" in result["verdict"]
 
 
-@pytest.mark.parametrize("count", [1, 3, 6])
+@pytest.mark.parametrize("count", [1, 3, 4])
 def test_with_too_few_iterations_it_says_so_and_blames_no_one(count):
     result = report(write_ddp("runs", iterations=count, extra=slow("backward", 300)))
     assert (result["findings"], result["slowdown"]) == ([], None)

@@ -1,10 +1,11 @@
-"""Writes records with chosen figures, through the real writer."""
+"""Writes records with chosen figures, through the real writer and its encoder."""
 
 from pathlib import Path
 
 import pytest
 
 from rankprof.cli import main
+from rankprof.hooks.record.encoder import Encoder
 from rankprof.hooks.record.writer import Writer
 from rankprof.schema import (
     COMPUTE,
@@ -31,12 +32,11 @@ def write_rank(root, lines=(), *, rank=0, world_size=1, run_id="run", config=Non
     status = header.pop("status", FINISHED)
     writer = Writer(Path(root))
     writer.write(Header(run_id, rank, world_size, "elsewhere", 1, "cuda:0", {}, {}, 10**18)._replace(**header))
-    for line in (Fact("config", config), Fact("meta", meta or {}), *lines):
-        writer.write(line)
-    if status is not None:
-        writer.write(End(10**9, status, peak))
     assert writer.close()
-    return writer.folder / f"rank-{rank:05d}.jsonl"
+    path, ends = writer.folder / f"rank-{rank:05d}.jsonl", [End(10**9, status, peak)] * (status is not None)
+    with path.open("ab") as file:  # the writer's thread would drop lines that come so fast
+        file.writelines(map(Encoder().encode, (Fact("config", config), Fact("meta", meta or {}), *lines, *ends)))
+    return path
 
 
 def write_run(root, times_ms, **options):

@@ -32,7 +32,8 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
 
     `header(rank)`, `facts(rank)`, `tokens(rank, number)`, `allocated(rank, number)` and `span` are optional.
     So are `clock(rank, ns)`, what a rank's clock reads at that time, and `like(rank)`, another rank whose times it
-    has, which makes a large run quicker to write.
+    has, which makes a large run quicker to write. `sampled` may be a function that says which iterations have
+    detail, and `exchanges` adds so many short all-reduces to forward.
     """
     chance = random.Random(seed)
     jitters = [chance.gauss(1, noise) for _ in range(9973)]
@@ -49,6 +50,8 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
     last_ns = [max(arrival_ns(times_of(rank, number)) for rank in models) for number in range(iterations)]
     group = Group("0", tuple(range(ranks)))
 
+    other_group = Group("1", group.ranks)
+
     @functools.lru_cache(maxsize=32)
     def lines_of(rank):
         lines, at_ns, sampler = [Fact(*pair) for pair in options.get("facts", lambda _: {})(rank).items()], 0, Sampler()
@@ -64,8 +67,9 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
             lines.append(
                 Iteration("train", number, read_ns, total_ns, total_ns, flags, size, size, size, parts_ns, tokens)
             )
-            if not sampled or sampler.wants(number):
+            if sampled(number) if callable(sampled) else not sampled or sampler.wants(number):
                 rows = _rows(times, group, number, issued_ns, over_ns, options.get("span", "loss"))
+                _add_exchanges(rows, times["data"] + times["gc"], other_group, number, options.get("exchanges", 0))
                 lines.append(Detail("train", number, rows, stream=0))
                 sampler.learn(len(rows), total_ns, True)
             at_ns += total_ns
@@ -81,6 +85,16 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
 
 def _row(kind, name, start_ns, length_ns, **extra):
     return Row(kind, name, None, 0, start_ns, length_ns, start_ns, length_ns, **extra)
+
+
+def _add_exchanges(rows, start_ns, group, number, count):
+    for index in range(count):
+        at_ns, exchange = (
+            start_ns + 20_000 * index,
+            {"group": group, "sequence": number * count + index, "size_bytes": 64},
+        )
+        rows.append(_row(TRANSFER, "all_reduce", at_ns, 2000, transfer=len(rows), **exchange))
+        rows.append(_row(WAIT, "", at_ns, 2000, transfer=len(rows) - 1))
 
 
 def _rows(times, group, number, issued_ns, over_ns, span):
