@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.runs.blocked import Blocked, blocked_ranks, holding_up
-from rankprof.analysis.runs.rank_status import ALIVE, ASCEND_TIMEOUT, CUT_OFF, TERMINATED, VANISHED, RankStatus
+from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, TERMINATED, VANISHED, RankStatus
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.wording import contents, part_name, ranks, size_text, subject, time_text
 from rankprof.schema import (
@@ -194,10 +194,7 @@ def find(run: Run) -> Iterator[Candidate]:
             one for one in silent if one.kind != CUT_OFF and (not one.position or one.position.idle_ns < _SILENT_NS)
         ]
         culprits = silent or holding_up(every, blocked_ranks(every)) or every[: int(run.world_size == 1)]
-        errors = (one.error or "" for one in every if one.kind == CUT_OFF)
-        is_hang = outcome.stalled_ns is not None or any(
-            re.search(f"[Tt]ime(d )?out|{ASCEND_TIMEOUT}", each) for each in errors
-        )
+        is_hang = outcome.stalled_ns is not None or any(one.timed_out for one in every)
     yield _failure(run, every, culprits, is_hang)
 
 

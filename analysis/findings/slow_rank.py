@@ -94,7 +94,7 @@ class SlowRank(Candidate):
     def words(self) -> Words:
         be, when, cost = ("is", "are"), "", Words("", [], "").cost
         if self.period is not None and self.period.last is None:
-            be, when = ("has been", "have been"), f" since iteration {self.period.first}"
+            when = f" from iteration {self.period.first} on"
         elif self.period is not None:
             be, when = ("was", "were"), " in iterations {} to {}".format(*self.period)
             cost = ", which made those {:.2f} times as long"
@@ -222,7 +222,7 @@ def _slow(excess_ns: Array, time_ns: Array, rise_ns: float) -> dict[int, float]:
     noise_ns = spread(np.diff(excess_ns - excess_ns.mean(axis=1, keepdims=True), axis=0))
     least_ns = max(_LEAST_EXCESS * iteration_ns, _STANDARD_ERRORS * noise_ns / np.sqrt(count), noise_ns, rise_ns / 3)
     if count <= _FEW_ITERATIONS:
-        least_ns = max(least_ns, min(0.2 * iteration_ns, 20 * noise_ns), 0.7 * rise_ns)
+        least_ns = max(least_ns, min(0.2 * iteration_ns, 10 * noise_ns), 0.7 * rise_ns)
     is_slow = (usual_ns > least_ns) & ((excess_ns > usual_ns / 3).mean(axis=0) >= 0.8)
     return {position: float(usual_ns[position]) for position in np.flatnonzero(is_slow).tolist()}
 

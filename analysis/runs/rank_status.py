@@ -18,10 +18,10 @@ SILENT_NS = 60 * 10**9
 # A copy's file is new, however old its run. No host's clock is off by this much.
 _LONG_AGO_NS = 2 * 86400 * 10**9
 # A wait for a collective on Ascend ends with one of these codes, whose message need not name HCCL.
-ASCEND_TIMEOUT = r"\b(507046|107020)\b"
+_ASCEND_TIMEOUT = r"\b(507046|107020)\b"
 _FROM_A_PEER = re.compile(
     r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|HCCL|Timed out waiting|Connection (closed|reset) by peer|"
-    rf"{ASCEND_TIMEOUT})",
+    rf"{_ASCEND_TIMEOUT})",
     re.DOTALL,
 )
 _FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)
@@ -41,6 +41,10 @@ class RankStatus(NamedTuple):
     @property
     def rank(self) -> int:
         return self.record.rank
+
+    @property
+    def timed_out(self) -> bool:
+        return self.kind == CUT_OFF and bool(re.search(f"[Tt]ime(d )?out|{_ASCEND_TIMEOUT}", self.error or ""))
 
     @property
     def position(self) -> Heartbeat | None:

@@ -81,7 +81,9 @@ def _outcome(ranks: list[RankStatus]) -> Outcome:
             return Outcome(status, ranks, first, *(stall if kind == VANISHED and not others_lived else ()))
     if not stall and (first := _terminated_alone(ranks)):
         return Outcome(CRASHED, ranks, first)
-    signalled = STOPPED in kinds or (TERMINATED in kinds and not _failed_before_the_signal(ranks))
+    # A launcher stops the rest once a rank has timed out, and a job that handles the signal records it as a stop.
+    stopped = STOPPED in kinds and not any(one.timed_out for one in ranks)
+    signalled = stopped or (TERMINATED in kinds and not _failed_before_the_signal(ranks))
     # What is left may have a status that only a later version knows.
     status = STOPPED if signalled else CRASHED if CUT_OFF in kinds else min(kinds - {ALIVE, FINISHED})
     return Outcome(status, ranks, [], *stall)

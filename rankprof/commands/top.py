@@ -34,7 +34,7 @@ def run(options: argparse.Namespace) -> int:
 
     follower, on = Follower(_KEPT), console()
     on_terminal = sys.stdout.isatty() and not on.is_dumb_terminal and not options.once
-    live, keys = Live(console=on, screen=True, auto_refresh=False), on_terminal and sys.stdin.isatty()
+    live, keys = Live(console=console(), screen=True, auto_refresh=False), on_terminal and sys.stdin.isatty()
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         for context in [live] * on_terminal + [_keys_at_once()] * keys:
             stack.enter_context(context)

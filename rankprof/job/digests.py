@@ -43,7 +43,7 @@ from rankprof.schema import (
 )
 
 _MOST_INCIDENTS = 100
-_SUMMED_AT_ONCE = 1000  # iterations
+_SUMMED_AT_ONCE = 100  # iterations
 _LONGEST_NS = (1 << 53) - 1
 FLAG_BITS = 8
 

@@ -9,6 +9,7 @@ from synthetic import BYTES, write_ddp
 
 from rankprof.analysis.changes import change_of
 from rankprof.cli import main
+from rankprof.schema import Fact, Iteration
 
 
 @pytest.fixture
@@ -113,3 +114,67 @@ def test_a_new_run_that_crashed_fails_and_bad_input_is_refused(compare):
     assert compare()[0] == 1
     with pytest.raises(SystemExit, match="2"):
         compare("--threshold", "nan")
+
+
+def test_three_repeats_are_enough(compare):
+    write_run("base", [[100, 108, 95]])
+    write_run("new", [[300, 290, 330]])
+    assert compare()[0] == 1
+    write_run("new", [[100.4, 100.1, 100.3]], run_id="next")
+    write_run("base", [[100.2, 100.5, 100.1]], run_id="next")
+    assert compare()[0] == 0
+
+
+def write_batches(name, ms, samples, tokens, real_tokens=None, peak=BYTES, model=("Net", 10)):
+    """Tokens that are given as a range vary, as with dynamic padding."""
+    amounts = [tokens[number * 37 % len(tokens)] if isinstance(tokens, range) else tokens for number in range(20)]
+    times_ns = [round(ms * 1e6) + number * 10**4 for number in range(20)]
+    lines = [
+        Iteration("train", number, 0, ns, ns, tokens=amount, samples=samples, real_tokens=real_tokens)
+        for number, (ns, amount) in enumerate(zip(times_ns, amounts))
+    ]
+    write_rank(name, [Fact("workload", dict(zip(("model", "parameters"), model))), *lines], peak=peak)
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "status"),
+    [
+        pytest.param((100, 8, 4096, 1000), (90, 8, range(1200, 1400), 1020), 0, id="dynamic padding"),
+        pytest.param((100, 8, 4096), (90, 8, range(1200, 1400)), 0, id="dynamic padding and no mask"),
+        pytest.param((90, 8, range(1200, 1400)), (100, 8, 4096), 1, id="back to fixed padding"),
+        pytest.param((100, None, 4096), (90, None, range(1200, 1400)), 3, id="dynamic padding and no samples"),
+        pytest.param((100, 8, None), (142, 16, None), 0, id="a doubled batch"),
+        pytest.param((100, 8, None), (230, 16, None), 1, id="a doubled batch that is slower for each sample"),
+        pytest.param((100, 8, 4096), (190, 8, 8192), 0, id="longer sequences"),
+        pytest.param((100, 8, 4096, 4000), (90, 8, 2048, 2000), 1, id="half the real tokens in nearly the time"),
+    ],
+)
+def test_speed_is_judged_by_the_work_that_was_done(compare, base, new, status):
+    write_batches("base", *base)
+    write_batches("new", *new)
+    assert compare()[0] == status
+
+
+def test_time_and_memory_have_their_own_verdicts(compare):
+    write_batches("base", 100, 8, None, peak=300 << 20)
+    write_batches("new", 77, 8, None, peak=313 << 20)
+    status, result = compare("--json")
+    assert (status, result["time"]["outcome"], result["memory"]["outcome"]) == (1, "no_regression", "regression")
+    assert result["verdict"].startswith(
+        "Time passes, and memory is a regression. Time: faster, median iteration -23.0%."
+    )
+
+
+@pytest.mark.parametrize("model", [("Other", 10), ("Net", 20)])
+def test_different_models_are_named_in_the_verdict(compare, model):
+    write_batches("base", 100, 8, None)
+    write_batches("new", 100, 8, None, model=model)
+    assert (
+        "different models: Net of 10 parameters and {} of {} parameters.".format(*model) in compare()[1].splitlines()[0]
+    )
+
+
+def test_a_run_that_lacks_a_rank_is_undecided(compare):
+    write_ddp("base")
+    (write_ddp("new") / "rank-00002.jsonl").unlink()
+    assert compare()[0] == 3

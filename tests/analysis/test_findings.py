@@ -83,7 +83,7 @@ def test_a_rank_that_turns_slow_late_in_a_sampled_run_is_found(part, since):
     result = report(write_ddp("runs", iterations=2000, extra=slow(part, 40, since=since), sampled=True))
     assert first(result) == ("slow_rank", [2])
     assert result["findings"][0]["slowdown"] == pytest.approx(1.4, abs=0.02)
-    assert f"has been slow in {part} since iteration {since} " in result["verdict"]
+    assert f"is slow in {part} from iteration {since} on " in result["verdict"]
 
 
 @pytest.mark.parametrize("period", [1, 5])

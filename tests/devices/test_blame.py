@@ -15,6 +15,7 @@ FAULTS = [
     {"name": "backward", "fault": "backward", "rank": 2},
     {"name": "barrier", "fault": "forward", "rank": 1, "barrier": True},
     {"name": "host", "fault": "host", "rank": 3},
+    {"name": "item", "fault": "forward", "rank": 1, "reads_back": True},
     {"name": "stage", "layout": "pipeline", "fault": "stage", "rank": 1},
     {"name": "causal", "layout": "ring", "fault": "causal"},
     {"name": "link", "layout": "lone ring", "fault": "link", "rank": 2, "direction": -1, "size": 0.5},
@@ -70,8 +71,11 @@ def test_idle_ranks_of_a_causal_ring_are_no_slow_link(job):
 
 @timing
 def test_a_slow_rank_is_held_up_by_its_host_or_by_its_device(job):
-    held = [campaign.report(job.folder / name)["findings"][0].get("held_up_by") for name in ("host", "backward")]
-    assert held == ([None, None] if KIND == "cpu" else ["host", "device"])
+    held = [
+        campaign.report(job.folder / name)["findings"][0].get("held_up_by") for name in ("host", "backward", "item")
+    ]
+    assert held[:2] == ([None, None] if KIND == "cpu" else ["host", "device"])
+    assert held[2] != "host"
 
 
 @timing

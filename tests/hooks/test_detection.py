@@ -284,7 +284,7 @@ def test_counts_go_to_their_own_iteration_and_give_throughput(when, capsys):
     assert (table["tokens"], table["flops"]) == ([100, 101, 102, 103, 104], [3e14] * 5)
     seconds = sum(table["time_ms"][2:]) / 1e3
     assert run.throughput["train"] == pytest.approx({"tokens_per_s": 309 / seconds, "flops_per_s": 9e14 / seconds})
-    assert "tokens/s and " in capsys.readouterr().err
+    assert "tokens/s, " in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("argument", "tokens"), [("input_ids", 2 * 12), ("users", None)])

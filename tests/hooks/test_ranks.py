@@ -63,7 +63,7 @@ def test_ranks_may_run_different_iterations_and_spans(disagreeing):
 
 def test_a_rank_with_no_iteration_is_still_part_of_the_run(disagreeing):
     assert rankprof.load(disagreeing.folder / "idle-rank").missing_ranks == []
-    assert "(0 on rank 0, 3 on rank 1)" in disagreeing.stderr
+    assert "train: rank 0 ran no such iteration" in disagreeing.stderr
 
 
 @timing

@@ -41,6 +41,7 @@ class Case(NamedTuple):
     tokens: bool = True  # whether the model is given tokens that can be counted
     barrier: bool = False
     direction: int = 1  # of a ring
+    reads_back: bool = False  # whether forward ends by reading a result, as `.item()` does
 
     def has(self, fault, iteration=None, who=None):
         begun = iteration is None or iteration >= self.since
@@ -80,7 +81,10 @@ class Model(torch.nn.Module):
             time.sleep(case.size * 66 / 1e3)
         with rankprof.span("block"):
             self.fail()
-            return self.block(x)
+            x = self.block(x)
+            if case.reads_back:
+                x.sum().item()
+            return x
 
     def fail(self):
         case = self.case

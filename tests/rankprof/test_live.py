@@ -95,7 +95,7 @@ def test_top_names_a_rank_that_turns_slow(live, tmp_path):
         assert "Rank 2" not in until(lambda: "peak MiB" in screen() and screen())
         (live[0] / "slow").touch()
         shown = until(lambda: screen().startswith("Rank 2 is slow in backward") and screen())
-        assert f"> 2 {os.uname().nodename[:12]}" in shown
+        assert f"> 2  {os.uname().nodename[:12]}" in shown
         tmux("send-keys", "q")
         assert "peak MiB" not in until(lambda: "status 0" in screen() and screen())
     finally:

@@ -116,4 +116,4 @@ def test_a_bare_system_exit_gives_the_run_its_status(ending, code, status, capsy
     assert job.said[0].endswith("ended by SystemExit")
     assert len(csv_values("rankprof-runs", "step_time_summary.csv")) == 1
     main(["report", "rankprof-runs"])
-    assert ("Nothing is to blame" in capsys.readouterr().out) <= (code == 0)
+    assert ("Nothing is to blame" in capsys.readouterr().out) <= (status != "crashed")

@@ -55,10 +55,10 @@ def plan(content, capsys):
         FILE,
         FILE.encode("utf-8-sig"),
         FILE.replace(" --tp ", "\xa0--tp\xa0"),
-        FILE.replace("\n", "\r\n").encode("utf-16"),
+        FILE.replace("\n", "\r\n"),
         FILE.replace("\n", "\r").rstrip(),
         FILE.replace("[grid]\ntp", "[Grid]\nTP").replace("memory_limit", "Memory-Limit").replace("{pp}", "{PP}"),
-        FILE.replace("ranks = 4", '\xa0ranks\xa0=\xa0"4"').replace("[false, true]", '["noRC", "RC"]'),
+        FILE.replace("ranks = 4", 'ranks = "4"').replace("[false, true]", '["noRC", "RC"]'),
     ],
 )
 def test_a_file_as_people_save_it_gives_the_same_plan(content, capsys):
@@ -81,7 +81,7 @@ def test_a_file_as_people_save_it_gives_the_same_plan(content, capsys):
         ("'a b'", "> log", 2, "not run by a shell"),
         ("train.py", "A=1 train.py", 2, "variables belong under [env]"),
         ("ranks = 4", "ranks = 3", 7, "no layout of the grid is possible"),
-        ("# A sweep", "# caf\udce9", 1, "not UTF-8"),
+        ("ranks = 4", "ranks\xa0= 4", 4, "a non-breaking space"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(old, new, line, cause, capsys):
@@ -89,6 +89,14 @@ def test_a_mistake_is_named_with_its_line(old, new, line, cause, capsys):
     assert (status, said.count("\n")) == (2, 1)
     assert said.startswith(f"rankprof: error: sweep.toml, line {line}: ")
     assert cause in said
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_file_that_is_not_utf_8_is_said_not_to_be(encoding, capsys):
+    assert plan(f"# caf\xe9\n{FILE}".encode(encoding), capsys) == (
+        2,
+        "rankprof: error: sweep.toml is not UTF-8; save it as that\n",
+    )
 
 
 def test_an_axis_that_the_command_ignores_is_refused(capsys):
@@ -123,7 +131,8 @@ JOB = """
 def test_failures_are_results_and_a_killed_sweep_resumes_without_repeating():
     script(JOB)
     Path("s.toml").write_text(
-        f"command = [{sys.executable!r}, 'job.py', '{{tp}}', '$(touch ran); *']\n[grid]\ntp = [1, 2, 3, 4, 5]\n"
+        f"command = [{sys.executable!r}, 'job.py', '{{tp}}', '$(touch ran); *']\n"
+        "max_iterations = 5\n[grid]\ntp = [1, 2, 3, 4, 5]\n"
     )
     command = [sys.executable, "-m", "rankprof", "sweep", "s.toml", "-o", "out"]
 

@@ -1,0 +1,108 @@
+"""What a post-mortem may conclude from records that are cut, joined or from other containers."""
+
+import os
+import shutil
+import socket
+import time
+from pathlib import Path
+
+import pytest
+from campaign import report
+from harness import ROOT
+from records import export, iterations, write_rank
+
+import rankprof
+from rankprof import schema
+from rankprof.schema import COLLECTIVE, EXCEPTION, Fact, Group, Heartbeat, Incident, Issued
+
+GROUP = Group("0", (0, 1))
+
+
+def age(*paths):
+    for path in paths:
+        os.utime(path, (time.time() - 600,) * 2)
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda raw: raw[: len(raw) // 2],
+        lambda raw: raw[: raw.index(b"\n", len(raw) // 2) + 1],
+        lambda raw: raw.replace(b'{"type":"end"', b"junk\n" * 10_001 + b'{"type":"end"'),
+    ],
+    ids=["in a line", "after a line", "past a limit"],
+)
+def test_a_record_that_is_cut_short_is_no_killed_rank(cut):
+    shutil.copytree(ROOT / "tests/recorded/format-2", "run")
+    path = Path("run/rank-00001.jsonl")
+    path.write_bytes(cut(path.read_bytes()))
+    age(path)
+    result = report("run")
+    assert (result["status"], [each["kind"] for each in result["findings"] if each["kind"] == "crash"]) == (
+        "incomplete",
+        [],
+    )
+    assert result["verdict"].startswith("The record of rank 1 is cut short, so how the job ended is not known.")
+
+
+def test_a_lone_rank_was_killed_unless_it_left_its_mark_of_having_closed():
+    path = write_rank("runs", iterations([5] * 9), status=None)
+    age(path)
+    assert report("runs")["status"] == "crashed"
+    (path.parent / schema.CLOSED_FOLDER).mkdir()
+    (path.parent / schema.CLOSED_FOLDER / "0").touch()
+    assert report("runs")["status"] == "incomplete"
+
+
+@pytest.mark.parametrize("lost_bytes", [0, 5])
+def test_a_file_that_was_appended_to_a_record_is_named_and_left_out(lost_bytes, capsys):
+    path, other = (
+        write_rank(name, iterations([ms] * count), run_id=name) for name, ms, count in (("a", 5, 4), ("b", 90, 9))
+    )
+    path.write_bytes(path.read_bytes()[: -lost_bytes or None] + other.read_bytes())
+    assert export(path) == 2
+    assert "another record begins" in capsys.readouterr().err
+    assert (path.parent / "step_time_summary.csv").read_text().endswith(",5.0\n")
+
+
+def stalled(rank, issued, stack=(), error=None):
+    beat = Heartbeat(
+        10**9, 5 * 10**9, [], "train", 9, "forward", (Issued(GROUP, COLLECTIVE, None, issued, ("all_reduce",)),), stack
+    )
+    lines = [*iterations([5] * 9), beat, *([Incident(10**9, EXCEPTION, error)] if error else [])]
+    return write_rank("runs", lines, rank=rank, world_size=2, status="crashed" if error else "stopped")
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "RuntimeError: npuSynchronizeDevice: NPU function error: aclrtSynchronizeDevice, error code is 507046",
+        "RuntimeError: ACL stream synchronize failed, error code:107020",
+    ],
+)
+def test_a_rank_that_timed_out_on_ascend_was_waiting(error):
+    stalled(1, 9)
+    (finding,) = report(stalled(0, 10, error=error).parent)["findings"]
+    assert (finding["kind"], finding["ranks"], finding["waiting_ranks"]) == ("hang", [1], [0])
+
+
+@pytest.mark.parametrize(
+    "own", ["/home/me/train.py:7 in step", "/venv/lib/python3.11/site-packages/mine/a.py:7 in step"]
+)
+def test_the_advice_points_at_the_users_line(own):
+    inside = [f"/venv/lib/python3.11/site-packages/torch/nn/{number}.py:1 in forward" for number in range(12)]
+    library = ["/venv/lib/python3.11/site-packages/transformers/b.py:2 in forward"] * own.startswith("/home")
+    stack = (own, *library, *inside, "/usr/lib/python3.11/contextlib.py:3 in inner")
+    stalled(0, 10)
+    (finding,) = report(stalled(1, 9, stack, "RuntimeError: shapes cannot be multiplied").parent)["findings"]
+    assert finding["advice"] == f"looking at {own}"
+    assert any(line.endswith(".py:7 in step") for line in finding["evidence"])
+
+
+@pytest.mark.parametrize(
+    ("namespace", "status"), [(schema.pid_namespace(), "crashed"), ("another", "running"), (None, "running")]
+)
+def test_a_process_id_says_nothing_of_a_rank_in_another_container_with_this_hostname(namespace, status):
+    lines = [Fact("pid_namespace", namespace), *iterations([5] * 9)]
+    write_rank("runs", lines, status=None, host=socket.gethostname(), pid=2**22 + 1, wall_ns=time.time_ns())
+    assert rankprof.load("runs").status == status

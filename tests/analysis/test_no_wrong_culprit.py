@@ -1,0 +1,170 @@
+"""Where the record cannot tell, nobody is blamed. Where it can, all that it holds is used."""
+
+import itertools
+import random
+
+import pytest
+from campaign import report
+from records import iterations, ring_iteration, ring_schedule, row, write_rank
+from synthetic import write_ddp
+
+from rankprof.analysis import diagnosis
+from rankprof.analysis.replay import sample
+from rankprof.cli import main
+from rankprof.commands import long_work
+from rankprof.schema import FORWARD, GRAPH, PART, WAIT, Detail, Iteration
+
+MS = 10**6
+
+
+def found(result):
+    return [(each["kind"], each["ranks"]) for each in result["findings"]]
+
+
+def slow(by_rank, part="backward"):
+    return lambda rank, _: {part: by_rank.get(rank, 0)}
+
+
+@pytest.mark.parametrize("by_rank", [{2: 60}, {2: 60, 1: 15}])
+def test_without_the_slow_ranks_record_neither_communication_nor_another_rank_is_blamed(by_rank):
+    folder = write_ddp("runs", extra=slow(by_rank))
+    (folder / "rank-00002.jsonl").unlink()
+    result = report(folder)
+    assert (found(result), result["slowdown"]) == ([], None)
+    assert result["verdict"].startswith(
+        "Cannot tell who is to blame: there is no record of rank 2, where the cause may lie: "
+    )
+
+
+def test_without_a_healthy_ranks_record_the_slow_one_is_named_but_no_gain_is_promised():
+    folder = write_ddp("runs", extra=slow({2: 60}))
+    (folder / "rank-00000.jsonl").unlink()
+    assert [(each["ranks"], each["slowdown"]) for each in report(folder)["findings"]] == [([2], None)]
+
+
+def two_ranks(work_ms, waiting_ms, part=FORWARD):
+    for rank, work_ns in enumerate(ms * MS for ms in work_ms):
+        lines, ns = [], work_ns + waiting_ms * MS
+        for number in range(12):
+            rows = [row(PART, None, 0, work_ns, part), row(WAIT, None, work_ns, waiting_ms * MS, "unknown")]
+            lines += Iteration("train", number, 0, ns, ns), Detail("train", number, rows, stream=0)
+        path = write_rank(f"runs{waiting_ms}", lines, rank=rank, world_size=2)
+    return report(path.parent)
+
+
+def test_no_finding_outlives_a_replay_that_is_far_off():
+    assert found(two_ranks((30, 55), 0)) == [("slow_rank", [1])]
+    result = two_ranks((30, 55), 45)
+    assert (found(result), result["verdict"][:56]) == ([], "Cannot tell who is to blame: the replay is off by -45%, ")
+
+
+def test_time_inside_a_replayed_graph_blames_nobody():
+    result = two_ranks((30, 55), 0, GRAPH)
+    assert (found(result), "communication hides inside replayed graphs" in result["verdict"]) == ([], True)
+
+
+@pytest.mark.parametrize("tokens", [None, 1000])
+def test_batches_that_are_not_seen_to_differ_are_not_told_to_pack_their_sequences(tokens):
+    (finding,) = report(write_ddp("runs", iterations=40, noise=0.2, tokens=lambda *_: tokens))["findings"]
+    assert (finding["ranks"], "the cause is not known" in finding["message"], "packing" in finding["message"]) == (
+        [],
+        True,
+        False,
+    )
+
+
+@pytest.mark.parametrize(("first_step", "kinds"), [(1, ["ring_imbalance"]), (1.6, ["slow_rank", "ring_imbalance"])])
+def test_a_causal_rings_last_rank_is_slow_only_if_its_first_step_is_too(first_step, kinds):
+    for rank in range(4):
+        paces = [first_step, 1.6, 1.6, 1.6] if rank == 3 else [1] * 4
+        steps = [
+            (0, 10 * pace * (step <= rank), 0, 0.1 + 10 * pace * (step <= rank)) for step, pace in enumerate(paces)
+        ]
+        lines = [line for number in range(10) for line in ring_iteration(number, [("bwd", ring_schedule(4), steps)])]
+        path = write_rank("runs", lines, rank=rank, world_size=4)
+    assert sorted((kind for kind, _ in found(report(path.parent))), reverse=True) == kinds
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_three_iterations_are_judged_and_their_noise_blames_no_one(count):
+    assert found(report(write_ddp("runs", iterations=2 + count, extra=slow({2: 15})))) == [("slow_rank", [2])]
+    for seed, ranks in itertools.product(range(12), (2, 4)):
+        assert found(report(write_ddp(f"noisy{seed}-{ranks}", ranks, 2 + count, noise=0.05, seed=seed))) == []
+
+
+@pytest.mark.parametrize("period", [1, 10])
+def test_a_rank_that_evaluates_alone_is_named_with_the_phase(period):
+    for rank in range(3):
+        lines, at_ns = [], 0
+        for number in range(61):
+            evaluated = number % period == 0 and number > 0
+            if evaluated and rank == 0:
+                lines.append(Iteration("eval", number // period - 1, at_ns, 300 * MS, 300 * MS))
+                at_ns += 300 * MS
+            ns = (50 + 300 * (evaluated and rank > 0)) * MS
+            lines.append(Iteration("train", number, at_ns, ns, ns))
+            at_ns += ns
+        path = write_rank("runs", lines, rank=rank, world_size=3)
+    (finding,) = report(path.parent)["findings"]
+    assert (finding["kind"], finding["ranks"], finding["cause"]) == ("spike", [0], "eval")
+    assert finding["slowdown"] == pytest.approx(1 + 300 * (60 // period) / (50 * 61), rel=0.1)
+    assert "while rank 0 alone ran eval" in finding["message"]
+
+
+def test_a_rank_that_was_slow_for_a_while_is_given_that_stretchs_cost():
+    extra = lambda rank, number: {"forward": 50 * (rank == 1 and 200 <= number < 300)}  # noqa: E731
+    (finding,) = report(write_ddp("runs", iterations=600, extra=extra, sampled=True))["findings"]
+    assert finding["message"].startswith("Rank 1 was slow in forward in iterations 200 to 299 ")
+    assert finding["slowdown"] == pytest.approx(1.5, abs=0.02)
+
+
+def test_a_run_that_slows_on_all_ranks_is_not_called_healthy():
+    result = report(write_ddp("runs", iterations=100, extra=lambda _, number: {"forward": 50 * (number >= 70)}))
+    assert (found(result), "1.50 times as long since iteration 70" in result["verdict"]) == ([], True)
+
+
+@pytest.mark.parametrize(("count", "is_finding"), [(60, True), (400, True), (4000, False)])
+def test_two_very_long_iterations_are_always_mentioned(count, is_finding):
+    result = report(write_rank("runs", iterations([250 if number in (20, 41) else 43 for number in range(count)])))
+    assert (f"2 of {count} iterations paused for about 207.0 ms" in result["verdict"], bool(result["findings"])) == (
+        True,
+        is_finding,
+    )
+
+
+@pytest.mark.parametrize(
+    ("extra", "expected"),
+    [
+        (slow({1: 60}, "data"), [("data_loading", [1])]),
+        (slow({0: 60, 1: 60, 3: 60}, "data"), [("data_loading", [0, 1, 3])]),
+        (lambda _, number: {"data": 400 * (number % 10 == 0)}, [("spike", [])]),
+        (slow({1: 60}), [("slow_rank", [1])]),
+    ],
+)
+def test_one_cause_gives_one_finding_whatever_the_order_of_the_finders(extra, expected, monkeypatch):
+    folder = write_ddp("runs", iterations=42, extra=extra)
+    for seed in range(3):
+        monkeypatch.setattr(diagnosis, "FINDERS", random.Random(seed).sample(diagnosis.FINDERS, len(diagnosis.FINDERS)))
+        assert found(report(folder)) == expected
+
+
+def test_a_job_too_large_to_replay_whole_gives_the_same_findings(monkeypatch):
+    folder = write_ddp("runs", 64, 9, slow({37: 30}), exchanges=5, noise=0.02)
+    whole = report(folder)
+    monkeypatch.setattr(sample, "_MOST_ROWS", 1000)
+    monkeypatch.setattr(sample, "_ROWS_OF_SOME_RANKS", 2000)
+    part = report(folder)
+    assert (found(part), part["slowdown"]) == (found(whole), None) == ([("slow_rank", [37])], None)
+    assert part["findings"][0]["slowdown"] == pytest.approx(whole["findings"][0]["slowdown"], rel=0.03)
+    assert any(note.startswith("the job is large, so the replay has only 12 ranks") for note in part["notes"])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_work_that_is_spread_over_processes_gives_the_same_report_and_the_same_damage(monkeypatch, capsys):
+    path = write_ddp("runs", extra=slow({2: 30}), exchanges=30) / "rank-00001.jsonl"
+    path.write_bytes(path.read_bytes().replace(b'"i":9,"dropped":0', b'"i":9,"dropped":"x"'))
+    said = []
+    for least_bytes in (10**9, 0):
+        monkeypatch.setattr(long_work, "_WORTH_SPREADING_BYTES", least_bytes)
+        said.append((main(["report", "runs", "--json"]), main(["export", "runs"]), capsys.readouterr()))
+    assert (said[1], said[0][1], "is damaged at line" in said[0][2].err) == (said[0], 2, True)
