@@ -43,7 +43,7 @@ def spread(phase: Phase) -> Iterator[str]:
     if (slowest := phase.slowest) is not None:
         figures = zip(("median", "mean", "least", "90% under", "most"), slowest[2:])
         times = ", ".join(f"{name} {ns / 1e6:.2f}" for name, ns in figures if isinstance(ns, float))
-        yield f"single iterations, each on its slowest rank: {times} ms"
+        yield f"each iteration on its slowest rank, ms: {times}"
 
 
 def waiting(phase: Phase) -> Iterator[str]:
@@ -56,7 +56,12 @@ def waiting(phase: Phase) -> Iterator[str]:
 
 
 def replay(report: Report) -> Iterator[str]:
-    if (found := report.diagnosis) is not None and found.replay is not None and found.slowdown is not None:
+    if (
+        (found := report.diagnosis) is not None
+        and found.replay is not None
+        and found.slowdown
+        and len(report.ranks) > 1
+    ):
         replayed = f"{counted(found.replay.iterations, 'iteration')} replayed, off by {found.replay.error:+.1%}"
         yield f"iterations take {found.slowdown:.2f} times as long as with the work shared evenly ({replayed})"
 

@@ -59,3 +59,13 @@ class WeightedSums:
     def _with_latest(self, weight: float) -> dict[Hashable, Array]:
         added = {key: self._settled.get(key, 0) + weight * values for key, values in self._latest.items()}
         return {**self._settled, **added}
+
+
+def weights_of(times_ns: Array, sampled: list[int]) -> list[float]:
+    """For the iterations at some places in a list of all."""
+    weighted = WeightedSums()
+    for place, stretch_ns in zip([*sampled, None], np.split(times_ns, [place + 1 for place in sampled])):
+        weighted.count(stretch_ns)
+        if place is not None:
+            weighted.sample({place: np.ones(1)})
+    return [weight.item() for weight in weighted.sums().values()]

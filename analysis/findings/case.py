@@ -35,7 +35,7 @@ class Case:
         self.replay: Replay | None = None
         self.work: Work | None = None  # only if the replay can be trusted
         if len(sample) >= fewest and sample.time_ns.any():
-            measured_ns, replayed_ns = float(sample.time_ns.mean(axis=0).max()), sample.play()
+            measured_ns, replayed_ns = float(np.average(sample.time_ns, 0, sample.weights).max()), sample.play()
             self.replay = Replay(len(sample), measured_ns, replayed_ns, replayed_ns / measured_ns - 1)
             self.work = Work(sample) if abs(self.replay.error) <= _MOST_REPLAY_ERROR else None
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array
+from rankprof.analysis.figures.weights import weights_of
 from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.replay.alignment import clocks_of
 from rankprof.analysis.replay.graph import Graph
@@ -112,6 +113,7 @@ class Sample:
         self.waited_in = {part for each in every for own in each.waited_ns for part in own}
         self.rows: Array = series.numbers.searchsorted(self.numbers)
         self.time_ns: Array = self.series.time_ns[self.rows]
+        self.weights = weights_of(series.slowest_ns, self.rows.tolist())
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -181,7 +183,7 @@ class Sample:
         return Transfer(number, name, size_bytes, payload, members, apart, link, wire_ns, seen, blurred, complete)
 
     def play(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
-        """The mean time of an iteration, with these lengths for the activities and the transfers.
+        """The mean time of an iteration over the run, with these lengths for the activities and the transfers.
 
         Each rank goes straight on to its next iteration. The last is played first as well, to put them in step.
         """
@@ -199,4 +201,4 @@ class Sample:
             lengths[list(graph.fixed_ns)] = list(graph.fixed_ns.values())
             times = graph.play([max(times)] * len(times) if each.gated else times, lengths.tolist())
             ends.append(max(times))
-        return (ends[-1] - ends[0]) / len(self)
+        return float(np.average(np.diff(ends), weights=self.weights))
