@@ -17,7 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "support"
 from harness import KIND, SIMULATED, torchrun
 
 import rankprof
-from rankprof.analysis.comparison import NO_REGRESSION, REGRESSION, compare
+from rankprof.analysis.comparing.comparison import NO_REGRESSION, REGRESSION, compare
 
 PAIRS, PLANTED = 20, 3
 JOB = """
@@ -50,13 +50,20 @@ def main() -> int:
         larger = [compare(base, launch(extra_bytes=more_bytes), 0.03) for base in runs[:PLANTED]]
     print(f"device: {'simulated ' if SIMULATED else ''}{KIND}")
     failed = {}
-    for name, comparisons, total in (("the same", same, 0), ("slower", slower, 0), ("larger", larger, 2)):
+    for name, comparisons, total in (
+        ("the same", same, "median iteration"),
+        ("slower", slower, "median iteration"),
+        ("larger", larger, "peak memory"),
+    ):
         failed[name] = sum(each.outcome == REGRESSION for each in comparisons)
-        shares = sorted(each.totals[total].share or 0 for each in comparisons)
+        shares = sorted(change.share or 0 for each in comparisons for change in each.totals if change.name == total)
         print(f"{name:9} {failed[name]} of {len(comparisons)} fail; changes {shares[0]:+.1%} to {shares[-1]:+.1%}")
     passed = sum(each.outcome == NO_REGRESSION for each in same)
     print(f"{passed} of {len(same)} pairs of the same job pass; the rest are undecided or fail")
-    caught = failed["slower"] + sum(each.outcome == REGRESSION and each.totals[2] in each.causes for each in larger)
+    caught = sum(
+        verdict.outcome == REGRESSION
+        for verdict in [*(each.time for each in slower), *(each.memory for each in larger)]
+    )
     return int(passed < PAIRS - 1 or caught < 2 * PLANTED)
 
 

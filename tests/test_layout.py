@@ -73,7 +73,16 @@ def test_the_folders_of_analysis_import_in_one_direction():
 
 
 def test_renderers_are_given_plain_results_and_cannot_reach_a_run():
-    plain = {"report", "wording", "changes", "comparison", "sweep", "timeline", "api_tables", "tables.transfers"}
+    plain = {
+        "report",
+        "wording",
+        "comparing.changes",
+        "comparing.comparison",
+        "comparing.sweep",
+        "timeline",
+        "api_tables",
+        "tables.transfers",
+    }
     names = {name for module, imported in import_graph().items() if ".exporters" in module for name in imported}
     assert {name.removeprefix("rankprof.analysis.") for name in names if ".analysis." in name} <= plain
 

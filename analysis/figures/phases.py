@@ -17,7 +17,7 @@ from rankprof.analysis.figures.totals import PhaseTotals
 from rankprof.analysis.report import FEWEST_ITERATIONS, GAP_TO_SLOWEST, UNMEASURED, Part, Phase, RankTimes, Straggler
 from rankprof.analysis.runs.detection import coordinates_of
 from rankprof.analysis.runs.run import Run
-from rankprof.schema import ALL_PARTS, COUNTS, DATA, OTHER, PARTS
+from rankprof.schema import ALL_PARTS, COUNTS, DATA, GRAPH, OTHER, PARTS
 
 
 class Measured(NamedTuple):
@@ -98,8 +98,13 @@ def _mean_parts(ranks: list[RankTimes], step_ns: float) -> dict[str, Part]:
 def _straggler(
     run: Run, ranks: dict[int, RankTimes], details: dict[int, PhaseDetail], step_ns: float
 ) -> Straggler | None:
-    """Ranks that wait for each other all take the same time, so only their work can tell."""
-    if any(each.whole.work_ns is None for each in ranks.values()):
+    """Ranks that wait for each other all take the same time, so only their work can tell. It cannot where they may
+    wait inside kernels or graphs.
+    """
+    hides_waiting = any(record.texts("fused_communication") for record in run.records)
+    if hides_waiting or any(
+        each.whole.work_ns is None or (GRAPH in each.parts and each.parts[GRAPH].ns) for each in ranks.values()
+    ):
         return None
     stages: dict[int | None, list[int]] = collections.defaultdict(list)
     for record in run.records:

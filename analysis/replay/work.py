@@ -115,10 +115,11 @@ class Work:
 
     def _by_first_steps(self, typical_ns: Array) -> Array:
         """In a causal ring, a late rank's later steps run while its peers idle, so the two are not alike. Short of
-        taking twice as long, it counts as slow only as far as its first step is, in which all ranks do the same.
+        taking twice as long, it counts as slow only as far as its first step keeps being, where all do the same.
         """
         first_ns = self.total(self.sample.work_ns * (self.in_ring & (self.sample.step == 0)))
         pace = np.maximum(first_ns / np.maximum(_typical(first_ns, self.sample.stages), 1), 1)
+        pace = np.where((pace > 1.03).mean(axis=0) >= 0.8, pace, 1)
         is_excused = (first_ns > 0) & (self.own_ns < 2 * typical_ns)
         return np.where(is_excused, np.maximum(typical_ns, self.own_ns / pace), typical_ns)
 

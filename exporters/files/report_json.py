@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from rankprof.analysis.changes import Change
-from rankprof.analysis.comparison import Comparison
+from rankprof.analysis.comparing.changes import Change
+from rankprof.analysis.comparing.comparison import Comparison
 from rankprof.analysis.report import Finding, Phase, Report, RingStep
 
 VERSION = 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankprof.analysis.sweep import ConfigResult, SweepReport
+from rankprof.analysis.comparing.sweep import ConfigResult, SweepReport
 from rankprof.exporters.files.csv_text import cell
 
 NAME = "sweep.csv"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from rankprof.analysis.changes import Change
-from rankprof.analysis.comparison import NO_REGRESSION, REGRESSION, Comparison
+from rankprof.analysis.comparing.changes import Change
+from rankprof.analysis.comparing.comparison import NO_REGRESSION, REGRESSION, Comparison
 from rankprof.analysis.wording import size_text, time_text
 from rankprof.exporters.terminal import console
 from rankprof.text import one_line

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankprof.analysis.sweep import SweepReport
+from rankprof.analysis.comparing.sweep import SweepReport
 from rankprof.exporters.files.sweep_csv import figures
 from rankprof.exporters.terminal.console import lines_of, table, text
 

@@ -20,7 +20,7 @@ def render(report: Report, on: Console, height: int) -> list[str]:
     """If not all ranks fit, the blamed come first, and then those that work longest."""
     assert report.diagnosis is not None
     main, times = report.main, report.main.ranks if report.main else {}
-    figures = [] if main is None else [f"the latest of {sentences.step_time(main)}", *sentences.rates(main)]
+    figures = [] if main is None else [f"{sentences.step_time(main)}, the latest", *sentences.rates(main)]
     lines = [*lines_of(verdict(report.diagnosis), on)[: max(3, height // 3)], ""]
     lines += lines_of(
         [paragraph(sentences.headline(report), "bold"), *(paragraph(each, indent=2) for each in figures), ""], on

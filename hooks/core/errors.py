@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Hashable
 from typing import Callable
 
 from rankprof.hooks.core.guard import guarded, raising
@@ -11,10 +12,15 @@ from rankprof.hooks.core.stacks import hide_our_frames
 _NEW_FRAMES = 64  # an exception that we have seen before has gained at most about so many frames since
 
 
+def identity(error: BaseException | None) -> Hashable:
+    """Holding an exception would keep its frames' tensors alive, and Python reuses its id once it has been caught."""
+    return id(error), type(error), *(each for each in getattr(error, "args", ())[:1] if type(each) is str)
+
+
 class JobErrors:
     def __init__(self) -> None:
         self.observers: list[Callable[[BaseException], None]] = []
-        self._latest: int | None = None
+        self._latest: Hashable = None
 
     @guarded
     def saw(self, error: BaseException) -> None:
@@ -22,5 +28,5 @@ class JobErrors:
         for action in self.observers:
             action(error)
         if not raising():
-            hide_our_frames(error, _NEW_FRAMES if id(error) == self._latest else sys.maxsize)
-        self._latest = id(error)
+            hide_our_frames(error, _NEW_FRAMES if identity(error) == self._latest else sys.maxsize)
+        self._latest = identity(error)

@@ -154,14 +154,21 @@ class Model:
         return {**dict(zip(self._argument_names or ["input"], args)), **kwargs}
 
     def describe(self, arguments: Mapping[Any, Any]) -> dict[str, Any]:
-        """A sharded parameter counts whole, where its tensor says how large that is."""
-        own = {id(each): each for part in self._submodules() for each in part._parameters.values() if each is not None}
-        sizes = (vars(each).get("ds_numel", each.numel()) for each in own.values() if not nn.parameter.is_lazy(each))
+        """A sharded parameter counts whole, where its tensor says how large that is. Under FSDP1 none does."""
+        module = self.module
+        assert module is not None
+        own = {id(each): each for each in parameters(module) if not nn.parameter.is_lazy(each)}
+        sizes = (vars(each).get("ds_numel", each.numel()) for each in own.values())
+        is_flattened = any(type(each).__name__ == "FullyShardedDataParallel" for each in self._submodules())
         tensors = [
             (name, each) for name, each in arguments.items() if type(each) is torch.Tensor and not each.is_nested
         ]
         shapes = {str(name)[:100]: list(each.shape) for name, each in tensors[:_MAX_DESCRIBED_INPUTS]}
-        return {"model": type(self._inner()).__name__, "parameters": sum(sizes), "batch": shapes}
+        return {
+            "model": type(self._inner()).__name__,
+            "parameters": None if is_flattened else sum(sizes),
+            "batch": shapes,
+        }
 
 
 class Models:

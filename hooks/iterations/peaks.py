@@ -10,7 +10,7 @@ import re
 import weakref
 from typing import Any
 
-from rankprof.hooks.core.errors import JobErrors
+from rankprof.hooks.core.errors import JobErrors, identity
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.models import Models
 from rankprof.hooks.core.optimizers import Optimizers
@@ -61,7 +61,7 @@ class Peaks:
         self._copies: Copies | None = None  # None until we have searched for them
         self._failures = 0
         self.failure: MemorySnapshot | None = None
-        self._last_error: tuple[int, str] | None = None  # the error's id and message, since ids are reused
+        self._last_error: object = None
         self._unclaimed = False  # the observer saw a failure whose exception we have yet to meet
         self._recorder.on_device.append(self._device_found)
         tracker.on_begin.append(self._iteration_begins)
@@ -214,9 +214,9 @@ class Peaks:
 
     def _saw_error(self, error: BaseException) -> None:
         """Handles the failed allocations that no observer reports: on the CPU, in NCCL, and in older torch-npu."""
-        if not is_out_of_memory(error) or (id(error), str(error)) == self._last_error:
+        if not is_out_of_memory(error) or identity(error) == self._last_error:
             return
-        self._last_error = id(error), str(error)
+        self._last_error = identity(error)
         if not self._unclaimed:
             self._recorder.find_device()
             asked = _REQUEST.search(str(error))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Callable
 
-from rankprof.hooks.core.errors import JobErrors
+from rankprof.hooks.core.errors import JobErrors, identity
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.stacks import stack_of_error, stack_of_thread
 from rankprof.hooks.iterations.tracker import IterationTracker
@@ -28,7 +28,7 @@ class HeartbeatMonitor:
         self._moved_ns = self._beat_ns = self._stack_ns = 0
         self._written: Heartbeat | None = None  # since the last iteration
         self._stack: tuple[str, ...] = ()  # the last stack that was written in this stall
-        self._at_error: tuple[int, int, Heartbeat] | None = None  # its id, and how many iterations had begun
+        self._at_error: tuple[object, int, Heartbeat] | None = None  # its identity, and how many iterations had begun
         errors.observers.append(self._note_error)
 
     def _position(self, names: int) -> Heartbeat:
@@ -76,8 +76,8 @@ class HeartbeatMonitor:
         """Notes where the rank is when we first see an error, which is nearest to where it was raised."""
         begun = self._tracker.ended + len(self._tracker.open)
         known = self._at_error is not None and self._at_error[1] >= begun
-        if self._at_error is None or not known or self._at_error[0] not in (id(error), id(error.__context__)):
-            self._at_error = id(error), begun, self._position(_ALL_NAMES)
+        if self._at_error is None or not known or self._at_error[0] not in map(identity, (error, error.__context__)):
+            self._at_error = identity(error), begun, self._position(_ALL_NAMES)
 
     @guarded
     def last_beat(self, error: BaseException | None) -> Heartbeat | None:

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from rankprof.analysis.comparison import NO_REGRESSION, REGRESSION, compare
+    from rankprof.analysis.comparing.comparison import NO_REGRESSION, REGRESSION, compare
     from rankprof.commands.long_work import long_work
     from rankprof.commands.reading import open_run, show
     from rankprof.exporters.files.report_json import comparison_object

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from rankprof.analysis.comparing.sweep import ConfigResult, SweepReport, judge
 from rankprof.analysis.figures.engine import figures_of
 from rankprof.analysis.report import Report
 from rankprof.analysis.runs.folders import find_runs
-from rankprof.analysis.sweep import ConfigResult, SweepReport, judge
 from rankprof.commands import BadInput
 from rankprof.commands.long_work import progress_bar
 from rankprof.export import lay_out, write

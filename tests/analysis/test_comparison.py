@@ -7,7 +7,7 @@ import pytest
 from records import iterations, ring_iteration, ring_schedule, write_rank, write_run
 from synthetic import BYTES, write_ddp
 
-from rankprof.analysis.changes import change_of
+from rankprof.analysis.comparing.changes import change_of
 from rankprof.cli import main
 from rankprof.schema import Fact, Iteration
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.changes import change_of
+from rankprof.analysis.comparing.changes import change_of
 from rankprof.analysis.report import Phase, Report
 from rankprof.analysis.runs.layout import Layout
 from rankprof.analysis.wording import listed, size_text, time_text

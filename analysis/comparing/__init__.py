@@ -1,0 +1,1 @@
+"""Judges runs against each other: two for `compare`, and many for `sweep`."""
