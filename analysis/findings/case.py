@@ -65,9 +65,7 @@ class Case:
     @property
     def lacks_ends(self) -> bool:
         """Whether the recorded ranks communicate with one whose record is missing."""
-        return bool(self.series.run.unheard_in(self.series.phase)) and not all(
-            each.complete for each in self.sample.transfers
-        )
+        return any(each.with_missing for each in self.sample.transfers)
 
     def overall_slowdown(self) -> float | None:
         """With each kind of work at its mean, and each kind of transfer at its median. It takes every rank."""

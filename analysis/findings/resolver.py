@@ -11,7 +11,7 @@ from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Doub
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.work import MODEL
 from rankprof.analysis.wording import listed, ranks, time_text
-from rankprof.schema import GRAPH
+from rankprof.schema import GRAPH, SEND
 
 
 def resolve(case: Case, candidates: list[Candidate]) -> tuple[list[Candidate], list[Doubt]]:
@@ -75,8 +75,11 @@ def _with_ranks_missing(
     """
     text, waiting = f"there is no record of {ranks(unheard)}, where the cause may lie", 1.0
     if case.work is not None and case.lacks_ends:
-        complete = np.array([each.complete for each in case.sample.transfers], bool)
-        waiting = case.slowdown(wire_ns=case.sample.wire_ns * complete)
+        sample = case.sample
+        waiting = case.slowdown(wire_ns=np.where([each.with_missing for each in sample.transfers], 0, sample.wire_ns))
+        # Stages are told from an unbroken chain of sends. Without them, no two ranks are known to be alike.
+        if not (sample.stages.any() or sample.ring_places) and any(each.name == SEND for each in sample.transfers):
+            candidates = [each for each in candidates if not each.is_replayed or each.explains.isdisjoint(MODEL)]
     if waiting >= LEAST_SLOWDOWN:
         lost_ns = case.measured_ns * (1 - 1 / waiting)
         text += f": the others spend {time_text(lost_ns)} of each iteration in operations with what is missing"

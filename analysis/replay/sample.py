@@ -44,6 +44,7 @@ class Transfer(NamedTuple):
     seen: bool
     blurred: bool
     complete: bool  # all its ends are known. Otherwise its time may be a wait for the others
+    with_missing: bool  # one of its ends is on a rank whose record is missing
 
     @property
     def kind(self) -> Hashable:
@@ -93,6 +94,7 @@ class Sample:
 
     def __init__(self, series: Series, mapper: Mapper) -> None:
         self._survey: Survey | None = None
+        self._unheard = set(series.run.unheard_in(series.phase))
         self.series, chosen = self._choose(series, mapper)
         self.has_all_ranks = len(self.series.records) == len(series.records)
         self._hosts = {record.rank: record.header.host for record in self.series.records}
@@ -175,12 +177,13 @@ class Sample:
     def _transfer(self, number: int, operation: Operation) -> Transfer:
         name, ends, wire_ns, seen, size_bytes, payload, link, blurred = operation
         rank, row = ends[0].rank, ends[0].post.row
-        everyone = 2 if row.name.endswith((SEND, RECV)) or row.group is None else len(row.group.ranks)
-        members, complete = len(ends), len(ends) >= everyone
+        everyone = (rank, row.peer) if row.name.endswith((SEND, RECV)) or row.group is None else row.group.ranks
+        members, complete = len(ends), len(ends) >= len(everyone)
         if not complete and self._survey is not None and (least_ns := self._survey.wire_ns(rank, row)) is not None:
-            members, complete, wire_ns = everyone, True, min(wire_ns, least_ns)
+            members, complete, wire_ns = len(everyone), True, min(wire_ns, least_ns)
         apart = len({self._hosts[end.rank] for end in ends}) > 1
-        return Transfer(number, name, size_bytes, payload, members, apart, link, wire_ns, seen, blurred, complete)
+        known = seen, blurred, complete, bool(self._unheard) and not self._unheard.isdisjoint(everyone)
+        return Transfer(number, name, size_bytes, payload, members, apart, link, wire_ns, *known)
 
     def play(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
         """The mean time of an iteration over the run, with these lengths for the activities and the transfers.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
 from typing import Callable
 
 from rankprof.hooks.core.guard import guarded, raising
@@ -12,7 +11,7 @@ from rankprof.hooks.core.stacks import hide_our_frames
 _NEW_FRAMES = 64  # an exception that we have seen before has gained at most about so many frames since
 
 
-def identity(error: BaseException | None) -> Hashable:
+def identity(error: BaseException | None) -> object:
     """Holding an exception would keep its frames' tensors alive, and Python reuses its id once it has been caught."""
     return id(error), type(error), *(each for each in getattr(error, "args", ())[:1] if type(each) is str)
 
@@ -20,7 +19,7 @@ def identity(error: BaseException | None) -> Hashable:
 class JobErrors:
     def __init__(self) -> None:
         self.observers: list[Callable[[BaseException], None]] = []
-        self._latest: Hashable = None
+        self._latest: object = None
 
     @guarded
     def saw(self, error: BaseException) -> None:

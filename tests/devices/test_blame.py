@@ -1,5 +1,7 @@
 """Faults that are planted in a real job come first in its report. `scripts/bench_faults.py` plants many more."""
 
+import shutil
+
 import campaign
 import pytest
 from harness import DEVICES, KIND, SIMULATED, run, slow_but_on_cuda, timing
@@ -62,6 +64,15 @@ def test_the_predicted_gain_is_that_of_removing_the_fault(job, name, cured):
     faulty, healthy = (campaign.report(job.folder / each) for each in (name, cured))
     real = faulty["phases"]["train"]["iteration_ms"]["median"] / healthy["phases"]["train"]["iteration_ms"]["median"]
     assert faulty["findings"][0]["slowdown"] == pytest.approx(real, rel=0.05 if SIMULATED else 0.15)
+
+
+@pytest.mark.parametrize(("name", "missing"), [("backward", 2), ("stage", 1), ("stage", 3)])
+@timing
+def test_without_the_record_that_could_tell_nobody_is_blamed(job, name, missing):
+    shutil.copytree(job.folder / name / "rankprof-latest", "run", ignore=shutil.ignore_patterns(f"*{missing}.jsonl"))
+    assert campaign.report("run")["verdict"].startswith(
+        f"Cannot tell who is to blame: there is no record of rank {missing}"
+    )
 
 
 @timing

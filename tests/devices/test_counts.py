@@ -5,7 +5,7 @@ import types
 import planted
 import pytest
 import torch
-from harness import KIND, rows
+from harness import KIND, needs_cuda, rows, slow, torchrun
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -72,3 +72,21 @@ def test_padding_is_unknown_where_a_batch_on_the_device_cannot_be_tied_to_one_on
     loader = DataLoader([batch(number, ("input_ids", "attention_mask")) for number in range(6)], batch_size=None)
     _, counts = trained(Text(False), two_ahead(loader))
     assert [each[3] for each in counts] == ([33, 34, 35, 36] if KIND == "cpu" else [None] * 4)
+
+
+@slow
+@needs_cuda
+def test_a_shard_under_fsdp1_is_not_given_as_the_models_size():
+    source = """
+        import planted, torch
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        device = planted.start()
+        model = FullyShardedDataParallel(torch.nn.Linear(8, 8).to(device))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(3):
+            model(torch.ones(4, 8, device=device)).sum().backward()
+            optimizer.step()
+        planted.finish()
+    """
+    torchrun(2, source, env={"RANKPROF": 1})
+    assert [rankprof.load("rankprof-runs").workload[key] for key in ("model", "parameters")] == ["Linear", None]

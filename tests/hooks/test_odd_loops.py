@@ -1,5 +1,6 @@
 """Loops that differ a little from the usual one: several optimizers, threads, generation, copies and deep nesting."""
 
+import contextlib
 import copy
 import sys
 import threading
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from campaign import report
 from cpu_loops import Sleepy, X, counts, sgd
 from harness import planted, rows, timing
 from torch import nn
@@ -244,3 +246,13 @@ def test_the_calls_that_nested_spans_take_grow_in_step_with_their_depth():
 
     assert calls(800) < 4.5 * calls(200)
     assert calls(3200) < 4.5 * calls(800)
+
+
+def test_a_crash_is_not_put_where_an_earlier_error_was_caught():
+    """Python gives the second error the id of the first."""
+    with pytest.raises(ValueError, match="fatal"), rankprof.profile("runs"), rankprof.iteration():
+        with contextlib.suppress(ValueError), rankprof.span("retry"):
+            raise ValueError("harmless")
+        with rankprof.span("loss"):
+            raise ValueError("fatal")
+    assert report("runs")["findings"][0]["spans"] == ["loss"]
