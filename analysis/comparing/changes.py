@@ -36,7 +36,7 @@ class Change(NamedTuple):
 
 
 def change_of(
-    name: str, figures_ns: tuple[Any, Any], base_ns: Array, new_ns: Array, figure: Callable[..., Any] = np.mean
+    name: str, figures_ns: tuple[Any, ...], base_ns: Array, new_ns: Array, figure: Callable[..., Any] = np.mean
 ) -> Change:
     """The figures are the reports'. The arrays have their values in single iterations, which tell the noise."""
     (base, new), (base_ns, new_ns) = figures_ns, (each[~np.isnan(each)] for each in (base_ns, new_ns))

@@ -55,10 +55,8 @@ def compare(base: Run, new: Run, threshold: float, mapper: Mapper = one_by_one) 
     if unheard := [rank for run in (base, new) for rank in run.unheard_in(phase or TRAIN)]:
         time = Verdict(UNDECIDED, f"there is no record of {ranks(unheard)}, which may be the slowest")
     elif pair is not None:
-        time = Verdict(
-            UNDECIDED,
-            "the runs have {} and {} iterations after warm-up, and it takes {}".format(*counts, FEWEST_ITERATIONS),
-        )
+        few = f"the runs have {counts[0]} and {counts[1]} iterations after warm-up, and it takes {FEWEST_ITERATIONS}"
+        time = Verdict(UNDECIDED, few)
         if all(counts):
             totals, judged = _speeds(pair, differences)
             places = list(changed_places(pair))
@@ -96,13 +94,12 @@ def _lead(time: Verdict, memory: Verdict) -> str:
 def _speeds(pair: tuple[Side, Side], differences: list[Difference]) -> tuple[list[Change], list[Change]]:
     """Gives the times and rates, and those of them that say whether the job is slower. It adds to the differences."""
     base, new = pair
-    assert base.phase.slowest is not None and new.phase.slowest is not None
     times_ns = base.series.slowest_ns, new.series.slowest_ns
     times = [
         change_of(
-            "median iteration", (base.phase.slowest.median_ns, new.phase.slowest.median_ns), *times_ns, np.median
-        ),
-        change_of("mean iteration", (base.phase.slowest.mean_ns, new.phase.slowest.mean_ns), *times_ns),
+            f"{name} iteration", tuple(getattr(each.phase.slowest, f"{name}_ns") for each in pair), *times_ns, figure
+        )
+        for name, figure in (("median", np.median), ("mean", np.mean))
     ]
     steps_ns = base.phase.step_ns or 1, new.phase.step_ns or 1
     step, rates, ratios = change_of("", steps_ns, *times_ns), {}, {}
@@ -116,9 +113,8 @@ def _speeds(pair: tuple[Side, Side], differences: list[Difference]) -> tuple[lis
             figures = before / step.base * 1e9, after / step.new * 1e9
             rates[name] = Change(f"{words} per second", "per_s", *figures, (bounds[1], bounds[0]) if bounds else None)
             ratios[name] = after / before
-            differences += [Difference(f"{words} per iteration", round(before), round(after))] * (
-                abs(ratios[name] - 1) > 0.01
-            )
+            if abs(ratios[name] - 1) > 0.01:
+                differences.append(Difference(f"{words} per iteration", round(before), round(after)))
         elif name != "real_tokens" and bool(before) != bool(after):
             differences.append(Difference(f"{_COUNTS[name]} counted", bool(before), bool(after)))
     units = _units_of_work(ratios, base.pads_to_fit != new.pads_to_fit)
@@ -129,6 +125,8 @@ def _speeds(pair: tuple[Side, Side], differences: list[Difference]) -> tuple[lis
 def _units_of_work(ratios: dict[str, float], padding_changed: bool) -> list[str]:
     """With other batches, time per iteration says nothing of speed. Padding is no work, though it counts as tokens."""
     same_samples = abs(ratios.get("samples", 0) - 1) <= 0.01
+    if "samples" in ratios and abs(ratios.get("tokens", 0) / ratios["samples"] - 1) <= 0.01:
+        return ["samples"]  # they have the same shape
     if "real_tokens" in ratios:  # the same data, shuffled, gives a few percent more or fewer
         return ["samples" if same_samples and abs(ratios["real_tokens"] - 1) < 0.1 else "real_tokens"]
     if "samples" in ratios:
@@ -179,23 +177,15 @@ def _differences(base: Run, new: Run) -> Iterator[Difference]:
     same_shards = base.world_size == new.world_size and base.label.layout.sizes == new.label.layout.sizes
     (one, one_size), (other, other_size) = ((run.workload["model"], run.workload["parameters"]) for run in (base, new))
     if one and other and (one != other or (same_shards and one_size and other_size and one_size != other_size)):
-        yield Difference(
-            "model",
-            *(
-                f"{name}" + f" of {size} parameters" * bool(size)
-                for name, size in ((one, one_size), (other, other_size))
-            ),
-        )
+        sizes = (f" of {size} parameters" if size else "" for size in (one_size, other_size))
+        yield Difference("model", *(f"{name}{size}" for name, size in zip((one, other), sizes)))
     described: dict[str, Callable[[Run], Any]] = {
         "trainable bytes": lambda run: run.records[0].fact("trainable_bytes", int) if same_shards else None,
         "script": lambda run: run.workload["script"],
         "first batch": lambda run: run.workload["batch"],
     }
-    yield from (
-        Difference(what, of(base), of(new))
-        for what, of in described.items()
-        if None is not of(base) != of(new) is not None
-    )
+    both = (Difference(what, of(base), of(new)) for what, of in described.items())
+    yield from (each for each in both if None not in each and each.base != each.new)
     facts: dict[str, Callable[[Run], Any]] = {
         "config": lambda run: run.config,
         "world size": lambda run: run.world_size,

@@ -80,11 +80,8 @@ class Record:
         """Reads what has been appended since the last call."""
         self.torn, self.unreadable = False, None
         # The status of a bare `raise SystemExit` is known only once Python has shut down.
-        with (
-            contextlib.suppress(OSError),
-            (self.path.parent / schema.CLOSED_FOLDER / str(self.rank)).open("rb") as mark,
-        ):
-            self.exit_status = sum(mark.read(1))
+        with contextlib.suppress(OSError):
+            self.exit_status = sum((self.path.parent / schema.CLOSED_FOLDER / str(self.rank)).read_bytes()[:1])
         tables = collections.defaultdict(list, {phase: [table] for phase, table in self.phases.items()})
         try:
             with self.path.open("rb", buffering=1 << 16) as file:

@@ -143,6 +143,7 @@ def write_batches(name, ms, samples, tokens, real_tokens=None, peak=BYTES, model
         pytest.param((100, 8, 4096), (90, 8, range(1200, 1400)), 0, id="dynamic padding and no mask"),
         pytest.param((90, 8, range(1200, 1400)), (100, 8, 4096), 1, id="back to fixed padding"),
         pytest.param((100, None, 4096), (90, None, range(1200, 1400)), 3, id="dynamic padding and no samples"),
+        pytest.param((100, 8, 4096, 3000), (100, 8, 4096, 2000), 0, id="other data in the same padding"),
         pytest.param((100, 8, None), (142, 16, None), 0, id="a doubled batch"),
         pytest.param((100, 8, None), (230, 16, None), 1, id="a doubled batch that is slower for each sample"),
         pytest.param((100, 8, 4096), (190, 8, 8192), 0, id="longer sequences"),
