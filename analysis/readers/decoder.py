@@ -82,26 +82,25 @@ def _without_rows(raw: bytes) -> bytes:
     return found[0] + b"}" if (found := _DETAIL_START.match(raw)) and raw.endswith(b"]]}\n") else raw
 
 
+def _matrix(structs: list[Any], width: int) -> Array:
+    flat = itertools.chain.from_iterable(map(astuple, structs))
+    return np.fromiter(flat, float, len(structs) * width).reshape(len(structs), width)
+
+
 def decode_iterations(
     header: Header, phases: dict[int, str], values: list[Any], line_numbers: Array, damaged_lines: set[int]
 ) -> list[Iterations]:
     """The time of a part that we do not know counts as `other`. A part that the record lacks took no time."""
     names = [*lines.ITERATION_FIELDS, "parts", *header.counts]
-    flat, parts_at = list(itertools.chain.from_iterable(map(astuple, values))), names.index("parts")
-    parts = flat[parts_at :: len(names)]
-    flat[parts_at :: len(names)] = [each and 0.0 for each in parts]
     # The fixed columns come last, so that no name in a header can take their place.
-    columns = dict(zip(names[::-1], np.fromiter(flat, float, len(flat)).reshape(-1, len(names)).T[::-1]))
-    flat = list(itertools.chain.from_iterable(map(astuple, filter(None, parts))))
-    parts_us = np.full((len(parts), len(header.parts)), np.nan)
-    parts_us[columns["parts"] == 0] = np.fromiter(flat, float, len(flat)).reshape(
-        np.count_nonzero(columns["parts"] == 0), len(header.parts)
-    )
+    columns = dict(zip(names[::-1], _matrix(values, len(names)).T[::-1]))
+    parts_us, known = np.full((len(values), len(header.parts)), np.nan), columns["parts"] == 0
+    parts_us[known] = _matrix([each.parts for each in itertools.compress(values, known.tolist())], len(header.parts))
     recorded = dict(zip(header.parts, parts_us.T))
     columns.update({f"{part}_us": recorded.get(part, columns["parts"]) for part in schema.PARTS}, line=line_numbers)
     tables = []
-    for number in dict.fromkeys(columns["phase"].tolist()):
-        rows = columns["phase"] == number
+    for number in (present := dict.fromkeys(columns["phase"].tolist())):
+        rows = columns["phase"] == number if len(present) > 1 else slice(None)
         if number in phases:
             tables.append(Iterations.of(phases[number], {name: column[rows] for name, column in columns.items()}))
         else:

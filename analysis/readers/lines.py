@@ -171,10 +171,16 @@ ITERATION_FIELDS: dict[str, Any] = {
 }
 
 
+class Parts(Struct, array_like=True, gc=False):
+    def __float__(self) -> float:
+        """In a table of an iteration's values, their place then holds zero, and NaN if they are unknown."""
+        return 0.0
+
+
 @functools.lru_cache(maxsize=16)
 def line_decoder(parts: int, counts: tuple[str, ...]) -> tuple["json.Decoder[Any]", Any]:
     """For a record whose header lists so many parts, and those counts. Also gives the class of its iterations."""
-    times: Any = defstruct("Parts", [(f"part{at}", Quantity) for at in range(parts)], array_like=True, gc=False)
+    times: Any = defstruct("Parts", [(f"part{at}", Quantity) for at in range(parts)], bases=(Parts,))
     fields: Any = [*ITERATION_FIELDS.items(), ("parts", Optional[times])]
     fields += [(f"count{at}", (Optional[Quantity], Optional[Flops])[name == "flops"]) for at, name in enumerate(counts)]
     values = defstruct("Values", fields, array_like=True, gc=False)

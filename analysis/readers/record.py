@@ -32,7 +32,7 @@ _KNOWN_TYPES = ("header", "define", "iteration", "detail", "heartbeat", "health"
 _ANOTHER_RECORD = "another record begins"
 _HEALTH_KEPT = 30
 _DETAILS_HELD = 64
-_BATCH_BYTES = 1 << 19
+_BATCH_BYTES = 1 << 18
 _MOST_DAMAGED = 10_000
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -89,7 +88,7 @@ class Iterations:
 
     def iteration(self, row: int) -> Iteration:
         values = [column.item(row) for column in self._columns.values()]
-        whole: list[Any] = [None if math.isnan(value) else int(value) for value in values]
+        whole: list[Any] = [int(value) if value == value else None for value in values]  # NaN is not equal to itself
         number, flags, _, at_us, host_ns, device_ns, *memory = whole[:9]
         tokens, flops, *counts = whole[9 + len(PARTS) :]
         parts_ns = None if whole[9] is None else tuple([us * 1000 for us in whole[9 : 9 + len(PARTS)]])

@@ -48,9 +48,9 @@ def waiting_by_part_ns(detail: Detail) -> list[int] | None:
     if detail.dropped or not all(map(_timed, waits)):
         return None
     waited, by_part = Coverage(waits), dict.fromkeys(PARTS, 0)
-    for row in detail.rows if waits else ():
-        if row.kind == PART and row.name in by_part and _timed(row):
-            by_part[row.name] += waited.within_ns(row.device_start_ns or 0, _end_ns(row))
+    for row in detail.rows if waited.total_ns else ():
+        if row.kind == PART and row.name in by_part and row.device_start_ns is not None and row.device_ns:
+            by_part[row.name] += waited.within_ns(row.device_start_ns, row.device_start_ns + row.device_ns)
     return [*by_part.values(), waited.total_ns - sum(by_part.values())]
 
 
