@@ -15,7 +15,7 @@ class Mapper(Protocol):
     ) -> Iterator[Result]:
         """Gives the results in order. They may come from another process, so the function must change nothing.
 
-        `size_bytes` is how much it will read, if that is known.
+        `size_bytes` is the size of the records that it works on, if that is known.
         """
 
 

@@ -99,7 +99,8 @@ class Sample:
         self.has_all_ranks = len(self.series.records) == len(series.records)
         self._hosts = {record.rank: record.header.host for record in self.series.records}
         self._clocks = clocks_of(self.series.records)
-        rebuilt = dict(zip(chosen, mapper("rebuilding iterations", self._rebuild, chosen)))
+        size_bytes = sum(record.bytes_read for record in series.records)
+        rebuilt = dict(zip(chosen, mapper("rebuilding iterations", self._rebuild, chosen, size_bytes)))
         self.numbers = [number for number, each in rebuilt.items() if each is not None]
         self._rebuilt = every = [each for each in rebuilt.values() if each is not None]
         unknown = [0] * len(self.series.records)

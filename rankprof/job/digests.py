@@ -43,7 +43,7 @@ from rankprof.schema import (
 )
 
 _MOST_INCIDENTS = 100
-_SUMMED_AT_ONCE = 100  # iterations
+_FEWEST_SUMMED, _MOST_SUMMED = 100, 1000  # iterations at once, to bound the time and the memory that it takes
 _LONGEST_NS = (1 << 53) - 1
 FLAG_BITS = 8
 
@@ -151,12 +151,14 @@ class DigestWriter:
         if self._new:  # a reader takes the last line for the rank's latest iteration
             self._latest[self._new[-1][0]] = self._latest.pop(self._new[-1][0])
         self._new.clear()
-        if sum(map(len, self._unsummed.values())) >= _SUMMED_AT_ONCE:
+        if sum(map(len, self._unsummed.values())) >= _FEWEST_SUMMED:
             self._sum()
 
     def _sum(self) -> None:
         for phase, iterations in self._unsummed.items():
-            self._totals.setdefault(phase, PhaseTotals()).add(Iterations.of_summaries(iterations))
+            totals = self._totals.setdefault(phase, PhaseTotals())
+            for start in range(0, len(iterations), _MOST_SUMMED):
+                totals.add(Iterations.of_summaries(iterations[start : start + _MOST_SUMMED]))
         self._unsummed.clear()
 
     def _append_times(self, phase: str, iterations: list[Summary]) -> None:
