@@ -7,6 +7,7 @@ or the one after, whichever took a time more like its own, and half towards each
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Hashable, Mapping
 
 import numpy as np
@@ -14,7 +15,6 @@ import numpy as np
 from rankprof.analysis.arrays import Array
 
 _BINS_PER_E = 50  # so that a bin of times is 2% wide
-_BINS = 44 * _BINS_PER_E  # enough for any 64-bit time
 _SAME_BINS = 2  # samples whose times are this close are taken to be alike
 
 
@@ -22,7 +22,7 @@ class WeightedSums:
     """It is told one phase's timed iterations in order, and keeps no list of them."""
 
     def __init__(self) -> None:
-        self._since: Array = np.zeros(_BINS, int)  # iterations since the latest sample, by bin
+        self._since: collections.Counter[int] = collections.Counter()  # iterations since the latest sample, by bin
         self._counted_bin = 0
         self._latest_bin: int | None = None
         self._latest_weight = 0.0  # it grows until the next sample
@@ -30,31 +30,30 @@ class WeightedSums:
         self._settled: dict[Hashable, Array] = {}
 
     def count(self, times_ns: Array) -> None:
-        if len(bins := (_BINS_PER_E * np.log1p(times_ns)).astype(int)):
-            self._since += np.bincount(bins, minlength=_BINS)
-            self._counted_bin = int(bins[-1])
+        if bins := (_BINS_PER_E * np.log1p(times_ns)).astype(int).tolist():
+            self._since.update(bins)
+            self._counted_bin = bins[-1]
 
     def sample(self, values: Mapping[Hashable, Array]) -> None:
         """Gives the values of the last iteration that was counted."""
         own, earlier = self._counted_bin, self._latest_bin
         self._since[own] = max(0, self._since[own] - 1)
-        between = int(self._since.sum())
+        between = sum(self._since.values())
         if earlier is None:
             to_earlier = 0.0
         elif abs(own - earlier) <= _SAME_BINS:
             to_earlier = between / 2
         else:
-            nearer = slice((own + earlier + 1) // 2) if earlier < own else slice((own + earlier) // 2 + 1, None)
-            to_earlier = int(self._since[nearer].sum())
+            to_earlier = sum(count for each, count in self._since.items() if abs(each - earlier) < abs(each - own))
         self._settled = self._with_latest(self._latest_weight + to_earlier)
         self._latest, self._latest_bin, self._latest_weight = values, own, 1 + between - to_earlier
-        self._since[:] = 0
+        self._since.clear()
 
     def sums(self) -> dict[Hashable, Array]:
         """Estimates each value's sum over all iterations. It is NaN if any sample's was: those that show a value are
         no fair sample, since they are the slow ones.
         """
-        return self._with_latest(self._latest_weight + int(self._since.sum()))
+        return self._with_latest(self._latest_weight + sum(self._since.values()))
 
     def _with_latest(self, weight: float) -> dict[Hashable, Array]:
         added = {key: self._settled.get(key, 0) + weight * values for key, values in self._latest.items()}

@@ -45,7 +45,8 @@ class Iterations:
     def of_summaries(cls, summaries: Sequence[Summary]) -> Iterations:
         """For a job's own iterations. Times are cut to microseconds where its record cuts them."""
         fields = dict(zip(Iteration._fields, zip(*summaries)))
-        parts_us = np.array([each or [None] * len(PARTS) for each in fields["parts_ns"]], float).T // 1000
+        parts_ns = zip(*(each or [None] * len(PARTS) for each in fields["parts_ns"]))
+        parts_us = (np.array(each, float) // 1000 for each in parts_ns)
         columns = {**fields, **dict(zip(PART_COLUMNS, parts_us)), "at_us": np.array(fields["at_ns"]) // 1000}
         columns["line"] = columns["number"]
         return cls(summaries[0][0], {name: np.array(columns[name], kind) for name, kind in COLUMNS.items()})

@@ -43,7 +43,8 @@ from rankprof.schema import (
 )
 
 _MOST_INCIDENTS = 100
-_FEWEST_SUMMED, _MOST_SUMMED = 100, 1000  # iterations at once, to bound the time and the memory that it takes
+# Iterations at once. Past 500 values numpy lets go of Python's lock, and the writer would wait for it after each call.
+_FEWEST_SUMMED, _MOST_SUMMED = 100, 500
 _LONGEST_NS = (1 << 53) - 1
 FLAG_BITS = 8
 
