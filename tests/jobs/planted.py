@@ -168,5 +168,5 @@ def ranges():
 
 
 def tell(**facts):
-    """Prints facts for `harness.Job.facts`."""
-    os.write(1, f"FACTS {json.dumps({'rank': int(os.getenv('RANK', '0')), **facts})}\n".encode())
+    """Prints facts for `harness.Job.facts`. Another rank may be halfway through a line of its own."""
+    os.write(1, f"\nFACTS {json.dumps({'rank': int(os.getenv('RANK', '0')), **facts})}\n".encode())
