@@ -95,7 +95,9 @@ def test_the_peak_is_explained_and_kept_though_the_job_resets_the_counter():
     (peak,), (rank,) = rows(run, "peaks"), rows(run, "ranks")
     assert [peak[name] for name in ("phase", "iteration", "part", "module")] == ["train", 5, "forward", "Sequential.1"]
     assert [peak[f"{name}_bytes"] for name in ("parameter", "gradient", "optimizer")] == [6 * MIB] * 3
-    assert peak["activation_bytes"] / MIB == pytest.approx(4 + 40 + 200, abs=8 if KIND == "cpu" else 0.1)
+    # On the CPU, what rankprof's own threads make resident in their first turn may fall in the same iteration.
+    least_mib, most_mib = (-8, 16) if KIND == "cpu" else (-0.1, 0.1)
+    assert least_mib <= peak["activation_bytes"] / MIB - (4 + 40 + 200) <= most_mib
     assert "in train iteration 5, in forward of Sequential.1: parameters 6.0" in job.stderr
     if KIND != "cpu":
         readings = job.facts[0]["readings"]

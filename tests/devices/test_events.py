@@ -34,7 +34,7 @@ def job(tmp_path_factory):
 def test_the_device_is_found_even_if_the_job_never_makes_it_current(job):
     (record,) = rankprof.load(job.folder / "unset-device").records
     assert (record.device, record.peak_bytes) == (job.facts[0]["device"], job.facts[0]["peak_bytes"])
-    assert [iteration.device_ns is not None for iteration in record.iterations] == [True] * 3
+    assert [iteration.device_ns is not None for iteration in record.iterations()] == [True] * 3
     if SIMULATED and KIND == "cuda":  # on Ascend, such a job makes a context on device 0 by itself
         assert job.facts[0]["device_mask"] == 1 << (DEVICES - 1)
 
