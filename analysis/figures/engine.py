@@ -89,7 +89,9 @@ def report_from(totals: Totals) -> Report:
         peak=extremes(list(ranks), np.array([each.peak_bytes for each in ranks.values()], float)),
         phases=list(phases.values()),
         main=None if totals.main_phase is None else phases[totals.main_phase],
-        rings=profiles([mean for each in totals.details.values() for mean in each.rings]),
+        rings=profiles(
+            [mean for each in totals.details.values() for mean in each.rings], len(totals.details) == len(ranks)
+        ),
         notes=[],
     )
     return report._replace(notes=list(notes_of(run, report, totals.own, totals.details)))

@@ -124,7 +124,7 @@ def _about_phase(phase: Phase, timed: dict[int, int]) -> Iterator[str]:
 
 def _about_detail(run: Run, details: dict[int, DetailTotals]) -> Iterator[str]:
     if len(details) < len(run.records):
-        yield f"the run is large, so waiting, rings and modules are given for {ranks(details)} alone; export reads all"
+        yield f"the run is large, so only the detail of {ranks(details)} was read; export gives every rank's ring times"
     yield from _by_ranks(
         (rank, f"dropped {each.dropped} intervals and ring passes, for lack of events or room")
         for rank, each in details.items()

@@ -22,7 +22,7 @@ def extremes(ranks: list[int], values: Array) -> Extremes | None:
     return Extremes(float(values[least]), ranks[least], middle, mean, float(values[most]), ranks[most])
 
 
-def profiles(means: list[RingMean]) -> list[RingProfile]:
+def profiles(means: list[RingMean], has_all_ranks: bool) -> list[RingProfile]:
     """The schedules that took most time come first, and a ring before the all-to-alls round it."""
     taken: collections.Counter[tuple[int, str, bool]] = collections.Counter()
     grouped: dict[tuple[bool, int], list[RingMean]] = collections.defaultdict(list)
@@ -30,14 +30,16 @@ def profiles(means: list[RingMean]) -> list[RingProfile]:
         key = mean.rank, mean.direction, mean.recomputed
         grouped[mean.recomputed, taken[key]].append(mean)
         taken[key] += 1
-    return [_profile(*key, sorted(own, key=lambda mean: mean.rank)) for key, own in sorted(grouped.items())]
+    return [
+        _profile(*key, sorted(own, key=lambda mean: mean.rank), has_all_ranks) for key, own in sorted(grouped.items())
+    ]
 
 
-def _profile(recomputed: bool, place: int, means: list[RingMean]) -> RingProfile:
+def _profile(recomputed: bool, place: int, means: list[RingMean], has_all_ranks: bool) -> RingProfile:
     name = f"ring_attention_profile{'_recomputed' * recomputed}{f'_{place + 1}' if place else ''}"
     methods, phases = (sorted({getattr(mean, field) for mean in means}) for field in ("method", "phase"))
     about = f"{'recomputed ' * recomputed}{' and '.join(methods)} passes in {listed(phases)}"
-    return RingProfile(name, about + f", schedule {place + 1}" * bool(place), means, list(_steps(means)))
+    return RingProfile(name, about + f", schedule {place + 1}" * bool(place), means, list(_steps(means, has_all_ranks)))
 
 
 def step_times(means: list[RingMean]) -> tuple[list[tuple[str, int]], list[int], Array]:
@@ -54,7 +56,10 @@ def step_times(means: list[RingMean]) -> tuple[list[tuple[str, int]], list[int],
     return steps, ranks, times_ns
 
 
-def _steps(means: list[RingMean]) -> Iterator[RingStep]:
+def _steps(means: list[RingMean], has_all_ranks: bool) -> Iterator[RingStep]:
+    """Times differ by position in a ring, so some ranks' median is not the job's."""
     steps, ranks, times_ns = step_times(means)
+    if not has_all_ranks:
+        times_ns[:] = np.nan
     for step, medians_ns, own_ns in zip(steps, median(times_ns, axis=1), times_ns):
         yield RingStep(*step, StepTimes(*map(known, medians_ns)), extremes(ranks, own_ns[:, 2]))

@@ -72,7 +72,7 @@ def _parts(phase: Phase, on: Console) -> Iterator[RenderableType]:
 
 
 def _ring(rings: list[RingProfile]) -> Iterator[RenderableType]:
-    for ring in rings:
+    for ring in (ring for ring in rings if any(ns is not None for step in ring.steps for ns in step.times)):
         rows = []
         for _, group in itertools.groupby(ring.steps, lambda each: each.direction):
             steps = list(group)

@@ -12,6 +12,7 @@ from records import iterations, ring_iteration, ring_schedule, write_rank
 from synthetic import BYTES, write_ddp
 
 import rankprof
+from rankprof.analysis import diagnosis
 from rankprof.analysis.replay import sample
 from rankprof.schema import GATED, PARTS, UNFINISHED, WARMUP, Iteration
 
@@ -164,3 +165,16 @@ def test_top_gives_the_main_phases_counter_beside_its_times():
         ("19", "10.0"),
         [10],
     )
+
+
+def test_a_rings_median_is_left_out_where_only_some_ranks_detail_is_read(monkeypatch):
+    for rank in range(32):
+        passes = [("fwd", ring_schedule(2), [(1, 1, 1 + 8 * (rank % 4 == 0), 10)] * 2)]
+        write_rank(
+            "runs", [line for number in range(3) for line in ring_iteration(number, passes)], rank=rank, world_size=32
+        )
+    assert [step["wait_ms"] for step in as_json("report", "runs")["ring_steps"]] == [1, 1]
+    monkeypatch.setattr(diagnosis, "_MOST_LINES", 10)
+    monkeypatch.setattr(diagnosis, "_SOME_BYTES", 10)
+    assert [step["wait_ms"] for step in as_json("report", "runs")["ring_steps"]] == [None, None]
+    assert "longest wait" not in printed("report", "runs")
