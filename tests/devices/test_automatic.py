@@ -95,7 +95,7 @@ def test_the_peak_is_explained_and_kept_though_the_job_resets_the_counter():
     (peak,), (rank,) = rows(run, "peaks"), rows(run, "ranks")
     assert [peak[name] for name in ("phase", "iteration", "part", "module")] == ["train", 5, "forward", "Sequential.1"]
     assert [peak[f"{name}_bytes"] for name in ("parameter", "gradient", "optimizer")] == [6 * MIB] * 3
-    # On the CPU, what rankprof's own threads make resident in their first turn may fall in the same iteration.
+    # On the CPU, blocks that the iteration has freed stay resident in glibc's heap, and are part of the peak.
     least_mib, most_mib = (-8, 16) if KIND == "cpu" else (-0.1, 0.1)
     assert least_mib <= peak["activation_bytes"] / MIB - (4 + 40 + 200) <= most_mib
     assert "in train iteration 5, in forward of Sequential.1: parameters 6.0" in job.stderr
@@ -108,6 +108,13 @@ def test_the_peak_is_explained_and_kept_though_the_job_resets_the_counter():
         assert kept == pytest.approx([4, 40, 8], abs=0.01)
         assert rank["growth_bytes"] / MIB == pytest.approx(2, abs=0.01)
         assert "memory grows with each iteration, by up to 2.0 MiB" in job.stderr
+
+
+@pytest.mark.skipif(KIND != "cpu", reason="is about glibc's heap")
+def test_where_freed_blocks_are_returned_at_once_the_cpus_activations_are_the_planted_ones():
+    job = python("unmarked.py", "memory", env={**ON, "RANKPROF_MODULE_DEPTH": 1, "MALLOC_MMAP_THRESHOLD_": MIB})
+    (peak,) = rows(load(job), "peaks")
+    assert peak["activation_bytes"] / MIB == pytest.approx(4 + 40 + 200, abs=3)
 
 
 def failure(job):
