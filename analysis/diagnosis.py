@@ -6,31 +6,47 @@ import collections
 from collections.abc import Iterator
 
 from rankprof.analysis.charts import charts_of
+from rankprof.analysis.figures.breakdown import breakdown_of
 from rankprof.analysis.figures.engine import Totals, report_from, totals_of, with_details
+from rankprof.analysis.figures.experts import layers_of
+from rankprof.analysis.figures.host_time import Hosts
 from rankprof.analysis.figures.notes import HOW_TO_MARK
 from rankprof.analysis.findings import (
+    allocator_retries,
     data_loading,
+    debug_mode,
+    device_sync,
+    drift,
+    expert_imbalance,
     exposed_communication,
+    extra_communication,
     failure,
+    host_bound,
     memory_growth,
     memory_imbalance,
+    pipeline_bubble,
+    recompilation,
     ring_imbalance,
     slow_link,
     slow_rank,
     slow_stage,
     spike,
+    stray_memory,
     uneven_work,
 )
 from rankprof.analysis.findings.candidate import Candidate, Doubt
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.left_behind import late_for_the_start
 from rankprof.analysis.findings.resolver import resolve
 from rankprof.analysis.mapping import Mapper, one_by_one
 from rankprof.analysis.readers.record import Record
-from rankprof.analysis.report import FEWEST_ITERATIONS, Diagnosis, Finding, Report
+from rankprof.analysis.replay.work import MODEL
+from rankprof.analysis.report import FEWEST_ITERATIONS, GAP_TO_SLOWEST, Diagnosis, Finding, Report, StackProfile
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
-from rankprof.analysis.wording import counted, listed, ranks
-from rankprof.schema import FINISHED, INCOMPLETE, STOPPED
+from rankprof.analysis.tables.frames import location_in
+from rankprof.analysis.wording import counted, line_text, listed, ranks
+from rankprof.schema import FINISHED, INCOMPLETE, RUNNING, STOPPED
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
 FINDERS = (
@@ -44,6 +60,16 @@ FINDERS = (
     spike,
     memory_growth,
     memory_imbalance,
+    host_bound,
+    device_sync,
+    recompilation,
+    extra_communication,
+    drift,
+    pipeline_bubble,
+    expert_imbalance,
+    allocator_retries,
+    debug_mode,
+    stray_memory,
 )
 _WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
 # Detail takes long to read. Of a run that has more than a limit, a report reads only some ranks', of the last size.
@@ -88,9 +114,11 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
     findings = [*failures, *map(_finding, causes)]
     blamed = [rank for each in findings for rank in each.ranks]
     totals = with_details(totals, affordable(run, blamed, with_charts), mapper, keeps_samples=with_charts)
-    report = report_from(totals)
+    report = _with_breakdowns(report_from(totals), run, case)
     diagnosis = Diagnosis(
-        failures[0].message if failures else _lead(run) + _verdict(run, case, findings, doubts),
+        failures[0].message
+        if failures
+        else _lead(run) + _verdict(run, case, findings, doubts) + _bound(report, findings),
         findings,
         is_healthy=not (findings or doubts or case is None or case.work is None),
         slowdown=None if case is None else case.overall_slowdown(),
@@ -102,11 +130,54 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
     return report._replace(diagnosis=diagnosis, notes=notes, charts=charts)
 
 
+def _with_breakdowns(report: Report, run: Run, case: Case | None) -> Report:
+    phases, on_cpu = [], all(record.device == "cpu" for record in run.records)
+    for phase in report.phases:
+        if phase.parts:
+            hosts = case.hosts if case is not None and phase is report.main else Hosts(Series(run, phase.name))
+            phase = phase._replace(breakdown=breakdown_of(phase, hosts, on_cpu, run.world_size == 1))
+        phases.append(phase)
+    main = next((phase for phase in phases if report.main is not None and phase.name == report.main.name), None)
+    return report._replace(phases=phases, main=main, experts=[] if case is None else layers_of(case.expert_trips))
+
+
+def stack_profiles(run: Run) -> list[StackProfile]:
+    """Of the main phase, for a flame graph."""
+    phase = totals_of(run).main_phase
+    return [] if phase is None else [host.profile(rank) for rank, host in Hosts(Series(run, phase)).by_rank.items()]
+
+
+def _bound(report: Report, findings: list[Finding]) -> str:
+    """Where nothing is to blame, what bounds the job."""
+    main = report.main
+    if findings or main is None or main.breakdown is None or main.iterations < FEWEST_ITERATIONS:
+        return ""
+    time_ns = max(1, sum(part.ns for name, part in main.parts.items() if name != GAP_TO_SLOWEST))
+    computing_ns, waiting_ns, idle_ns = main.breakdown.whole
+    if all(each.device == "cpu" for each in report.ranks.values()):
+        model_ns = sum(each.computing_ns or 0 for name, each in main.breakdown.parts.items() if name in MODEL)
+        shares = [("The model computes", model_ns), ("waits for transfers", waiting_ns)] if computing_ns else []
+    elif computing_ns is None:
+        shares = [("The device is idle", idle_ns)]
+    else:
+        shares = [("The device computes", computing_ns), ("waits for transfers", waiting_ns), ("is idle", idle_ns)]
+    texts = [
+        f"{text} {(ns or 0) / time_ns:.0%}"
+        for at, (text, ns) in enumerate(shares)
+        if not at or (ns or 0) >= time_ns / 200
+    ]
+    if not texts or not shares[0][1]:
+        return ""
+    texts[0] += " of the time"
+    return f" {', '.join(texts[:-1])}{' and ' * (len(texts) > 1)}{texts[-1]}."
+
+
 def _finding(candidate: Candidate) -> Finding:
     said, slowdown = candidate.words(), candidate.slowdown
     cost = "" if slowdown is None else said.cost.format(slowdown)
     message = f"{said.problem[0].upper()}{said.problem[1:]}{cost}; try {said.advice}."
-    return Finding(candidate.kind, candidate.ranks, slowdown, message, said.evidence, said.advice, candidate.details())
+    words = message, said.evidence, said.advice
+    return Finding(candidate.kind, candidate.ranks, slowdown, *words, candidate.details(), said.location)
 
 
 def _lead(run: Run) -> str:
@@ -119,6 +190,10 @@ def _lead(run: Run) -> str:
 def _verdict(run: Run, case: Case | None, findings: list[Finding], doubts: list[Doubt]) -> str:
     if findings:
         return findings[0].message
+    if run.status == RUNNING and (late := late_for_the_start(run.outcome.ranks)):
+        line = location_in(late[0].stack)
+        at = "" if line is None else f", which is at {line_text(line)}"
+        return f"The job has yet to train: other ranks are waiting for {ranks(one.rank for one in late)}{at}."
     if case is None:
         return (
             f"No iteration was recorded, so there is nothing to judge{f': {HOW_TO_MARK}' * (run.status == FINISHED)}."
@@ -139,6 +214,8 @@ def _notes(case: Case, totals: Totals) -> Iterator[str]:
     series = case.everyone
     if not case.sample.has_all_ranks:
         yield f"the job is large, so the replay has only {len(case.series.ranks)} ranks: the busiest, and typical ones"
+    if case.hosts.by_rank and case.hosts.is_complete and not case.hosts.has_all_ranks:
+        yield f"the job is large, so idle time and lines are from an even spread of {len(case.hosts.by_rank)} ranks"
     read = {rank: own.phases[series.phase] for rank, own in totals.details.items() if series.phase in own.phases}
     stages = {rank: stage for rank, stage in zip(series.ranks, case.stages_of(series).tolist()) if rank in read}
     sizes, having, partial = collections.Counter(stages.values()), collections.defaultdict(list), dict[str, list[str]]()

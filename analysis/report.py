@@ -6,11 +6,11 @@ Every file, page and terminal view is made from one of these alone. The engine i
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Optional, Protocol
 
 from rankprof.analysis.arrays import Array
-from rankprof.schema import MemorySnapshot, StepPlan
+from rankprof.schema import Frame, MemorySnapshot, StepPlan
 
 FEWEST_ITERATIONS = 3  # to tell a cause from chance
 # With the parts that are recorded, these two make up a phase's step time.
@@ -71,6 +71,52 @@ class Straggler(NamedTuple):
     others: Part
 
 
+class Account(NamedTuple):
+    """What the device did. On the CPU nothing is idle. Without detail, computing cannot be told from waiting."""
+
+    computing_ns: float | None
+    waiting_ns: float | None  # for a transfer
+    idle_ns: float  # the host had given it nothing
+
+
+class Site(NamedTuple):
+    """Where the host spent some time."""
+
+    location: Frame | None  # the innermost frame of the user's own code
+    inside: Frame | None  # the function of a library that it was in, if any
+
+
+class Function(NamedTuple):
+    site: Site  # its costliest line
+    ns: float
+
+
+class Breakdown(NamedTuple):
+    """Where an iteration's time goes, as a mean over the iterations and the ranks."""
+
+    whole: Account
+    parts: dict[str, Account]
+    idle_causes_ns: dict[str, float]
+    functions: list[Function]  # that fill the part `other`; on the CPU, all the time outside the model. Costliest first
+
+
+class ExpertLayer(NamedTuple):
+    """Tokens in an iteration, by rank."""
+
+    name: str
+    sent: dict[int, float]
+    received: dict[int, float]
+
+
+class StackProfile(NamedTuple):
+    """One rank's stacks, with the mean time of each in an iteration, and how much of it the device was idle."""
+
+    rank: int
+    stacks: list[tuple[Frame, ...]]
+    times_ns: list[float]
+    idle_ns: list[float] | None
+
+
 class Phase(NamedTuple):
     """Its figures are over the iterations after warm-up that every recorded rank timed."""
 
@@ -89,6 +135,7 @@ class Phase(NamedTuple):
     ranks: dict[int, RankTimes]
     waiting: Extremes | None
     straggler: Straggler | None
+    breakdown: Breakdown | None = None  # the exports do without it
 
 
 class Rank(NamedTuple):
@@ -99,6 +146,7 @@ class Rank(NamedTuple):
     has_reached_peak: bool
     reserved_bytes: int | None  # the most that it held, with the allocator's cache
     at_peak: MemorySnapshot | None
+    device_peaks: dict[str, int]  # by label, if its models are on several devices
 
 
 class StepTimes(NamedTuple):
@@ -146,6 +194,7 @@ class Finding(NamedTuple):
     evidence: list[str]
     advice: str
     details: dict[str, Any]  # further keys of the JSON
+    location: Frame | None = None
 
 
 class Replay(NamedTuple):
@@ -220,5 +269,6 @@ class Report(NamedTuple):
     main: Phase | None  # `train` if there is one, and otherwise the phase that took most time
     rings: list[RingProfile]
     notes: list[str]
-    diagnosis: Diagnosis | None = None  # the exports do without these two
+    diagnosis: Diagnosis | None = None  # the exports do without the rest
     charts: Charts | None = None
+    experts: Sequence[ExpertLayer] = ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from rankprof.schema import CHECKPOINT, DATA, GC, OTHER, MemorySnapshot
+from rankprof.schema import CHECKPOINT, DATA, GC, OTHER, Frame, MemorySnapshot
 
 _MOST_LISTED = 8
 _PART_NAMES = {
@@ -49,6 +49,18 @@ def subject(numbers: list[int], host: str | None, singular: str = "", plural: st
 
 def part_name(part: str) -> str:
     return _PART_NAMES.get(part, part)
+
+
+def line_text(frame: Frame) -> str:
+    """A library's file goes by its path inside the package, and any other by its name."""
+    _, is_installed, inside = frame.file.rpartition("-packages/")
+    return f"{(inside if is_installed else frame.file.rpartition('/')[2])[-80:]}:{frame.line} in {frame.function[:60]}"
+
+
+def site_text(location: Frame | None, inside: Frame | None) -> str:
+    if location is None:
+        return "code that has no Python frame"
+    return line_text(location) + ("" if inside is None else f", inside {line_text(inside)}")
 
 
 def time_text(ns: float) -> str:

@@ -5,10 +5,21 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rankprof.analysis.report import GAP_TO_SLOWEST, Part, Phase, Report
-from rankprof.analysis.wording import contents, counted, moment, size_text, time_text
+from rankprof.analysis.wording import contents, counted, moment, site_text, size_text, time_text
 
 _MOST_RANKS = 8
 _RATES = {"tokens": "{:,.0f} tokens/s", "samples": "{:,.1f} samples/s", "flops": "{:.3g} model FLOP/s"}
+_CAUSE_NAMES = {
+    "python": "Python and launches",
+    "read": "reads from the device",
+    "data": "data loading",
+    "gc": "garbage collection",
+    "allocator": "the allocator",
+    "io": "I/O or sleep",
+    "lock": "locks",
+}
+_MOST_FUNCTIONS, _MOST_LAYERS = 3, 2
+_LEAST_SHOWN = 0.01  # of the iteration
 
 
 def headline(report: Report, status: str | None = None) -> str:
@@ -55,6 +66,28 @@ def waiting(phase: Phase) -> Iterator[str]:
         yield f"a rank waits {time_text(each.mean)} for transfers in an iteration: from {least} to {most}"
 
 
+def breakdown(phase: Phase) -> Iterator[str]:
+    if phase.breakdown is None:
+        return
+    whole, _, causes_ns, functions = phase.breakdown
+    least_ns = _LEAST_SHOWN * (phase.step_ns or 0)
+    if causes := [
+        f"{_CAUSE_NAMES.get(cause, cause)} {ns / 1e6:.2f}" for cause, ns in causes_ns.items() if ns >= least_ns
+    ]:
+        yield f"the device is idle for {time_text(whole.idle_ns)}: {', '.join(causes)}"
+    for each in functions[:_MOST_FUNCTIONS]:
+        if each.ns >= least_ns:
+            yield f"outside the model, {time_text(each.ns)}: {site_text(*each.site)}"
+
+
+def experts(report: Report) -> Iterator[str]:
+    """The layers whose ranks differ most."""
+    for layer in sorted(report.experts, key=lambda each: -max(each.received.values()))[:_MOST_LAYERS]:
+        ends = (pick(layer.received, key=layer.received.__getitem__) for pick in (min, max))
+        received = " to ".join(f"{layer.received[rank]:,.0f} on rank {rank}" for rank in ends)
+        yield f"tokens for the experts of {layer.name[-60:]}: from {received}"
+
+
 def replay(report: Report) -> Iterator[str]:
     if (
         (found := report.diagnosis) is not None
@@ -79,5 +112,8 @@ def memory(report: Report) -> Iterator[str]:
     else:
         rest = f", down to {size_text(peak.least)} on rank {peak.least_rank}; the median is {size_text(peak.median)}"
         yield f"peak memory: {size_text(peak.most)} on rank {peak.most_rank}{rest * (len(report.ranks) > 1)}"
+    if peaks := report.ranks[peak.most_rank].device_peaks:
+        sizes = (f"{label[:20]}: {size_bytes / 2**20:.1f}" for label, size_bytes in list(peaks.items())[:_MOST_RANKS])
+        yield f"  rank {peak.most_rank}'s peak by device, MiB: {', '.join(sizes)}"
     if (snapshot := report.ranks[peak.most_rank].at_peak) is not None:
         yield f"  rank {peak.most_rank}'s peak came {moment(snapshot)}: {contents(snapshot)}"

@@ -19,10 +19,16 @@ from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.monitors.exits import Exits, status_after
 from rankprof.hooks.monitors.health import watch_health
 from rankprof.hooks.monitors.heartbeat import HeartbeatMonitor
+from rankprof.hooks.monitors.memory_lines import MemoryLines
+from rankprof.hooks.monitors.setup_facts import SetupFacts
+from rankprof.hooks.monitors.startup import StartupWatcher
 from rankprof.hooks.record.identity import find_rank_info, trains_under_the_variable
 from rankprof.hooks.record.recorder import Recorder
 from rankprof.hooks.rings.marked import RingMarkers
+from rankprof.hooks.stacks.read_counter import ReadCounter
+from rankprof.hooks.stacks.sampler import StackSampler
 from rankprof.hooks.timing.iteration import OpenIteration
+from rankprof.hooks.training.compilations import Compilations
 from rankprof.hooks.training.modules import Modules
 from rankprof.schema import EXCEPTION, FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
 from rankprof.settings import Settings
@@ -51,7 +57,13 @@ class Session(Context):
         self._layout = Layout(self.tracker, job)
         self.modules.on_new_model = self._layout.attach
         self.rings = RingMarkers(self.tracker, thread)
-        self._heartbeats = HeartbeatMonitor(self.tracker, self.errors)
+        self._heartbeats = HeartbeatMonitor(self.tracker, self.errors, self.detection.batches)
+        self._startup = StartupWatcher(self.tracker, patches)
+        self._sampler = StackSampler(self)
+        ReadCounter(self.tracker, patches)
+        MemoryLines(self)
+        self._layout.on_import.append(Compilations(self.tracker, patches).attach)
+        self._layout.on_describe += SetupFacts(self.recorder, job.hooks, patches).describe, self._note_busy_threads
         self.exits = Exits(self.tracker, patches)
         self._last_peak_bytes: int | None = None
         self.tracker.on_end.append(self._note_peak)
@@ -60,6 +72,9 @@ class Session(Context):
 
     def _note_peak(self, iteration: OpenIteration) -> None:
         self._last_peak_bytes = iteration.memory.peak_bytes
+
+    def _note_busy_threads(self) -> None:
+        self.recorder.set_fact("busy_threads", self._sampler.switch_interval.busy_threads or None)
 
     def _follow_transfers(self, job: Job, thread: CommThread) -> None:
         # These need a PyTorch that was built with its distributed package.
@@ -72,7 +87,8 @@ class Session(Context):
 
         transfers = Transfers(self.tracker, thread)
         self.parts.unsampled_issue_ns = lambda: transfers.unsampled_issue_ns
-        self._heartbeats.issued = transfers.groups.issued
+        self._heartbeats.issued = self._startup.issued = transfers.groups.issued
+        transfers.running_module = self.modules.running_name
         self.patches.on_undo(transfers.helpers.stop)
         wrap_comms(transfers, self.patches)
         self.recorder.on_device.append(lambda: wrap_comms(transfers, self.patches))
@@ -126,11 +142,13 @@ class Session(Context):
         self.tracker.stop()
         self.recorder.sigterm.stop()
         self.captures.disown()
+        self._sampler.switch_interval.restore()
 
     def close(self, error: BaseException | None, keep_empty: bool, superseded: bool = False) -> Closed | None:
         """Returns None if this rank has no whole record on disk. A `superseded` run is followed at once by another."""
         status = status_after(error)
         try:
+            self._sampler.stop()
             if error is not None:
                 self.errors.saw(error)
             self._end_iterations(status)
@@ -138,6 +156,7 @@ class Session(Context):
             self.captures.stop()
             if self.recorder.header is not None or keep_empty or status == OUT_OF_MEMORY:
                 self._write_end(status, error, superseded)
+            self._startup.close(status, error)
         finally:
             self.patches.undo()
             self.recorder.sigterm.stop()
@@ -173,6 +192,7 @@ class Session(Context):
             self.peaks.close(None)
             return self._last_peak_bytes
         recorder.find_device()
+        recorder.memory.read(recorder.device)  # the description has each device's peak
         self._layout.describe()
         reading = recorder.memory.read(recorder.device, fresh=True)
         self.peaks.close(reading)

@@ -6,6 +6,7 @@ This is all that the code which writes records shares with the code which reads 
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple, Optional, Union
 
@@ -48,6 +49,8 @@ ALL_GATHER, ALL_TO_ALL = "all_gather", "all_to_all"
 WARMUP, GATED, UNFINISHED = 1, 2, 4
 TOKENS_SEEN = 8  # its tokens were filled in, and not counted by the script
 CAPTURED = 16  # some rank's capture disturbed it. A reader sets this, from the fact `captures`
+RETRIED = 32  # the allocator had to empty its cache and try again
+NEW_PASS = 64  # a loader began a pass over its data, as at the start of an epoch
 UNTIMED = WARMUP | UNFINISHED | CAPTURED
 
 TRAIN, EVAL = "train", "eval"
@@ -60,9 +63,19 @@ ALL_PARTS = (*PARTS, OTHER)
 COUNTS = ("tokens", "flops", "samples", "decoder_tokens", "real_tokens")  # the last fields of an `Iteration`
 PAUSED = "paused"  # in place of a part: the time belongs to another iteration inside this one
 
+# What a sampled stack shows the host to be doing, besides `DATA` and `GC`. It is `PYTHON` if nothing more is known.
+PYTHON, READ, COMPILATION, ALLOCATOR, LOCK, PROFILER = "python", "read", "compilation", "allocator", "lock", "rankprof"
+# A cause is written as its position here, so new causes go at the end.
+CAUSES = (PYTHON, READ, COMPILATION, DATA, GC, ALLOCATOR, LOCK, TRANSFER, PROFILER)
+MAX_FIRST_CALLS = 64  # that a record has for one group
+
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"
 SIGNAL_EXIT_CODES = (130, 143)  # by the shell's convention, a job's handler for SIGINT or SIGTERM exits with these
 RUNNING, HUNG, INCOMPLETE = "running", "hung", "incomplete"
+# The innermost frame of a rank that may be waiting for its peers.
+WAITS_FOR_PEERS = re.compile(
+    r"torch(_npu)?/(distributed/(?!checkpoint)|nn/parallel/|autograd/|(cuda|npu)/\w+\.py:\d+ in sync)"
+)
 
 
 def record_name(rank: int) -> str:
@@ -159,6 +172,14 @@ class StepPlan(NamedTuple):
     parts: Optional[tuple[tuple[tuple[str, ...], int], ...]]  # payloads sent together, blocks computed meanwhile
 
 
+class Splits(NamedTuple):
+    """An all-to-all with splits of its own, as in a mixture of experts. It counts along the first dimension."""
+
+    sent: int
+    received: int
+    module: str | None  # the innermost whose forward was running
+
+
 class Row(NamedTuple):
     """An interval. Starts count from the iteration's start, on the host's clock and on the device's."""
 
@@ -181,6 +202,7 @@ class Row(NamedTuple):
     recomputed: bool = False
     method: str = RING
     lane: int | None = None  # a device runs the transfers of one lane one after another
+    splits: Splits | None = None
 
 
 CLOSED, ABANDONED = -1, -2
@@ -207,6 +229,58 @@ class Detail(NamedTuple):
         return len(self.rows) + (0 if self.spans is None else len(self.spans.items) // 8)
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class StackSample(NamedTuple):
+    stack: tuple[Frame, ...]  # outermost first
+    part: str
+    cause: str
+    ns: int  # the time that the sample stands for
+    idle_ns: int | None  # how much of that the device had nothing queued. None on the CPU, or if it was not asked
+    cpu_ns: int | None  # how much of that the training thread was running
+
+
+class Stacks(NamedTuple):
+    """The training thread's samples in one iteration, in order."""
+
+    phase: str
+    number: int
+    whole: bool  # otherwise sampling began only when the iteration was overdue
+    samples: list[StackSample]
+
+
+class Compilation(NamedTuple):
+    """Dynamo compiled one function."""
+
+    phase: str
+    number: int
+    ns: int
+    function: str  # `file:line in function`
+    stack: tuple[str, ...]  # of its caller
+    reason: str | None  # the guard that failed. It is None the first time, and empty if torch does not say
+
+
+class Call(NamedTuple):
+    """A collective as one rank issued it. It has a size and a dtype only if all ranks must give the same."""
+
+    name: str
+    elements: int | None = None
+    dtype: str | None = None
+    site: str | None = None  # the innermost line outside torch, as `file:line in function`
+    first: int = 0  # the place, among the group's collectives, of the first such call
+
+
+class FirstCall(NamedTuple):
+    """It is written before the call is issued, since gloo aborts a rank at once if the ranks' sizes differ."""
+
+    group: Group
+    call: Call
+
+
 class Issued(NamedTuple):
     """How many collectives a rank has issued in a group, or sends to or receives from one peer."""
 
@@ -215,6 +289,7 @@ class Issued(NamedTuple):
     peer: int | None
     total: int
     latest: tuple[str, ...] = ()  # the names of the last collectives, oldest first
+    calls: tuple[Call | None, ...] = ()  # the same collectives, once the rank has stalled or failed
 
 
 class Heartbeat(NamedTuple):
@@ -228,6 +303,8 @@ class Heartbeat(NamedTuple):
     part: str | None = None
     operations: tuple[Issued, ...] = ()
     stack: tuple[str, ...] = ()  # `file:line in function`, outermost first. It is written only when it changes
+    batches: int | None = None  # that the training data has given: in this pass or, if that was longer, in the last
+    data_ended: bool = False  # the latest fetch found no batch left, and `batches` is then of that pass
 
 
 class Health(NamedTuple):
@@ -242,6 +319,12 @@ class Health(NamedTuple):
     throttled_by: tuple[str, ...] = ()
 
 
+class HostMemory(NamedTuple):
+    at_ns: int
+    own_bytes: int  # resident in the rank's process
+    workers_bytes: int  # private to its child processes, such as a DataLoader's workers
+
+
 class Incident(NamedTuple):
     at_ns: int
     kind: str
@@ -254,7 +337,21 @@ class End(NamedTuple):
     peak_bytes: int | None
 
 
-Line = Union[Header, Fact, Iteration, Summary, Detail, Heartbeat, Health, Incident, End]
+Line = Union[
+    Header,
+    Fact,
+    Iteration,
+    Summary,
+    Detail,
+    Stacks,
+    Compilation,
+    FirstCall,
+    Heartbeat,
+    Health,
+    HostMemory,
+    Incident,
+    End,
+]
 
 
 class Capture(NamedTuple):

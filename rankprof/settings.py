@@ -36,6 +36,8 @@ class Settings(NamedTuple):
     markers: bool = False
     capture: tuple[int, int] | None = None  # the first and last iteration
     prometheus: str | None = None
+    stacks: bool = True
+    memory_history: bool = False
     meta: Mapping[str, Any] = {}
 
 
@@ -172,6 +174,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "markers": _parse_flag,
     "capture": _parse_capture,
     "prometheus": _parse_prometheus,
+    "stacks": _parse_flag,
+    "memory_history": _parse_flag,
 }
 VARIABLES = {f"{SWITCH}_{field.upper()}": field for field in _PARSERS}
 

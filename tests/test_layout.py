@@ -12,7 +12,7 @@ from rankprof.analysis.api_tables import TABLES
 from rankprof.settings import VARIABLES
 
 ALLOWED = {
-    "hooks": {"hooks", "redaction", "schema", "settings", "text", "version"},
+    "hooks": {"hooks", "files", "redaction", "schema", "settings", "text", "version"},
     "analysis": {"analysis", "redaction", "schema"},
     "exporters": {"exporters", "analysis", "schema", "text", "version"},
 }
@@ -33,7 +33,7 @@ def test_a_stage_imports_only_what_comes_before_it(stage):
     assert any(parts[0] == "torch" for parts in names) == (stage == "hooks")
 
 
-HOOK_FOLDERS = "core devices record timing iterations training comms rings frameworks monitors session benchmark"
+HOOK_FOLDERS = "core devices record timing iterations training stacks comms rings frameworks monitors session benchmark"
 
 
 ANALYSIS_FOLDERS = "arrays mapping wording report tables readers runs figures replay findings"

@@ -106,7 +106,8 @@ def _rank(status: RankStatus, totals: Iterable[PhaseTotals], ran_out: bool) -> R
     reserved = [(at_peak and at_peak.reserved_bytes) or 0, *(each.reserved_bytes for each in totals)]
     reserved_bytes = None if peak_bytes is None else max(peak_bytes, *reserved)
     has_reached = peak_bytes is not None and bool(has_settled) and not ran_out
-    return Rank(record.header.host, record.device, _state(status), peak_bytes, has_reached, reserved_bytes, at_peak)
+    memory = peak_bytes, has_reached, reserved_bytes, at_peak, record.fact_as("peak_by_device", dict[str, int]) or {}
+    return Rank(record.header.host, record.device, _state(status), *memory)
 
 
 def _state(status: RankStatus) -> str:

@@ -6,8 +6,11 @@ import abc
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
+from rankprof.schema import Frame
+
 LEAST_SLOWDOWN = 1.05  # a cause that costs less is not worth a finding
-TRANSFERS, MEMORY = "transfers", "memory"  # a candidate may explain these, besides kinds of work
+# A candidate may explain these, besides kinds of work. The last is idle time that all ranks share.
+TRANSFERS, MEMORY, HOST = "transfers", "memory", "host"
 
 
 class Words(NamedTuple):
@@ -15,6 +18,7 @@ class Words(NamedTuple):
     evidence: list[str]
     advice: str  # it follows "try"
     cost: str = ", which makes iterations {:.2f} times as long"
+    location: Frame | None = None  # the user's line that is to blame
 
 
 class Doubt(NamedTuple):
@@ -51,6 +55,10 @@ class Candidate(abc.ABC):
 
     def may_cause(self, other: Candidate) -> bool:
         """If so, it comes before the other."""
+        return False
+
+    def replaces(self, other: Candidate) -> bool:
+        """If so, the other is only another view of this cause, and is dropped."""
         return False
 
     @abc.abstractmethod

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array
+from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
+from rankprof.analysis.figures.experts import RoundTrip, round_trips
+from rankprof.analysis.figures.host_time import Hosts, HostTime
 from rankprof.analysis.figures.totals import PhaseTotals
 from rankprof.analysis.mapping import Mapper
-from rankprof.analysis.replay.sample import Sample
+from rankprof.analysis.replay.sample import KINDS, Sample
 from rankprof.analysis.replay.stages import declared_stages
 from rankprof.analysis.replay.work import Work
 from rankprof.analysis.report import FEWEST_ITERATIONS, Replay
@@ -19,6 +23,8 @@ from rankprof.schema import ALL_PARTS, CHECKPOINT, DATA, GC
 
 # Past this, the replay lacks some of what the job did.
 _MOST_REPLAY_ERROR = 0.15
+_SHARED = 1.3  # a rank's loss counts as shared up to this multiple of its stage's median
+_ITERATIONS_FOR_EXPERTS, _DETAILS_FOR_EXPERTS = 16, 256
 
 
 class Case:
@@ -61,6 +67,59 @@ class Case:
         assert self.replay is not None
         time_ns = max(self.replay.measured_ns, self.replay.replayed_ns)
         return time_ns / max(time_ns - self.saved_ns(work_ns, wire_ns), 1)
+
+    @functools.cached_property
+    def hosts(self) -> Hosts:
+        return Hosts(self.everyone)
+
+    @property
+    def sampled_hosts(self) -> dict[int, HostTime]:
+        """By rank. It is empty if there are too few samples or iterations to blame anything."""
+        hosts, count = self.hosts, sum(each.count for each in self.hosts.by_rank.values())
+        return (
+            hosts.by_rank
+            if hosts.is_complete and count >= FEWEST_SAMPLES and len(self.everyone) >= FEWEST_ITERATIONS
+            else {}
+        )
+
+    @property
+    def mean_ns(self) -> float:
+        """The largest of the ranks' mean times."""
+        return float(self.everyone.time_ns.mean(axis=0).max())
+
+    def shared_loss(self, lost_ns: dict[int, dict[str, float]]) -> tuple[float, float]:
+        """Given what some ranks lose in each part, gives what they lose alike, and the time that the job would save.
+
+        What one rank loses beyond the rest of its stage is a slow rank's to explain.
+        """
+        stage_of = dict(zip(self.everyone.ranks, self.stages_of(self.everyone).tolist()))
+        own_ns = np.array([[own.get(kind, 0) for kind in KINDS] for own in lost_ns.values()])
+        stages, shared_ns = np.array([stage_of[rank] for rank in lost_ns]), {}
+        for stage in np.unique(stages).tolist():
+            totals_ns = own_ns[stages == stage].sum(axis=1)
+            kept = np.minimum(1, _SHARED * lower_median(totals_ns, axis=0) / np.maximum(totals_ns, 1))
+            shared_ns[stage] = (own_ns[stages == stage] * kept[:, None]).mean(axis=0)
+        mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
+        if self.work is None or len(shared_ns) == 1 or not mean_ns:
+            return mean_ns, mean_ns
+        # In a pipeline, one stage's loss may be hidden, or be passed on to all the others.
+        by_rank_ns = np.array([shared_ns.get(stage, 0 * own_ns[0]) for stage in self.sample.stages.tolist()])
+        left_ns = np.maximum(self.work.own_ns - by_rank_ns, 0)
+        return mean_ns, self.mean_ns * (1 - 1 / self.slowdown(self.work.scaled_to(left_ns)))
+
+    def slowdown_by(self, saved_ns: float) -> float:
+        return self.mean_ns / max(self.mean_ns - saved_ns, 1)
+
+    @functools.cached_property
+    def expert_trips(self) -> list[list[RoundTrip]]:
+        """For some iterations that have detail on every replayed rank. Without timed ones, those of warm-up."""
+        records, phase = self.series.records, self.series.phase
+        warm_up = set.intersection(*(set(record.detailed.get(phase, ())) for record in records))
+        numbers = self.sample.numbers or sorted(warm_up)[-1:]
+        if not any(round_trips(records[:: len(records) // 8 + 1], phase, number) for number in numbers[-1:]):
+            return []
+        count = min(_ITERATIONS_FOR_EXPERTS, max(FEWEST_ITERATIONS, _DETAILS_FOR_EXPERTS // len(records)))
+        return [round_trips(records, phase, number) for number in numbers[:: -(-len(numbers) // count)]]
 
     @property
     def lacks_ends(self) -> bool:

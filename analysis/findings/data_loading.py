@@ -7,43 +7,113 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from rankprof.analysis.arrays import Array
+from rankprof.analysis.figures.host_time import costliest, exposed_by_site
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.pauses import epoch_start_ns
 from rankprof.analysis.replay.sample import KINDS
+from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.wording import (
+    counted,
+    site_text,
     subject,
     time_text,
 )
-from rankprof.schema import DATA
+from rankprof.schema import DATA, OTHER
 
 MORE_WORKERS = "more DataLoader workers (num_workers, prefetch_factor), or keep the data on a local disk"
+_MOST_RANKS = 8  # whose stacks are read
+_MOST_SHARE = 0.999
+_LEAST_OWN_LOADER_NS = 2e6
 
 
 @dataclasses.dataclass(frozen=True)
 class DataLoading(Candidate):
-    data_ns: float  # the mean, over the iterations, of the longest wait
+    data_ns: float  # in an iteration
     iteration_ns: float
+    line: Function | None
+    is_own_function: bool  # most of the time is in a function of the job's, and not in a DataLoader
 
     kind, generality, least_slowdown = "data_loading", 3, 1.15
+
+    @property
+    def explains(self) -> set[str]:
+        return {DATA, *[OTHER] * self.is_own_function}
+
+    def words(self) -> Words:
+        who = subject(self.ranks, None, "waits for its", "wait for their") if self.ranks else "the job waits for its"
+        evidence = [f"an iteration of {time_text(self.iteration_ns)} waits {time_text(self.data_ns)} for its batch"]
+        at, advice = "" if self.line is None else f", at {site_text(*self.line.site)}", MORE_WORKERS
+        if self.is_own_function:
+            evidence.append("what that code returns is passed to the model")
+            advice = "moving that code into a DataLoader with workers, or fetching the next batch on another thread"
+        return Words(f"{who} data loading{at}", evidence, advice, location=self.line and self.line.site.location)
+
+
+@dataclasses.dataclass(frozen=True)
+class EpochStart(Candidate):
+    starts: int
+    start_ns: float
+    line: Function | None
+
+    kind, generality, is_replayed = "data_loading", 1, False
 
     @property
     def explains(self) -> set[str]:
         return {DATA}
 
     def words(self) -> Words:
-        who = subject(self.ranks, None, "waits for its", "wait for their") if self.ranks else "the job waits for its"
-        evidence = (
-            f"a replayed iteration of {time_text(self.iteration_ns)} waits {time_text(self.data_ns)} for its batch"
+        evidence = [f"a loader began a pass {counted(self.starts, 'time')} after warm-up"]
+        evidence += [] if self.line is None else [f"the time goes at {site_text(*self.line.site)}"]
+        return Words(
+            f"the job waits {time_text(self.start_ns)} for its data at the start of each epoch",
+            evidence,
+            "persistent_workers=True to keep the loader's workers alive, or longer epochs",
+            location=self.line and self.line.site.location,
         )
-        return Words(f"{who} data loading", [evidence], MORE_WORKERS)
+
+
+def _line(case: Case, named: list[int], numbers: Array | None = None) -> Function | None:
+    records = [each for each in case.everyone.records if not named or each.rank in named][:_MOST_RANKS]
+    hosts = (case.hosts.of(record, numbers, whole=numbers is None) for record in records)
+    return costliest(exposed_by_site((each for host in hosts for each in host if each.cause == DATA), len(records)))
+
+
+def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
+    """The slowdown, the wait in an iteration, and the ranks that wait, unless all do."""
+    work, data = case.work, KINDS.index(DATA)
+    if work is None:  # without a replay, only what like ranks all lose is known to hold up the job
+        means_ns = np.nan_to_num(case.everyone.part_ns(DATA)).mean(axis=0).tolist()
+        data_ns, saved_ns = case.shared_loss({rank: {DATA: ns} for rank, ns in zip(case.everyone.ranks, means_ns)})
+        return case.slowdown_by(saved_ns), data_ns, []
+    if not (own_ns := work.own_ns[:, :, data]).any():
+        return 1, 0, []
+    waiting = np.flatnonzero(own_ns.mean(axis=0) > own_ns.mean(axis=0).max() / 10)
+    named = case.ranks_at(waiting) if len(waiting) < own_ns.shape[1] and case.sample.has_all_ranks else []
+    slowdown = case.slowdown(np.where(case.sample.kind == data, 0, case.sample.work_ns))
+    return slowdown, float(np.average(own_ns.max(axis=1), 0, case.sample.weights)), named
+
+
+def _in_own_functions(case: Case) -> tuple[float, float]:
+    lost_ns = {
+        rank: {OTHER: sum(each.exposed_ns for each in host if each.cause == DATA and each.part == OTHER)}
+        for rank, host in case.sampled_hosts.items()
+    }
+    own_ns, saved_ns = case.shared_loss(lost_ns) if lost_ns else (0, 0)
+    return (own_ns, saved_ns) if own_ns >= _LEAST_OWN_LOADER_NS else (0, 0)
 
 
 def find(case: Case) -> Iterator[Candidate]:
-    work, data = case.work, KINDS.index(DATA)
-    if work is None or not (data_ns := work.own_ns[:, :, data]).any():
+    series = case.everyone
+    if len(series) < FEWEST_ITERATIONS:
         return
-    slowdown = case.slowdown(np.where(case.sample.kind == data, 0, case.sample.work_ns))
-    if slowdown >= DataLoading.least_slowdown:
-        waiting = np.flatnonzero(data_ns.mean(axis=0) > data_ns.mean(axis=0).max() / 10)
-        named = case.ranks_at(waiting) if len(waiting) < data_ns.shape[1] and case.sample.has_all_ranks else []
-        yield DataLoading(named, slowdown, float(data_ns.max(axis=1).mean()), case.measured_ns)
+    (slowdown, data_ns, named), (own_ns, saved_ns) = _in_loaders(case), _in_own_functions(case)
+    slowdown = case.slowdown_by(min(case.mean_ns * (1 - 1 / slowdown) + saved_ns, case.mean_ns * _MOST_SHARE))
+    starts_ns = epoch_start_ns(series)
+    at_starts = case.slowdown_by(float(starts_ns.mean()))
+    if at_starts >= EpochStart.least_slowdown and slowdown / at_starts < DataLoading.least_slowdown:
+        line = _line(case, [], series.numbers[starts_ns > 0])
+        yield EpochStart([], at_starts, int(np.sum(starts_ns > 0)), float(np.median(starts_ns[starts_ns > 0])), line)
+    elif slowdown >= DataLoading.least_slowdown:
+        yield DataLoading(named, slowdown, data_ns + own_ns, case.mean_ns, _line(case, named), own_ns > data_ns)

@@ -5,14 +5,26 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.collective_mismatch import mismatch_among
+from rankprof.analysis.findings.held_memory import HOST_MEMORY, HostGrowth, host_growth, lines_holding, lines_text
+from rankprof.analysis.findings.left_behind import (
+    LATE_START,
+    OUT_OF_DATA,
+    late_for_the_start,
+    out_of_data,
+    waiting_at_start,
+)
+from rankprof.analysis.findings.stray_memory import stray_in
+from rankprof.analysis.report import Site
 from rankprof.analysis.runs.blocked import Blocked, blocked_ranks, holding_up
 from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, TERMINATED, VANISHED, RankStatus
 from rankprof.analysis.runs.run import Run
-from rankprof.analysis.wording import contents, part_name, ranks, size_text, subject, time_text
+from rankprof.analysis.tables.frames import location_in
+from rankprof.analysis.wording import contents, line_text, part_name, ranks, size_text, subject, time_text
 from rankprof.schema import (
     BACKWARD,
     COLLECTIVE,
@@ -27,11 +39,7 @@ from rankprof.schema import (
 
 _SILENT_NS = 10 * 10**9  # longer than the others
 _CALL = re.compile(r"torch/distributed/distributed_c10d\.py:\w+ in ([a-z]\w*)$")
-# Frames of Python and PyTorch, and then those of any installed package. A user's own code may be installed.
-_NOT_THE_USERS = (
-    re.compile(r"^<|/python3[.\d]*/(?!\w+-packages/)|(^|/)torch(_npu)?/"),
-    re.compile(r"-packages/"),
-)
+_WORKER_KILLED = re.compile(r"DataLoader worker .*(signal: Killed|exited unexpectedly$)", re.MULTILINE)
 _MOST_FRAMES = 8
 _MOST_WAITERS = 3
 _MOST_ERROR_CHARACTERS = 200
@@ -70,7 +78,13 @@ class Failure(Candidate):
     memory: MemorySnapshot | None
     unheard: list[int]  # ranks whose records are missing or end early
 
-    json_keys = "host", "stack"
+    cause: str | None = None
+    batches: int | None = None  # that its data gave before it ended
+    host_growth: HostGrowth | None = None
+    memory_lines: Sequence[tuple[Site, int]] = ()
+    notes: Sequence[str] = ()  # further evidence
+
+    json_keys = "host", "stack", "cause", "batches"
 
     @property
     def kind(self) -> str:
@@ -79,9 +93,7 @@ class Failure(Candidate):
     @property
     def users_frame(self) -> str | None:
         """The innermost frame of the user's own code."""
-        outside_torch = [frame for frame in self.stack if not _NOT_THE_USERS[0].search(frame)]
-        own = [frame for frame in outside_torch if not _NOT_THE_USERS[1].search(frame)]
-        return next(reversed(own or outside_torch or self.stack), None)
+        return None if (frame := location_in(self.stack)) is None else "{}:{} in {}".format(*frame)
 
     def details(self) -> dict[str, Any]:
         place = {} if self.place is None else {key: getattr(self.place, key) for key in ("iteration", "part", "spans")}
@@ -94,7 +106,11 @@ class Failure(Candidate):
 
     def words(self) -> Words:
         problem, advice = (self._hang if self.is_hang else self._crash)(_where(self.place))
-        return Words(problem, list(self._evidence()), advice)
+        location = self.memory_lines[0][0].location if self.memory_lines else location_in(self.stack)
+        is_to_blame = self.ranks and self.cause != HOST_MEMORY and self.how != VANISHED
+        return Words(
+            problem, list(self._evidence()), advice, location=location if is_to_blame or self.is_hang else None
+        )
 
     def _hang(self, where: str) -> tuple[str, str]:
         hung = (
@@ -102,6 +118,15 @@ class Failure(Candidate):
             if self.stalled_ns is None
             else f"the job has made no progress for {time_text(self.stalled_ns)}"
         )
+        who, line = subject(self.ranks, self.host), location_in(self.stack)
+        if self.cause == OUT_OF_DATA:
+            went_on = "left" if self.how == FINISHED else "went on" + ("" if line is None else f" to {line_text(line)}")
+            ran_out = f"{who} ran out of data after {self.batches} batches and {went_on}"
+            return f"{hung}: {ran_out}, while others had more", f"{_SAME_COUNT}, or DDP's join()"
+        if self.cause == LATE_START:
+            at = "" if line is None else f", and is still at {line_text(line)}"
+            advice = "making that code faster, or a longer timeout" if line else "the logs of those ranks"
+            return f"{hung} before it trained: {who} never reached the collective in which others wait{at}", advice
         if not self.ranks and self.unheard:
             return f"{hung}{where}, and there is no whole record of {ranks(self.unheard)}", "the logs of those ranks"
         if not self.ranks:
@@ -123,6 +148,9 @@ class Failure(Candidate):
             unheard = f"; there is no whole record of {ranks(self.unheard)}" if self.unheard else ""
             return f"communication failed{where}{error}{unheard}", "NCCL_DEBUG=INFO, and a test of the network"
         who = subject(self.ranks, self.host)
+        if self.host_growth is not None and self.cause == HOST_MEMORY:
+            killed = f"a DataLoader worker of {who} was killed" if self.error else f"{who} died without a word"
+            return f"{killed}{where}, after {self.host_growth.text(self.first)}", self.host_growth.advice
         if self.how == OUT_OF_MEMORY:
             request = None if self.memory is None else self.memory.request_bytes
             asked = "" if request is None else f", asking for {size_text(request)}"
@@ -144,6 +172,7 @@ class Failure(Candidate):
             yield f"the last collective that rank {self.first} was seen to issue is {self.last_collective}"
         if self.memory is not None:
             yield f"its memory held {contents(self.memory)}"
+        yield from (*lines_text(list(self.memory_lines)), *self.notes)
         if self.threshold_ns is not None:
             yield f"for this job, a hang is {time_text(self.threshold_ns)} without an iteration or a new operation"
         if self.stack:
@@ -182,6 +211,11 @@ def find(run: Run) -> Iterator[Candidate]:
     outcome, every = run.outcome, [one for one in run.outcome.ranks if one.kind != INCOMPLETE]
     if outcome.stalled_ns is None and outcome.status not in (CRASHED, OUT_OF_MEMORY):
         return
+    # A rank's own error comes first. Whatever the others then issue or wait for follows from it.
+    own_errors = [one for one in every if one.kind in (CRASHED, OUT_OF_MEMORY) and "mismatch" not in (one.error or "")]
+    if not own_errors and (particular := _particular(run, every)) is not None:
+        yield particular
+        return
     if outcome.first and outcome.stalled_ns is None:
         is_hang, culprits = False, sorted(outcome.first, key=lambda one: -one.silent_ns)
         if len(culprits) == len(every) > 1 and culprits[0].kind == VANISHED:
@@ -195,7 +229,41 @@ def find(run: Run) -> Iterator[Candidate]:
         ]
         culprits = silent or holding_up(every, blocked_ranks(every)) or every[: int(run.world_size == 1)]
         is_hang = outcome.stalled_ns is not None or any(one.timed_out for one in every)
-    yield _failure(run, every, culprits, is_hang)
+    yield _with_memory(run, _failure(run, every, culprits, is_hang), culprits)
+
+
+def _particular(run: Run, every: list[RankStatus]) -> Candidate | None:
+    has_waited = run.outcome.stalled_ns is not None or any(one.timed_out for one in every)
+    is_killed = any(one.kind == VANISHED for one in every) and not has_waited
+    if (short := out_of_data(every)) and not (is_killed and mismatch_among(every) is None):
+        batches = short[0].position and short[0].position.batches
+        return dataclasses.replace(_failure(run, every, short, True), cause=OUT_OF_DATA, batches=batches)
+    if late := late_for_the_start(every):
+        return dataclasses.replace(_failure(run, every, late, True), cause=LATE_START)
+    if run.missing_ranks and len(waiting_at_start(every)) == len(every) and every[0].record.fact("starting", bool):
+        absent = dataclasses.replace(_failure(run, every, [], True), cause=LATE_START, stack=[])
+        return dataclasses.replace(
+            absent, ranks=run.missing_ranks, notes=[f"there is no record of {ranks(run.missing_ranks)}"]
+        )
+    return mismatch_among(every)
+
+
+def _with_memory(run: Run, failure: Failure, culprits: list[RankStatus]) -> Failure:
+    """Adds what held the memory, if the job ran out of it or was killed while it grew."""
+    first = next(one for one in (*culprits, *run.outcome.ranks) if one.rank == failure.first)
+    if failure.kind == OUT_OF_MEMORY and first.record.device != "cpu":
+        lines = lines_holding(first.record, "memory_lines") or lines_holding(first.record, "leak_lines")
+        notes = [] if lines else ["RANKPROF_MEMORY_HISTORY=1 would name the lines that hold the memory"]
+        notes += [] if (stray := stray_in(run)) is None else [stray.words().problem]
+        return dataclasses.replace(failure, memory_lines=lines, notes=notes)
+    was_killed = first.kind == VANISHED or _WORKER_KILLED.search(first.error or "")
+    if failure.kind == "crash" and was_killed and (growth := host_growth(first.record)) is not None:
+        percent = first.record.health[-1].host_memory_percent if first.record.health else None
+        notes = [] if percent is None else [f"its host's memory was last seen {percent:.0f}% full"]
+        return dataclasses.replace(
+            failure, ranks=failure.ranks or [first.rank], cause=HOST_MEMORY, host_growth=growth, notes=notes
+        )
+    return failure
 
 
 def _failure(run: Run, every: list[RankStatus], culprits: list[RankStatus], is_hang: bool) -> Failure:

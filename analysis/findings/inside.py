@@ -1,4 +1,4 @@
-"""Looks inside a slow rank: which span or module holds its excess, and whether its host or its device sets the pace."""
+"""Looks inside a slow rank: which span, module or line holds its excess, and whether its host sets the pace."""
 
 from __future__ import annotations
 
@@ -8,6 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array
+from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.readers.record import Record
+from rankprof.analysis.replay.tracks import RING_KINDS
+from rankprof.analysis.report import Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.intervals import Coverage
 from rankprof.analysis.tables.transfers import waits_of
@@ -31,6 +36,15 @@ def look_inside(series: Series, position: int, peer: int, numbers: list[int], ex
     can_tell = own_pace and their_pace and series.records[position].device != "cpu"
     narrowest = min(holding, key=lambda name: float(own[name]), default=None)
     return Inside(narrowest, _held_up_by(own_pace, their_pace, excess_ns) if can_tell else None)
+
+
+def line_of_excess(case: Case, own: Record, peer: Record, parts: list[str], excess_ns: float) -> Function | None:
+    """The line at which a rank's host holds up the job for longer than a peer's, if that is much of the excess."""
+    parts = [*parts, *(part for part, kind in zip((FORWARD, BACKWARD), RING_KINDS.values()) if kind in parts)]
+    more, less = (
+        exposed_by_site(each for each in case.hosts.of(record) if each.part in parts) for record in (own, peer)
+    )
+    return costliest(excess_by_site(more, less), excess_ns / 2)
 
 
 def _medians(every: list[dict[str, Array]]) -> dict[str, Array]:

@@ -8,9 +8,13 @@ from collections.abc import Iterator
 from rankprof.analysis.figures.totals import Growth, growth_of
 from rankprof.analysis.findings.candidate import MEMORY, Candidate, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.held_memory import HOST_MEMORY, HostGrowth, host_growth, lines_holding, lines_text
+from rankprof.analysis.findings.host_bound import HostBound
 from rankprof.analysis.findings.slow_rank import SlowRank
+from rankprof.analysis.report import Site
 from rankprof.analysis.wording import (
     ranks,
+    site_text,
     size_text,
 )
 
@@ -20,9 +24,11 @@ class MemoryGrowth(Candidate):
     worst: int
     growth: Growth
     iterations_left: int | None  # until the device is full
+    lines: list[tuple[Site, int]]
+    cause: str | None
 
     # A leak ends a job, so it ranks with a cause that slows one by a tenth.
-    kind, weight, is_replayed = "memory_growth", 1.1, False
+    kind, weight, is_replayed, json_keys = "memory_growth", 1.1, False, ("cause",)
 
     @property
     def explains(self) -> set[str]:
@@ -30,7 +36,8 @@ class MemoryGrowth(Candidate):
 
     def may_cause(self, other: Candidate) -> bool:
         """Taking new memory takes a host time."""
-        return isinstance(other, SlowRank) and other.ranks == self.ranks and other.held_up_by != "device"
+        is_theirs = isinstance(other, SlowRank) and other.ranks == self.ranks and other.held_up_by != "device"
+        return is_theirs or (isinstance(other, HostBound) and other.is_spread) or other.kind == "allocator_retries"
 
     def words(self) -> Words:
         evidence = f"rank {self.worst} holds {size_text(self.growth.allocated_bytes)} between iterations"
@@ -38,9 +45,29 @@ class MemoryGrowth(Candidate):
             evidence += f", and its device would be full in {self.iterations_left:,} more"
         return Words(
             f"memory on {ranks(self.ranks)} grows by {size_text(self.growth.per_iteration_bytes)} in each iteration",
-            [evidence],
-            "looking for tensors that are kept across iterations, such as a loss without .item() or .detach()",
+            [evidence, *lines_text(self.lines, " in earlier iterations")],
+            f"looking for what keeps the tensors of {site_text(*self.lines[0][0])}"
+            if self.lines
+            else "looking for tensors that are kept across iterations, such as a loss without .item() or .detach()",
+            location=self.lines[0][0].location if self.lines else None,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class HostMemoryGrowth(Candidate):
+    worst: int
+    growth: HostGrowth
+    percent_full: float | None  # its host's memory
+
+    kind, cause, weight, is_replayed, json_keys = "memory_growth", HOST_MEMORY, 1.1, False, ("cause",)
+
+    def may_cause(self, other: Candidate) -> bool:
+        return other.kind in ("data_loading", "drift") and self.growth.is_in_workers
+
+    def words(self) -> Words:
+        evidence = [f"it grows on {ranks(self.ranks)}"] * (len(self.ranks) > 1)
+        evidence += [] if self.percent_full is None else [f"its host's memory is {self.percent_full:.0f}% full"]
+        return Words(self.growth.text(self.worst), evidence, self.growth.advice)
 
 
 def find(case: Case) -> Iterator[Candidate]:
@@ -50,4 +77,11 @@ def find(case: Case) -> Iterator[Candidate]:
         snapshot, left = worst.snapshot("peak"), None
         if snapshot is not None and snapshot.device_total_bytes and worst.peak_bytes is not None:
             left = max(0, (snapshot.device_total_bytes - worst.peak_bytes) // max(1, steady[worst].per_iteration_bytes))
-        yield MemoryGrowth([record.rank for record in steady], None, worst.rank, steady[worst], left)
+        lines, cause = lines_holding(worst, "leak_lines"), HOST_MEMORY if worst.device == "cpu" else None
+        yield MemoryGrowth([record.rank for record in steady], None, worst.rank, steady[worst], left, lines, cause)
+    # On the CPU, the rank's own memory has been judged above.
+    on_hosts = {record: growth for record in case.everyone.records if (growth := host_growth(record)) is not None}
+    if on_hosts := {record: each for record, each in on_hosts.items() if each.is_in_workers or record.device != "cpu"}:
+        worst = max(on_hosts, key=lambda record: on_hosts[record].per_s_bytes)
+        percent = worst.health[-1].host_memory_percent if worst.health else None
+        yield HostMemoryGrowth([record.rank for record in on_hosts], None, worst.rank, on_hosts[worst], percent)

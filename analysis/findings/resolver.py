@@ -20,7 +20,7 @@ def resolve(case: Case, candidates: list[Candidate]) -> tuple[list[Candidate], l
     if case.replay is not None and case.work is None:
         cause = "ranks may be waiting for work outside iterations, or for transfers that rankprof cannot see"
         doubts.append(Doubt(f"the replay is off by {case.replay.error:+.0%}, so work was not judged; {cause}"))
-    kept = _worst_first(_unless_waiting(case, _without_overlaps(candidates), doubts))
+    kept = _worst_first(_unless_waiting(case, _without_overlaps(_without_echoes(candidates)), doubts))
     if unheard := case.series.run.unheard_in(case.series.phase):
         kept = _with_ranks_missing(case, kept, unheard, doubts)
     return kept, doubts
@@ -39,6 +39,16 @@ def _unless_waiting(case: Case, candidates: list[Candidate], doubts: list[Doubt]
         else:
             kept.append(each)
     return kept
+
+
+def _without_echoes(candidates: list[Candidate]) -> list[Candidate]:
+    """One that costs too little for a finding of its own stands if it takes the place of another."""
+    kept = (each for each in candidates if not any(other.replaces(each) for other in candidates))
+    return [
+        each
+        for each in kept
+        if each.slowdown is None or each.slowdown >= each.least_slowdown or any(map(each.replaces, candidates))
+    ]
 
 
 def _without_overlaps(candidates: list[Candidate]) -> list[Candidate]:

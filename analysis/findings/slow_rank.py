@@ -10,20 +10,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, correlation, lower_median, spread
-from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, Candidate, Doubt, Words
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.health import health_lines, typical_health
-from rankprof.analysis.findings.inside import Inside, look_inside
+from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside
 from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, compare_summaries, numbers_of
-from rankprof.analysis.report import FEWEST_ITERATIONS
+from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import (
     part_name,
     ranks,
+    site_text,
     subject,
     time_text,
 )
@@ -33,9 +34,8 @@ _LEAST_EXCESS = 0.03  # of the iteration
 _STANDARD_ERRORS = 6
 _FEW_ITERATIONS = 4  # so few say little about the noise
 _SUMMARIES_COMPARED = 200_000  # iterations times ranks
-_NOTABLE_RISE = 1.2
 _ADVICE = {
-    "host": "looking for other load, CPU limits or extra Python work on its host (py-spy shows the last)",
+    "host": "looking for other load, CPU limits or extra Python work on its host",
     "device": "checking its device's clocks, temperature and errors, and moving the job off it",
     None: "checking its machine for other load or throttling, and for work that only it does",
 }
@@ -61,6 +61,7 @@ class SlowRank(Candidate):
     stage: int | None
     inside: str | None  # the span or module that holds most of the excess
     held_up_by: str | None
+    line: Function | None  # at which its host spends that much more than a peer's
     next_in_line: list[int]
     health: tuple[Health | None, Health | None]
     period: _Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
@@ -87,6 +88,13 @@ class SlowRank(Candidate):
         share = 1 if self.period is None or self.period.last is None else self.period.share
         return 1 / (1 - share * (1 - 1 / (self.slowdown or 1)))
 
+    def may_cause(self, other: Candidate) -> bool:
+        return other.kind == "pipeline_bubble"
+
+    def replaces(self, other: Candidate) -> bool:
+        """A rank that turns slow makes every rank's iterations longer."""
+        return other.kind == "drift" and (self.period is not None or other.ranks == self.ranks)
+
     def details(self) -> dict[str, Any]:
         period = {} if self.period is None else {"iteration": self.period.first}
         return {**super().details(), **period}
@@ -110,7 +118,10 @@ class SlowRank(Candidate):
                 advice = (
                     f"checking its device's cooling and power, as it is throttled by {self.health[0].throttled_by[0]}"
                 )
-        return Words(problem, list(self._evidence()), advice, cost)
+        if self.line is not None and self.kind == "slow_rank":
+            advice = f"looking at {site_text(*self.line.site)}"
+        location = None if self.line is None or self.kind == "uneven_work" else self.line.site.location
+        return Words(problem, list(self._evidence()), advice, cost, location)
 
     def _evidence(self) -> Iterator[str]:
         peers = "its peers" if self.stage is None else f"its peers in stage {self.stage}"
@@ -118,6 +129,8 @@ class SlowRank(Candidate):
         yield f"in a typical iteration, rank {self.worst} works {time_text(self.excess_ns)} longer than {peers}{waits}"
         if self.inside is not None:
             yield f"most of that is in {self.inside}"
+        if self.line is not None:
+            yield f"its host spends {time_text(self.line.ns)} more than a peer's at {site_text(*self.line.site)}"
         if self.tokens is not None:
             yield "it has {:,.0f} tokens in an iteration, and they {:,.0f}".format(*self.tokens)
         if self.health[0] is not None:
@@ -126,7 +139,7 @@ class SlowRank(Candidate):
             yield f"next in line: {ranks(self.next_in_line)}"
 
 
-def find(case: Case) -> Iterator[Candidate | Doubt]:
+def find(case: Case) -> Iterator[Candidate]:
     series = case.everyone
     is_judged = len(series) >= FEWEST_ITERATIONS and (case.work is not None or case.replay is None)
     throughout = _judge(case, case, None) if is_judged else None
@@ -137,10 +150,6 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         if found is not None and (throughout is None or found.worst not in throughout.ranks):
             share = float(series.slowest_ns[stretch.rows].sum() / series.slowest_ns.sum())
             yield dataclasses.replace(found, period=_Period(first, None if stretch.goes_on else last, share))
-        elif found is None and stretch.goes_on and (ratio := stretch.time_ns / stretch.usual_ns) >= _NOTABLE_RISE:
-            yield Doubt(
-                f"iterations have taken {ratio:.2f} times as long since iteration {first}, for no cause that was seen"
-            )
 
 
 def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
@@ -182,11 +191,13 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         typical_health(series.records[each], series.phase, numbers[0], numbers[-1]) for each in (position, peer)
     )
     own_ns, typical_ns = (float(np.median(each[:, position, kinds[0]])) for each in comparison[2:])
+    parts, own_record = [KINDS[kind] for kind in kinds], series.records[position]
+    line = line_of_excess(case, own_record, series.records[peer], parts, slow[position])
     return SlowRank(
         [series.ranks[each] for each in blamed],
         slowdown,
         worst=series.ranks[position],
-        parts=[KINDS[kind] for kind in kinds],
+        parts=parts,
         work_ns=(own_ns, typical_ns),
         excess_ns=slow[position],
         waiting_ns=None if waiting_ns is None else (float(waiting_ns[position]), float(np.median(waiting_ns[peers]))),
@@ -194,7 +205,8 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         host=_whole_host(case.everyone, [series.records[each].header.host for each in blamed]),
         stage=int(stages[position]) if stages.any() else None,
         inside=inside.name,
-        held_up_by=inside.held_up_by,
+        held_up_by="host" if line is not None and own_record.device != "cpu" else inside.held_up_by,
+        line=line,
         next_in_line=[series.ranks[each] for each in slow if each not in blamed],
         health=(own_health, peer_health),
     )

@@ -10,11 +10,14 @@ import numpy as np
 from rankprof.analysis.arrays import Array, lower_median
 from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.inside import line_of_excess
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import MODEL, numbers_of
+from rankprof.analysis.report import Function
 from rankprof.analysis.wording import (
     numbered,
     ranks,
+    site_text,
     time_text,
 )
 
@@ -27,6 +30,7 @@ class SlowStage(Candidate):
     parts: list[str]  # in which it works
     slowdown_if_shared: float  # with the same work shared evenly between the stages
     also: list[int]  # stages that are nearly as heavy, and count in the slowdown
+    line: Function | None  # at which its host loses the time
 
     kind, json_keys = "slow_stage", ("stage",)
 
@@ -34,15 +38,28 @@ class SlowStage(Candidate):
     def explains(self) -> set[str]:
         return set(self.parts)
 
+    def may_cause(self, other: Candidate) -> bool:
+        """A heavy stage lengthens the bubble, and more micro-batches would not even it out."""
+        return other.kind == "pipeline_bubble"
+
     def words(self) -> Words:
         evidence = [f"with the same work shared evenly, the job would be {self.slowdown_if_shared:.2f} times as fast"]
         if self.also:
             evidence.append(f"nearly as heavy: {numbered('stage', self.also)}")
-        if len(self.ranks) == 1:
+        if self.line is not None:
+            evidence.append(
+                f"its host spends {time_text(self.line.ns)} more than theirs at {site_text(*self.line.site)}"
+            )
+        elif len(self.ranks) == 1:
             evidence.append("the stage has one rank, so a slow device would look the same")
         times = f"{time_text(self.work_ns)} against {time_text(self.others_ns)}"
         problem = f"pipeline stage {self.stage} ({ranks(self.ranks)}) has more work than the others ({times})"
-        return Words(problem, evidence, f"moving layers out of stage {self.stage}")
+        return Words(
+            problem,
+            evidence,
+            f"moving layers out of stage {self.stage}",
+            location=self.line and self.line.site.location,
+        )
 
 
 def find(case: Case) -> Iterator[Candidate]:
@@ -73,4 +90,6 @@ def find(case: Case) -> Iterator[Candidate]:
             case.ranks_at(np.flatnonzero(stage_of == worst)),
             [KINDS[at] for at in model if work.own_ns[..., at].any()],
         )
-        yield SlowStage(members, without, int(names[worst]), float(loads[worst]), typical_ns, parts, shared, also)
+        own, peer = (case.series.records[int(np.argmax(stage_of == each))] for each in (worst, np.argmin(loads)))
+        line = None if own.device == "cpu" else line_of_excess(case, own, peer, parts, loads[worst] - typical_ns)
+        yield SlowStage(members, without, int(names[worst]), float(loads[worst]), typical_ns, parts, shared, also, line)

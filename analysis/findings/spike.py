@@ -11,25 +11,32 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, running_median, spread
-from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Doubt, Words
+from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
+from rankprof.analysis.findings.candidate import HOST, LEAST_SLOWDOWN, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
+from rankprof.analysis.findings.pauses import without_pauses_ns
+from rankprof.analysis.readers.facts import CountedStack
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import OCCASIONAL
+from rankprof.analysis.report import Site
 from rankprof.analysis.runs.series import Series
+from rankprof.analysis.tables.frames import counts_by_site
 from rankprof.analysis.wording import (
     part_name,
     ranks,
+    site_text,
     subject,
     time_text,
 )
-from rankprof.schema import CHECKPOINT, DATA, GC
+from rankprof.schema import CHECKPOINT, DATA, GC, OTHER
 
 _NEIGHBOURS = 4  # on each side. A longer stretch is a change of pace
 _LEAST_NS, _GLARING_NS, _LONE_NS = 20e6, 100e6, 250e6
 _LEAST_GLARING_SLOWDOWN = 1.02
 _MOST_EXAMINED = 200
+_MOST_RANKS = 4  # whose stacks are read
 _ADVICE = {
     GC: "gc.freeze() and gc.disable() after set-up, and gc.collect() on all ranks at once now and then",
     CHECKPOINT: "saving asynchronously, or less often",
@@ -52,6 +59,7 @@ class Spike(Candidate):
     pause_ns: float  # the median
     period: int | None
     worst_iteration: int
+    site: Site | None  # at which the host pauses, or asks for a collection
 
     kind, generality, least_slowdown, is_replayed, json_keys = "spike", 2, _LEAST_GLARING_SLOWDOWN, False, ("cause",)
 
@@ -61,7 +69,8 @@ class Spike(Candidate):
 
     @property
     def explains(self) -> set[str]:
-        return set() if self.cause is None else {self.cause}
+        is_in_the_hosts_code = self.site is not None and self.cause not in (*OCCASIONAL, DATA)
+        return {*([] if self.cause is None else [self.cause]), *[HOST] * is_in_the_hosts_code}
 
     def words(self) -> Words:
         problem = f"{self.iterations} of {self.of_iterations} iterations paused for about {time_text(self.pause_ns)}"
@@ -82,11 +91,18 @@ class Spike(Candidate):
         where = ("" if self.cause is None else f" in {part_name(self.cause)}") + f" on {ranks(self.ranks)}" * bool(
             self.ranks
         )
-        unknown = f"finding what else runs in iteration {self.worst_iteration}: logging, a recompile, another job"
+        unknown = f"finding what else runs in iteration {self.worst_iteration}: logging, or another job"
         advice = (
             unknown if self.found.inside is None else f"running {self.found.inside} less often, or in the background"
         )
-        return Words(problem + where, evidence, _ADVICE.get(self.cause or "", advice))
+        advice = _ADVICE.get(self.cause or "", advice)
+        if self.site is not None and self.cause == GC:
+            where += f", which the job itself asks for at {site_text(*self.site)}"
+            advice = "leaving out that call, or making it far less often"
+        elif self.site is not None:
+            where += f", at {site_text(*self.site)}"
+            advice = _ADVICE.get(self.cause or "", "running that code less often, or in the background")
+        return Words(problem + where, evidence, advice, location=self.site and self.site.location)
 
 
 def excess_ns(time_ns: Array) -> Array:
@@ -102,14 +118,14 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     series = case.everyone
     if len(series) <= _NEIGHBOURS:
         return
-    rest_ns = series.slowest_ns.copy()
+    rest_ns = without_pauses_ns(series)
     for lost_ns, cause in itertools.chain(_occasional(case), _other_phases(series)):
         rest_ns -= lost_ns
-        if (spike := _spike(series, cause, lost_ns)).weight >= LEAST_SLOWDOWN:
+        if (spike := _spike(case, cause, lost_ns)).weight >= LEAST_SLOWDOWN:
             yield spike
     if not (lost_ns := excess_ns(rest_ns)).any():
         return
-    spike = _spike(series, _cause(case, lost_ns), lost_ns)
+    spike = _spike(case, _cause(case, lost_ns), lost_ns)
     glaring_ns = lost_ns[lost_ns > max(_GLARING_NS, 2 * np.median(series.slowest_ns))]
     # A busy host stretches the odd iteration of any job, so it takes several, or very long ones.
     is_glaring = len(glaring_ns) > 1 or glaring_ns.sum() > _LONE_NS
@@ -174,7 +190,33 @@ def _cause(case: Case, lost_ns: Array) -> _Cause:
     return _Cause(cause, _ranks_in(series, more_ns > lost_ns[at, None] / 2), inside=inside.name)
 
 
-def _spike(series: Series, cause: _Cause, lost_ns: Array) -> Spike:
+def _asking_site(series: Series, pauses: int) -> Site | None:
+    """Where the job calls `gc.collect`, if that is most of the pauses. Its counts are written only as they double."""
+    for record in series.records[:_MOST_EXAMINED]:
+        asked = record.fact_as("asked_collections", list[CountedStack]) or ()
+        own_pauses = int(np.sum(record.phases[series.phase].part_ns(GC) > 0))
+        for site, count in counts_by_site((each.stack, each.count) for each in asked).most_common(1):
+            if 4 * count > min(pauses, own_pauses):
+                return site
+    return None
+
+
+def _pausing_site(case: Case, cause: _Cause, lost_ns: Array, long: Array) -> Site | None:
+    """The line at which a host spends longer in the paused iterations than in the rest."""
+    series, found = case.everyone, []
+    paused = {rank for each in cause.paused for rank in each}
+    for record in [each for each in series.records if not paused or each.rank in paused][:_MOST_RANKS]:
+        # On the CPU, a rank that waits for another inside the model would seem to work there.
+        parts = {cause.name} if cause.name else {OTHER, *case.parts_without_waits} if record.device == "cpu" else KINDS
+        hosts = case.hosts.of(record, series.numbers[long], whole=False), case.hosts.of(record, series.numbers[~long])
+        more, less = (exposed_by_site(each for each in host if each.part in parts) for host in hosts)
+        found.append(costliest(excess_by_site(more, less), float(np.median(lost_ns[long])) / 4))
+    worst = max(filter(None, found), key=lambda each: each.ns, default=None)
+    return worst and worst.site
+
+
+def _spike(case: Case, cause: _Cause, lost_ns: Array) -> Spike:
+    series = case.everyone
     total_ns, long = float(series.slowest_ns.sum()), lost_ns > np.median(lost_ns[lost_ns > 0]) / 4
     gaps = np.diff(series.numbers[long])
     period = int(np.median(gaps)) if len(gaps) > 1 and np.mean(gaps == np.median(gaps)) >= 0.7 else None
@@ -184,4 +226,8 @@ def _spike(series: Series, cause: _Cause, lost_ns: Array) -> Spike:
     is_named = len(usual) < len(series.ranks) and count >= max(0.8 * len(cause.paused), 1 if is_planned else 2)
     slowdown, worst = total_ns / max(total_ns - float(lost_ns.sum()), 1), int(series.numbers[np.argmax(lost_ns)])
     named = list(usual) if is_named else []
-    return Spike(named, slowdown, cause, int(long.sum()), len(series), float(np.median(lost_ns[long])), period, worst)
+    site = None
+    if slowdown >= _LEAST_GLARING_SLOWDOWN and not cause.is_phase:
+        site = _asking_site(series, int(long.sum())) if cause.name == GC else _pausing_site(case, cause, lost_ns, long)
+    pauses = int(long.sum()), len(series), float(np.median(lost_ns[long]))
+    return Spike(named, slowdown, cause, *pauses, period, worst, site)

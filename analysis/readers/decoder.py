@@ -17,12 +17,27 @@ from rankprof import schema
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.readers import lines
 from rankprof.analysis.tables.iterations import Iterations
-from rankprof.schema import Detail, Group, Header, Heartbeat, Issued, Row, StepPlan
+from rankprof.schema import (
+    Call,
+    Detail,
+    FirstCall,
+    Frame,
+    Group,
+    Header,
+    Heartbeat,
+    Issued,
+    Row,
+    Splits,
+    Stacks,
+    StackSample,
+    StepPlan,
+)
 
 DAMAGE = (ValueError, LookupError, RecursionError, msgspec.DecodeError)  # what a damaged line raises
 HEADER_START = b'{"type":"header"'
-_DETAIL_START = re.compile(rb'{"type":"detail","p":\d+,"i":\d+(?=,)')
+_DETAIL_START = re.compile(rb'{"type":"(?:detail|stacks)","p":\d+,"i":\d+(?=,)')
 _LONG_BYTES = 1000
+_DEEPEST_STACK = 1000
 
 
 class RecordError(ValueError):
@@ -121,11 +136,19 @@ def _schedule(raw: bytes) -> tuple[StepPlan, ...]:
 
 _DEFAULTS: Any = tuple(Row._field_defaults.values())
 _text = json.Decoder(str).decode
-_DEFINED: dict[str, Any] = {"phase": _text, "name": _text, "group": _group, "schedule": _schedule}
+_stacks = json.Decoder(lines.Stacks).decode
+_DEFINED: dict[str, Any] = {
+    "phase": _text,
+    "name": _text,
+    "group": _group,
+    "schedule": _schedule,
+    "function": functools.lru_cache(maxsize=8192)(json.Decoder(tuple[str, str]).decode),
+    "call": lambda raw: Call(*astuple(json.decode(raw, type=lines.Call))),
+}
 
 
 class Definitions:
-    """The phases, names, groups and schedules that one record has numbered so far."""
+    """The phases, names, groups and so on that one record has numbered so far."""
 
     def __init__(self) -> None:
         self._tables: dict[str, dict[Any, Any]] = {table: {None: None} for table in _DEFINED}
@@ -138,14 +161,40 @@ class Definitions:
             self._tables[line.of][line.id] = _DEFINED[line.of](bytes(line.value))
 
     def heartbeat(self, line: lines.Heartbeat) -> Heartbeat:
-        operations = (Issued(self._tables["group"][each.group], *astuple(each)[1:]) for each in line.operations)
+        groups, calls = self._tables["group"], self._tables["call"]
+        operations = (
+            Issued(groups[each.group], *astuple(each)[1:-1])._replace(calls=tuple(calls[at] for at in each.calls))
+            for each in line.operations
+        )
         return Heartbeat(*astuple(line))._replace(operations=tuple(operations))
+
+    def first_call(self, line: lines.FirstCall) -> FirstCall:
+        return FirstCall(self._tables["group"][line.group], self._tables["call"][line.call] or Call(schema.COLLECTIVE))
+
+    def stacks(self, raw: bytes) -> Stacks:
+        line, stacks = _stacks(raw), list[tuple[Frame, ...]]()
+        for frame in line.frames:
+            file, function = self._tables["function"][frame.function]
+            outer = () if frame.parent is None else stacks[frame.parent][-_DEEPEST_STACK:]
+            stacks.append((*outer, Frame(file, frame.line, function)))
+        samples = [
+            StackSample(
+                () if each.frame is None else stacks[each.frame],
+                self._tables["name"][each.part],
+                schema.CAUSES[each.cause] if each.cause < len(schema.CAUSES) else schema.PYTHON,
+                each.us * 1000,
+                each.idle_us and min(each.idle_us, each.us) * 1000,
+                each.cpu_us and each.cpu_us * 1000,
+            )
+            for each in line.samples
+        ]
+        return Stacks(self.phases[line.p], line.i, line.whole, samples)
 
     def detail(self, raw: bytes) -> Detail:
         decoder, kinds = lines.detail_decoder()
         line, rows = decoder.decode(raw), list[Row]()
         rest: tuple[Any, ...]
-        _, names, groups, schedules = self._tables.values()
+        _, names, groups, schedules, *_ = self._tables.values()
         for position, each in enumerate(line.rows):  # a large job has millions, so this avoids `Row`'s own constructor
             kind, cells = kinds[type(each)], astuple(each)
             if kind == schema.TRANSFER:
@@ -160,13 +209,14 @@ class Definitions:
                     False,
                     schema.RING,
                     each.lane,
+                    each.splits and Splits(each.splits.sent, each.splits.received, names[each.splits.module]),
                 )
             elif kind == schema.WAIT:
                 rest = (each.transfer, *_DEFAULTS[1:])
             elif kind == schema.FORWARD:
                 rest = (*_DEFAULTS[:4], each.kept_bytes, *_DEFAULTS[5:])
             elif kind == schema.RING:
-                rest = (*_DEFAULTS[:6], schedules[each.schedule], bool(each.recomputed), names[each.method], None)
+                rest = (*_DEFAULTS[:6], schedules[each.schedule], bool(each.recomputed), names[each.method], None, None)
             else:
                 rest = _DEFAULTS
             if (each.parent is not None and each.parent >= position) or (rest[0] or 0) > position:

@@ -10,6 +10,7 @@ from rankprof.schema import KINDS
 Size = Annotated[int, Meta(ge=0, le=(1 << 63) - 1)]
 Signed = Annotated[int, Meta(ge=-(1 << 63), le=(1 << 63) - 1)]
 Quantity = Annotated[float, Meta(ge=0, le=1 << 53)]  # a table holds these exactly
+Count = Annotated[int, Meta(ge=0, le=1 << 53)]
 Flops = Annotated[float, Meta(ge=0, le=1e30)]
 Names = Annotated[tuple[str, ...], Meta(max_length=256)]
 _MOST_KINDS = 128  # of rows, those of later versions included
@@ -69,12 +70,67 @@ class DetailPlace(Struct, tag="detail", gc=False):
     i: Size
 
 
+class StacksPlace(Struct, tag="stacks", gc=False):
+    p: int
+    i: Size
+
+
+class StackFrame(Struct, array_like=True, gc=False):
+    parent: Optional[Size]
+    function: int
+    line: int
+
+
+class StackSample(Struct, array_like=True, gc=False):
+    frame: Optional[Size]
+    part: int
+    cause: Size
+    us: Count
+    idle_us: Optional[Count]
+    cpu_us: Optional[Count]
+
+
+class Stacks(StacksPlace, tag="stacks"):
+    whole: bool
+    frames: list[StackFrame]
+    samples: list[StackSample]
+
+
+class Compilation(Struct, tag="compilation"):
+    phase: str
+    number: Count
+    ns: Count
+    function: str
+    stack: tuple[str, ...]
+    reason: Optional[str]
+
+
+class Call(Struct, array_like=True):
+    name: str
+    elements: Optional[Size]
+    dtype: Optional[str]
+    site: Optional[str]
+    first: Size
+
+
+class FirstCall(Struct, tag="first_call"):
+    group: int
+    call: Optional[int]
+
+
+class HostMemory(Struct, tag="host_memory"):
+    at_ns: Signed
+    own_bytes: Count
+    workers_bytes: Count
+
+
 class Issued(Struct, array_like=True):
     group: int
     kind: str
     peer: Optional[Size]
     total: Size
     latest: tuple[str, ...]
+    calls: tuple[Optional[int], ...] = ()
 
 
 class Heartbeat(Struct, tag="heartbeat"):
@@ -86,6 +142,8 @@ class Heartbeat(Struct, tag="heartbeat"):
     part: Optional[str] = None
     operations: tuple[Issued, ...] = ()
     stack: tuple[str, ...] = ()
+    batches: Optional[Size] = None
+    data_ended: bool = False
 
 
 class Health(Struct, tag="health"):
@@ -136,6 +194,12 @@ class WaitRow(Row, tag=KINDS.index("wait")):
     transfer: Optional[Size]
 
 
+class Splits(Struct, array_like=True, gc=False):
+    sent: Count
+    received: Count
+    module: Optional[int]
+
+
 class TransferRow(Row, tag=KINDS.index("transfer")):
     transfer: Optional[Size]
     group: Optional[int]
@@ -144,6 +208,7 @@ class TransferRow(Row, tag=KINDS.index("transfer")):
     size_bytes: Optional[Size]
     payload: Optional[int]
     lane: Optional[Size] = None
+    splits: Optional[Splits] = None
 
 
 class Spans(Struct):
@@ -164,7 +229,7 @@ def detail_decoder() -> tuple["json.Decoder[Any]", dict[type, str]]:
 
 
 ITERATION_FIELDS: dict[str, Any] = {
-    **dict.fromkeys(("phase", "number"), Annotated[int, Meta(ge=0, le=1 << 53)]),
+    **dict.fromkeys(("phase", "number"), Count),
     "flags": Annotated[int, Meta(ge=0, lt=1 << 15)],
     **dict.fromkeys(("at_us", "host_ns"), Quantity),
     **dict.fromkeys(("device_ns", "peak_bytes", "allocated_bytes", "reserved_bytes"), Optional[Quantity]),
@@ -185,5 +250,6 @@ def line_decoder(parts: int, counts: tuple[str, ...]) -> tuple["json.Decoder[Any
     fields += [(f"count{at}", (Optional[Quantity], Optional[Flops])[name == "flops"]) for at, name in enumerate(counts)]
     values = defstruct("Values", fields, array_like=True, gc=False)
     iteration: Any = defstruct("Iteration", [("v", values)], tag="iteration", gc=False)
-    every: Any = Union[iteration, AnotherHeader, Define, DetailPlace, Heartbeat, Health, Incident, End]
-    return json.Decoder(every), iteration
+    every: Any = Union[iteration, AnotherHeader, Define, DetailPlace, StacksPlace, Compilation, FirstCall]
+    states: Any = Union[Heartbeat, Health, HostMemory, Incident, End]
+    return json.Decoder(Union[every, states]), iteration

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Callable, TypeVar
 
 import numpy as np
-from msgspec import json
+from msgspec import ValidationError, convert, json
 from msgspec.structs import astuple
 
 from rankprof import schema
@@ -24,13 +24,42 @@ from rankprof.analysis.readers import decoder, lines
 from rankprof.analysis.readers.decoder import DAMAGE, RecordError, Unreadable
 from rankprof.analysis.tables.iterations import Iterations
 from rankprof.redaction import redact_message
-from rankprof.schema import Capture, Detail, End, Header, Health, Heartbeat, Incident, Iteration, MemorySnapshot
+from rankprof.schema import (
+    Capture,
+    Compilation,
+    Detail,
+    End,
+    FirstCall,
+    Header,
+    Health,
+    Heartbeat,
+    HostMemory,
+    Incident,
+    Iteration,
+    MemorySnapshot,
+    Stacks,
+)
 
 T = TypeVar("T")
 
-_KNOWN_TYPES = ("header", "define", "iteration", "detail", "heartbeat", "health", "incident", "end")
+_KNOWN_TYPES = (
+    "header",
+    "define",
+    "iteration",
+    "detail",
+    "heartbeat",
+    "health",
+    "incident",
+    "end",
+    "stacks",
+    "compilation",
+    "first_call",
+    "host_memory",
+)
 _ANOTHER_RECORD = "another record begins"
 _HEALTH_KEPT = 30
+_HOST_MEMORY_KEPT = 512  # readings, which are thinned evenly
+_EVENTS_KEPT = 10_000  # compilations, or first calls
 _DETAILS_HELD = 64
 _BATCH_BYTES = 1 << 18
 _MOST_DAMAGED = 10_000
@@ -58,6 +87,10 @@ class Record:
         self.path, self.header, self.rank = path, header, header.rank
         self.phases: dict[str, Iterations] = {}
         self.detailed: dict[str, dict[int, tuple[int, int, int]]] = {}  # by phase and number: offset, size and line
+        self.sampled: dict[str, dict[int, tuple[int, int, int]]] = {}  # the same, for stack samples
+        self.compilations: collections.deque[Compilation] = collections.deque(maxlen=_EVENTS_KEPT)
+        self.first_calls: collections.deque[FirstCall] = collections.deque(maxlen=_EVENTS_KEPT)
+        self.host_memory: list[HostMemory] = []
         self.incidents: list[Incident] = []
         self.heartbeat: Heartbeat | None = None  # the last, unless an iteration followed it
         self.health: collections.deque[Health] = collections.deque(maxlen=_HEALTH_KEPT)
@@ -146,6 +179,16 @@ class Record:
     def _take(self, line: Any, place: tuple[int, int, int]) -> None:
         if isinstance(line, lines.DetailPlace):
             self.detailed.setdefault(self._definitions.phases[line.p], {})[line.i] = place
+        elif isinstance(line, lines.StacksPlace):
+            self.sampled.setdefault(self._definitions.phases[line.p], {})[line.i] = place
+        elif isinstance(line, lines.Compilation):
+            self.compilations.append(Compilation(*astuple(line)))
+        elif isinstance(line, lines.FirstCall):
+            self.first_calls.append(self._definitions.first_call(line))
+        elif isinstance(line, lines.HostMemory):
+            if len(self.host_memory) >= _HOST_MEMORY_KEPT:
+                del self.host_memory[1::2]
+            self.host_memory.append(HostMemory(*astuple(line)))
         elif isinstance(line, lines.Define) and line.of == "fact":
             self._facts[str(line.id)] = decoder.decode_value(line.value)
             if len(self._facts) > schema.MAX_FACTS:
@@ -172,10 +215,13 @@ class Record:
 
     def _forget_before(self, firsts: Mapping[str, int]) -> None:
         self.phases = {phase: table.take(table.numbers >= firsts[phase]) for phase, table in self.phases.items()}
-        self.detailed = {
-            phase: {number: place for number, place in places.items() if number >= firsts.get(phase, 0)}
-            for phase, places in self.detailed.items()
-        }
+        self.detailed, self.sampled = (
+            {
+                phase: {number: place for number, place in places.items() if number >= firsts.get(phase, 0)}
+                for phase, places in by_phase.items()
+            }
+            for by_phase in (self.detailed, self.sampled)
+        )
 
     def since(self, firsts: Mapping[str, int]) -> Record:
         """A copy that begins at these numbers, by phase. This record must have those iterations or later ones."""
@@ -199,6 +245,21 @@ class Record:
                 for place, name, row in wanted:
                     if (detail := self._held.get(place[0]) or self._read_detail(file, *place)) is not None:
                         yield self.phases[name].iteration(row), detail
+        except OSError as error:
+            self.unreadable = error.strerror
+
+    def stacks(self, phase: str, numbers: Iterable[int]) -> Iterator[Stacks]:
+        """The stack samples of some iterations that have them."""
+        try:
+            with self.path.open("rb", buffering=0) as file:
+                for offset, size, line in (self.sampled[phase][number] for number in numbers):
+                    file.seek(offset)
+                    try:
+                        stacks = self._definitions.stacks(file.read(size))
+                    except DAMAGE:
+                        self.damaged_lines.add(line)
+                    else:
+                        yield stacks
         except OSError as error:
             self.unreadable = error.strerror
 
@@ -236,6 +297,13 @@ class Record:
     def fact(self, key: str, kind: type[T]) -> T | None:
         value = self._facts.get(key)
         return value if isinstance(value, kind) else None
+
+    def fact_as(self, key: str, kind: type[T]) -> T | None:
+        """A fact with a structure. None if it is absent or does not have that structure."""
+        try:
+            return convert(self._facts.get(key), kind)
+        except ValidationError:
+            return None
 
     def texts(self, key: str) -> list[str]:
         """A fact that is a list of strings."""

@@ -18,6 +18,7 @@ from rankprof.analysis.replay.survey import Survey
 from rankprof.analysis.replay.tracks import RING_KINDS, Track
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.runs.series import Series
+from rankprof.analysis.tables.transfers import match_key
 from rankprof.schema import ALL_PARTS, GATED, RECV, SEND
 
 KINDS = (*ALL_PARTS, *RING_KINDS.values())
@@ -45,6 +46,7 @@ class Transfer(NamedTuple):
     blurred: bool
     complete: bool  # all its ends are known. Otherwise its time may be a wait for the others
     with_missing: bool  # one of its ends is on a rank whose record is missing
+    key: Hashable  # from `match_key`
 
     @property
     def kind(self) -> Hashable:
@@ -184,7 +186,7 @@ class Sample:
             members, complete, wire_ns = len(everyone), True, min(wire_ns, least_ns)
         apart = len({self._hosts[end.rank] for end in ends}) > 1
         known = seen, blurred, complete, bool(self._unheard) and not self._unheard.isdisjoint(everyone)
-        return Transfer(number, name, size_bytes, payload, members, apart, link, wire_ns, *known)
+        return Transfer(number, name, size_bytes, payload, members, apart, link, wire_ns, *known, match_key(rank, row))
 
     def play(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
         """The mean time of an iteration over the run, with these lengths for the activities and the transfers.

@@ -123,6 +123,11 @@ class Work:
         is_excused = (first_ns > 0) & (self.own_ns < 2 * typical_ns)
         return np.where(is_excused, np.maximum(typical_ns, self.own_ns / pace), typical_ns)
 
+    def backward_passes(self, stage: int) -> float:
+        """How many stretches of backward a rank of that stage has in a typical iteration."""
+        counts = self.total(self.sample.kind == KINDS.index(BACKWARD)).sum(axis=2)
+        return float(np.median(counts[:, self.sample.stages == stage]))
+
     def scaled_to(self, totals_ns: Array) -> Array:
         """The activities' lengths, such that they add up to these."""
         scaled: Array = self.sample.work_ns * self.of_activity(totals_ns / np.maximum(self.own_ns, 1))

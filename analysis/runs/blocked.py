@@ -58,4 +58,7 @@ def holding_up(ranks: list[RankStatus], blocked: list[Blocked]) -> list[RankStat
     free = [one for one in ranks if one.rank in awaited and one.rank not in waiting]
     totals = {one.rank: sum(each.total for each in one.position.operations) for one in ranks if one.position}
     least = min((totals[rank] for rank in awaited), default=None)
-    return free or [one for one in ranks if one.rank in awaited and totals[one.rank] == least]
+    behind = [one for one in ranks if one.rank in awaited and totals[one.rank] == least]
+    # If they have issued as many, the job's own work is in the group that has had most operations.
+    busiest = max(blocked, key=lambda each: each.sequence).on if blocked else ()
+    return free or [one for one in behind if one.rank in busiest] or behind

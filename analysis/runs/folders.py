@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -66,7 +67,8 @@ def find_runs(
     runs = []
     for chosen in ([ranks[rank] for rank in sorted(ranks)] for ranks in by_run.values()):
         size_bytes = sum(path.stat().st_size for path, _ in chosen if path.exists())
-        runs.append(Run(list(mapper("reading records", lambda file: record_of(*file), chosen, size_bytes))))
+        records = list(mapper("reading records", lambda file: record_of(*file), chosen, size_bytes))
+        runs.append(Run(_with_ranks_still_starting(records)))
     return Found(runs, errors)
 
 
@@ -89,6 +91,21 @@ def _files(path: Path) -> list[Path]:
     if not files:
         raise RecordError(f"{path} holds no rankprof record ({RECORD_PATTERN}), and no folder of them")
     return files
+
+
+def _with_ranks_still_starting(records: list[Record]) -> list[Record]:
+    """A rank that has yet to train keeps a short record in a folder beside the run's, if its peers wait for it."""
+    first, present = records[0], {record.rank for record in records}
+    launch = first.fact("launch", str)
+    if len(present) == first.header.world_size or launch is None or not re.fullmatch(r"[\w-]{1,64}", launch):
+        return records
+    starting = []
+    for path in _records_in(first.path.parent.resolve().with_name(launch)):
+        with contextlib.suppress(RecordError):
+            header = read_header(path)
+            if header.rank not in present and header.world_size == first.header.world_size:
+                starting.append(Record(path, header._replace(run_id=first.header.run_id)))
+    return sorted([*records, *starting], key=lambda record: record.rank)
 
 
 def _records_in(folder: Path) -> list[Path]:

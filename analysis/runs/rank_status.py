@@ -20,6 +20,7 @@ _LONG_AGO_NS = 2 * 86400 * 10**9
 # A wait for a collective on Ascend ends with one of these codes, whose message need not name HCCL.
 _ASCEND_TIMEOUT = r"\b(507046|107020)\b"
 _FROM_A_PEER = re.compile(
+    r"Dist(Store|Network)Error|"
     r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|HCCL|Timed out waiting|Connection (closed|reset) by peer|"
     rf"{_ASCEND_TIMEOUT})",
     re.DOTALL,
@@ -27,7 +28,7 @@ _FROM_A_PEER = re.compile(
 _FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)
 _OUR_FRAME = re.compile(
     r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|taps|patches|probes|recompute|rings/\w+))\.py$"
-    r"|(^|/)hooks/(core|iterations|training)/\w+\.py$|/rankprof/(hooks|job)/"
+    r"|(^|/)hooks/(core|iterations|training|stacks)/\w+\.py$|/rankprof/(hooks|job)/"
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rankprof.analysis.comparing.changes import Change
 from rankprof.analysis.comparing.comparison import Comparison
-from rankprof.analysis.report import Finding, Phase, Report, RingStep
+from rankprof.analysis.report import Account, Breakdown, Finding, Phase, Report, RingStep
 
 VERSION = 1
 
@@ -34,6 +34,13 @@ def report_object(report: Report) -> dict[str, Any]:
         "phases": {phase.name: _phase(phase) for phase in report.phases},
         "replay": replay and {"iterations": replay[0], "measured_ms": _ms(replay[1]), "replayed_ms": _ms(replay[2])},
         "peak_bytes": {str(rank): each.peak_bytes for rank, each in report.ranks.items()},
+        "peak_bytes_by_device": {
+            str(rank): each.device_peaks for rank, each in report.ranks.items() if each.device_peaks
+        },
+        "experts": [
+            {"layer": layer.name, "sent": _by_rank(layer.sent), "received": _by_rank(layer.received)}
+            for layer in report.experts
+        ],
         "ring_steps": [_ring_step(step) for ring in report.rings[:1] for step in ring.steps],
         "missing_ranks": report.missing_ranks,
         "notes": report.notes,
@@ -42,7 +49,30 @@ def report_object(report: Report) -> dict[str, Any]:
 
 def _finding(finding: Finding) -> dict[str, Any]:
     fields = {key: getattr(finding, key) for key in ("kind", "ranks", "message", "slowdown", "evidence", "advice")}
-    return {**fields, "slowdown": _rounded(finding.slowdown), **finding.details}
+    location = {} if finding.location is None else {"location": finding.location._asdict()}
+    return {**fields, "slowdown": _rounded(finding.slowdown), **location, **finding.details}
+
+
+def _by_rank(values: dict[int, float]) -> dict[str, float | None]:
+    return {str(rank): _rounded(value) for rank, value in sorted(values.items())}
+
+
+def _account(account: Account) -> dict[str, float | None]:
+    return {field.removesuffix("_ns"): _ms(ns) for field, ns in account._asdict().items()}
+
+
+def _breakdown(breakdown: Breakdown | None) -> dict[str, Any]:
+    if breakdown is None:
+        return dict.fromkeys(("account_ms", "account_by_part_ms", "idle_by_cause_ms", "functions"))
+    return {
+        "account_ms": _account(breakdown.whole),
+        "account_by_part_ms": {name: _account(each) for name, each in breakdown.parts.items()},
+        "idle_by_cause_ms": {cause: _ms(ns) for cause, ns in breakdown.idle_causes_ns.items()},
+        "functions": [
+            {**{key: frame and frame._asdict() for key, frame in each.site._asdict().items()}, "ms": _ms(each.ns)}
+            for each in breakdown.functions
+        ],
+    }
 
 
 def _phase(phase: Phase) -> dict[str, Any]:
@@ -55,6 +85,7 @@ def _phase(phase: Phase) -> dict[str, Any]:
         },
         "parts_ms": {name: _ms(part.ns) for name, part in phase.parts.items()},
         "waiting_ms": _ms(phase.waiting and phase.waiting.mean),
+        **_breakdown(phase.breakdown),
         **{f"{name}_per_s": phase.rates[name] for name in ("tokens", "flops", "samples")},
     }
 

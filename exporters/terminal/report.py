@@ -20,6 +20,7 @@ _MOST_STEPS = 4  # in each direction
 _MOST_NOTES = 4
 _BAR_WIDTH = 40
 _TABLE_WIDTH = 52  # without its bars
+_IDLE_WIDTH = 10
 
 
 def render(report: Report) -> list[str]:
@@ -47,7 +48,8 @@ def _figures(report: Report, on: Console) -> Iterator[RenderableType]:
         lines = [*sentences.rates(phase)]
         if phase is report.main:
             yield from _parts(phase, on)
-            lines += *sentences.spread(phase), *sentences.waiting(phase), *sentences.replay(report)
+            lines += *sentences.breakdown(phase), *sentences.spread(phase), *sentences.waiting(phase)
+            lines += *sentences.experts(report), *sentences.replay(report)
         yield from (paragraph(line, indent=4) for line in lines)
     if len(report.phases) > _MOST_PHASES:
         yield paragraph(f"and {counted(len(report.phases) - _MOST_PHASES, 'more phase')}", indent=2)
@@ -55,20 +57,25 @@ def _figures(report: Report, on: Console) -> Iterator[RenderableType]:
 
 
 def _parts(phase: Phase, on: Console) -> Iterator[RenderableType]:
-    width = max(0, min(_BAR_WIDTH, on.width - _TABLE_WIDTH))
-    marks = "#." if on.color_system is None or on.options.ascii_only else "\u2588\u2591"
+    marks = "#._" if on.color_system is None or on.options.ascii_only else "\u2588\u2591_"
+    accounts = phase.breakdown.parts if phase.breakdown is not None and phase.breakdown.whole.idle_ns else {}
+
+    width = max(0, min(_BAR_WIDTH, on.width - _TABLE_WIDTH - _IDLE_WIDTH * bool(accounts)))
 
     def row(name: str, part: Part) -> list[str | Text]:
-        share, waiting = (ns / (phase.step_ns or 1) for ns in (part.ns, part.waiting_ns or 0))
-        length, waited = (round(min(each, 1) * width) for each in (share, waiting))
-        bar = Text.assemble((marks[0] * (length - waited), "blue"), (marks[1] * waited, "yellow"))
-        return [name, ms(part.ns), f"{share:.0%}", ms(part.waiting_ns or None), bar]
+        _, waiting_ns, idle_ns = accounts.get(name, (None, part.waiting_ns, 0))
+        share, waiting, idle = (ns / (phase.step_ns or 1) for ns in (part.ns, waiting_ns or 0, idle_ns))
+        length, waited, idled = (round(min(each, 1) * width) for each in (share, waiting, idle))
+        bar = Text.assemble(
+            (marks[0] * (length - waited - idled), "blue"), (marks[1] * waited, "yellow"), (marks[2] * idled, "red")
+        )
+        return [name, ms(part.ns), f"{share:.0%}", ms(waiting_ns or None), *[ms(idle_ns or None)] * bool(accounts), bar]
 
     if rows := [row(*each) for each in sentences.parts(phase)]:
-        key = f"{marks[0]} work  {marks[1]} waiting" if width > 17 and phase.waiting else ""
-        yield Padding(
-            table(["mean of the ranks", "ms", "share", "waiting", key], rows, left=(0, 4)), (0, 0, 0, 4), expand=False
-        )
+        key = f"{marks[0]} work  {marks[1]} waiting" if width > 17 and (phase.waiting or accounts) else ""
+        key += f"  {marks[2]} idle" * (width > 25 and bool(accounts))
+        titles = ["mean of the ranks", "ms", "share", "waiting", *["idle"] * bool(accounts), key]
+        yield Padding(table(titles, rows, left=(0, len(titles) - 1)), (0, 0, 0, 4), expand=False)
 
 
 def _ring(rings: list[RingProfile]) -> Iterator[RenderableType]:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rankprof.hooks.comms.dispatcher import Dispatcher, OperatorHook
+from rankprof.hooks.comms.groups import REDUCTION
 from rankprof.hooks.comms.reductions import Reductions
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.comms.work import Operation, PendingWork, size_of
@@ -95,7 +96,7 @@ class Ddp:
             return None
         tensors, group = list(args[0]), dist.ProcessGroup.unbox(args[1])
         known = self._transfers.groups.get(group)
-        sequence = known.add("all_reduce")
+        sequence = known.add(REDUCTION)
         # Outside a backward we do not read the group's counter, so only the hook can see this reduction.
         self.reductions.pinned |= known.baseline is None
         if self._tracker.detail is None or not in_backward() or not self._has_timed:

@@ -110,7 +110,7 @@ class Functional:
             return None
         if kind in (_BATCH, "send", "recv"):
             return self._before_transfers(group, kind, data, args)
-        sequence = self._transfers.groups.count_collective(group, kind)
+        sequence = self._transfers.groups.count_collective(group, kind, data if kind == "all_reduce" else None)
         if not self._tracker.observing:
             return None
         thread = self._transfers.thread

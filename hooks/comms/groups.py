@@ -11,10 +11,13 @@ from typing import Any, Callable, NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankprof.schema import COLLECTIVE, Group, Issued
+from rankprof.hooks.comms.calls import Calls
+from rankprof.hooks.record.recorder import Recorder
+from rankprof.schema import COLLECTIVE, MAX_FIRST_CALLS, Call, FirstCall, Group, Issued
 
-# A host can run this many collectives ahead of the one in which its device is stuck, and we still know that one's name.
-_NAMES_KEPT = 64
+# A host can run this many collectives ahead of the one in which its device is stuck, and we still know that one.
+_CALLS_KEPT = 64
+REDUCTION = Call("all_reduce")  # one that DDP issues from C++
 
 
 class CounterBaseline(NamedTuple):
@@ -27,20 +30,23 @@ class CounterBaseline(NamedTuple):
 
 
 class KnownGroup:
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: Any, on_first_call: Callable[[KnownGroup, Call], None]) -> None:
         world = dist.distributed_c10d._world
         ranks = sorted(world.pg_group_ranks.get(group, {}).items(), key=lambda pair: pair[1])
         self.group = Group(str(world.pg_names.get(group, "")), tuple(rank for rank, _ in ranks))
         self.position: int = group.rank()
         self.collectives = 0
-        self.names: collections.deque[str] = collections.deque(maxlen=_NAMES_KEPT)  # of the latest collectives
+        self.latest: collections.deque[Call] = collections.deque(maxlen=_CALLS_KEPT)
+        self.calls = Calls(lambda call: on_first_call(self, call))
+        self.first_calls = 0  # that have been written
+        self.uses_gloo = "gloo" in str(world.pg_map.get(group, [""])[0])
         self.counts: dict[tuple[str, int | None], int] = {}  # of sends to and receives from each peer
         self.baseline: CounterBaseline | None = None
         self._reference = weakref.ref(group)
 
-    def add(self, name: str) -> int:
+    def add(self, call: Call) -> int:
         """Returns a collective's place among the group's, which the other ranks give their halves of it too."""
-        self.names.append(name)
+        self.latest.append(call)
         self.collectives += 1
         return self.collectives - 1
 
@@ -64,7 +70,7 @@ class KnownGroup:
         group, began, collectives, _ = self.baseline
         by_counter, by_us = group._get_sequence_number_for_group() - began, self.collectives - collectives
         for _ in range(by_counter if add else 0):
-            self.add("all_reduce")
+            self.add(REDUCTION)
         self.baseline = None
         return by_counter, by_us
 
@@ -78,14 +84,16 @@ class KnownGroup:
             total = max(
                 named, baseline.collectives + baseline.group._get_sequence_number_for_group() - baseline.by_counter
             )
-        latest = (*self.names.copy(), *["all_reduce"] * (total - named))[-min(names, _NAMES_KEPT) :]
-        yield Issued(self.group, COLLECTIVE, None, total, latest)
+        latest = (*self.latest.copy(), *[REDUCTION] * (total - named))[-min(names, _CALLS_KEPT) :]
+        yield Issued(self.group, COLLECTIVE, None, total, tuple(each.name for each in latest), latest * (names > 1))
         for (kind, peer), count in list(self.counts.items()):
             yield Issued(self.group, kind, self.global_rank(None if peer is None else int(peer)), count)
 
 
 class Groups:
-    def __init__(self) -> None:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._disk_keeps_up = True
         self.known: dict[int, KnownGroup] = {}  # by id, which is the quickest
         # A job that destroys its groups on its way out must still be able to say what it had issued.
         self._destroyed: collections.deque[KnownGroup] = collections.deque(maxlen=16)
@@ -93,9 +101,21 @@ class Groups:
     def get(self, group: Any) -> KnownGroup:
         known = self.known.get(id(group))
         if known is None:
-            known = self.known[id(group)] = KnownGroup(group)
+            known = self.known[id(group)] = KnownGroup(group, self._write_first_call)
             weakref.finalize(group, self._forget, id(group)).atexit = False
         return known
+
+    def _write_first_call(self, known: KnownGroup, call: Call) -> None:
+        """gloo aborts a rank as soon as it is sent more than it expects, and that rank then writes nothing more."""
+        if (
+            known.uses_gloo
+            and call.elements is not None
+            and known.first_calls < MAX_FIRST_CALLS
+            and self._recorder.header
+        ):
+            known.first_calls += 1
+            self._recorder.write(FirstCall(known.group, call))
+            self._disk_keeps_up = self._disk_keeps_up and self._recorder.flush()
 
     def _forget(self, key: int) -> None:
         self._destroyed.append(self.known.pop(key))
@@ -106,8 +126,10 @@ class Groups:
             known.baseline.interrupted()
         return known
 
-    def count_collective(self, group: Any, name: str) -> int:
-        return self._before_issue(group).add(name)
+    def count_collective(self, group: Any, name: str, data: Any = None) -> int:
+        """`data` is the operation's first tensor, or list of tensors."""
+        known = self._before_issue(group)
+        return known.add(known.calls.describe(name, data, known.collectives))
 
     def count(self, group: Any, key: tuple[str, int | None]) -> int:
         """Returns the place of a send or receive among those with the same peer."""

@@ -19,7 +19,7 @@ from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Interval, Mark
 from rankprof.hooks.timing.timeline import Timeline
-from rankprof.schema import STREAM_WAIT, TRANSFER, WAIT, WARMUP
+from rankprof.schema import STREAM_WAIT, TRANSFER, WAIT, WARMUP, Splits
 
 
 def _runs_on_device(backend: Any) -> bool:
@@ -36,12 +36,13 @@ class Waiting(NamedTuple):
 class Transfers:
     def __init__(self, tracker: IterationTracker, thread: CommThread) -> None:
         self.tracker, self.thread = tracker, thread
-        self.groups, self.helpers, self._ends = Groups(), Helpers(), TransferEnds(tracker.recorder)
+        self.groups, self.helpers, self._ends = Groups(tracker.recorder), Helpers(), TransferEnds(tracker.recorder)
         self._lane_numbers: dict[Hashable, int] = {}
         self.unwaited: dict[int, PendingWork] = {}  # by the id of the Work, or of the object that stands for it
         self.unsampled_issue_ns = 0  # when a send or receive was last issued outside detail, until the next wait
         self.dispatcher_is_hooked = False
         self.issuing_threads: set[int] = set()  # that have issued a collective while the dispatcher was hooked
+        self.running_module: Callable[[], str | None] = lambda: None
         self.outside_a_pass: Callable[[PendingWork, bool], None] = lambda issue, point_to_point: None
 
     def _open(self, timeline: Timeline, kind: str, name: str, start: Mark | None = None) -> Interval | None:
@@ -77,7 +78,7 @@ class Transfers:
         issue = batch or PendingWork(timeline, batched)
         start = issue.rows[0].start if issue.rows else self._begin(issue, group, operations[0], synchronous)
         assert issue.group is not None
-        for name, tensors, size_bytes, sequence, peer in operations:
+        for name, tensors, size_bytes, sequence, peer, rows in operations:
             row = self._open(timeline, TRANSFER, name, start)
             if row is None:
                 return None
@@ -92,6 +93,7 @@ class Transfers:
                 "size_bytes": size_bytes,
                 "payload": None if thread.marked_pass is None else thread.marked_pass.saw_transfer(issue.rows[0]),
                 "lane": self._lane_numbers.get(issue.lane),
+                "splits": rows and Splits(*rows, self.running_module()),
             }
         if thread.marked_pass is None and not thread.calls and len(issue.rows) == len(operations):
             self.outside_a_pass(issue, operations[0].peer is not None)

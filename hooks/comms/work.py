@@ -19,6 +19,7 @@ class Operation(NamedTuple):
     size_bytes: int
     sequence: int
     peer: int | None = None  # its rank in the group
+    rows: tuple[int, int] | None = None  # that an all-to-all with splits sends and receives
 
 
 def size_of(tensors: list[torch.Tensor]) -> int:

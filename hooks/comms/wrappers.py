@@ -56,7 +56,7 @@ def wrap_comms(transfers: Transfers, patches: Patches) -> None:
         for method in methods:
             patches.wrap(group, method, wrapper(_collective, transfers, name))
     # DDP calls this before each forward of a model that has buffers. It returns once the stream has waited.
-    patches.wrap(dist, "_broadcast_coalesced", wrapper(_collective, transfers, "broadcast"))
+    patches.wrap(dist, "_broadcast_coalesced", wrapper(_collective, transfers, "broadcast", sized=False))
     # Before CANN 9, and on some chips, torch-npu hands a whole batch to the backend.
     hccl = loaded("torch_npu._C._distributed_c10d", "ProcessGroupHCCL")
     patches.wrap(hccl, "batch_isend_irecv", wrapper(_hccl_batch, transfers))
@@ -143,15 +143,32 @@ def collective_operations(name: str, sides: list[Any], splits: Any, sequence: in
                 Operation("permute_send", tensors, size_bytes, sequence, targets[0]),
                 Operation("permute_recv", [], size_bytes, sequence, sources[0]),
             ]
-    return [Operation(name, tensors, size_bytes, sequence)]
+    return [
+        Operation(name, tensors, size_bytes, sequence, None, _rows(sides, splits) if name == "all_to_all" else None)
+    ]
 
 
-def _collective(transfers: Transfers, name: str, original: Function) -> Function:
+def _rows(sides: list[Any], splits: Any) -> tuple[int, int] | None:
+    """How many rows an all-to-all sends and receives, if it has splits of its own and moves floating-point values."""
+    given = sides[-1] if sides else None
+    if isinstance(given, (list, tuple)):  # its sides have a tensor for each peer
+        received, sent = ([len(each) for each in side if each.dim()] for side in (sides[0], given))
+        is_uneven = len({*sent, *received}) > 1 and given[0].is_floating_point()
+        return (sum(sent), sum(received)) if is_uneven else None
+    if given is None or not given.dim() or not given.is_floating_point() or len(splits) < 2:
+        return None
+    if not any(hasattr(each, "__len__") and len(each) for each in splits):
+        return None
+    return len(given), len(sides[0]) if len(sides) > 1 else int(sum(splits[0]))
+
+
+def _collective(transfers: Transfers, name: str, original: Function, sized: bool = True) -> Function:
+    """If it is `sized`, ranks can be compared by its first argument."""
     tracker, thread, groups = transfers.tracker, transfers.thread, transfers.groups.known
 
     @guarded
     def before(group: Any, args: tuple[Any, ...]) -> PendingWork | None:
-        sequence = transfers.groups.count_collective(group, name)
+        sequence = transfers.groups.count_collective(group, name, args[0] if args and sized else None)
         if not tracker.observing:
             return None
         sides = [each for each in args[:2] if isinstance(each, (torch.Tensor, list, tuple))]
@@ -163,8 +180,8 @@ def _collective(transfers: Transfers, name: str, original: Function) -> Function
         known = groups.get(id(group))
         if tracker.observing or known is None or known.baseline is not None:
             pending = before(group, (*args, *kwargs.values()))
-        else:  # between samples, this count is all that a collective costs
-            known.names.append(name)
+        else:  # between samples, this is all that a collective costs
+            known.latest.append(known.calls.describe(name, args[0] if args and sized else None, known.collectives))
             known.collectives += 1
             if not transfers.dispatcher_is_hooked:
                 return original(group, *args, **kwargs)

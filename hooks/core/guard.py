@@ -87,12 +87,12 @@ def guarded(function: F) -> F:
     return cast(F, skip_dynamo(entry))
 
 
-_GUARD_CODE = guarded(print).__code__
+GUARD_CODE = guarded(print).__code__
 
 
 def inside_hook() -> bool:
     """Whether this thread is inside a hook. It walks the stack, so it is for rare callers."""
-    return any(frame.f_code is _GUARD_CODE for frame in calling_frames())
+    return any(frame.f_code is GUARD_CODE for frame in calling_frames())
 
 
 @contextlib.contextmanager

@@ -177,9 +177,13 @@ class Models:
         self.held_on: dict[int, None] = {}  # the indices of the accelerators that have held a model
         self._known: dict[int, Model] = {}  # by the id of the innermost module
         self.trained_count = 0
+        # The code, line and offset of each call that led to the first training forward, outermost first.
+        self.forward_callers: list[tuple[CodeType, int, int]] = []
 
     def start_training(self, model: Model) -> None:
         model.trained, model.training_callers = True, {frame.f_code for frame in calling_frames()}
+        if not self.forward_callers:
+            self.forward_callers = [(each.f_code, each.f_lineno, each.f_lasti) for each in calling_frames()][::-1]
         self.trained_count = sum(each.trained for each, _ in self.alive())
 
     def get(self, module: nn.Module) -> Model:

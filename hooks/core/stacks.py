@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
+import gc
+import itertools
+import os
 import sys
 import threading
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
+from operator import attrgetter, methodcaller
 from types import FrameType, TracebackType
-from typing import Callable
+from typing import Any, Callable
 
 _MAX_FRAMES = 48
+HOOKS_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+FRAME_FIELDS = "f_code", "f_lineno", "f_lasti", "f_globals"
+_fields_of = attrgetter(*FRAME_FIELDS)
+# In these versions, a collection that starts inside `sys._current_frames` can deadlock the interpreter.
+_COLLECTION_CAN_DEADLOCK = (3, 11) <= sys.version_info < (3, 11, 10)
+
+
+def frame_text(file: str, line: int | None, function: str) -> str:
+    return f"{file[-200:]}:{line} in {function[:100]}"
+
+
+def is_ours(frame_globals: dict[str, Any]) -> bool:
+    """The demo is a job like any other."""
+    name = str(frame_globals.get("__name__"))
+    return name.startswith("rankprof.") and not name.startswith("rankprof.demo")
 
 
 def _lines(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
     lines = [
-        f"{frame.f_code.co_filename[-200:]}:{line} in {frame.f_code.co_name[:100]}"
+        frame_text(frame.f_code.co_filename, line, frame.f_code.co_name)
         for frame, line in frames
-        if not str(frame.f_globals.get("__name__")).startswith("rankprof.")
+        if not is_ours(frame.f_globals)
     ]
     return tuple(lines[-_MAX_FRAMES:])
 
@@ -63,9 +82,45 @@ def stack_of_error(error: BaseException) -> tuple[str, ...]:
     return _lines(traceback.walk_tb(error.__traceback__))
 
 
+def calling_stack() -> tuple[str, ...]:
+    return _lines((frame, frame.f_lineno) for frame in reversed(list(calling_frames())))
+
+
+def _in_one_step(items: Iterator[Any]) -> tuple[Any, ...]:
+    """Runs a chain of iterators that are written in C, so that no other thread runs meanwhile."""
+    if not (_COLLECTION_CAN_DEADLOCK and gc.isenabled()):
+        return tuple(items)
+    gc.disable()
+    try:
+        return tuple(items)
+    finally:
+        gc.enable()
+
+
+def threads_in_python() -> tuple[int, ...]:
+    return _in_one_step(itertools.chain.from_iterable(itertools.starmap(sys._current_frames, [()])))
+
+
+def frames_of_thread(ident: int | None) -> tuple[Any, ...]:
+    """The `FRAME_FIELDS` of each of a thread's frames, in one flat tuple, innermost first.
+
+    The thread does not run while we hold any of its frames. If it did, we could keep its tensors alive too long.
+    """
+    innermost = map(methodcaller("get", ident), itertools.starmap(sys._current_frames, [()]))
+    frames = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
+    return _in_one_step(itertools.chain.from_iterable(map(_fields_of, itertools.takewhile(bool, frames))))
+
+
+def threads_of_autograd() -> list[int]:
+    """On an accelerator backward runs on a thread that Python did not start. These are such threads in Python now."""
+    started = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
+    return [ident for ident in threads_in_python() if ident not in started]
+
+
 def stack_of_thread(ident: int | None) -> tuple[str, ...]:
-    """On an accelerator backward runs on a thread that Python did not start, whose frames then follow."""
-    innermost = sys._current_frames()
-    ours = {thread.ident for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"}
-    threads = [each for each in innermost if each == ident] + [each for each in innermost if each not in ours | {ident}]
-    return _lines(pair for thread in threads for pair in reversed(list(traceback.walk_stack(innermost[thread]))))
+    """The frames of a backward's thread follow."""
+    threads = [*(each for each in threads_of_autograd() if each != ident), ident]
+    fields = iter([field for thread in threads for field in frames_of_thread(thread)])
+    frames = zip(*[fields] * len(FRAME_FIELDS))
+    lines = [frame_text(code.co_filename, line, code.co_name) for code, line, _, scope in frames if not is_ours(scope)]
+    return tuple(reversed(lines[:_MAX_FRAMES]))

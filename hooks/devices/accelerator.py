@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import os
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, Callable, ClassVar, NamedTuple
 
 from rankprof.hooks.core.upstream import has
@@ -119,6 +119,26 @@ class Accelerator(Device):
             return False
         return True
 
+    def start_memory_history(self) -> bool:
+        """Has the allocator keep the Python stack of each block. Returns False if it does so already, or cannot."""
+        is_on = getattr(self.native(), f"_{self.kind}_isHistoryEnabled", None)
+        with contextlib.suppress(RuntimeError):  # only torch's own allocator has a history
+            if is_on is not None and not is_on():
+                self._api.memory._record_memory_history("state", "state", "python")
+                return True
+        return False
+
+    def stop_memory_history(self) -> None:
+        self._api.memory._record_memory_history(None)
+
+    def held_blocks(self) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+        """Each allocated block's size and frames, innermost first. It has none if the history was off at the time."""
+        with contextlib.suppress(RuntimeError):
+            for segment in self._api.memory_snapshot():
+                for block in segment["blocks"] if segment["device"] == self.index else ():
+                    if block["state"] == "active_allocated":
+                        yield block["size"], block.get("frames", [])
+
     def allocations(self) -> int | None:
         with contextlib.suppress(RuntimeError, AttributeError):
             return int(
@@ -129,6 +149,14 @@ class Accelerator(Device):
     def synchronize(self) -> None:
         for device in (self, *self.companions):
             self._api.synchronize(device.index)
+
+    def prepare_thread(self) -> None:
+        """A thread of ours must call this before `is_idle`, or its calls would land on device 0."""
+        self._api.set_device(self.index)
+
+    @abc.abstractmethod
+    def is_idle(self, stream: Any) -> bool:
+        """Whether the stream has nothing queued. It waits for no work, and must not be called during a capture."""
 
     def events_left(self) -> int:
         return self.max_events - self._made + len(self._free)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 
 from rankprof.hooks.devices.accelerator import Accelerator
+
+_EMPTY_QUEUE_LAG_S = 200e-6  # an idle device passes an event within this
 
 
 class Ascend(Accelerator):
@@ -18,6 +21,7 @@ class Ascend(Accelerator):
     native_event = "_NPUEventBase"
     # A device has about 65,535, shared with the job, and at that limit recording stalls.
     max_events = 24_576
+    _probe: tuple[Any, Any] | None = None  # a stream, and an event of `is_idle` that it had not passed
 
     @staticmethod
     def api() -> Any:
@@ -49,6 +53,23 @@ class Ascend(Accelerator):
             stream = self._api.Stream(stream_id=stream_id, device_index=self.index, device_type=device_type)
             self._streams.setdefault(stream_id, (stream, len(self._streams)))
         return self._streams[stream_id][1]
+
+    def is_idle(self, stream: Any) -> bool:
+        """Asking the stream would drain the host's task queue. So we see how far an event lags behind its recording."""
+        if self._probe is not None:
+            if not self._probe[1].query() and self._probe[0] is stream:
+                return False
+            self.release(self._probe[1])
+        if (event := self.record(stream)) is None:
+            self._probe = None
+            return False
+        self._probe = stream, event
+        time.sleep(_EMPTY_QUEUE_LAG_S)
+        return bool(event.query())
+
+    def drop_events(self) -> None:
+        self._probe = None
+        super().drop_events()
 
     def range_start(self, name: str, payload: int | None) -> Any:
         mstx = getattr(self._api, "mstx", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -17,6 +18,7 @@ from rankprof.hooks.devices.accelerator import Accelerator
 _DEFAULT_QUEUES, _MAX_QUEUES = 8, 32
 # Each priority has a pool of streams of its own. Jobs and NCCL draw from those of 0 and -1.
 _SIDE_STREAM_PRIORITY = -2
+_RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
 # From this version on, a group that was made with `device_id` runs lone sends and receives on its one stream.
 _EAGER_GROUPS_HAVE_ONE_STREAM = torch.__version__ >= "2.8"
 
@@ -72,6 +74,16 @@ class Cuda(Accelerator):
             side = torch.cuda.Stream(self.index, priority=_SIDE_STREAM_PRIORITY)
             self._side_streams[lane] = side, place
         return side
+
+    def prepare_thread(self) -> None:
+        """In its default mode, any thread's query would spoil a capture that another library makes."""
+        super().prepare_thread()
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+
+    def is_idle(self, stream: Any) -> bool:
+        """A query puts nothing in the work queue, so it costs no overlap even where there is only one."""
+        return bool(stream.query())
 
     def range_start(self, name: str, payload: int | None) -> Any:
         domain = _nvtx_domain()

@@ -83,6 +83,14 @@ class PeakMemory:
         if reading.peak_bytes is not None and reading.peak_bytes > self._peaks.get(label, -1):
             self._peaks[label] = reading.peak_bytes
 
+    def peaks_of(self, devices: list[Device]) -> dict[str, int]:
+        """By label, as of the last reading."""
+        return {
+            each.label: self._peaks[each.label]
+            for each in devices
+            if each.label in self._peaks and not self.is_hidden(each)
+        }
+
     def is_hidden(self, device: Device) -> bool:
         """Whether an earlier profile's peak, or a capture's, hides this one's."""
         return device.label in self._floors and self._peaks.get(device.label, 0) <= self._floors[device.label]

@@ -24,6 +24,7 @@ class Layout:
     def __init__(self, tracker: IterationTracker, job: Job) -> None:
         self._recorder, self._job = tracker.recorder, job
         self.on_import: list[Callable[[], None]] = [job.hooks.attach, job.recomputation.follow_compiler]
+        self.on_describe: list[Callable[[], None]] = []
         tracker.on_end.append(self._iteration_ended)
         # A framework's first step must be wrapped before it is called, and its layout asked for before it is gone.
         self._recorder.on_open += self.attach, self.describe
@@ -77,6 +78,8 @@ class Layout:
             recorder.set_fact("model", {"dtype": model.dtype, "compile": is_compiled(module)})
         if trained := [module for model, module in job.models.alive() if model.trained]:
             recorder.set_fact("trainable_bytes", trainable_bytes(trained))
+        for action in self.on_describe:
+            action()
 
     def _ask_frameworks(self) -> None:
         axes: dict[str, Axis] = {}

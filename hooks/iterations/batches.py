@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
+import collections
+
 from rankprof.hooks.timing.marks import Mark
 from rankprof.schema import EVAL, TRAIN
 
 _MAX_DATASETS = 1000
 _NO_LOADER = 0
+
+
+class Passes:
+    """How many batches a dataset has given in its current pass, and in the last that it finished."""
+
+    given = last_length = 0
+    has_ended = False
+
+    def note(self, new_pass: bool, exhausted: bool) -> None:
+        if new_pass or (self.has_ended and not exhausted):
+            self.given = 0
+        self.given += not (new_pass or exhausted)
+        self.has_ended = exhausted
+        if exhausted:
+            self.last_length = self.given
 
 
 class Batches:
@@ -18,12 +35,22 @@ class Batches:
         self._prefetched: set[int] = set()  # the job fetches from these before it has used their last batch
         self._latest = _NO_LOADER
         self._exhausted = False
+        self._passes: dict[int, Passes] = collections.defaultdict(Passes)
+        self._training_passes: Passes | None = None
+
+    @property
+    def progress(self) -> tuple[int | None, bool]:
+        """A heartbeat's `batches` and `data_ended`. Any thread may ask."""
+        passes = self._training_passes
+        return (None, False) if passes is None else (max(passes.given, passes.last_length), passes.has_ended)
 
     def fetched(self, dataset: int, began: Mark | None, new_pass: bool, exhausted: bool) -> None:
         if self._used:
             self._sources, self._used = {}, False
         if len(self._unused) > _MAX_DATASETS:
             self.phase_of, self._unused, self._prefetched = {}, {}, set()
+            self._passes.clear()
+        self._passes[dataset].note(new_pass, exhausted)
         self._latest, self._exhausted = dataset, exhausted
         self._unused[dataset] = 0 if new_pass else self._unused.get(dataset, 0) + (not exhausted)
         if self._unused[dataset] > 1:
@@ -38,6 +65,11 @@ class Batches:
     def given_directly(self) -> None:
         """Call this for an item of `iterate`, whose loader we do not watch."""
         self._latest, self._unused[_NO_LOADER] = _NO_LOADER, 1
+        self._passes[_NO_LOADER].note(new_pass=False, exhausted=False)
+
+    def ended_directly(self) -> None:
+        """Call this when `iterate` has no item left."""
+        self._passes[_NO_LOADER].note(new_pass=False, exhausted=True)
 
     @property
     def latest_is_current(self) -> bool:
@@ -58,6 +90,7 @@ class Batches:
     def used(self, in_training: bool) -> None:
         self._used = True
         if in_training:
+            self._training_passes = self._passes.get(self._latest)
             for dataset in list(self._sources):
                 self.phase_of[dataset] = TRAIN
 

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import collections
 import gc
+import sys
+from types import FrameType
 from typing import Any, Callable
 
+from rankprof.hooks.core.bytecode import names_before
 from rankprof.hooks.core.guard import guarded, inside_hook
 from rankprof.hooks.core.patches import Patches
+from rankprof.hooks.core.stacks import calling_stack
 from rankprof.hooks.iterations.peaks import Peaks
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Mark
@@ -14,6 +19,7 @@ from rankprof.schema import GC
 
 # A young collection is too short to be worth two events.
 _OLDEST_GENERATION = 2
+_MOST_COLLECTING_STACKS = 20
 
 
 class Parts:
@@ -22,6 +28,7 @@ class Parts:
     def __init__(self, tracker: IterationTracker, peaks: Peaks, patches: Patches) -> None:
         self._tracker, self._peaks = tracker, peaks
         self.unsampled_issue_ns: Callable[[], int] = int  # when a send or receive was last issued outside detail
+        self._asked_collections: collections.Counter[tuple[str, ...]] = collections.Counter()  # by stack
         gc.callbacks.append(self._on_collection)
         patches.on_undo(lambda: gc.callbacks.remove(self._on_collection))
 
@@ -43,7 +50,7 @@ class Parts:
 
     def _switch(self, part: str, starts_work: bool) -> Mark | None:
         tracker = self._tracker
-        timeline = tracker.timeline if tracker.boundary is None else tracker.boundary.following
+        timeline = tracker.newest
         if timeline is None or (left := timeline.parts.edges[-1].part) == part or not timeline.reaches_device():
             return None
         if self._peaks.following and GC not in (part, left):
@@ -55,5 +62,18 @@ class Parts:
         if details["generation"] == _OLDEST_GENERATION and self._tracker.timeline is not None and not inside_hook():
             if stage == "start":
                 self.enter(self, GC)
+                self._note_if_asked_for(sys._getframe().f_back)
             else:
                 self.leave(self)
+
+    @guarded
+    def _note_if_asked_for(self, caller: FrameType | None) -> None:
+        """Python starts most collections itself. This notes those for which the job calls `gc.collect`."""
+        if caller is None or "collect" not in names_before(caller.f_code, caller.f_lineno, caller.f_lasti):
+            return
+        asked, stack = self._asked_collections, calling_stack()
+        if stack in asked or len(asked) < _MOST_COLLECTING_STACKS:
+            asked[stack] += 1
+            if asked[stack] & (asked[stack] - 1) == 0:
+                fact = [{"stack": each, "count": count} for each, count in asked.most_common()]
+                self._tracker.recorder.set_fact("asked_collections", fact)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 import weakref
-from typing import Any
+from typing import Any, Callable
 
 from rankprof.hooks.core.errors import JobErrors, identity
 from rankprof.hooks.core.guard import guarded
@@ -20,7 +20,7 @@ from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.timing.sampling import EARLY_ITERATIONS
 from rankprof.hooks.timing.timeline import in_backward
-from rankprof.schema import BACKWARD, SPAN, TRAIN, MemorySnapshot
+from rankprof.schema import BACKWARD, RETRIED, SPAN, TRAIN, MemorySnapshot
 
 _WRITE_EVERY_NS = 10**9
 _MAX_FAILURES_WRITTEN = 20
@@ -59,7 +59,9 @@ class Peaks:
         self._asks_cache, self._cached_at_rest, self._cached_before_backward = False, 0, 0
         self._written_ns = -_WRITE_EVERY_NS
         self._copies: Copies | None = None  # None until we have searched for them
+        self.on_failure: list[Callable[[], None]] = []  # they run before a failed request is written
         self._failures = 0
+        self._retries: int | None = None  # the allocator's count at the last iteration's end
         self.failure: MemorySnapshot | None = None
         self._last_error: object = None
         self._unclaimed = False  # the observer saw a failure whose exception we have yet to meet
@@ -137,6 +139,9 @@ class Peaks:
 
     def _iteration_ended(self, iteration: OpenIteration) -> None:
         reading = iteration.memory
+        if reading.retries != self._retries:
+            iteration.flags |= RETRIED * (self._retries is not None)
+            self._retries = reading.retries
         self._note(reading, iteration, iteration.timeline.part if self.following else None, None)
         if self._incomplete:
             self._complete(None)
@@ -240,6 +245,8 @@ class Peaks:
         self._failures += 1
         if self._failures <= _MAX_FAILURES_WRITTEN and (iteration is not None or recorder.header is not None):
             recorder.open()
+            for action in self.on_failure:
+                action()
             self._write_failure()
             recorder.flush()  # the launcher may kill this rank as soon as another has failed
 

@@ -9,7 +9,8 @@ import time
 from rankprof.hooks.iterations.phases import Phases
 from rankprof.hooks.record.recorder import Recorder
 from rankprof.hooks.timing.iteration import OpenIteration
-from rankprof.schema import RING, UNFINISHED, Detail, SpanLog
+from rankprof.hooks.timing.stack_samples import finished
+from rankprof.schema import RING, UNFINISHED, Detail, SpanLog, Stacks
 
 # How far the host may run ahead. Past this, the oldest iteration is written without its device times.
 MAX_PENDING = 1024
@@ -78,6 +79,9 @@ class Pending:
         if not iteration.flags & UNFINISHED and device_ns is not None:
             phase.latest = line
             phase.sampler.watch(device_ns, phase.count)
+        if timeline.sampled or timeline.samples:
+            samples = finished(timeline.samples, timeline.parts.least_lag_ns)
+            recorder.write(Stacks(phase.name, iteration.number, timeline.sampled, samples))
         if timeline.detailed:
             spans = SpanLog(timeline.start.host_ns, timeline.span_log) if timeline.span_log else None
             detail = Detail(

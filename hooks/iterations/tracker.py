@@ -21,7 +21,7 @@ from rankprof.hooks.timing.marks import Mark
 from rankprof.hooks.timing.sampling import EARLY_ITERATIONS
 from rankprof.hooks.timing.threads import Threads, ThreadState
 from rankprof.hooks.timing.timeline import Timeline
-from rankprof.schema import GATED, TRAIN, UNFINISHED, WARMUP
+from rankprof.schema import GATED, NEW_PASS, TRAIN, UNFINISHED, WARMUP
 
 
 class IterationTracker:
@@ -33,6 +33,7 @@ class IterationTracker:
         self.pending, self.barrier = Pending(recorder, self.phases), Barrier(recorder)
         self.on_begin: list[Callable[[OpenIteration], None]] = []  # they run before its clock starts
         self.on_end: list[Callable[[OpenIteration], None]] = []
+        self.on_sampling: Callable[[], None] = lambda: None  # it runs when `sampled` stops being empty
         self.open: list[OpenIteration] = []  # outermost first
         self.boundary: TentativeBoundary | None = None  # of the innermost
         self.ended = 0
@@ -41,6 +42,8 @@ class IterationTracker:
         self.timeline: Timeline | None = None
         self.detail: Timeline | None = None  # the same timeline, if the iteration has detail
         self.observing = False  # it has detail, or the next iteration is about to begin and may have
+        self.newest: Timeline | None = None  # the one that marks go to now: that timeline, or its boundary's
+        self.sampled: list[Timeline] = []  # those that stack samples go to now
         self.quick_thread: int | None = None  # the thread whose spans need no event just now
         self.quick_spans: list[Any] = []
         self._thread = ThreadState()  # of the thread that the open iterations are on
@@ -104,8 +107,13 @@ class IterationTracker:
         memory = self._read_memory(iteration)
         self.pending.collect()
         following = Timeline(iteration.timeline.device, self._thread.part, tentative=True)
+        following.sampled = iteration.timeline.sampled or self._wants_stacks(iteration.phase, iteration.number + 1)
         self.boundary = TentativeBoundary(end, following, memory, step_is_due, iteration.counts.were_given)
         self._publish()
+
+    def note_new_pass(self) -> None:
+        if self.open and self.open[-1].timeline.on_own_thread():
+            self.open[-1].flags |= NEW_PASS
 
     def expect_another_step(self) -> None:
         if self.boundary is not None and len(self.open) == 1:
@@ -146,7 +154,11 @@ class IterationTracker:
 
     def stop(self) -> None:
         """Call this when no hook may record any longer."""
-        self.closed, self.observing, self.quick_thread = True, False, None
+        self.closed, self.observing, self.quick_thread, self.sampled, self.newest = True, False, None, [], None
+
+    def _wants_stacks(self, phase: Phase, number: int) -> bool:
+        recorder = self.recorder
+        return recorder.settings.stacks and phase.sampler.wants_stacks(number) and not recorder.device.capturing()
 
     def _begin(
         self, owner: object, phase: Phase, flags: int | None, detected: bool, after: TentativeBoundary | None = None
@@ -177,6 +189,10 @@ class IterationTracker:
         iteration.depths = len(self._thread.scopes), len(self._thread.quick_spans)
         timeline = iteration.timeline = Timeline(device, self._thread.part) if after is None else after.following
         timeline.detailed, timeline.tentative = iteration.detailed, False
+        if after is None or timeline.sampled:
+            timeline.sampled = not own_rules and self._wants_stacks(phase, number)
+            if not timeline.sampled:
+                timeline.samples.clear()
         phase.count += 1
         self.open.append(iteration)
         self._publish()
@@ -222,6 +238,12 @@ class IterationTracker:
         timeline = self.timeline = self.open[-1].timeline if self.open else None
         self.detail = timeline if timeline is not None and timeline.detailed else None
         self.observing = self.detail is not None or self.boundary is not None
+        newest = self.newest = timeline if self.boundary is None else self.boundary.following
+        if self.sampled or len(self.open) > 1 or (newest is not None and newest.sampled):
+            timelines = *(each.timeline for each in self.open[:-1]), newest
+            before, self.sampled = self.sampled, [each for each in timelines if each is not None and each.sampled]
+            if self.sampled and not before:
+                self.on_sampling()
         if timeline is None or self.recorder.settings.markers or (timeline.detailed and timeline.device.asynchronous):
             self.quick_thread = None
         else:

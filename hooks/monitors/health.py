@@ -1,8 +1,9 @@
-"""Samples the host's load and the device's condition, slowly. NVML can block, so this has its own thread."""
+"""Samples the host's load and memory and the device's condition, slowly. NVML can block, so they have own threads."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
 
 import psutil
@@ -10,6 +11,7 @@ import psutil
 from rankprof.hooks.core.guard import guarded_cleanup
 from rankprof.hooks.core.patches import Patches
 from rankprof.hooks.devices.nvml import Nvml
+from rankprof.hooks.monitors.host_memory import HostMemoryReader
 from rankprof.hooks.record.recorder import Recorder
 from rankprof.schema import Health
 
@@ -21,9 +23,10 @@ def watch_health(recorder: Recorder, patches: Patches) -> None:
     uuids: list[str | None] = []
 
     def start() -> None:
-        thread = threading.Thread(target=_sample, args=(recorder, uuids, ended), name="rankprof-health", daemon=True)
-        thread.start()
-        patches.on_undo(lambda: thread.join(0.1))
+        for target, args in ((_sample, (recorder, uuids, ended)), (_follow_memory, (recorder, ended))):
+            thread = threading.Thread(target=target, args=args, name="rankprof-health", daemon=True)
+            thread.start()
+            patches.on_undo(functools.partial(thread.join, 0.1))
         patches.on_undo(ended.set)
 
     recorder.on_device.append(lambda: uuids.append(recorder.device.uuid()))
@@ -46,6 +49,14 @@ def _sample(recorder: Recorder, uuids: list[str | None], ended: threading.Event)
         with contextlib.suppress(OSError):
             health = health._replace(host_memory_percent=psutil.virtual_memory().percent)
         recorder.writer.write_from_another_thread(health if nvml is None else nvml.read(health))
+
+
+@guarded_cleanup
+def _follow_memory(recorder: Recorder, ended: threading.Event) -> None:
+    reader = HostMemoryReader(recorder.now_ns())
+    while not ended.wait(reader.wait_s) and recorder.writer is not None:
+        with contextlib.suppress(psutil.Error, OSError):
+            recorder.writer.write_from_another_thread(reader.read(recorder.now_ns()))
 
 
 def _cpu_seconds() -> tuple[float, float] | None:

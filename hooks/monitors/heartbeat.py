@@ -8,6 +8,7 @@ from typing import Callable
 from rankprof.hooks.core.errors import JobErrors, identity
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.stacks import stack_of_error, stack_of_thread
+from rankprof.hooks.iterations.batches import Batches
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.schema import OTHER, Heartbeat, Issued
 
@@ -20,9 +21,9 @@ _ALL_NAMES = 1000
 
 
 class HeartbeatMonitor:
-    def __init__(self, tracker: IterationTracker, errors: JobErrors) -> None:
+    def __init__(self, tracker: IterationTracker, errors: JobErrors, batches: Batches) -> None:
         self.issued: Callable[[int], tuple[Issued, ...]] = lambda names: ()
-        self._tracker = tracker
+        self._tracker, self._batches = tracker, batches
         self._ended = -1
         self._operations: tuple[Issued, ...] = ()
         self._moved_ns = self._beat_ns = self._stack_ns = 0
@@ -39,7 +40,8 @@ class HeartbeatMonitor:
         phase, number = (iterations[-1].phase.name[:200], tracker.current_number) if iterations else (None, None)
         part = parts[-1] if parts else OTHER
         now_ns = tracker.recorder.now_ns()
-        return Heartbeat(now_ns, now_ns - self._moved_ns, scopes[:_MAX_OPEN], phase, number, part, self.issued(names))
+        place = scopes[:_MAX_OPEN], phase, number, part
+        return Heartbeat(now_ns, now_ns - self._moved_ns, *place, self.issued(names), (), *self._batches.progress)
 
     def beat(self) -> Heartbeat | None:
         """Returns a heartbeat if one is due. It runs on the writer's thread."""

@@ -10,18 +10,23 @@ import msgspec
 
 from rankprof import schema
 from rankprof.schema import (
+    Call,
+    Compilation,
     Detail,
     End,
     Fact,
+    FirstCall,
     Group,
     Header,
     Health,
     Heartbeat,
+    HostMemory,
     Incident,
     Iteration,
     Line,
     Row,
     SpanLog,
+    Stacks,
     StepPlan,
     Summary,
 )
@@ -33,6 +38,8 @@ MAX_SCHEDULES = 1000
 OTHER_NAMES = "(other names)"
 
 _KIND_NUMBERS = {kind: number for number, kind in enumerate(schema.KINDS)}
+_CAUSE_NUMBERS = {cause: number for number, cause in enumerate(schema.CAUSES)}
+_TYPES: dict[type, str] = {HostMemory: "host_memory"}  # any other line's type is the name of its class, in lower case
 
 
 def _text(text: str) -> str:
@@ -54,7 +61,9 @@ def _plain(value: Any) -> Any:
 
 class Encoder:
     def __init__(self) -> None:
-        self._numbers: dict[str, dict[Hashable, int]] = {"phase": {}, "name": {}, "group": {}, "schedule": {}}
+        self._numbers: dict[str, dict[Hashable, int]] = {
+            table: {} for table in ("phase", "name", "group", "schedule", "function", "call")
+        }
         self._groups: dict[str, tuple[Group, int]] = {}
         self._span_numbers: dict[Any, int] = {}  # of a recent iteration's spans, which mostly come again
         self._out: list[bytes] = []
@@ -90,13 +99,20 @@ class Encoder:
         if isinstance(line, Fact):
             return {"type": "define", "of": "fact", "id": line.key, "value": _plain(line.value)}
         if isinstance(line, Heartbeat):
-            operations = [(self._group_number(each.group), *each[1:]) for each in line.operations]
+            operations = [
+                (self._group_number(each.group), *each[1:-1], list(map(self._call, each.calls)))
+                for each in line.operations
+            ]
             return {"type": "heartbeat", **_plain({**line._asdict(), "operations": operations})}
-        assert isinstance(line, (Header, Health, Incident, End))
+        if isinstance(line, Stacks):
+            return self._stacks(line)
+        if isinstance(line, FirstCall):
+            return {"type": "first_call", "group": self._group_number(line.group), "call": self._call(line.call)}
+        assert isinstance(line, (Header, Compilation, Health, HostMemory, Incident, End))
         fields = _plain(line._asdict())
         if isinstance(line, Header):
             return {"type": "header", "format": schema.FORMAT, "version": schema.FORMAT_VERSION, **fields}
-        return {"type": type(line).__name__.lower(), **fields}
+        return {"type": _TYPES.get(type(line)) or type(line).__name__.lower(), **fields}
 
     def _iteration(self, line: Summary) -> bytes:
         """One list, with microseconds where they will do, keeps the line within its 250 bytes."""
@@ -121,8 +137,41 @@ class Encoder:
             numbers = look_up(self._span_numbers)
         return {"names": numbers[1:], "origin": log.origin_ns, "at": log.items[1::2]}
 
+    def _stacks(self, line: Stacks) -> dict[str, Any]:
+        """Stacks share their outer frames, so the frames are written as a tree, and a sample names its innermost."""
+        nodes: dict[tuple[int | None, int], int] = {}  # by the node's parent and the id of its frame
+        innermost: dict[int, int | None] = {}  # by the id of the stack
+        frames: list[tuple[int | None, int, int]] = []
+        samples = []
+        for stack, part, cause, *times_ns in line.samples:
+            if id(stack) not in innermost:
+                node: int | None = None
+                for frame in stack:
+                    if (node, id(frame)) not in nodes:
+                        nodes[node, id(frame)] = len(frames)
+                        frames.append((node, self._function(frame.file, frame.function), frame.line))
+                    node = nodes[node, id(frame)]
+                innermost[id(stack)] = node
+            times_us = [ns and ns // 1000 for ns in times_ns]
+            samples.append((innermost[id(stack)], self._name(part), _CAUSE_NUMBERS[cause], *times_us))
+        place = {"p": self._number("phase", line.phase, _text), "i": line.number, "whole": line.whole}
+        return {"type": "stacks", **place, "frames": frames, "samples": samples}
+
+    def _function(self, file: str, name: str) -> int:
+        known = self._numbers["function"]
+        key = (file, name) if (file, name) in known or len(known) < MAX_NAMES else ("<unknown>", OTHER_NAMES)
+        return self._number("function", key, lambda texts: list(map(_text, texts)))
+
+    def _call(self, call: Call | None) -> int | None:
+        known = self._numbers["call"]
+        return (
+            None
+            if call is None or (len(known) >= MAX_NAMES and call not in known)
+            else self._number("call", call, _plain)
+        )
+
     def _row(self, row: Row) -> list[Any]:
-        cells = [_KIND_NUMBERS[row.kind], self._name(row.name), *row[2:8]]
+        cells: list[Any] = [_KIND_NUMBERS[row.kind], self._name(row.name), *row[2:8]]
         if row.kind == schema.WAIT:
             cells.append(row.transfer)
         elif row.kind == schema.FORWARD:
@@ -131,6 +180,8 @@ class Encoder:
             group = None if row.group is None else self._group_number(row.group)
             payload = None if row.payload is None else self._name(row.payload)
             cells += row.transfer, group, row.sequence, row.peer, row.size_bytes, payload, row.lane
+            if (splits := row.splits) is not None:
+                cells.append((*splits[:2], splits.module and self._name(splits.module)))
         elif row.kind == schema.RING:
             cells += self._schedule(row.schedule), int(row.recomputed), self._name(row.method)
         return cells

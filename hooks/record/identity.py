@@ -118,6 +118,11 @@ def _through_store(rank_info: RankInfo, key: str, proposal: str) -> str:
     raise AssertionError("unreachable")
 
 
+def launch_id(rank_info: RankInfo) -> str:
+    """The same on every rank of a launch, whether or not the rank has reached the job's store."""
+    return _derived(rank_info, "start-up")
+
+
 def _derived(rank_info: RankInfo, which: str) -> str:
     job = [os.environ.get(name) for name in _JOB_VARIABLES]
     rendezvous = [os.environ.get(name) for name in _RENDEZVOUS_VARIABLES]

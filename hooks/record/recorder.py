@@ -17,7 +17,7 @@ from rankprof.hooks.devices.base import Device
 from rankprof.hooks.devices.choice import Choice
 from rankprof.hooks.devices.cpu import Cpu
 from rankprof.hooks.devices.memory import PeakMemory
-from rankprof.hooks.record.identity import agree_on_run_id, boot_id, distributed, find_rank_info
+from rankprof.hooks.record.identity import RankInfo, agree_on_run_id, boot_id, distributed, find_rank_info
 from rankprof.hooks.record.record_file import Digest, MakeDigest
 from rankprof.hooks.record.sigterm import SigtermNote
 from rankprof.hooks.record.writer import Writer
@@ -115,21 +115,7 @@ class Recorder:
         # With no iteration, the record opens at the profile's end, when the process group may be gone.
         if distributed() or self.rank_info.store is None:
             self.rank_info = find_rank_info()
-        rank_info = self.rank_info
-        modules: dict[str, Any] = {name: sys.modules.get(name) for name in ("torch", "torch_npu")}
-        versions = {name: str(module.__version__) for name, module in modules.items() if hasattr(module, "__version__")}
-        header = Header(
-            run_id=agree_on_run_id(rank_info, self.settings.config, self.sequel),
-            rank=rank_info.rank,
-            world_size=rank_info.world_size,
-            host=socket.gethostname(),
-            pid=os.getpid(),
-            device=self.device.label,
-            versions={"rankprof": VERSION, "python": platform.python_version(), **versions},
-            settings={key: value for key, value in self.settings._asdict().items() if key not in self._facts},
-            wall_ns=self._wall_ns,
-            script=_script(),
-        )
+        header = self.new_header(agree_on_run_id(self.rank_info, self.settings.config, self.sequel), self.rank_info)
         self.sigterm.start()
         writer = self.start_writer()
         writer.write(header)
@@ -143,13 +129,28 @@ class Recorder:
             action()
         writer.wake()  # so that a rank which is killed at once leaves a record
 
+    def new_header(self, run_id: str, rank_info: RankInfo) -> Header:
+        modules: dict[str, Any] = {name: sys.modules.get(name) for name in ("torch", "torch_npu")}
+        versions = {name: str(module.__version__) for name, module in modules.items() if hasattr(module, "__version__")}
+        return Header(
+            run_id=run_id,
+            rank=rank_info.rank,
+            world_size=rank_info.world_size,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            device=self.device.label,
+            versions={"rankprof": VERSION, "python": platform.python_version(), **versions},
+            settings={key: value for key, value in self.settings._asdict().items() if key not in ("config", "meta")},
+            wall_ns=self._wall_ns,
+            script=_script(),
+        )
+
     def write(self, line: Line) -> None:
         if self.header is not None and self.writer is not None:
             self.writer.write(line)
 
-    def flush(self) -> None:
-        if self.header is not None and self.writer is not None:
-            self.writer.flush()
+    def flush(self) -> bool:
+        return self.header is not None and self.writer is not None and self.writer.flush()
 
     def set_fact(self, key: str, value: Any) -> None:
         """Records a fact, if it is new."""

@@ -31,12 +31,12 @@ def create_record(root: Path, run_id: str, rank: int) -> tuple[Path, int]:
             file = os.open(folder / record_name(rank), os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)
         except FileExistsError:
             continue
-        _link_latest(folder, rank)
+        link_latest(folder, rank)
         return folder, file
     raise AssertionError("unreachable")
 
 
-def _link_latest(folder: Path, rank: int) -> None:
+def link_latest(folder: Path, rank: int) -> None:
     link, staged = latest_link(folder.parent), folder / f".link-{rank}"
     # Some file systems have no links. Readers then go by the runs' start times.
     with contextlib.suppress(OSError):

@@ -12,7 +12,7 @@ from typing import Callable
 from rankprof.hooks.core.guard import guard, guarded_cleanup
 from rankprof.hooks.record.record_file import MakeDigest, RecordFile, WhileOpen
 from rankprof.hooks.record.run_folder import check_writable
-from rankprof.schema import DROPPED_LINES, Detail, End, Fact, Header, Iteration, Line
+from rankprof.schema import DROPPED_LINES, Detail, End, Fact, Header, Iteration, Line, Stacks
 from rankprof.text import say
 
 # A killed rank may lose half a second. Waking costs more than writing, so it is as rare as that allows.
@@ -66,7 +66,7 @@ class Writer:
         if (
             backlog >= MAX_BACKLOG
             and type(line) is not End
-            and (type(line) in (tuple, Iteration, Detail) or backlog >= 2 * MAX_BACKLOG)
+            and (type(line) in (tuple, Iteration, Detail, Stacks) or backlog >= 2 * MAX_BACKLOG)
         ):
             self._refused += 1
             self._warn("the disk is not keeping up")
@@ -84,11 +84,11 @@ class Writer:
         """For a thread other than the job's. Only the latest few such lines wait for a stalled disk."""
         self._from_other_threads.append(line)
 
-    def flush(self) -> None:
-        """Waits a moment for what has been given so far to reach the file."""
+    def flush(self) -> bool:
+        """Waits a moment for what has been given so far to reach the file. Returns False if the disk took longer."""
         flushed = self._flushed = threading.Event()
         self.wake()
-        flushed.wait(FLUSH_EVERY_S)
+        return flushed.wait(FLUSH_EVERY_S)
 
     def close(self, patience_s: float | None = None) -> bool:
         """Returns whether the whole record reached its file."""

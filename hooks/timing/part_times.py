@@ -21,12 +21,17 @@ class PartTimes:
         self._sums_ns = _ZEROS.copy()
         self._known = True
         self.has_data = False
+        self.least_lag_ns: int | None = None  # the device's clock less the host's, over the edges
 
     def pause_since(self, first: Mark | None) -> None:
         """Gives up the time since an edge, which has turned out to belong to an iteration inside this one."""
         if first is not None and first in self.edges:
             for edge in self.edges[self.edges.index(first) :]:
                 edge.part = PAUSED
+
+    def note_lags(self) -> None:
+        lags_ns = [edge.device_ns - edge.host_ns for edge in self.edges if edge.device_ns is not None]
+        self.least_lag_ns = min(lags_ns if self.least_lag_ns is None else [self.least_lag_ns, *lags_ns], default=None)
 
     def add_up(self, detailed: bool) -> None:
         edges, sums_ns, count = self.edges, self._sums_ns, 0

@@ -1,4 +1,4 @@
-"""Decides which iterations of a phase get detail. Detail costs time, so it must be rare enough not to show."""
+"""Decides which iterations of a phase get detail, and which get stack samples. Both must be too rare to show."""
 
 from __future__ import annotations
 
@@ -26,6 +26,13 @@ _ROW_BYTES = 72
 _DETAIL_NS = 5_000_000  # for hooking DDP's reductions, and for running code that has long left the caches
 _DETAIL_ROWS = 2  # a detail line's own cost, in rows
 
+# Stacks are sampled in blocks of iterations: in all the first blocks, then in fewer and fewer, down to a lasting share.
+_STACKS_IN_FIRST, _STACKS_LATER = 64, 24  # later, a block is chosen with this chance over its number
+_LASTING_STACK_SHARE, _LEAST_STACK_GAP_NS = 0.02, 10e9
+_BLOCK_NS, _LONGEST_BLOCK = 30_000_000, 16  # iterations
+_LEAST_PERIOD_NS, _SAMPLES_IN_ITERATION = 3_000_000, 100
+_OVERDUE, _OVERDUE_NS = 1.5, 50_000_000
+
 
 def position(number: int) -> float:
     """Spreads iteration numbers evenly over [0, 1), the same way on every rank.
@@ -45,6 +52,7 @@ class Sampler:
         self._burst_until = 0
         self._usual_ns = 0.0
         self._slower_in_a_row = 0
+        self._block, self._lasting_stack_rate = 1, 0.0
         self._bursts = float(_BURSTS_SAVED)
 
     def wants(self, number: int) -> bool:
@@ -56,11 +64,29 @@ class Sampler:
             return position(number) < max(self._early_rate * _AFTER_THE_FIRST_FEW, self.has_ring / _RING_SAMPLES)
         return position(number) < (max(self.rate, _RING_SAMPLES / number) if self.has_ring else self.rate)
 
+    def wants_stacks(self, number: int) -> bool:
+        """Its choice does not follow that of detail, whose own cost would then show in most of the samples."""
+        if number < self._first_timed or number < self._burst_until:
+            return number >= self._first_timed
+        block = number // self._block
+        rate = 1 if block < _STACKS_IN_FIRST else _STACKS_LATER / block
+        return 1 - position(block) <= (rate if rate > self._lasting_stack_rate else self._lasting_stack_rate)
+
+    @property
+    def stack_period_ns(self) -> int:
+        return max(_LEAST_PERIOD_NS, int(self._usual_ns) // _SAMPLES_IN_ITERATION)
+
+    def is_overdue(self, age_ns: int) -> bool:
+        return 0 < self._usual_ns * _OVERDUE < age_ns - _OVERDUE_NS
+
     def watch(self, iteration_ns: int, next_number: int) -> None:
         """When iterations turn slower, the next few get detail. Every rank sees that at once, without talking."""
         if self._early_rate < 1:  # an iteration with detail, or a first one, takes longer than the rest
             self._early_rate = min(self._early_rate, _EARLY_TIME_BUDGET * iteration_ns / self._delay_ns)
         usual_ns = self._usual_ns
+        if usual_ns and next_number & 15 == 8:
+            self._block = min(_LONGEST_BLOCK, 1 + int(_BLOCK_NS / usual_ns))
+            self._lasting_stack_rate = min(_LASTING_STACK_SHARE, usual_ns / _LEAST_STACK_GAP_NS)
         if iteration_ns < usual_ns * _SLOWER + _SLOWER_NS:
             self._usual_ns, self._slower_in_a_row = min(0.8 * usual_ns + 0.2 * iteration_ns, 2.0 * iteration_ns), 0
         elif self._slower_in_a_row < _SLOWER_IN_A_ROW - 1:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from typing import Any, NamedTuple
 
+from rankprof.hooks.core.stacks import threads_in_python
 from rankprof.hooks.devices.ranges import Range
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.timing.marks import Interval
@@ -67,6 +67,6 @@ class Threads:
             return self.states[threading.get_ident()]
         except KeyError:
             if len(self.states) >= _MANY_THREADS:  # a job may start threads without end
-                for ended in self.states.keys() - sys._current_frames().keys():
+                for ended in self.states.keys() - set(threads_in_python()):
                     self.states.pop(ended, None)
             return self.states.setdefault(threading.get_ident(), ThreadState())

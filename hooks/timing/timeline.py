@@ -13,6 +13,7 @@ from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.timing.marks import MAX_INTERVALS, Interval, Mark, device_ns_between
 from rankprof.hooks.timing.part_times import PartTimes
+from rankprof.hooks.timing.stack_samples import TakenSample
 from rankprof.schema import COMPUTE, GC, OTHER, PAUSED, Row
 
 # Detail stops when only this many events are left, so that iterations can still be timed.
@@ -43,6 +44,7 @@ class Timeline:
     """
 
     detailed = full = False
+    sampled = False  # the thread's stack is sampled all through it
     dropped = part_changes = 0
     end: Mark | None = None
     exposed_share = 1.0  # of the events, at which the device had nothing queued
@@ -54,6 +56,7 @@ class Timeline:
         self.device, self.tentative, self.thread = device, tentative, get_ident()
         self.intervals: list[Interval] = []
         self.span_log: list[Any] = []  # see `SpanLog`
+        self.samples: list[TakenSample] = []  # the sampling thread appends to this
         self.held: list[list[Any]] = []  # lists of tensors, which are emptied once the device has passed every event
         self.transfer_streams: set[int | None] = set()  # on which transfers have been issued
         self._unread: list[Mark] = []
@@ -175,6 +178,7 @@ class Timeline:
     def absorb(self, following: Timeline) -> None:
         """Takes over a timeline that was begun after this one, and holds only edges."""
         self._unread += following._unread
+        self.samples += following.samples if self.sampled or not following.sampled else ()
         self.parts.edges += following.parts.edges
 
     # The iteration itself
@@ -204,6 +208,8 @@ class Timeline:
         """Reads the events that the device has passed, without waiting. True if that was all of them."""
         if self._unread:
             self._read_events()
+            if self.samples:
+                self.parts.note_lags()
         if self.end is None:
             self.parts.add_up(self.detailed)
         return not self._unread

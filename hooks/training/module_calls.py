@@ -17,6 +17,7 @@ from rankprof.hooks.core.errors import JobErrors
 from rankprof.hooks.core.guard import compiling, skip_dynamo, tracing
 from rankprof.hooks.core.models import Model
 from rankprof.hooks.core.patches import Function, Patches
+from rankprof.hooks.core.stacks import calling_frames
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.timing.timeline import in_backward
 
@@ -100,6 +101,12 @@ class ModuleCallWrapper:
 
         if key not in self._references:
             self._references[key] = weakref.ref(module, forget)
+
+
+def running_module() -> nn.Module | None:
+    """The innermost module that this thread is calling. It walks the stack, so it is for rare callers."""
+    frames = (each for each in calling_frames() if each.f_code.co_name == "call" and each.f_globals is globals())
+    return next((frame.f_locals["module"] for frame in frames), None)
 
 
 def _tell_dynamo(old_call: Function, new_call: Function) -> None:

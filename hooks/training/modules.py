@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from threading import get_ident
 from typing import Any, Callable, NamedTuple
 
@@ -9,16 +10,26 @@ import torch
 from torch import nn
 
 from rankprof.hooks.core.guard import guarded
-from rankprof.hooks.core.models import Model, dtype_in_use, first_matrix_layer, parameters, submodules, wrappers
+from rankprof.hooks.core.models import (
+    Model,
+    dtype_in_use,
+    first_matrix_layer,
+    parameters,
+    submodules,
+    unwrapped,
+    wrappers,
+)
 from rankprof.hooks.core.tensors import tensors_in
 from rankprof.hooks.devices.choice import choose_devices
 from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.iterations.new_runs import NewRuns
 from rankprof.hooks.timing.timeline import in_backward
 from rankprof.hooks.training.backward import Backward, ModuleCall
-from rankprof.hooks.training.module_calls import ModuleCallWrapper, ModuleInfo
-from rankprof.hooks.training.watching import Watching
+from rankprof.hooks.training.module_calls import ModuleCallWrapper, ModuleInfo, running_module
+from rankprof.hooks.training.watching import Watching, to_depth
 from rankprof.schema import FORWARD, OPTIMIZER, RECOMPUTE, TRAIN
+
+_ANY_DEPTH = 64
 
 
 class Entered(NamedTuple):
@@ -39,6 +50,7 @@ class Modules:
         self.watching = Watching(context.recorder, self.calls)
         self._backward = Backward(context.tracker, context.peaks)
         self._new_runs = NewRuns(context.tracker, context.optimizers)
+        self._full_names: dict[int, tuple[weakref.ref[nn.Module], str]] = {}  # by the module's id
         self._dtype_is_of_trained: dict[str, bool] = {}  # by phase, for those that have a dtype
 
     @guarded
@@ -81,6 +93,19 @@ class Modules:
                 context.detection.evaluation.forward_ended()
             if info.model is not None and info.model.output_on_cpu is None and error is None:
                 info.model.output_on_cpu = {tensor.device.type for tensor in tensors_in(output)} == {"cpu"}
+
+    def running_name(self) -> str | None:
+        """The full name of the innermost module that this thread is calling, whether or not it is watched."""
+        module = running_module()
+        if module is None:
+            return None
+        if id(module) not in self._full_names or self._full_names[id(module)][0]() is not module:
+            names = {id(module): (weakref.ref(module), type(module).__name__)}
+            for _, model in self._context.models.alive()[::-1]:
+                for name, each in to_depth(model, type(unwrapped(model)).__name__, _ANY_DEPTH):
+                    names[id(each)] = names[id(unwrapped(each))] = weakref.ref(unwrapped(each)), name
+            self._full_names = names
+        return self._full_names[id(module)][1]
 
     def _begin_forward(
         self, info: ModuleInfo, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]

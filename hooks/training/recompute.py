@@ -13,7 +13,7 @@ from rankprof.hooks.iterations.context import Context
 from rankprof.schema import RECOMPUTE, SPAN
 
 
-def _has_compiled() -> bool:
+def has_compiled() -> bool:
     module = loaded("torch._dynamo.convert_frame")
     return module is not None and bool(getattr(module, "FRAME_COUNTER", True))
 
@@ -47,12 +47,12 @@ class Recomputation:
 
             return traced
 
-        self._sees_compiled = self._patches.wrap(owner, "divide_kwargs", make) and not _has_compiled()
+        self._sees_compiled = self._patches.wrap(owner, "divide_kwargs", make) and not has_compiled()
 
     @property
     def happens(self) -> bool | None:
         """Whether the job recomputes activations, or None if we cannot tell."""
-        compiled, budget = _has_compiled(), loaded("torch._functorch.config", "activation_memory_budget")
+        compiled, budget = has_compiled(), loaded("torch._functorch.config", "activation_memory_budget")
         if self.seen or (compiled and budget is not None and budget < 1):
             return True
         return None if self.may_be_hidden or (compiled and not self._sees_compiled) else False

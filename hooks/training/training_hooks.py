@@ -49,6 +49,7 @@ class TrainingHooks:
         self.before_backward: Callable[[], None] = lambda: None
         self.after_backward: Callable[[], None] = lambda: None
         self.saw_nested_backward = False  # every reentrant checkpoint runs one
+        self.detects_anomalies = False  # in the latest backward
         self._stepped_in_backward = self._stepped_in_capture = False
         self._graphs_that_step: weakref.WeakSet[Any] = weakref.WeakSet()
         self._wrap_engine()
@@ -136,7 +137,9 @@ class TrainingHooks:
     def _end_fetch(self, fetch: Fetch, error: BaseException | None, batch: object) -> None:
         self._end_part(fetch, None if isinstance(error, StopIteration) else error)
         self._detection.batches.fetched(fetch.dataset, fetch.mark, fetch.begins_a_pass, exhausted=error is not None)
-        if error is None and not fetch.begins_a_pass:
+        if fetch.begins_a_pass:
+            self._tracker.note_new_pass()
+        elif error is None:
             self._context.counter.saw_batch(batch)
 
     # Backward
@@ -155,6 +158,7 @@ class TrainingHooks:
             return None
         if not self._busy():
             self._detection.backward_begins()
+        self.detects_anomalies = torch.is_anomaly_enabled()
         self._context.counter.backward_begins()
         self.before_backward()
         return self._begin_part(BACKWARD)

@@ -44,14 +44,14 @@ class Watching:
             if name not in self._named or (self._named[name]() is None and not self._script_chooses):
                 break
             name = f"{base}#{copies}"
-        for module_name, module in _to_depth(model, name, self._recorder.settings.module_depth):
+        for module_name, module in to_depth(model, name, self._recorder.settings.module_depth):
             info = self._calls.info_of(module)
             if info.name is None:
                 info.name, self._named[module_name] = module_name, weakref.ref(unwrapped(module))
         self._recorder.set_fact("watched", list(self._named))
 
 
-def _to_depth(module: nn.Module, name: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
+def to_depth(module: nn.Module, name: str, depth: int) -> Iterator[tuple[str, nn.Module]]:
     """Wrappers, and lists of modules, which are never called, do not count as a level."""
     container = isinstance(module, (nn.ModuleList, nn.ModuleDict)) and type(module).forward is nn.Module.forward
     if not container:
@@ -59,4 +59,4 @@ def _to_depth(module: nn.Module, name: str, depth: int) -> Iterator[tuple[str, n
         depth -= 1
     if container or depth >= 0:
         for child_name, child in children(unwrapped(module)):
-            yield from _to_depth(child, f"{name}.{child_name}", depth)
+            yield from to_depth(child, f"{name}.{child_name}", depth)

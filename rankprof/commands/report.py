@@ -3,26 +3,40 @@ from __future__ import annotations
 import argparse
 import json
 
-from rankprof.commands import RUN_HELP, user_path
+from rankprof.commands import RUN_HELP, BadInput, user_path
 
 ABOUT = "say what is wrong with a run, where, what it costs and what to try"
+_NO_STACKS = (
+    "the run has no stack samples for a flame graph: it has no iteration after warm-up, ran with RANKPROF_STACKS=0, "
+    "or was recorded by an earlier rankprof"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help=RUN_HELP)
     parser.add_argument("--json", action="store_true", help="print JSON in place of text")
     parser.add_argument("--html", type=user_path, metavar="FILE", help="also write a page that works offline")
+    parser.add_argument(
+        "--flamegraph", type=user_path, metavar="FILE", help="also write the sampled stacks, for speedscope"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
-    from rankprof.analysis.diagnosis import report_of
+    from rankprof.analysis.diagnosis import report_of, stack_profiles
     from rankprof.commands.long_work import long_work
     from rankprof.commands.reading import open_run, save, show
     from rankprof.exporters.files.report_json import report_object
     from rankprof.exporters.terminal.report import render
 
     with long_work() as mapper:
-        report = report_of(open_run(options.runs, mapper), mapper, with_charts=options.html is not None)
+        recorded = open_run(options.runs, mapper)
+        report = report_of(recorded, mapper, with_charts=options.html is not None)
+    if options.flamegraph is not None:
+        from rankprof.exporters.files import speedscope
+
+        if not (profiles := stack_profiles(recorded)):
+            raise BadInput(_NO_STACKS)
+        save(options.flamegraph, [speedscope.render(report.id, profiles)], speedscope.SIGNATURE)
     if options.html is not None:
         from rankprof.exporters import page
 

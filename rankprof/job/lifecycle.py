@@ -189,6 +189,7 @@ def each_iteration(source: Iterable[T], phase: str) -> Iterator[T]:
     ] = []  # an item is handed over with no reference left here, so it is freed as it would be without us
     if (session := current()) is not None:
         session.marked.begin(owner, phase)
+        session.tracker.note_new_pass()
     try:
         while True:
             loading = None if isinstance(source, (range, itertools.count)) else state.session
@@ -198,6 +199,8 @@ def each_iteration(source: Iterable[T], phase: str) -> Iterator[T]:
                 items = iter(source) if items is None else items
                 fetched.append(next(items))
             except StopIteration:
+                if loading is not None:
+                    loading.detection.batches.ended_directly()
                 break
             finally:
                 if loading is not None:

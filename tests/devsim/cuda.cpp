@@ -324,6 +324,7 @@ int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
 }
 int cuCtxGetCurrent(void** context) { return *context = counters.device_mask >> current_device & 1 ? &counters : nullptr, 0; }
 int cuDevicePrimaryCtxRetain(void** context, int device) { return counters.device_mask |= 1L << device, *context = &counters, 0; }
+int cuThreadExchangeStreamCaptureMode(int* mode) { return cudaThreadExchangeStreamCaptureMode(mode); }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int device) {
   cudaDeviceProp p;

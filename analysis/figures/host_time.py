@@ -1,0 +1,153 @@
+"""What one rank's host does in an iteration, from its stack samples, and how much of that its device is idle for."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array
+from rankprof.analysis.figures.weights import weights_of
+from rankprof.analysis.readers.record import Record
+from rankprof.analysis.report import Function, Site, StackProfile
+from rankprof.analysis.runs.series import Series
+from rankprof.analysis.tables.frames import site_of
+from rankprof.schema import (
+    ALL_PARTS,
+    CHECKPOINT,
+    COMPILATION,
+    DATA,
+    GC,
+    LOCK,
+    PROFILER,
+    PYTHON,
+    READ,
+    TRANSFER,
+    Frame,
+    StackSample,
+)
+
+IO = "io"  # the thread is asleep in a call, and not in a lock
+_ASLEEP_SHARE = 0.25  # a thread that runs for less of its time at some line is waiting there
+_MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
+
+
+class Spent(NamedTuple):
+    """One sample. On the CPU all of the host's time holds up the job, and on an accelerator only the idle time."""
+
+    part: str
+    cause: str
+    site: Site
+    ns: float
+    exposed_ns: float
+
+
+class HostTime:
+    """Its times are weighted so that they add up to a mean iteration."""
+
+    def __init__(self, record: Record, phase: str, numbers: Array, most: int, whole: bool = True) -> None:
+        """`numbers` are the iterations to stand for. Unless `whole`, those that were sampled only in part count too."""
+        table, self.on_cpu = record.phases[phase], record.device == "cpu"
+        chosen = np.intersect1d(numbers, list(record.sampled.get(phase, ()))).astype(int)
+        chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, min(len(chosen), most)).round().astype(int))]
+        read = {each.number: each.samples for each in record.stacks(phase, chosen.tolist()) if each.whole or not whole}
+        read = {
+            number: samples
+            for number, samples in read.items()
+            if self.on_cpu or all(each.idle_ns is not None for each in samples)
+        }
+        times_ns = table["device_ns"][table.numbers.searchsorted(numbers)]
+        weights = np.array(weights_of(times_ns, numbers.searchsorted(list(read)).tolist())) / max(len(numbers), 1)
+        self._samples = list(zip(weights.tolist(), read.values()))
+        self.count = sum(map(len, read.values()))
+        sampled = table.take(table.numbers.searchsorted(list(read)))
+        self.parts_ns = {part: float(np.nansum(weights * sampled.part_ns(part))) for part in ALL_PARTS}
+        self.iterations = list(self._described(bool(record.texts("busy_threads"))))
+
+    def _described(self, has_busy_threads: bool) -> Iterator[list[Spent]]:
+        sites: dict[int, Site] = {}  # by the id of a stack
+        running: dict[Site, Array] = collections.defaultdict(lambda: np.zeros(2))
+        for _, samples in self._samples:
+            for each in samples:
+                site = sites.get(id(each.stack)) or sites.setdefault(id(each.stack), site_of(each.stack))
+                if each.cpu_ns is not None:
+                    running[site] += each.cpu_ns, each.ns
+        asleep = {site for site, (cpu_ns, ns) in running.items() if cpu_ns < _ASLEEP_SHARE * ns}
+        for weight, samples in self._samples:
+            yield [self._spent(each, sites[id(each.stack)], weight, asleep, has_busy_threads) for each in samples]
+
+    def _spent(self, sample: StackSample, site: Site, weight: float, asleep: set[Site], busy_threads: bool) -> Spent:
+        cause = sample.cause
+        if cause not in (COMPILATION, PROFILER, TRANSFER, GC) and sample.part in (DATA, GC, CHECKPOINT):
+            cause = IO if sample.part == CHECKPOINT else sample.part
+        elif (cause == PYTHON or (cause == READ and (self.on_cpu or sample.idle_ns))) and site in asleep:
+            cause = LOCK if busy_threads else IO
+        elif cause == READ and (self.on_cpu or sample.idle_ns):  # nothing was there to wait for
+            cause = PYTHON
+        exposed_ns = sample.ns if sample.idle_ns is None else sample.idle_ns
+        return Spent(sample.part, cause, site, sample.ns * weight, exposed_ns * weight)
+
+    def __iter__(self) -> Iterator[Spent]:
+        return (each for samples in self.iterations for each in samples)
+
+    def profile(self, rank: int) -> StackProfile:
+        sums: dict[tuple[Frame, ...], Array] = collections.defaultdict(lambda: np.zeros(2))
+        for weight, samples in self._samples:
+            for each in samples:
+                sums[each.stack] += weight * each.ns, weight * (each.idle_ns or 0)
+        times_ns, idle_ns = np.array(list(sums.values())).reshape(-1, 2).T.tolist()
+        return StackProfile(rank, list(sums), times_ns, None if self.on_cpu else idle_ns)
+
+
+class Hosts:
+    """A phase's ranks. Of a large job, an even spread stands for all."""
+
+    def __init__(self, series: Series) -> None:
+        self._series, records = series, series.records
+        places = np.unique(np.linspace(0, len(records) - 1, min(len(records), _MOST_RANKS)).round().astype(int))
+        self._most = min(_MOST_ITERATIONS, _ITERATIONS_IN_ALL // len(places))
+        every = {records[place].rank: self.of(records[place]) for place in places.tolist()}
+        self.by_rank = {rank: each for rank, each in every.items() if each.count}
+        self.is_complete = len(self.by_rank) == len(every)
+        self.has_all_ranks = len(self.by_rank) == len(records)
+
+    def of(self, record: Record, numbers: Array | None = None, whole: bool = True) -> HostTime:
+        return HostTime(
+            record, self._series.phase, self._series.numbers if numbers is None else numbers, self._most, whole
+        )
+
+
+def exposed_by_site(spent: Iterable[Spent], ranks: int = 1) -> dict[Site, float]:
+    sums_ns: dict[Site, float] = collections.defaultdict(float)
+    for each in spent:
+        if each.cause not in (TRANSFER, PROFILER):
+            sums_ns[each.site] += each.exposed_ns / ranks
+    return sums_ns
+
+
+def functions_of(by_site: dict[Site, float]) -> list[Function]:
+    """Adds up the lines of each function, and names it by its costliest. The costliest function comes first."""
+    members: dict[object, list[Site]] = collections.defaultdict(list)
+    for site in sorted(by_site, key=by_site.__getitem__, reverse=True):
+        if site.location is not None:
+            members[tuple(frame and (frame.file, frame.function) for frame in site)].append(site)
+    found = (Function(sites[0], sum(by_site[site] for site in sites)) for sites in members.values())
+    return sorted((each for each in found if each.ns > 0), key=lambda each: -each.ns)
+
+
+def costliest(by_site: dict[Site, float], least_ns: float = 0) -> Function | None:
+    """The user's line that holds most of the time, whichever functions of libraries it calls."""
+    by_line: dict[Site, float] = collections.defaultdict(float)
+    for site, ns in by_site.items():
+        by_line[Site(site.location, None)] += ns
+    for (location, _), ns in functions_of(by_line)[:1]:
+        inside = functions_of({site: own for site, own in by_site.items() if site.location == location})[0]
+        if ns > least_ns:
+            return Function(inside.site if inside.ns > ns / 2 else Site(location, None), ns)
+    return None
+
+
+def excess_by_site(more: dict[Site, float], less: dict[Site, float]) -> dict[Site, float]:
+    return {site: ns - less.get(site, 0) for site, ns in more.items()}

@@ -1,0 +1,44 @@
+"""What a rank loses by reading from its device while work is queued there.
+
+The host waits in the read, and the device then idles until the host has caught up. Without the read the host would be
+ahead by the time that it waited. So the loss is that time or the idle time that follows, whichever is less.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+from typing import NamedTuple
+
+from rankprof.analysis.figures.host_time import IO, HostTime
+from rankprof.analysis.report import Site
+from rankprof.schema import ALLOCATOR, BACKWARD, FORWARD, LOCK, PYTHON, READ, RECOMPUTE
+
+HOST_CAUSES = (PYTHON, IO, LOCK, ALLOCATOR)  # of idle time, that no more particular finding accounts for
+_REPEATED = 1.5  # times in an iteration
+
+
+class Reads(NamedTuple):
+    blocked_ns: dict[Site, float]
+    lost_ns: dict[str, float]  # by part
+
+
+def reads_of(host: HostTime) -> Reads:
+    """Most loops read their loss once in an iteration. A read counts only inside the model, or if it is repeated."""
+    runs = collections.Counter[Site]()
+    for samples in host.iterations:
+        runs.update(site for site, _ in itertools.groupby(each.cause == READ and each.site for each in samples) if site)
+    blocked_ns: dict[Site, float] = collections.defaultdict(float)
+    idle_ns: dict[str, float] = collections.defaultdict(float)
+    for samples in host.iterations:
+        follows_a_read = False
+        for each in samples:
+            if each.cause == READ:
+                is_repeated = runs[each.site] >= _REPEATED * len(host.iterations)
+                follows_a_read = is_repeated or each.part in (FORWARD, BACKWARD, RECOMPUTE)
+                if follows_a_read:
+                    blocked_ns[each.site] += each.ns
+            elif follows_a_read and each.cause in HOST_CAUSES:
+                idle_ns[each.part] += each.exposed_ns
+    share = min(1, sum(blocked_ns.values()) / max(sum(idle_ns.values()), 1))
+    return Reads(blocked_ns, {part: ns * share for part, ns in idle_ns.items()})

@@ -1,0 +1,115 @@
+"""After a hang or a crash: the rank whose collective differed from its group's in operation, size or dtype."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator
+
+from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.runs.rank_status import VANISHED, RankStatus
+from rankprof.analysis.tables.frames import frames_from
+from rankprof.analysis.wording import line_text, ranks, subject
+from rankprof.schema import MAX_FIRST_CALLS, Call, Frame, Group
+
+
+@dataclasses.dataclass(frozen=True)
+class CollectiveMismatch(Candidate):
+    call: Call
+    peers: list[int]
+    peers_call: Call
+    group: str
+    sequence: int
+    peers_died: bool  # before they could write their call, so it is the one that they had made until then
+
+    kind = "collective_mismatch"
+
+    def words(self) -> Words:
+        called = subject(self.peers, None, *(["had always called"] * 2 if self.peers_died else ["called"] * 2))
+        evidence = [f"it is collective number {self.sequence} in group {self.group[:40]}"]
+        if self.peers_died:
+            evidence.append(f"{ranks(self.peers)} then died without a word, as gloo does when the ranks' sizes differ")
+        advice = "the same collectives in the same order on every rank; one may be in a branch that only some take"
+        if self.call.name == self.peers_call.name:
+            advice = "giving that tensor the same shape and dtype on every rank, by padding it if need be"
+        problem = f"{subject(self.ranks, None)} called {_text(self.call)}, while {called} {_text(self.peers_call)}"
+        return Words(problem, evidence, advice, location=_site(self.call))
+
+
+def _site(call: Call) -> Frame | None:
+    return next(iter(frames_from([call.site or ""])), None)
+
+
+def _text(call: Call) -> str:
+    size = "" if call.elements is None else f" of {call.elements:,} {str(call.dtype)[:20]} values"
+    return call.name[:40] + size + ("" if (site := _site(call)) is None else f" at {line_text(site)}")
+
+
+def _differ(first: Call, second: Call) -> bool:
+    is_sized = first.elements is not None and second.elements is not None
+    return first.name != second.name or (is_sized and first[1:3] != second[1:3])
+
+
+def _mismatch(group: Group, sequence: int, calls: dict[int, Call], peers_died: bool = False) -> CollectiveMismatch:
+    """The group's call is the one that most ranks made, or else the one that the job had been making for longer."""
+
+    def standing(call: Call) -> tuple[int, int]:
+        return sum(not _differ(call, other) for other in calls.values()), -call.first
+
+    usual = max(set(calls.values()), key=standing)
+    odd = [rank for rank, call in calls.items() if _differ(call, usual)]
+    peers = [rank for rank in calls if rank not in odd]
+    return CollectiveMismatch(odd, None, calls[odd[0]], peers, usual, group.name, sequence, peers_died)
+
+
+def _in_heartbeats(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
+    calls: dict[Hashable, dict[int, dict[int, Call]]] = collections.defaultdict(lambda: collections.defaultdict(dict))
+    groups = {}
+    for one in every:
+        for issued in () if one.position is None else one.position.operations:
+            groups[key := (issued.group.name, issued.group.ranks[:2])] = issued.group
+            for sequence, call in enumerate(issued.calls, issued.total - len(issued.calls)):
+                if call is not None:
+                    calls[key][sequence][one.rank] = call
+    for group_key, group in groups.items():
+        shared = [(sequence, own) for sequence, own in sorted(calls[group_key].items()) if len(own) > 1]
+        for place, (sequence, own) in enumerate(shared):
+            if any(_differ(call, other) for call in set(own.values()) for other in set(own.values())):
+                # If even the oldest call differs, the ranks' counts may be out of step for another reason.
+                if place or not sequence:
+                    yield _mismatch(group, sequence, own)
+                break
+
+
+def _in_first_calls(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
+    """Each rank wrote each new call before it made it. So a call that only some ranks wrote was made only by them."""
+    known = {one.rank: one for one in every}
+    lasts = {each.group: each.call for one in every for each in list(one.record.first_calls)[-1:]}
+    for group in lasts if any(one.kind == VANISHED for one in every) else ():
+        made = {
+            rank: [each.call for each in known[rank].record.first_calls if each.group == group]
+            for rank in group.ranks
+            if rank in known
+        }
+        newest = max((call for own in made.values() for call in own), key=lambda call: call.first, default=None)
+        if newest is None or any(len(own) >= MAX_FIRST_CALLS for own in made.values()):
+            continue
+        calls, died = {}, False
+        for rank, own in made.items():
+            alike = [call for call in own if call.first == newest.first or not _differ(call, newest)]
+            usual = [call for call in own if call.name == newest.name]
+            calls.update({rank: (alike or usual)[-1]} if alike or usual else {})
+            died |= not alike and bool(usual)
+        if any(_differ(call, newest) for call in calls.values()) and _went_no_further(group, newest, every):
+            yield _mismatch(group, newest.first, calls, died)
+
+
+def _went_no_further(group: Group, call: Call, every: list[RankStatus]) -> bool:
+    """A rank that was killed for another cause leaves the others in a call of their own, or in one after it."""
+    positions = (one.position for one in every if one.position is not None)
+    totals = [each.total for own in positions for each in own.operations if each.group == group and each.peer is None]
+    return max(totals, default=0) <= call.first + 2
+
+
+def mismatch_among(every: list[RankStatus]) -> CollectiveMismatch | None:
+    return next(_in_heartbeats(every), None) or next(_in_first_calls(every), None)

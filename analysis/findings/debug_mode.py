@@ -1,0 +1,57 @@
+"""Debugging switches that were left on. What they cost is spread over all the work, so it is not given."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.readers.facts import DebugSwitch
+from rankprof.analysis.tables.frames import location_in
+from rankprof.analysis.wording import line_text, subject
+
+# By the start of a switch's name.
+_EFFECTS = {
+    "anomaly detection": "takes a stack trace for every operation, and may check every gradient",
+    "tracemalloc": "follows every allocation that Python makes",
+    "CUDA_LAUNCH_BLOCKING": "makes the host wait for every kernel",
+    "ASCEND_LAUNCH_BLOCKING": "makes the host wait for every operator",
+    "PYTORCH_NO_": "asks the driver for the memory of every tensor",
+    "TORCH_DISTRIBUTED_DEBUG": "has the ranks meet and compare their arguments before every collective",
+    "TORCH_NCCL_NAN_CHECK": "checks the input of every collective",
+    "": "logs every call",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DebugMode(Candidate):
+    found: DebugSwitch
+    is_on_all: bool
+
+    kind, generality, weight, is_replayed, json_keys = "debug_mode", 1, 1.1, False, ("switch",)
+
+    @property
+    def switch(self) -> str:
+        return self.found.name[:80]
+
+    def may_cause(self, other: Candidate) -> bool:
+        is_theirs = not self.is_on_all and other.ranks == self.ranks
+        return is_theirs or other.kind in ("host_bound", "device_sync", "exposed_communication")
+
+    def words(self) -> Words:
+        effect = next(text for start, text in _EFFECTS.items() if self.switch.startswith(start))
+        location, where = location_in(self.found.stack), "" if self.is_on_all else f" on {subject(self.ranks, None)}"
+        evidence = [] if location is None else [f"it was switched on at {line_text(location)}"]
+        problem = f"a debugging switch is on{where}: {self.switch}, which {effect}"
+        return Words(problem, evidence, "switching it off unless you are debugging", location=location)
+
+
+def find(case: Case) -> Iterator[Candidate]:
+    having: dict[str, dict[int, DebugSwitch]] = collections.defaultdict(dict)
+    for record in case.everyone.records:
+        for each in record.fact_as("debug_switches", list[DebugSwitch]) or ():
+            having[each.name][record.rank] = each
+    for own in list(having.values())[: len(_EFFECTS)]:
+        yield DebugMode(list(own), None, next(iter(own.values())), len(own) == len(case.everyone.records))

@@ -1,0 +1,62 @@
+"""Reads back from the device, at which the host and the device take turns."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+from rankprof.analysis.figures.host_time import costliest
+from rankprof.analysis.figures.reads import reads_of
+from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.readers.facts import CountedStacks
+from rankprof.analysis.report import Function, Site
+from rankprof.analysis.wording import counted, site_text, time_text
+
+_LEAST_NS = 2e6
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceSync(Candidate):
+    worst: Function  # with the time that the host waits there
+    lost_ns: float
+    count: int | None  # in an iteration, at that line
+    count_in_all: int | None
+
+    kind, generality, least_slowdown, is_replayed, json_keys = "device_sync", 1, 1.1, False, ("count",)
+
+    def words(self) -> Words:
+        often = "" if self.count is None else f" {counted(self.count, 'time')} in an iteration"
+        evidence = [
+            f"the host waits there for {time_text(self.worst.ns)} of an iteration, "
+            f"and the device then idles for {time_text(self.lost_ns)} while the host catches up"
+        ]
+        if self.count is not None and self.count_in_all != self.count:
+            evidence.append(f"the job made {self.count_in_all} reads in all in the iteration that was counted")
+        return Words(
+            f"the host waits for the device{often}, at {site_text(*self.worst.site)}, so the two take turns",
+            evidence,
+            "keeping those values on the device, and reading them once in an iteration or less often",
+            location=self.worst.site.location,
+        )
+
+
+def find(case: Case) -> Iterator[Candidate]:
+    reads = {rank: reads_of(host) for rank, host in case.sampled_hosts.items()}
+    if not any(each.blocked_ns for each in reads.values()):
+        return
+    lost_ns, saved_ns = case.shared_loss({rank: each.lost_ns for rank, each in reads.items()})
+    losing = [rank for rank, each in reads.items() if sum(each.lost_ns.values()) > lost_ns / 3]
+    blocked_ns: dict[Site, float] = collections.defaultdict(float)
+    for site, ns in (pair for rank in losing for pair in reads[rank].blocked_ns.items()):
+        blocked_ns[site] += ns / len(losing)
+    if lost_ns < _LEAST_NS or (worst := costliest(blocked_ns)) is None:
+        return
+    facts = (record.fact_as("reads", CountedStacks) for record in case.everyone.records if record.rank in losing)
+    count = count_in_all = None
+    if (fact := next(filter(None, facts), None)) is not None:
+        count = sum(each for site, each in fact.by_site().items() if site.location == worst.site.location) or None
+        count_in_all = fact.count
+    named = losing if case.hosts.has_all_ranks else []
+    yield DeviceSync(named, case.slowdown_by(saved_ns), worst, lost_ns, count, count_in_all)

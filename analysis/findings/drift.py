@@ -1,0 +1,143 @@
+"""A run that gets slower on all ranks, gradually or from one iteration on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array, spread
+from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
+from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.pauses import without_pauses_ns
+from rankprof.analysis.report import Function
+from rankprof.analysis.wording import part_name, site_text, subject, time_text
+from rankprof.schema import ALL_PARTS, BACKWARD, FORWARD, OTHER
+
+_LEAST_RISE, _LEAST_RISE_NS = 1.2, 3e6
+_SHORTEST = 5  # iterations before the change, and after it
+_MOST_POINTS = 200
+_MOST_RANKS = 8  # whose stacks are compared
+
+
+class _Change(NamedTuple):
+    row: int  # at which it begins
+    is_gradual: bool
+    before_ns: float
+    now_ns: float
+    mean_ns: float  # that it adds to an iteration, over the whole run
+
+
+@dataclasses.dataclass(frozen=True)
+class Drift(Candidate):
+    change: _Change
+    iteration: int
+    iterations_since: int
+    part: str | None  # that holds most of the rise
+    line: Function | None
+
+    # It is named for how slow the run has become, though that may be recent and so have cost little yet.
+    kind, generality, least_slowdown, is_replayed, json_keys = "drift", 1, 1, False, ("iteration", "part")
+
+    @property
+    def explains(self) -> set[str]:
+        return {self.part or OTHER, *[HOST] * (self.line is not None), *[TRANSFERS] * (self.line is None)}
+
+    @property
+    def weight(self) -> float:
+        return self.change.now_ns / self.change.before_ns
+
+    def words(self) -> Words:
+        change = self.change
+        times = f"from {time_text(change.before_ns)} to {time_text(change.now_ns)}"
+        problem = f"iterations went {times} at iteration {self.iteration}"
+        if change.is_gradual:
+            pace_ns = (change.now_ns - change.before_ns) / self.iterations_since
+            pace = (
+                f"{time_text(pace_ns)} with each"
+                if pace_ns > 1e5
+                else f"{time_text(1000 * pace_ns)} with each thousand"
+            )
+            problem = f"iterations have grown {times} since iteration {self.iteration}, by {pace}"
+        problem += "" if self.part is None else f", in {part_name(self.part)}"
+        evidence = [f"an iteration now takes {self.weight:.2f} times as long as before"]
+        advice = f"finding what changed at iteration {self.iteration}: the data, the devices' clocks, or other load"
+        if self.line is not None:
+            hosts = f"the host of {subject(self.ranks, None)}" if self.ranks else "the host"
+            evidence.append(
+                f"{hosts} spends {time_text(self.line.ns)} more than before at {site_text(*self.line.site)}"
+            )
+            advice = f"looking for what {'grows' if change.is_gradual else 'changed'} at {site_text(*self.line.site)}"
+        cost = ", which has made the run {:.2f} times as long"
+        return Words(problem, evidence, advice, cost, self.line and self.line.site.location)
+
+
+def _change_in(time_ns: Array) -> _Change | None:
+    """Fits a step and a ramp from each point on to the medians of short stretches, and keeps the best."""
+    width = max(3, len(time_ns) // _MOST_POINTS)
+    starts = np.arange(0, len(time_ns) - width + 1, max(1, width // 2))
+    points_ns, rows = (
+        np.array([np.median(time_ns[start : start + width]) for start in starts]),
+        starts + (width - 1) / 2,
+    )
+    firsts = np.unique(np.linspace(0, len(time_ns) - _SHORTEST, _MOST_POINTS).astype(int))
+    steps = firsts[firsts >= _SHORTEST]
+    ramps = np.maximum(rows - firsts[:, None], 0) / (len(time_ns) - 1 - firsts[:, None])
+    shapes = np.concatenate([rows >= steps[:, None], ramps])
+    varying = shapes - shapes.mean(axis=1, keepdims=True)
+    rises_ns = varying @ points_ns / np.maximum((varying**2).sum(axis=1), 1e-9)
+    best = int(np.argmax(np.maximum(rises_ns, 0) * (varying @ points_ns)))
+    rise_ns, shape = float(rises_ns[best]), shapes[best]
+    before_ns = float(points_ns.mean() - rise_ns * shape.mean())
+    noise_ns = spread(points_ns - before_ns - rise_ns * shape)
+    latest_ns = float(np.median(time_ns[-max(_SHORTEST, len(time_ns) // 50) :]))
+    if before_ns <= 0 or rise_ns < max(_LEAST_RISE_NS, (_LEAST_RISE - 1) * before_ns, 5 * noise_ns):
+        return None
+    if latest_ns < before_ns + rise_ns / 2:
+        return None
+    row = int(np.concatenate([steps, firsts])[best])
+    return _Change(row, best >= len(steps), before_ns, before_ns + rise_ns, rise_ns * float(shape.mean()))
+
+
+def find(case: Case) -> Iterator[Candidate]:
+    series = case.everyone
+    if len(series) < 2 * _SHORTEST or (change := _change_in(without_pauses_ns(series))) is None:
+        return
+    since = len(series) - change.row
+    early, late = slice(change.row), slice(change.row, None)
+    if change.is_gradual:
+        early, late = slice(change.row + since // 3 + 1), slice(-(since // 2), None)
+
+    def rise(values: Array) -> Array:
+        difference: Array = np.median(values[late], axis=0) - np.median(values[early], axis=0)
+        return difference
+
+    rise_ns, tokens = float(rise(series.slowest_ns)), series.column("tokens").sum(axis=1)
+    # Longer sequences or larger batches, as in a curriculum, are more work and no slowdown.
+    for counts in (tokens, series.column("samples").sum(axis=1)):
+        if not np.isnan(counts).any() and rise(counts) > np.median(counts[early]) * rise_ns / change.before_ns / 3:
+            return
+    parts_ns = {part: float(np.nan_to_num(rise(series.part_ns(part))).mean()) for part in ALL_PARTS}
+    grown = max(parts_ns, key=parts_ns.__getitem__)
+    lines = {}
+    for record in series.records[:: len(series.records) // _MOST_RANKS + 1]:
+        # On the CPU, a rank that waits for another inside the model would seem to work there.
+        hidden = {FORWARD, BACKWARD} - set(case.parts_without_waits) if record.device == "cpu" else ()
+        before, after = (case.hosts.of(record, series.numbers[rows]) for rows in (early, late))
+        more, less = (exposed_by_site(each for each in host if each.part not in hidden) for host in (after, before))
+        lines[record.rank] = costliest(excess_by_site(more, less), rise_ns / 2) if before.count else None
+    found = {rank: line for rank, line in lines.items() if line is not None}
+    line = max(found.values(), key=lambda each: each.ns, default=None)
+    is_some = len(lines) == len(series.records) and len(found) <= len(lines) / 2
+    yield Drift(
+        list(found) if is_some else [],
+        case.slowdown_by(change.mean_ns),
+        change,
+        int(series.numbers[change.row]),
+        max(1, since - 1),
+        grown if parts_ns[grown] > 0.6 * rise_ns else None,
+        line,
+    )

@@ -1,0 +1,101 @@
+"""A router that sends more tokens to the experts of some ranks than to the rest."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from rankprof.analysis.figures.experts import RoundTrip, layers_of
+from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.slow_rank import SlowRank
+from rankprof.analysis.replay.work import MODEL
+from rankprof.analysis.report import ExpertLayer
+from rankprof.analysis.wording import time_text
+
+_LEAST_RATIO = 1.05  # of a rank's tokens to the mean
+_LEAST_RATIO_IF_UNTIMED = 1.5
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertImbalance(Candidate):
+    worst: int
+    worst_layer: ExpertLayer
+    extra_ns: dict[int, float]  # by rank: the work that its tokens give it beyond a typical rank's
+    lost_ns: float
+
+    kind, generality, json_keys = "expert_imbalance", 1, ("layer",)
+
+    @property
+    def layer(self) -> str:
+        return self.worst_layer.name
+
+    def replaces(self, other: Candidate) -> bool:
+        """A rank that has more tokens works longer and needs more memory, and its device is not to blame."""
+        if isinstance(other, SlowRank):
+            is_explained = self.slowdown is None or self.extra_ns.get(other.worst, 0) > other.excess_ns / 2
+            return other.part in MODEL and other.worst in self.extra_ns and is_explained
+        if other.kind == "uneven_work":
+            return self.weight - 1 > (other.weight - 1) / 2
+        return other.kind == "memory_imbalance" and set(other.ranks) <= set(self.ranks)
+
+    def words(self) -> Words:
+        received = self.worst_layer.received
+        others = np.median([count for rank, count in received.items() if rank != self.worst])
+        tokens = f"{received[self.worst]:,.0f} tokens in an iteration against {others:,.0f} on its peers"
+        evidence = [f"the other ranks wait {time_text(self.lost_ns)} for the fullest"] * bool(self.lost_ns)
+        return Words(
+            f"the router overloads the experts of rank {self.worst}, most of all in {self.layer[-80:]} ({tokens})",
+            [
+                *evidence,
+                f"rank {self.worst} itself sends {self.worst_layer.sent[self.worst]:,.0f} tokens in that layer",
+            ],
+            "a load-balancing loss or a capacity limit in the router, or moving experts between ranks",
+        )
+
+
+def _beyond_ns(trip: RoundTrip, position: int, tokens: float, work_ns: float) -> float:
+    """How much longer a rank works than that, as far as its tokens can explain it."""
+    own_ns = trip.work_ns[position]
+    return max(
+        0.0, float(np.nan_to_num(min(own_ns - work_ns, own_ns * (1 - tokens / max(trip.received[position], 1)))))
+    )
+
+
+def find(case: Case) -> Iterator[Candidate]:
+    iterations = case.expert_trips
+    lost_ns: dict[Hashable, float] = collections.defaultdict(float)  # by group
+    extra_ns: dict[int, float] = collections.defaultdict(float)
+    surplus: dict[tuple[int, str], float] = collections.defaultdict(float)  # tokens, by rank and layer
+    ratios = []
+    for trip in (trip for trips in iterations for trip in trips if trip.received.any()):
+        fullest = int(np.argmax(trip.received))
+        ratios.append(trip.received[fullest] / trip.received.mean())
+        lost_ns[trip.group] += _beyond_ns(trip, fullest, trip.received.mean(), trip.work_ns.mean()) / len(iterations)
+        for position in np.flatnonzero(trip.received > _LEAST_RATIO * trip.received.mean()).tolist():
+            typical = int(np.argsort(trip.received)[(len(trip.ranks) - 1) // 2])
+            beyond_ns = _beyond_ns(trip, position, trip.received[typical], trip.work_ns[typical])
+            extra_ns[trip.ranks[position]] += beyond_ns / len(iterations)
+            if trip.layer is not None:
+                surplus[trip.ranks[position], trip.layer] += trip.received[position] - trip.received.mean()
+    is_timed = len(case.sample) > 0
+    if not surplus or not (is_timed or np.mean(ratios) >= _LEAST_RATIO_IF_UNTIMED):
+        return
+    by_rank = collections.Counter[int]()
+    for (rank, _), tokens in surplus.items():
+        by_rank[rank] += round(tokens)
+    worst, most = by_rank.most_common(1)[0]
+    name = max((key for key in surplus if key[0] == worst), key=surplus.__getitem__)[1]
+    saved_ns = max(lost_ns.values()) * is_timed
+    sampled_ns = float(case.sample.time_ns.mean(axis=0).max()) if is_timed else 0
+    yield ExpertImbalance(
+        sorted(rank for rank, tokens in by_rank.items() if tokens >= most / 2),
+        sampled_ns / max(sampled_ns - saved_ns, 1) if is_timed else None,
+        worst,
+        next(layer for layer in layers_of(iterations) if layer.name == name),
+        dict(extra_ns),
+        saved_ns,
+    )

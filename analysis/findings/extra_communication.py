@@ -1,0 +1,87 @@
+"""Gradients that are reduced after every micro-batch, where once for each update would do."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import dataclasses
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from rankprof.analysis.findings.candidate import TRANSFERS, Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.readers.record import Record
+from rankprof.analysis.tables.transfers import match_key
+from rankprof.analysis.wording import size_text, time_text
+from rankprof.schema import BACKWARD, FORWARD, OPTIMIZER, PART, TRANSFER, Detail, Row
+
+_LEAST_SHARE = 0.4  # of the trainable bytes, which a reduction of the gradients carries even at half precision
+
+
+@dataclasses.dataclass(frozen=True)
+class ExtraCommunication(Candidate):
+    count: int
+    size_bytes: int
+    lost_ns: float
+
+    kind, generality, json_keys = "extra_communication", 1, ("count",)
+
+    @property
+    def explains(self) -> set[str]:
+        return {TRANSFERS}
+
+    def words(self) -> Words:
+        return Words(
+            f"gradients are reduced {self.count} times for each update, where once would do",
+            [f"each reduction is of {size_text(self.size_bytes)}, and the extra ones cost {time_text(self.lost_ns)}"],
+            "model.no_sync() round every micro-batch but the last",
+        )
+
+
+def _repeats(detail: Detail, least_bytes: float) -> Iterator[list[list[Row]]]:
+    """For each group and update: the all-reduces that came with each backward, if they were the same each time."""
+    parts = sorted((row.host_start_ns, row.host_ns or 0, row.name) for row in detail.rows if row.kind == PART)
+    # A collection or a recomputation cuts one backward into several stretches.
+    turns = [each for each in parts if each[2] in (FORWARD, BACKWARD, OPTIMIZER)]
+    turns = [each for before, each in zip([None, *turns], turns) if before is None or before[2] != each[2]]
+    starts, updates = [each[0] for each in turns], np.cumsum([each[2] == OPTIMIZER for each in turns]).tolist()
+    found: dict[Hashable, dict[int, list[Row]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    in_forward_bytes = collections.Counter[str]()
+    for row in detail.rows:
+        if row.kind == TRANSFER and row.name == "all_reduce" and row.group is not None and len(row.group.ranks) > 1:
+            turn = bisect.bisect_right(starts, row.host_start_ns) - 1
+            if turn >= 0 and turns[turn][2] == BACKWARD:
+                found[row.group.name, updates[turn]][turn].append(row)
+            elif turn >= 0 and turns[turn][2] == FORWARD:
+                in_forward_bytes[row.group.name] += row.size_bytes or 0
+    for by_turn in found.values():
+        reductions = [rows for rows in by_turn.values() if _size(rows) >= least_bytes]
+        sizes = list(map(_size, reductions))
+        # Tensor parallelism reduces activations, and does so in forward too.
+        group = reductions[0][0].group if reductions else None
+        if group and len(sizes) > 1 and max(sizes) < 1.01 * min(sizes) and in_forward_bytes[group.name] < sizes[0] / 4:
+            yield reductions
+
+
+def _size(rows: list[Row]) -> int:
+    return sum(row.size_bytes or 0 for row in rows)
+
+
+def _in_record(case: Case, record: Record, numbers: list[int]) -> Iterator[list[list[Row]]]:
+    if trainable_bytes := record.fact("trainable_bytes", int):
+        for _, detail in record.details(case.series.phase, numbers):
+            yield from _repeats(detail, _LEAST_SHARE * trainable_bytes)
+
+
+def find(case: Case) -> Iterator[Candidate]:
+    sample, records = case.sample, case.series.records
+    if case.work is None or not any(
+        next(_in_record(case, each, sample.numbers[-1:]), None) for each in records[:: len(records) // 8 + 1]
+    ):
+        return
+    repeats = [(record.rank, each) for record in records for each in _in_record(case, record, sample.numbers)]
+    extra = {match_key(rank, row) for rank, each in repeats for rows in each[:-1] for row in rows}
+    slowdown = case.slowdown(wire_ns=np.where([each.key in extra for each in sample.transfers], 0, sample.wire_ns))
+    longest = max((each for _, each in repeats), key=len)
+    yield ExtraCommunication([], slowdown, len(longest), _size(longest[0]), case.measured_ns * (1 - 1 / slowdown))

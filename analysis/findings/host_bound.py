@@ -1,0 +1,111 @@
+"""A job whose devices idle while its hosts work or wait. Host time that the device hides costs nothing."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+
+from rankprof.analysis.figures.host_time import IO, Spent, costliest, exposed_by_site, functions_of
+from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
+from rankprof.analysis.findings.candidate import HOST, Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.report import Function
+from rankprof.analysis.wording import listed, site_text, time_text
+from rankprof.schema import ALLOCATOR, CHECKPOINT, LOCK, OTHER, PYTHON
+
+# Every job has some idle time, so it takes more of it if no one function of the user's holds it.
+_LEAST_SLOWDOWN_IF_SPREAD = 1.25
+_LEAST_NS = 5e6
+_MOST_IDLE_SHARE = 0.9  # past this, samples are too coarse to say how much the device computes
+_MOST_LINES = 3
+_DOING = {PYTHON: "runs Python", IO: "sleeps or waits for I/O", LOCK: "waits for a lock", ALLOCATOR: "frees memory"}
+_ADVICE = {
+    PYTHON: "making that code faster, or running it after the device has been given its work",
+    IO: "moving that call to another thread, or making it less often",
+    LOCK: "finding the thread that it waits for, and moving that thread's work to another process",
+    ALLOCATOR: "leaving out empty_cache(), which waits for the device and makes it allocate everything again",
+}
+_IF_SPREAD = "larger batches, or fewer launches: torch.compile, a fused optimizer or captured graphs"
+
+
+@dataclasses.dataclass(frozen=True)
+class HostBound(Candidate):
+    idle_ns: float
+    iteration_ns: float
+    cause: str
+    worst: Function | None
+    functions: list[Function]
+    is_spread: bool  # the time goes on launching kernels, or on many functions
+    on_cpu: bool
+    busy_threads: list[str]
+
+    kind, generality, least_slowdown, is_replayed, json_keys = "host_bound", 3, 1.15, False, ("cause",)
+
+    @property
+    def explains(self) -> set[str]:
+        return {HOST}
+
+    @property
+    def weight(self) -> float:
+        return self.slowdown or 1 / (1 - _MOST_IDLE_SHARE)
+
+    def words(self) -> Words:
+        share = f"{self.idle_ns / self.iteration_ns:.0%} of the time"
+        problem = f"the device is idle for {share} while the host {_DOING[self.cause]}"
+        if self.on_cpu:
+            problem = f"for {share} the job {_DOING[self.cause]}"
+        if self.worst is not None:
+            problem += f", {'most of all ' * self.is_spread}at {site_text(*self.worst.site)}"
+        evidence = [f"{time_text(each.ns)} of an iteration: {site_text(*each.site)}" for each in self.functions]
+        if self.busy_threads:
+            evidence.append(f"other threads may compete for Python's lock: {listed(self.busy_threads)}")
+        advice = _IF_SPREAD if self.is_spread and self.cause == PYTHON else _ADVICE[self.cause]
+        return Words(problem, evidence, advice, location=self.worst and self.worst.site.location)
+
+
+def _counts(spent: Spent, on_cpu: bool) -> bool:
+    """On the CPU, a host that works is computing. Only one that waits outside the model loses time."""
+    if on_cpu:
+        return spent.part == OTHER and spent.cause in (IO, LOCK) and spent.site.inside is None
+    return spent.cause in HOST_CAUSES and spent.part != CHECKPOINT
+
+
+def find(case: Case) -> Iterator[Candidate]:
+    if not (hosts := case.sampled_hosts):
+        return
+    on_cpu, lost_ns = any(host.on_cpu for host in hosts.values()), {}
+    spent = {rank: [each for each in host if _counts(each, on_cpu)] for rank, host in hosts.items()}
+    for rank, host in hosts.items():
+        lost_ns[rank] = collections.defaultdict[str, float](
+            float, {part: -ns for part, ns in reads_of(host).lost_ns.items()}
+        )
+        for each in spent[rank]:
+            lost_ns[rank][each.part] += each.exposed_ns
+    idle_ns, saved_ns = case.shared_loss(dict(lost_ns))
+    if idle_ns < _LEAST_NS or (slowdown := case.slowdown_by(saved_ns)) < HostBound.least_slowdown:
+        return
+    # A rank that loses far more than the rest would lend them its line.
+    typical = [rank for rank in hosts if sum(lost_ns[rank].values()) < 2 * idle_ns] or list(hosts)
+    typical = list(hosts) if case.sample.stages.any() else typical
+    by_site = exposed_by_site((each for rank in typical for each in spent[rank]), len(typical))
+    worst, functions = costliest(by_site), functions_of(by_site)[:_MOST_LINES]
+    is_spread = worst is None or worst.ns < idle_ns / 2 or not functions or functions[0].ns < idle_ns / 2
+    is_spread |= worst is not None and worst.site.inside is not None and "/torch" in worst.site.inside.file
+    if is_spread and slowdown < _LEAST_SLOWDOWN_IF_SPREAD:
+        return
+    causes_ns = collections.Counter[str]()
+    for each in (each for rank in typical for each in spent[rank]):
+        causes_ns[each.cause] += round(each.exposed_ns)
+    yield HostBound(
+        [rank for rank in hosts if sum(lost_ns[rank].values()) > idle_ns / 3] if case.hosts.has_all_ranks else [],
+        slowdown if saved_ns < _MOST_IDLE_SHARE * case.mean_ns else None,
+        min(idle_ns, case.mean_ns),
+        case.mean_ns,
+        causes_ns.most_common(1)[0][0],
+        worst,
+        functions,
+        is_spread,
+        on_cpu,
+        sorted({name for record in case.everyone.records for name in record.texts("busy_threads")}),
+    )

@@ -1,0 +1,43 @@
+"""Time that each iteration loses to causes which the record marks. The finders of spikes and drift leave it out."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array
+from rankprof.analysis.runs.series import Series
+from rankprof.schema import DATA, NEW_PASS
+
+_SIDE_COSTS = 3  # a compilation also slows what follows it, such as the first backward, by up to this multiple
+
+
+def recompiling_ns(series: Series) -> Array:
+    compiling_ns = np.zeros(series.time_ns.shape)
+    for position, record in enumerate(series.records):
+        for each in record.compilations:
+            row = int(series.numbers.searchsorted(each.number))
+            if each.phase == series.phase and each.reason is not None and each.number in series.numbers[row : row + 1]:
+                compiling_ns[row, position] += each.ns
+    longest_ns: Array = compiling_ns.max(axis=1)
+    if longest_ns.all() or not longest_ns.any():
+        return np.minimum(longest_ns, series.slowest_ns)
+    # The device may hide some of it.
+    more_ns = series.time_ns.mean(axis=1) - np.median(series.time_ns[longest_ns == 0].mean(axis=1))
+    lost_ns: Array = np.clip(more_ns, 0, _SIDE_COSTS * longest_ns)
+    return lost_ns
+
+
+def epoch_start_ns(series: Series) -> Array:
+    """How much longer the batch takes where a loader begins a pass. If it does in every iteration, all of its time."""
+    starts = series.column("flags").astype(int) & NEW_PASS != 0
+    if not starts.any():
+        return np.zeros(len(series))
+    data_ns = np.nan_to_num(series.part_ns(DATA))
+    usual_ns = np.median(data_ns[~starts]) if not starts.all() else 0
+    lost_ns: Array = np.where(starts, np.maximum(data_ns - usual_ns, 0), 0).max(axis=1)
+    return lost_ns
+
+
+def without_pauses_ns(series: Series) -> Array:
+    rest_ns: Array = np.maximum(series.slowest_ns - recompiling_ns(series) - epoch_start_ns(series), 0)
+    return rest_ns

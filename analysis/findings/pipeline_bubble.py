@@ -1,0 +1,57 @@
+"""A pipeline that spends too much of each iteration filling and draining."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+
+import numpy as np
+
+from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.wording import time_text
+from rankprof.schema import SEND
+
+_LEAST_SHARE = 0.35  # every pipeline has a bubble. With twice as many micro-batches as stages, it is under this
+_FOR_EACH_STAGE = 8  # micro-batches, at which the bubble is about a tenth
+
+
+@dataclasses.dataclass(frozen=True)
+class PipelineBubble(Candidate):
+    share: float
+    bubble_ns: float
+    stages: int
+    microbatches: int
+
+    kind, generality, json_keys = "pipeline_bubble", 3, ("share", "microbatches")
+
+    def words(self) -> Words:
+        enough = _FOR_EACH_STAGE * self.stages
+        return Words(
+            f"the pipeline's {self.stages} stages idle for {self.share:.0%} of the time while it fills and drains",
+            [f"the bubble is {time_text(self.bubble_ns)} of an iteration with {self.microbatches} micro-batches"],
+            f"{enough} micro-batches in an iteration, fewer stages, or an interleaved or zero-bubble schedule",
+            f", so each micro-batch takes {{:.2f}} times as long as it would with {enough} of them",
+        )
+
+
+def find(case: Case) -> Iterator[Candidate]:
+    work, sample = case.work, case.sample
+    if work is None or not sample.stages.any():
+        return
+    # With transfers that take no time, what the busiest rank still waits for is the bubble.
+    busiest_ns = np.average(work.own_ns.sum(axis=2), 0, sample.weights).max()
+    bubble_ns = float(sample.play(wire_ns=np.zeros(len(sample.wire_ns))) - busiest_ns)
+    stage_of, stages = dict(zip(case.series.ranks, sample.stages.tolist())), len(np.unique(sample.stages))
+    links = [each.link for each in sample.transfers if each.name == SEND and each.link is not None]
+    first_sends = [link for link in links if (stage_of[link[0]], stage_of[link[1]]) == (0, 1)]
+    if not first_sends or bubble_ns < _LEAST_SHARE * case.measured_ns:
+        return
+    # A micro-batch may send several tensors, or pass through the first stage several times.
+    sends = len(first_sends) / len(set(first_sends)) / len(sample)
+    microbatches = max(1, round(min(sends, work.backward_passes(stage=0) or sends)))
+    # Stages that wait for another cause, such as a late rank, idle for longer than the schedule makes them.
+    bubble_ns = min(bubble_ns, case.measured_ns * (stages - 1) / (microbatches + stages - 1))
+    if (share := bubble_ns / case.measured_ns) >= _LEAST_SHARE:
+        slowdown = 1 / (1 - share * (1 - microbatches / (_FOR_EACH_STAGE * stages)))
+        yield PipelineBubble([], slowdown, round(share, 4), bubble_ns, stages, microbatches)

@@ -1,0 +1,69 @@
+"""Functions that `torch.compile` compiles again after warm-up."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.pauses import recompiling_ns
+from rankprof.analysis.report import FEWEST_ITERATIONS
+from rankprof.analysis.tables.frames import frames_from, location_in
+from rankprof.analysis.wording import counted, line_text, time_text
+from rankprof.schema import Compilation
+
+
+@dataclasses.dataclass(frozen=True)
+class Recompilation(Candidate):
+    latest: Compilation  # of the function that took longest
+    count: int  # of that function, on the rank that has most
+    iterations: int
+    compiling_ns: float
+    others: int  # further functions
+
+    kind, generality, is_replayed, json_keys = "recompilation", 1, False, ("count", "reason")
+
+    @property
+    def reason(self) -> str | None:
+        """Torch starts it with the number of the compilation."""
+        return re.sub(r"^\d+/\d+\w*: ", "", self.latest.reason or "") or None
+
+    def words(self) -> Words:
+        function = "".join(map(line_text, frames_from([self.latest.function])))
+        evidence = [f"that took {time_text(self.compiling_ns)}; the latest was in iteration {self.latest.number}"]
+        evidence += [f"{counted(self.others, 'more function')} compiled again too"] * bool(self.others)
+        is_by_shape = re.search("size|stride|shape|len", self.reason or "size")
+        return Words(
+            f"torch.compile compiled {function} again {counted(self.count, 'time')} in {self.iterations} iterations"
+            + ("" if self.reason is None else f", as this guard failed: {self.reason}"),
+            evidence,
+            "dynamic=True or torch._dynamo.mark_dynamic, or padding batches to a few sizes"
+            if is_by_shape
+            else "passing what that guard checks as a tensor, or keeping it the same",
+            location=location_in([*self.latest.stack, self.latest.function]),
+        )
+
+
+def find(case: Case) -> Iterator[Candidate]:
+    series = case.everyone
+    if len(series) < FEWEST_ITERATIONS or not (lost_ns := recompiling_ns(series)).any():
+        return
+    alike: dict[tuple[int, str], list[Compilation]] = collections.defaultdict(list)
+    first, last = series.numbers[[0, -1]].tolist()
+    for record in series.records:
+        for each in record.compilations:
+            if each.phase == series.phase and each.reason is not None and first <= each.number <= last:
+                alike[record.rank, each.function].append(each)
+    worst = max(alike.values(), key=lambda own: sum(each.ns for each in own))
+    yield Recompilation(
+        sorted({rank for rank, _ in alike}),
+        case.slowdown_by(float(lost_ns.mean())),
+        worst[-1],
+        len(worst),
+        len(series),
+        sum(each.ns for each in worst),
+        len({function for _, function in alike}) - 1,
+    )

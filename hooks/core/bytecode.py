@@ -1,0 +1,59 @@
+"""What a line of the job's code does, read from its bytecode. A stack does not show the C function that it is in."""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+from collections.abc import Iterator
+from types import CodeType
+
+_NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
+_TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
+_INDEXES = ("BINARY_SUBSCR", "STORE_SUBSCR")
+_MOST_HOPS = 4  # assignments between a value and its use
+
+
+def _by_line(code: CodeType) -> Iterator[tuple[int | None, dis.Instruction]]:
+    starts, line = dict(dis.findlinestarts(code)), None
+    for instruction in dis.get_instructions(code):
+        line = starts.get(instruction.offset, line)
+        yield line, instruction
+
+
+def _names(instruction: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13 on, one instruction can name two variables."""
+    if instruction.opcode not in _NAMED:
+        return ()
+    return instruction.argval if type(instruction.argval) is tuple else (instruction.argval,)
+
+
+@functools.lru_cache(maxsize=4096)
+def names_before(code: CodeType, line: int, offset: int) -> frozenset[str]:
+    """The names that a line has used by the instruction at that offset. One of them is what that instruction calls."""
+    used = (each for own, each in _by_line(code) if own == line and each.offset <= offset)
+    return frozenset(name for each in used if each.opcode in dis.hasname for name in _names(each))
+
+
+def tests_or_indexes(code: CodeType, offset: int) -> bool:
+    """Whether the instruction is like `if x` or `x[y]`. Python changes threads there only if C code lets it."""
+    name = dis.opname[code.co_code[offset]]
+    return name in _INDEXES or (name.startswith(_TESTS_A_VALUE) and "BACKWARD" not in name and "NONE" not in name)
+
+
+@functools.lru_cache(maxsize=1024)
+def flows(code: CodeType, source_line: int, use_line: int, use_offset: int) -> bool:
+    """Whether what one line assigns reaches the arguments of a call, directly or through other assignments."""
+    loads: dict[int | None, set[str]] = collections.defaultdict(set)
+    stores: dict[int | None, set[str]] = collections.defaultdict(set)
+    arguments: set[str] = set()
+    for line, each in _by_line(code):
+        if names := _names(each):
+            (stores if each.opname.startswith("STORE") else loads)[line].update(names[:1])
+            (stores if each.opname.endswith("STORE_FAST") else loads)[line].update(names[1:])
+            if line is not None and line >= use_line and each.offset < use_offset and "LOAD" in each.opname:
+                arguments.update(names)
+    reached = set(stores[source_line])
+    for _ in range(_MOST_HOPS):
+        reached.update(*(stores[line] for line in loads if line != use_line and loads[line] & reached))
+    return not reached.isdisjoint(arguments)

@@ -1,0 +1,137 @@
+"""Leaves a record of a job that hangs before it trains.
+
+A rank's record opens when it first trains. Until then a thread watches its main thread. A rank that has waited long
+for its peers makes a folder, which is named after the launch. Every rank that sees this folder keeps a short record
+there of where it is, and removes that once it trains, or ends well.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import threading
+import time
+from pathlib import Path
+from typing import Any, Callable
+
+from rankprof.files import replace
+from rankprof.hooks.core.guard import guard, guarded, guarded_cleanup
+from rankprof.hooks.core.patches import Patches, wrap_call
+from rankprof.hooks.core.stacks import stack_of_error, stack_of_thread
+from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.record.encoder import Encoder
+from rankprof.hooks.record.identity import distributed, find_rank_info, launch_id
+from rankprof.hooks.record.run_folder import link_latest
+from rankprof.redaction import own_secrets, redact_message
+from rankprof.schema import (
+    EXCEPTION,
+    FINISHED,
+    WAITS_FOR_PEERS,
+    End,
+    Fact,
+    Header,
+    Heartbeat,
+    Incident,
+    Issued,
+    Line,
+    latest_link,
+    pid_namespace,
+    record_name,
+)
+
+_LOOK_EVERY_S = 1.0
+_LONG_WAIT_NS = 3_500_000_000
+
+
+class StartupWatcher:
+    def __init__(self, tracker: IterationTracker, patches: Patches) -> None:
+        self.issued: Callable[[int], tuple[Issued, ...]] = lambda names: ()
+        self._tracker, self._recorder = tracker, tracker.recorder
+        self._thread: threading.Thread | None = None
+        self._ended = threading.Event()
+        self._header: Header | None = None  # of the short record
+        self._written: Path | None = None
+        self._linked = False
+        self._began_s = time.time()
+        for name in ("rendezvous", "_new_process_group_helper"):
+            patches.wrap(loaded("torch.distributed.distributed_c10d"), name, wrap_call(self._start))
+        self._recorder.on_open.append(self._name_the_launch)
+        if distributed():
+            self._start()
+
+    @guarded
+    def _start(self, *args: Any, **kwargs: Any) -> None:
+        if self._thread is None and not self._tracker.ended:
+            self._thread = threading.Thread(target=self._watch, name="rankprof-startup", daemon=True)
+            self._thread.start()
+
+    def _name_the_launch(self) -> None:
+        """A reader looks in that folder for the ranks that this run lacks."""
+        if self._recorder.rank_info.world_size > 1:
+            self._recorder.set_fact("launch", launch_id(self._recorder.rank_info))
+
+    @guarded_cleanup
+    def _watch(self) -> None:
+        recorder, stack, since_ns = self._recorder, tuple[str, ...](), 0
+        while not self._ended.wait(_LOOK_EVERY_S) and not self._tracker.ended and not guard.disabled:
+            before, stack = stack, stack_of_thread(threading.main_thread().ident)
+            since_ns = since_ns if stack == before else recorder.now_ns()
+            # The group may be made or destroyed meanwhile, and the disk may fail, for which the writer warns.
+            with contextlib.suppress(OSError, ValueError, RuntimeError):
+                self._look(stack, recorder.now_ns() - since_ns)
+        if not self._ended.is_set():
+            self._remove()
+
+    def _look(self, stack: tuple[str, ...], still_ns: int, last_lines: tuple[Line, ...] = ()) -> None:
+        recorder = self._recorder
+        if self._header is None:
+            if (rank_info := find_rank_info()).world_size == 1:
+                return
+            self._header = recorder.new_header(launch_id(rank_info), rank_info)
+        header, folder = self._header, recorder.root / self._header.run_id
+        has_waited = still_ns >= _LONG_WAIT_NS and any(map(WAITS_FOR_PEERS.search, stack[-1:]))
+        if has_waited:
+            folder.mkdir(parents=True, exist_ok=True)
+        if recorder.header is not None:
+            self._remove(with_folder=False)
+        elif folder.is_dir():
+            facts = Fact("config", recorder.settings.config), Fact("pid_namespace", pid_namespace())
+            position = Heartbeat(recorder.now_ns(), still_ns, [], operations=self.issued(64), stack=stack)
+            self._written = folder / record_name(header.rank)
+            replace(
+                self._written, map(Encoder().encode, (header, *facts, Fact("starting", True), position, *last_lines))
+            )
+            if has_waited and not self._linked:
+                self._link(folder, header.rank)
+
+    def _link(self, folder: Path, rank: int) -> None:
+        """A link that was made since this process began leads to the ranks of this launch that already train."""
+        link, self._linked = latest_link(folder.parent), True
+        if not link.exists() or link.lstat().st_mtime < self._began_s:
+            link_latest(folder, rank)
+
+    def _remove(self, with_folder: bool = True) -> None:
+        written, self._written = self._written, None
+        with contextlib.suppress(OSError):  # other ranks' records are still there
+            if written is not None:
+                written.unlink(missing_ok=True)
+            if with_folder and self._header is not None:
+                (self._recorder.root / self._header.run_id).rmdir()
+                if os.readlink(link := latest_link(self._recorder.root)) == self._header.run_id:
+                    link.unlink()
+
+    def close(self, status: str, error: BaseException | None) -> None:
+        """Call this after the rank's own record has been opened, if it is to have one."""
+        self._ended.set()
+        if self._thread is None:
+            return
+        self._thread.join(0.5)
+        if error is None or status == FINISHED or self._recorder.header is not None:
+            self._remove(with_folder=status == FINISHED or bool(self._tracker.ended))
+            return
+        now_ns, message = self._recorder.now_ns(), redact_message(f"{type(error).__name__}: {error}", own_secrets())
+        last_lines = Incident(now_ns, EXCEPTION, message[:2000]), End(now_ns, status, None)
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            self._look(stack_of_error(error), _LONG_WAIT_NS * bool(re.search("[Tt]ime(d )?out", message)), last_lines)

@@ -1,0 +1,113 @@
+"""Turns a thread's frames into a stack without our own, and says what the host is doing there."""
+
+from __future__ import annotations
+
+import re
+from types import CodeType
+from typing import Any, NamedTuple
+
+from rankprof.hooks.core.bytecode import flows, names_before, tests_or_indexes
+from rankprof.hooks.core.guard import GUARD_CODE
+from rankprof.hooks.core.models import Models
+from rankprof.hooks.core.stacks import FRAME_FIELDS, is_ours
+from rankprof.schema import ALLOCATOR, COMPILATION, DATA, GC, LOCK, OTHER, PROFILER, PYTHON, READ, TRANSFER, Frame
+
+_MAX_DEPTH = 256
+_MAX_KNOWN = 5000
+_COMPILERS = re.compile(r"torch\._dynamo\.convert_frame|torch\._inductor\.compile_fx|triton\.compiler")
+_TRANSFERS = re.compile(r"rankprof\.hooks\.comms|torch\.distributed\.distributed_c10d")
+_LOCKS = {"threading", "queue", "multiprocessing.synchronize", "multiprocessing.queues", "multiprocessing.connection"}
+# Calls that may wait for the device. The analysis counts one only as far as the device was busy during it.
+_READS = {
+    *("item", "tolist", "cpu", "numpy", "float", "int", "bool", "to", "cuda", "npu", "tensor", "as_tensor", "copy_"),
+    *("nonzero", "argwhere", "unique", "_unique2", "masked_select", "equal", "allclose", "repeat_interleave"),
+    *("bincount", "synchronize", "_cuda_synchronize", "_npu_synchronize", "_accelerator_synchronizeDevice"),
+}
+_EMPTYING = {"_cuda_emptyCache", "_npu_emptyCache", "_accelerator_emptyCache"}
+_WAITS = {"wait", "barrier", "monitored_barrier"}
+_KNOWN_NAMES = _READS | _EMPTYING | _WAITS | {"acquire"}
+
+
+class _Raw(NamedTuple):
+    code: CodeType
+    line: int
+    offset: int
+    scope: dict[str, Any]
+
+
+class Described(NamedTuple):
+    stack: tuple[Frame, ...]
+    cause: str
+    codes: tuple[CodeType, ...]  # they are held so that their ids stay their own
+
+
+class Causes:
+    def __init__(self, models: Models) -> None:
+        self._models = models
+        self._stacks: dict[object, Described] = {}
+        self._frames: dict[tuple[int, int], tuple[Frame | None, bool, CodeType]] = {}  # and whether it is a compiler's
+
+    def describe(self, fields: tuple[Any, ...], part: str) -> Described:
+        """`fields` are from `frames_of_thread`."""
+        codes, offsets = fields[0 :: len(FRAME_FIELDS)], fields[2 :: len(FRAME_FIELDS)]
+        key = part, tuple(map(id, codes)), offsets
+        if key not in self._stacks:
+            if len(self._stacks) + len(self._frames) > _MAX_KNOWN:
+                self._stacks, self._frames = {}, {}
+            frames = list(map(_Raw._make, zip(*[iter(fields)] * len(FRAME_FIELDS))))[::-1]
+            self._stacks[key] = Described(*self._describe(frames, part), codes)
+        return self._stacks[key]
+
+    def _describe(self, frames: list[_Raw], part: str) -> tuple[tuple[Frame, ...], str]:
+        """What happens inside a compiler or a hook of ours is of no use to the reader, so the stack ends there."""
+        stack, cause = [], None
+        for raw in frames:
+            frame, compiles, _ = self._frames.get((id(raw.code), raw.line)) or self._frame(raw)
+            if frame is not None:
+                stack.append(frame)
+            if compiles or raw.code is GUARD_CODE or raw.code.co_name == "_on_collection":
+                cause = COMPILATION if compiles else PROFILER if raw.code is GUARD_CODE else GC
+                break
+        if cause is None:
+            cause = _by_innermost(frames[-1]) if frames else PYTHON
+            if part == OTHER and cause != TRANSFER and self._feeds_the_model(frames):
+                cause = DATA
+        return tuple(stack[-_MAX_DEPTH:]), cause
+
+    def _frame(self, raw: _Raw) -> tuple[Frame | None, bool, CodeType]:
+        code = raw.code
+        frame = None if is_ours(raw.scope) else Frame(code.co_filename, raw.line or code.co_firstlineno, code.co_name)
+        known = self._frames[id(code), raw.line] = frame, bool(_COMPILERS.match(str(raw.scope.get("__name__")))), code
+        return known
+
+    def _feeds_the_model(self, frames: list[_Raw]) -> bool:
+        """Finds the function in which this stack parts from the forward's, and follows its result there."""
+        parting = None
+        for raw, (code, line, offset) in zip(frames, self._models.forward_callers):
+            if raw.code is not code:
+                break
+            parting = raw, line, offset
+            if raw.line != line:
+                break
+        if parting is None:
+            return False
+        raw, line, offset = parting
+        is_an_argument = raw.offset < offset and (raw.line or 0) >= line
+        return is_an_argument or (raw.line != line and flows(raw.code, raw.line, line, offset))
+
+
+def _by_innermost(frame: _Raw) -> str:
+    code, module = frame.code, str(frame.scope.get("__name__"))
+    if module in _LOCKS:
+        return LOCK
+    if _TRANSFERS.match(module):
+        is_issuing = is_ours(frame.scope) or _WAITS & names_before(code, frame.line, frame.offset)
+        return TRANSFER if is_issuing else PYTHON
+    if tests_or_indexes(code, frame.offset):
+        return READ
+    if _KNOWN_NAMES.isdisjoint(code.co_names):
+        return PYTHON
+    names = names_before(code, frame.line, frame.offset)
+    return (
+        ALLOCATOR if names & _EMPTYING else READ if names & _READS else LOCK if names & {"acquire", "wait"} else PYTHON
+    )

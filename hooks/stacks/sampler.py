@@ -1,0 +1,193 @@
+"""The thread that samples the training thread's stack. It is the only thread of ours that calls the device."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import threading
+import time
+from time import perf_counter_ns
+from typing import Any
+
+from rankprof.hooks.core.guard import guard, guarded_cleanup
+from rankprof.hooks.core.patches import Patches, wrap_call
+from rankprof.hooks.core.stacks import frames_of_thread, threads_of_autograd
+from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.devices.accelerator import Accelerator
+from rankprof.hooks.devices.base import Device
+from rankprof.hooks.iterations.context import Context
+from rankprof.hooks.stacks.causes import Causes
+from rankprof.hooks.stacks.switch_interval import SwitchInterval
+from rankprof.hooks.timing.marks import Mark
+from rankprof.hooks.timing.stack_samples import TakenSample
+from rankprof.hooks.timing.timeline import Timeline
+from rankprof.schema import BACKWARD, RECOMPUTE
+
+_LOOK_EVERY_S = 0.2  # for an iteration that is overdue
+_OVERDUE_SAVED, _OVERDUE_EVERY_NS = 20, 5 * 10**9  # so many overdue iterations are sampled, and then one in this time
+_GROWTH = 200  # in an iteration that goes on and on, the period grows to this fraction of its age
+_GROWTH_IF_OVERDUE = 10
+_SHORT_BEFORE_NS = 6_000_000  # the switch interval is short for this long before a sample
+
+
+class StackSampler:
+    """Time is cut into periods, and each gets a sample at a random moment, so that no loop can keep in step with us."""
+
+    def __init__(self, context: Context) -> None:
+        self._tracker, self._causes = context.tracker, Causes(context.models)
+        self.switch_interval = SwitchInterval(context.patches)
+        self._chance = random.Random()
+        self._thread: threading.Thread | None = None
+        self._alarm = threading.Lock()  # released to wake the thread
+        self._alarm.acquire()
+        self._is_waiting, self._stopped = True, False
+        self._woken_ns = self._overdue_ns = 0
+        self._cpu_clock: int | None = None  # the training thread's
+        self._prepared: Device | None = None
+        self._asking = threading.Lock()  # held while the device is asked
+        self._graph_captures = 0
+        self._patches = Patches()
+        context.patches.on_undo(self._patches.undo)
+        self._follow_graph_captures()
+        context.recorder.on_device.append(self._follow_graph_captures)
+        context.tracker.on_sampling = self._wake
+        context.tracker.on_begin.append(self._iteration_begins)
+
+    # On the job's threads
+
+    def _iteration_begins(self, iteration: object) -> None:
+        """Threads that compete for Python's lock must be known before the first sample."""
+        if self._thread is None:
+            self.switch_interval.look_at_threads(threading.get_ident())
+
+    def _wake(self) -> None:
+        if not self._is_waiting or self._stopped:
+            return
+        self._woken_ns = perf_counter_ns()
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
+        self.switch_interval.shorten()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="rankprof-stacks", daemon=True)
+            self._thread.start()
+        self._ring_alarm()
+
+    def _ring_alarm(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the lock is released already
+            self._alarm.release()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self._ring_alarm()
+        if self._thread is not None:
+            self._thread.join(0.5)
+
+    def _follow_graph_captures(self) -> None:
+        """A query from any thread spoils a capture."""
+
+        def begins(*args: Any, **kwargs: Any) -> None:
+            with contextlib.nullcontext() if guard.disabled else self._asking:
+                self._graph_captures += 1
+
+        def ended(*args: Any) -> None:
+            self._graph_captures = max(0, self._graph_captures - 1)
+
+        for graph in (loaded("torch.cuda", "CUDAGraph"), loaded("torch_npu.npu", "NPUGraph")):
+            self._patches.wrap(graph, "capture_begin", wrap_call(begins))
+            self._patches.wrap(graph, "capture_end", wrap_call(lambda *args, **kwargs: True, ended))
+
+    # On the sampling thread
+
+    @guarded_cleanup
+    def _run(self) -> None:
+        while not (self._stopped or guard.disabled):
+            overdue = None if self._tracker.sampled else self._overdue()
+            if self._tracker.sampled or overdue is not None:
+                self._is_waiting = False
+                try:
+                    self._sample_while_wanted(overdue)
+                finally:
+                    self.switch_interval.restore()
+                self._is_waiting = True
+            else:
+                self.switch_interval.restore()
+                self._alarm.acquire(timeout=_LOOK_EVERY_S)
+
+    def _overdue(self) -> Timeline | None:
+        """A rare pause would escape the chosen iterations, so the rest of an overdue iteration is sampled too."""
+        timeline, innermost, now_ns = self._tracker.newest, self._tracker.open[-1:], perf_counter_ns()
+        if timeline is None or not innermost or self._overdue_ns > now_ns:
+            return None
+        if not innermost[0].phase.sampler.is_overdue(now_ns - timeline.start.host_ns):
+            return None
+        self._overdue_ns = max(self._overdue_ns, now_ns - _OVERDUE_SAVED * _OVERDUE_EVERY_NS) + _OVERDUE_EVERY_NS
+        return timeline
+
+    def _wanted(self, overdue: Timeline | None) -> list[Timeline]:
+        if self._stopped or guard.disabled:
+            return []
+        return self._tracker.sampled if overdue is None else [overdue] * (self._tracker.newest is overdue)
+
+    def _period_ns(self, timeline: Timeline, is_overdue: bool) -> int:
+        usual_ns = max(
+            (each.phase.sampler.stack_period_ns for each in self._tracker.open[-1:]), default=_SHORT_BEFORE_NS
+        )
+        age_ns = perf_counter_ns() - timeline.start.host_ns
+        return max(usual_ns, age_ns // (_GROWTH_IF_OVERDUE if is_overdue else _GROWTH))
+
+    def _sample_while_wanted(self, overdue: Timeline | None) -> None:
+        now_ns, cpu_ns = perf_counter_ns(), self._cpu_ns()
+        start_ns = self._woken_ns if overdue is None and now_ns - self._woken_ns < _SHORT_BEFORE_NS else now_ns
+        while wanted := self._wanted(overdue):
+            self.switch_interval.look_at_threads(wanted[-1].thread)
+            period_ns = self._period_ns(wanted[-1], overdue is not None)
+            self._sleep_until(start_ns + self._chance.randrange(period_ns))
+            before_ns, now_ns, cpu_before_ns, cpu_ns = now_ns, perf_counter_ns(), cpu_ns, self._cpu_ns()
+            # The sample also stands for any later periods whose moments have passed meanwhile.
+            periods = max(1, (now_ns - start_ns + self._chance.randrange(period_ns)) // period_ns)
+            start_ns += periods * period_ns
+            running = (
+                None if cpu_ns is None or cpu_before_ns is None else (cpu_ns - cpu_before_ns) / (now_ns - before_ns)
+            )
+            if wanted := self._wanted(overdue):
+                self._take(wanted, now_ns, periods * period_ns, periods > 1, running)
+
+    def _sleep_until(self, due_ns: int) -> None:
+        if due_ns - perf_counter_ns() > 2 * _SHORT_BEFORE_NS:
+            self.switch_interval.restore()
+            self._sleep(due_ns - _SHORT_BEFORE_NS)
+        self.switch_interval.shorten()
+        self._sleep(due_ns)
+
+    def _sleep(self, until_ns: int) -> None:
+        while not self._stopped and (left_ns := until_ns - perf_counter_ns()) > 0:
+            self._alarm.acquire(timeout=left_ns / 1e9)
+
+    def _cpu_ns(self) -> int | None:
+        with contextlib.suppress(OSError):  # the thread has ended
+            return None if self._cpu_clock is None else time.clock_gettime_ns(self._cpu_clock)
+        return None
+
+    def _take(self, timelines: list[Timeline], at_ns: int, ns: int, is_late: bool, running: float | None) -> None:
+        timeline, edges = timelines[-1], [each.parts.edges[-1] for each in timelines]
+        fields, part = frames_of_thread(timeline.thread), edges[-1].part
+        if part in (BACKWARD, RECOMPUTE) and timeline.device.asynchronous:
+            fields, running = sum(map(frames_of_thread, threads_of_autograd()[:1]), ()) + fields, None
+        is_idle = self._is_idle(timeline, edges[-1])
+        stack, cause, _ = self._causes.describe(fields, part)
+        cpu_ns = None if running is None else round(min(running, 1) * ns)
+        for each, edge in zip(timelines, edges):
+            each.samples.append(TakenSample(at_ns, ns, is_late, edge, stack, cause, is_idle, cpu_ns))
+
+    def _is_idle(self, timeline: Timeline, edge: Mark) -> bool | None:
+        device, number = timeline.device, timeline.start.stream if edge.stream is None else edge.stream
+        if not isinstance(device, Accelerator) or device.companions or number is None:
+            return None
+        with self._asking, contextlib.suppress(RuntimeError):  # the job will meet its device's error itself
+            if self._graph_captures:
+                return None
+            if self._prepared is not device:
+                device.prepare_thread()
+                self._prepared = device
+            return device.is_idle(device.numbered_stream(number)[0])
+        return None

@@ -1,0 +1,38 @@
+"""An iteration's stack samples, from when they are taken until they are written."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rankprof.hooks.timing.marks import Mark
+from rankprof.schema import PAUSED, Frame, StackSample
+
+
+class TakenSample(NamedTuple):
+    at_ns: int
+    ns: int  # the time before it that it stands for
+    is_late: bool  # it stands for several periods, as when one call held Python's lock all through them
+    edge: Mark  # at which its part began. The part may yet turn out to be an evaluation's
+    stack: tuple[Frame, ...]
+    cause: str
+    is_idle: bool | None
+    cpu_ns: int | None
+
+
+def finished(samples: list[TakenSample], least_lag_ns: int | None) -> list[StackSample]:
+    """`least_lag_ns` is the device's clock less the host's, at the edge where the device was least behind."""
+    return [
+        StackSample(each.stack, each.edge.part, each.cause, each.ns, _idle_ns(each, least_lag_ns), each.cpu_ns)
+        for each in list(samples)
+        if each.edge.part is not PAUSED
+    ]
+
+
+def _idle_ns(sample: TakenSample, least_lag_ns: int | None) -> int | None:
+    """A late sample sees only the end of its time. The device was busy at least until it reached the part's edge."""
+    if not sample.is_idle:
+        return None if sample.is_idle is None else 0
+    reached_ns = sample.edge.on_device()
+    if not sample.is_late or reached_ns is None or least_lag_ns is None:
+        return sample.ns
+    return min(sample.ns, max(0, sample.at_ns - (reached_ns - least_lag_ns)))

@@ -1,0 +1,349 @@
+"""Slowdowns that all ranks share, and healthy jobs that look like them. It is given a JSON list of cases.
+
+Each case gets a profile of its own, named after it, unless `RANKPROF` is set. A line marked `# culprit` is the one to
+name. A case's `size` scales its fault, and a `cured` case runs without it.
+"""
+
+import contextlib
+import gc
+import inspect
+import json
+import os
+import sys
+import threading
+import time
+from typing import NamedTuple
+
+import planted
+import torch
+import torch.distributed as dist
+from torch.distributed.nn.functional import all_to_all_single
+from torch.nn.parallel import DistributedDataParallel
+
+import rankprof
+
+
+class Case(NamedTuple):
+    name: str
+    fault: str
+    size: float = 1
+    cured: bool = False
+    iterations: int = 30
+    rank: int = 1
+
+    def ms(self, ms):
+        return 0 if self.cured else ms * self.size
+
+
+def spin(ms):
+    end = time.perf_counter() + ms / 1e3
+    while time.perf_counter() < end:
+        pass
+
+
+def replicated(module=None):
+    model = DistributedDataParallel((module or planted.Block(10, 20)).to(device))
+    return model, torch.optim.SGD(model.parameters(), lr=0.01)
+
+
+def batches(case):
+    rows = torch.ones(case.iterations, 4, 16)
+    return (batch.to(device) for batch in torch.utils.data.DataLoader(rows, batch_size=None))
+
+
+def update(loss, optimizer):
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    close(loss)
+
+
+def close(loss):
+    loss.item()
+    ends.append(time.perf_counter())
+
+
+def train(case, module=None, after=lambda index: None):
+    model, optimizer = replicated(module)
+    for index, batch in enumerate(batches(case)):
+        update(model(batch).sum(), optimizer)
+        after(index)
+
+
+def host_bound(case):
+    class Matcher(planted.Block):
+        def forward(self, x):
+            for _ in range(20):
+                end = time.perf_counter() + case.ms(1.5) / 1e3
+                while time.perf_counter() < end: pass  # culprit  # noqa: E701  # fmt: skip
+                planted.work(0.1)
+            return super().forward(x)
+
+    train(case, Matcher(5, 20))
+
+
+def hidden_work(case):
+    """The host works for as long as in `host_bound`, but only after it has queued more than that."""
+
+    class Hiding(planted.Block):
+        def forward(self, x):
+            x = super().forward(x)
+            spin(case.ms(25))
+            return x
+
+    train(case, Hiding(40, 20))
+
+
+def slow_backward_hook(case):
+    def inspect_gradient(gradient):
+        time.sleep(case.ms(25) / 1e3)  # culprit
+
+    class Hooked(planted.Block):
+        def forward(self, x):
+            x = super().forward(x)
+            x.register_hook(inspect_gradient)
+            return x
+
+    train(case, Hooked(1, 30))
+
+
+def waits_for_lock(case):
+    def after(index):
+        threading.Event().wait(case.ms(20) / 1e3)  # culprit
+
+    train(case, after=after)
+
+
+def reads_back(case):
+    class Checked(planted.Block):
+        def forward(self, x):
+            spin(2 * case.size)
+            x = super().forward(x)
+            if not case.cured:
+                x.sum().item()  # culprit
+            return x
+
+    train(case, torch.nn.Sequential(*(Checked(2.5 * case.size, 1) for _ in range(12))))
+
+
+def tests_a_tensor(case):
+    """The host takes longer than the device, so removing the read gains only the device's time."""
+
+    class Checked(planted.Block):
+        def forward(self, x):
+            x = super().forward(x)
+            if not case.cured and x.sum() != x.sum():  # culprit
+                return x
+            spin(5 * case.size)
+            return x
+
+    train(case, torch.nn.Sequential(*(Checked(4 * case.size, 4) for _ in range(6))))
+
+
+def recompiles(case):
+    torch._dynamo.reset()
+    torch._dynamo.config.cache_size_limit = 1000
+    loss_of = torch.compile(lambda x: x.square().mean(), backend="eager", dynamic=case.cured)  # culprit
+    model, optimizer = replicated()
+    for index, batch in enumerate(batches(case)):
+        update(loss_of(model(batch.repeat(2 + index // max(1, round(2 / case.size)), 1))), optimizer)
+
+
+def no_sync_missing(case):
+    module = planted.Block(2, 4)
+    module.table = torch.nn.Parameter(torch.zeros(round(case.size * 2**21)))
+    module.register_forward_hook(lambda owner, _, out: out + owner.table[0])
+    model, optimizer = replicated(module)
+    for batch in batches(case):
+        for micro in range(4):
+            with model.no_sync() if case.cured and micro < 3 else contextlib.nullcontext():
+                loss = model(batch).sum()
+                loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        close(loss)
+
+
+def epoch_start(case):
+    class SlowToStart(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            time.sleep(case.ms(300) / 1e3)  # culprit
+            return iter(torch.ones(10, 4, 16))
+
+    model, optimizer = replicated()
+    loader = torch.utils.data.DataLoader(SlowToStart(), batch_size=None)
+    for _ in range(case.iterations // 10):
+        for batch in loader:
+            update(model(batch.to(device)).sum(), optimizer)
+
+
+def drift(case):
+    def summarise(index):
+        end = time.perf_counter() + case.ms(30) / 1e3 * index / case.iterations
+        while time.perf_counter() < end: pass  # culprit  # noqa: E701  # fmt: skip
+
+    train(case, after=summarise)
+
+
+def turns_slow(case):
+    """Every device takes longer from halfway on."""
+    block = planted.Block(10, 20)
+
+    def after(index):
+        block.times_ms = 10, 20 + case.ms(20) * (index + 1 >= case.iterations // 2)
+
+    train(case, block, after)
+
+
+def hot_expert(case):
+    tokens = 1200
+    cold = round(tokens / world * (1 - case.ms(0.5)))
+    sent = [tokens - cold * (world - 1) if peer == case.rank else cold for peer in range(world)]
+    received = [sent[rank]] * world
+
+    class Experts(planted.Block):
+        def forward(self, x):
+            mine = all_to_all_single(x.new_empty(sum(received), 16), self.linear(x), received, sent)
+            mine = planted._Work.apply(mine, len(mine) / 120, len(mine) / 60)
+            return all_to_all_single(x.new_empty(tokens, 16), mine, sent, received)
+
+    model, optimizer = replicated(torch.nn.Sequential(torch.nn.Identity(), Experts(0, 0)))
+    for batch in batches(case):
+        update(model(batch.repeat(tokens // 4, 1)).sum(), optimizer)
+
+
+def tidies_up(case):
+    def after(index):
+        if not case.cured:
+            gc.collect()  # culprit
+            planted.accelerator and planted.accelerator.empty_cache()
+
+    train(case, after=after)
+
+
+def slow_logger(case):
+    def send_metrics(index):
+        time.sleep(case.ms(20) / 1e3 * (rank == case.rank))  # culprit
+
+    train(case, after=send_metrics)
+
+
+def rare_pause(case):
+    def upload(index):
+        time.sleep(case.ms(300) / 1e3 * (index % 10 == 5))  # culprit
+
+    train(case, after=upload)
+
+
+def own_loader(case):
+    def get_batch():
+        time.sleep(case.ms(30) / 1e3)  # culprit
+        return torch.ones(4, 16).to(device)
+
+    model, optimizer = replicated()
+    for _ in range(case.iterations):
+        update(model(get_batch()).sum(), optimizer)
+
+
+def own_generator(case):
+    """Nothing in its name says that it gives batches, and its result reaches the model through another variable."""
+
+    def stream():
+        for _ in range(case.iterations):
+            time.sleep(case.ms(20) / 1e3)  # culprit
+            yield {"rows": torch.ones(4, 16)}
+
+    model, optimizer = replicated()
+    for item in stream():
+        rows = item["rows"].to(device)
+        update(model(rows).sum(), optimizer)
+
+
+def few_microbatches(case):
+    """All forwards and then all backwards. Its times are for each micro-batch."""
+    block, count = planted.Block(4, 8).to(device), 8 * world if case.cured else max(1, round(world / 2 / case.size))
+    optimizer = torch.optim.SGD(block.parameters(), lr=0.01)
+    for _ in range(6 if case.cured else case.iterations):
+        pairs = []
+        for _ in range(count):
+            x = torch.ones(4, 16, device=device)
+            if rank:
+                dist.recv(x, rank - 1)
+            pairs.append((x.requires_grad_(), block(x)))
+            if rank + 1 < world:
+                dist.send(pairs[-1][1].detach(), rank + 1)
+        for x, y in pairs:
+            gradient = torch.ones_like(y)
+            if rank + 1 < world:
+                dist.recv(gradient, rank + 1)
+            y.backward(gradient)
+            if rank:
+                dist.send(x.grad, rank - 1)
+        optimizer.step()
+        optimizer.zero_grad()
+        block.linear.bias.sum().item()
+        ends.append(time.perf_counter() / count)
+
+
+def closure(case):
+    """Forward and backward run inside the optimizer's step. The job is healthy."""
+    model, optimizer = replicated()
+    for batch in batches(case):
+
+        def compute(batch=batch):
+            optimizer.zero_grad()
+            loss = model(batch).sum()
+            loss.backward()
+            return loss
+
+        close(optimizer.step(compute))
+
+
+def debugging_left_on(case):
+    with torch.autograd.set_detect_anomaly(not case.cured, check_nan=False):  # culprit
+        train(case)
+
+
+def loads_onto_device_0(case):
+    state = torch.zeros(64 << 20, dtype=torch.uint8, device=device if case.cured else f"{planted.KIND}:0")
+    train(case)
+    del state
+
+
+def keeps_tensors(case):
+    kept = []
+
+    def remember(index):
+        kept.append(torch.ones(round(case.ms(2**20)), device=device))  # culprit
+
+    train(case, after=remember)
+
+
+def crowded_allocator(case):
+    """Each iteration needs a larger block than any that is cached, and the device has no room for both."""
+    api = planted.accelerator
+    api.set_per_process_memory_fraction(1.0 if case.cured else 200 * 2**20 / api.mem_get_info()[1])
+    train(case, after=lambda index: torch.empty((100 + 2 * index) << 20, dtype=torch.uint8, device=device))
+    api.set_per_process_memory_fraction(1.0)
+
+
+def run(case):
+    job = globals()[case.fault]
+    ends.clear()
+    gc.collect()
+    if planted.accelerator is not None:
+        planted.accelerator.empty_cache()
+        planted.accelerator.reset_peak_memory_stats()
+    dist.barrier()
+    with contextlib.nullcontext() if "RANKPROF" in os.environ else rankprof.profile(case.name):
+        job(case)
+    lines, first = inspect.getsourcelines(job)
+    line = next((first + offset for offset, text in enumerate(lines) if "# culprit" in text), None)
+    planted.tell(**{case.name: {"ms": (ends[-1] - ends[1]) / (len(ends) - 2) * 1e3, "line": line}})
+
+
+device = planted.start()
+rank, world, ends = dist.get_rank(), dist.get_world_size(), []
+for fields in json.loads(sys.argv[1]):
+    run(Case(**fields))
+planted.finish()
