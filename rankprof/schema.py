@@ -64,9 +64,10 @@ COUNTS = ("tokens", "flops", "samples", "decoder_tokens", "real_tokens")  # the 
 PAUSED = "paused"  # in place of a part: the time belongs to another iteration inside this one
 
 # What a sampled stack shows the host to be doing, besides `DATA` and `GC`. It is `PYTHON` if nothing more is known.
-PYTHON, READ, COMPILATION, ALLOCATOR, LOCK, PROFILER = "python", "read", "compilation", "allocator", "lock", "rankprof"
+PYTHON, READ, COMPILATION, ALLOCATOR, LOCK, IO = "python", "read", "compilation", "allocator", "lock", "io"
+PROFILER = "rankprof"
 # A cause is written as its position here, so new causes go at the end.
-CAUSES = (PYTHON, READ, COMPILATION, DATA, GC, ALLOCATOR, LOCK, TRANSFER, PROFILER)
+CAUSES = (PYTHON, READ, COMPILATION, DATA, GC, ALLOCATOR, LOCK, TRANSFER, PROFILER, IO)
 MAX_FIRST_CALLS = 64  # that a record has for one group
 
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"

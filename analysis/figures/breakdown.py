@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import collections
 
-from rankprof.analysis.figures.host_time import IO, Hosts, functions_of
+from rankprof.analysis.figures.host_time import Hosts, functions_of
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
 from rankprof.analysis.report import GAP_TO_SLOWEST, Account, Breakdown, Function, Phase, Site
-from rankprof.schema import CHECKPOINT, DATA, GC, OPTIMIZER, OTHER, PROFILER, READ, TRANSFER
+from rankprof.schema import CHECKPOINT, DATA, GC, IO, OPTIMIZER, OTHER, PROFILER, READ, TRANSFER
 
 FEWEST_SAMPLES = 40  # over all ranks
 _OF_THE_HOST = (DATA, GC, CHECKPOINT)  # parts in which the device is idle, unless samples show otherwise

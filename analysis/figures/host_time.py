@@ -20,6 +20,7 @@ from rankprof.schema import (
     COMPILATION,
     DATA,
     GC,
+    IO,
     LOCK,
     PROFILER,
     PYTHON,
@@ -29,7 +30,6 @@ from rankprof.schema import (
     StackSample,
 )
 
-IO = "io"  # the thread is asleep in a call, and not in a lock
 _ASLEEP_SHARE = 0.25  # a thread that runs for less of its time at some line is waiting there
 _MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
 

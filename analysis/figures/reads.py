@@ -10,12 +10,13 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from rankprof.analysis.figures.host_time import IO, HostTime
+from rankprof.analysis.figures.host_time import HostTime
 from rankprof.analysis.report import Site
-from rankprof.schema import ALLOCATOR, BACKWARD, FORWARD, LOCK, PYTHON, READ, RECOMPUTE
+from rankprof.schema import ALLOCATOR, BACKWARD, FORWARD, IO, LOCK, PYTHON, READ, RECOMPUTE
 
 HOST_CAUSES = (PYTHON, IO, LOCK, ALLOCATOR)  # of idle time, that no more particular finding accounts for
 _REPEATED = 1.5  # times in an iteration
+_MOSTLY = 0.7  # samples miss some reads, so a line that follows one this often is taken always to
 
 
 class Reads(NamedTuple):
@@ -29,7 +30,8 @@ def reads_of(host: HostTime) -> Reads:
     for samples in host.iterations:
         runs.update(site for site, _ in itertools.groupby(each.cause == READ and each.site for each in samples) if site)
     blocked_ns: dict[Site, float] = collections.defaultdict(float)
-    idle_ns: dict[str, float] = collections.defaultdict(float)
+    following_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)  # idle time, by part and site
+    idle_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)
     for samples in host.iterations:
         follows_a_read = False
         for each in samples:
@@ -38,7 +40,11 @@ def reads_of(host: HostTime) -> Reads:
                 follows_a_read = is_repeated or each.part in (FORWARD, BACKWARD, RECOMPUTE)
                 if follows_a_read:
                     blocked_ns[each.site] += each.ns
-            elif follows_a_read and each.cause in HOST_CAUSES:
-                idle_ns[each.part] += each.exposed_ns
-    share = min(1, sum(blocked_ns.values()) / max(sum(idle_ns.values()), 1))
-    return Reads(blocked_ns, {part: ns * share for part, ns in idle_ns.items()})
+            elif each.cause in HOST_CAUSES:
+                idle_ns[each.part, each.site] += each.exposed_ns
+                following_ns[each.part, each.site] += each.exposed_ns * follows_a_read
+    lost_ns: dict[str, float] = collections.defaultdict(float)
+    for key, ns in following_ns.items():
+        lost_ns[key[0]] += idle_ns[key] if ns > _MOSTLY * idle_ns[key] else ns
+    share = min(1, sum(blocked_ns.values()) / max(sum(lost_ns.values()), 1))
+    return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()})

@@ -6,11 +6,13 @@ import collections
 import dataclasses
 from collections.abc import Hashable, Iterator
 
+import numpy as np
+
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.runs.rank_status import VANISHED, RankStatus
 from rankprof.analysis.tables.frames import frames_from
 from rankprof.analysis.wording import line_text, ranks, subject
-from rankprof.schema import MAX_FIRST_CALLS, Call, Frame, Group
+from rankprof.schema import MAX_FIRST_CALLS, Call, FirstCall, Frame, Group
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,12 +102,18 @@ def _in_first_calls(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
             usual = [call for call in own if call.name == newest.name]
             calls.update({rank: (alike or usual)[-1]} if alike or usual else {})
             died |= not alike and bool(usual)
-        if any(_differ(call, newest) for call in calls.values()) and _went_no_further(group, newest, every):
+        if any(_differ(call, newest) for call in calls.values()) and (not died or _was_the_last(group, newest, every)):
             yield _mismatch(group, newest.first, calls, died)
 
 
-def _went_no_further(group: Group, call: Call, every: list[RankStatus]) -> bool:
-    """A rank that was killed for another cause leaves the others in a call of their own, or in one after it."""
+def _was_the_last(group: Group, call: Call, every: list[RankStatus]) -> bool:
+    """Whether the ranks that made the call had been training, and got no further. If not, the peer had another end."""
+    for one in (one for one in every if FirstCall(group, call) in one.record.first_calls):
+        is_later = np.concatenate(
+            [[], *(each["line"] > one.record.first_call_line for each in one.record.phases.values())]
+        )
+        if is_later.all() or is_later.sum() > 1:
+            return False
     positions = (one.position for one in every if one.position is not None)
     totals = [each.total for own in positions for each in own.operations if each.group == group and each.peer is None]
     return max(totals, default=0) <= call.first + 2

@@ -106,7 +106,11 @@ def find(case: Case) -> Iterator[Candidate]:
     series = case.everyone
     if len(series) < 2 * _SHORTEST or (change := _change_in(without_pauses_ns(series))) is None:
         return
-    since = len(series) - change.row
+    if change.is_gradual and change.row < len(series) / 10:  # it has been growing from the start, warm-up included
+        earlier_ns = (change.now_ns - change.before_ns) * series.numbers[change.row] / (len(series) - change.row)
+        before_ns = max(change.before_ns - earlier_ns, 0.8 * change.before_ns)
+        change = change._replace(row=0, before_ns=before_ns, mean_ns=change.mean_ns + change.before_ns - before_ns)
+    since, first = len(series) - change.row, int(series.numbers[change.row]) if change.row else 0
     early, late = slice(change.row), slice(change.row, None)
     if change.is_gradual:
         early, late = slice(change.row + since // 3 + 1), slice(-(since // 2), None)
@@ -136,8 +140,8 @@ def find(case: Case) -> Iterator[Candidate]:
         list(found) if is_some else [],
         case.slowdown_by(change.mean_ns),
         change,
-        int(series.numbers[change.row]),
-        max(1, since - 1),
+        first,
+        max(1, int(series.numbers[-1]) - first),
         grown if parts_ns[grown] > 0.6 * rise_ns else None,
         line,
     )

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import re
 from collections.abc import Iterator
 
-from rankprof.analysis.figures.host_time import IO, Spent, costliest, exposed_by_site, functions_of
+from rankprof.analysis.figures.host_time import Spent, costliest, exposed_by_site, functions_of
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
 from rankprof.analysis.findings.candidate import HOST, Candidate, Words
 from rankprof.analysis.findings.case import Case
-from rankprof.analysis.report import Function
+from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import listed, site_text, time_text
-from rankprof.schema import ALLOCATOR, CHECKPOINT, LOCK, OTHER, PYTHON
+from rankprof.schema import ALLOCATOR, CHECKPOINT, IO, LOCK, OTHER, PYTHON
 
 # Every job has some idle time, so it takes more of it if no one function of the user's holds it.
 _LEAST_SLOWDOWN_IF_SPREAD = 1.25
@@ -64,10 +65,14 @@ class HostBound(Candidate):
         return Words(problem, evidence, advice, location=self.worst and self.worst.site.location)
 
 
+def _is_in_torch(site: Site) -> bool:
+    return site.inside is not None and re.search(r"/torch(_npu)?/", site.inside.file) is not None
+
+
 def _counts(spent: Spent, on_cpu: bool) -> bool:
     """On the CPU, a host that works is computing. Only one that waits outside the model loses time."""
     if on_cpu:
-        return spent.part == OTHER and spent.cause in (IO, LOCK) and spent.site.inside is None
+        return spent.part == OTHER and spent.cause in (IO, LOCK) and not _is_in_torch(spent.site)
     return spent.cause in HOST_CAUSES and spent.part != CHECKPOINT
 
 
@@ -91,7 +96,7 @@ def find(case: Case) -> Iterator[Candidate]:
     by_site = exposed_by_site((each for rank in typical for each in spent[rank]), len(typical))
     worst, functions = costliest(by_site), functions_of(by_site)[:_MOST_LINES]
     is_spread = worst is None or worst.ns < idle_ns / 2 or not functions or functions[0].ns < idle_ns / 2
-    is_spread |= worst is not None and worst.site.inside is not None and "/torch" in worst.site.inside.file
+    is_spread |= worst is not None and _is_in_torch(worst.site)
     if is_spread and slowdown < _LEAST_SLOWDOWN_IF_SPREAD:
         return
     causes_ns = collections.Counter[str]()

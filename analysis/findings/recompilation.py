@@ -37,7 +37,7 @@ class Recompilation(Candidate):
         evidence += [f"{counted(self.others, 'more function')} compiled again too"] * bool(self.others)
         is_by_shape = re.search("size|stride|shape|len", self.reason or "size")
         return Words(
-            f"torch.compile compiled {function} again {counted(self.count, 'time')} in {self.iterations} iterations"
+            f"the code at {function} was compiled again {counted(self.count, 'time')} in {self.iterations} iterations"
             + ("" if self.reason is None else f", as this guard failed: {self.reason}"),
             evidence,
             "dynamic=True or torch._dynamo.mark_dynamic, or padding batches to a few sizes"

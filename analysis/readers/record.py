@@ -90,6 +90,7 @@ class Record:
         self.sampled: dict[str, dict[int, tuple[int, int, int]]] = {}  # the same, for stack samples
         self.compilations: collections.deque[Compilation] = collections.deque(maxlen=_EVENTS_KEPT)
         self.first_calls: collections.deque[FirstCall] = collections.deque(maxlen=_EVENTS_KEPT)
+        self.first_call_line = 0  # of the latest
         self.host_memory: list[HostMemory] = []
         self.incidents: list[Incident] = []
         self.heartbeat: Heartbeat | None = None  # the last, unless an iteration followed it
@@ -185,6 +186,7 @@ class Record:
             self.compilations.append(Compilation(*astuple(line)))
         elif isinstance(line, lines.FirstCall):
             self.first_calls.append(self._definitions.first_call(line))
+            self.first_call_line = place[2]
         elif isinstance(line, lines.HostMemory):
             if len(self.host_memory) >= _HOST_MEMORY_KEPT:
                 del self.host_memory[1::2]

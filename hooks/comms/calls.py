@@ -27,6 +27,9 @@ class Calls:
         self._known: dict[object, Call] = {}
         self._on_first = on_first
 
+    def forget(self) -> None:
+        self._known.clear()
+
     @skip_dynamo
     def describe(self, name: str, data: Any, sequence: int) -> Call:
         """This runs for every collective and outside the guard, so nothing in it can fail."""
@@ -47,7 +50,7 @@ class Calls:
     @guarded
     def _first(self, key: tuple[Any, ...], frame: FrameType | None, sequence: int) -> Call:
         if len(self._known) >= _MAX_KNOWN:
-            self._known.clear()
+            self.forget()
         name, elements, dtype, file, line = key
         site = None if frame is None else frame_text(file, line, frame.f_code.co_name)
         call = self._known[key] = Call(name, elements, dtype and str(dtype).removeprefix("torch."), site, sequence)

@@ -94,6 +94,7 @@ class Groups:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._disk_keeps_up = True
+        recorder.on_open.append(self._record_opened)
         self.known: dict[int, KnownGroup] = {}  # by id, which is the quickest
         # A job that destroys its groups on its way out must still be able to say what it had issued.
         self._destroyed: collections.deque[KnownGroup] = collections.deque(maxlen=16)
@@ -104,6 +105,11 @@ class Groups:
             known = self.known[id(group)] = KnownGroup(group, self._write_first_call)
             weakref.finalize(group, self._forget, id(group)).atexit = False
         return known
+
+    def _record_opened(self) -> None:
+        """Calls that were first made before now could not be written."""
+        for known in list(self.known.values()):
+            known.calls.forget()
 
     def _write_first_call(self, known: KnownGroup, call: Call) -> None:
         """gloo aborts a rank as soon as it is sent more than it expects, and that rank then writes nothing more."""

@@ -10,7 +10,7 @@ from rankprof.hooks.core.bytecode import flows, names_before, tests_or_indexes
 from rankprof.hooks.core.guard import GUARD_CODE
 from rankprof.hooks.core.models import Models
 from rankprof.hooks.core.stacks import FRAME_FIELDS, is_ours
-from rankprof.schema import ALLOCATOR, COMPILATION, DATA, GC, LOCK, OTHER, PROFILER, PYTHON, READ, TRANSFER, Frame
+from rankprof.schema import ALLOCATOR, COMPILATION, DATA, GC, IO, LOCK, OTHER, PROFILER, PYTHON, READ, TRANSFER, Frame
 
 _MAX_DEPTH = 256
 _MAX_KNOWN = 5000
@@ -25,7 +25,8 @@ _READS = {
 }
 _EMPTYING = {"_cuda_emptyCache", "_npu_emptyCache", "_accelerator_emptyCache"}
 _WAITS = {"wait", "barrier", "monitored_barrier"}
-_KNOWN_NAMES = _READS | _EMPTYING | _WAITS | {"acquire"}
+_BY_NAME = {ALLOCATOR: _EMPTYING, IO: {"sleep"}, READ: _READS, LOCK: {"acquire", "wait"}}
+_KNOWN_NAMES = set[str]().union(*_BY_NAME.values())
 
 
 class _Raw(NamedTuple):
@@ -108,6 +109,4 @@ def _by_innermost(frame: _Raw) -> str:
     if _KNOWN_NAMES.isdisjoint(code.co_names):
         return PYTHON
     names = names_before(code, frame.line, frame.offset)
-    return (
-        ALLOCATOR if names & _EMPTYING else READ if names & _READS else LOCK if names & {"acquire", "wait"} else PYTHON
-    )
+    return next((cause for cause, known in _BY_NAME.items() if names & known), PYTHON)

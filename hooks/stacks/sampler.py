@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
+import platform
 import random
+import struct
+import sys
 import threading
 import time
 from time import perf_counter_ns
@@ -28,6 +33,19 @@ _OVERDUE_SAVED, _OVERDUE_EVERY_NS = 20, 5 * 10**9  # so many overdue iterations 
 _GROWTH = 200  # in an iteration that goes on and on, the period grows to this fraction of its age
 _GROWTH_IF_OVERDUE = 10
 _SHORT_BEFORE_NS = 6_000_000  # the switch interval is short for this long before a sample
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # the system call's number
+_SLICE_NS = 100_000
+
+
+def _ask_for_short_slices() -> None:
+    """On a busy core, Linux would let the training thread run on until it blocks, and samples would lean to the calls
+    that block. From 6.12 on, a thread that asks for short time slices is run as soon as it wakes.
+    """
+    number = _SCHED_SETATTR.get(platform.machine())
+    if sys.platform == "linux" and number is not None and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        # Its size, the policy, flags, the niceness, a priority, and the slice.
+        attributes = struct.pack("IIQiIQ16x", 48, os.SCHED_OTHER, 0, os.getpriority(os.PRIO_PROCESS, 0), 0, _SLICE_NS)
+        ctypes.CDLL(None).syscall(number, 0, attributes, 0)
 
 
 class StackSampler:
@@ -100,6 +118,8 @@ class StackSampler:
 
     @guarded_cleanup
     def _run(self) -> None:
+        with contextlib.suppress(OSError):
+            _ask_for_short_slices()
         while not (self._stopped or guard.disabled):
             overdue = None if self._tracker.sampled else self._overdue()
             if self._tracker.sampled or overdue is not None:

@@ -17,7 +17,9 @@ import torch
 import torch.distributed as dist
 
 import rankprof
+from rankprof.analysis.diagnosis import report_of
 from rankprof.analysis.runs.folders import find_runs
+from rankprof.analysis.runs.run import Run
 from rankprof.hooks.devices import accelerator_in_use
 from rankprof.hooks.devices.cpu import Cpu
 from rankprof.loading import LoadedRun
@@ -25,6 +27,13 @@ from rankprof.local_job import join
 from rankprof.schema import PROFILER_ERROR, latest_link, record_name
 
 REPEATS = 7
+
+
+def _idle_share(run: Run) -> float | None:
+    phase = report_of(run).main
+    if phase is None or phase.breakdown is None or not phase.step_ns:
+        return None
+    return phase.breakdown.whole.idle_ns / phase.step_ns
 
 
 class Bench:
@@ -42,7 +51,8 @@ class Bench:
                 self._units_per_ms *= 20 / self.measure_ms(lambda: self.work(20))
         known = accelerator_in_use() or Cpu()
         self.hardware, self.one_queue = known.hardware() or known.label, known.one_queue
-        self.peak_bytes: int | None = None  # these two are from the last profile
+        self.peak_bytes: int | None = None  # these three are from the last profile
+        self.idle_share: float | None = None
         self._tables: dict[str, dict[str, list[Any]]] = {}
 
     def work(self, ms: float) -> None:
@@ -90,6 +100,7 @@ class Bench:
             self._tables = {
                 name: LoadedRun(runs[0].records).table(name) for name in ("iterations", "spans", "ring_steps")
             }
+            self.idle_share = _idle_share(runs[0])
             self.peak_bytes = runs[0].records[0].peak_bytes
             self.from_all(None)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
 from collections.abc import Iterator
@@ -13,8 +14,10 @@ import torch.distributed as dist
 
 import rankprof
 from rankprof.doctor.bench import REPEATS, Bench
+from rankprof.doctor.kernel_trace import traced
 
 _BLOCK_BYTES = 96 << 20
+_IDLE_ITERATIONS = 20
 _MOST_TRANSFER_BYTES = 512 << 20
 
 
@@ -112,6 +115,35 @@ def _with_host_ms(bench: Bench, function: Callable[[], None]) -> tuple[float, fl
     return bench.time_ms(timed), host_ms[0]
 
 
+def idle_time(bench: Bench, attempt: int) -> Iterator[Check]:
+    """The host works between short kernels, and again while a long one hides it. Only the first leaves the device idle."""
+    if bench.api is None:
+        return
+
+    def spin(ms: float) -> None:
+        end = time.monotonic() + ms / 1e3
+        while time.monotonic() < end:
+            pass
+
+    def steps() -> None:
+        for number in rankprof.iterate(range(1 + _IDLE_ITERATIONS)):
+            for _ in range(5 * bool(number)):  # the trace would also have a warm-up's kernels
+                bench.work(1)
+                spin(4)
+            if number:
+                bench.work(20)
+                spin(10)
+                bench.synchronize()
+
+    work_ms, shares = 25 / 20 * bench.measure_ms(lambda: bench.work(20)), list[float]()
+    with bench.profiled(), contextlib.nullcontext() if bench.simulated else traced(bench.device.type, shares):
+        taken_ms = bench.time_ms(steps)
+    # Where there is no trace, as on a simulator, the planted work and a stopwatch give the share.
+    independent = shares[0] if shares else 1 - _IDLE_ITERATIONS * work_ms / taken_ms
+    ours = None if bench.idle_share is None else 100 * bench.idle_share
+    yield Check(f"idle time, by {'a trace' if shares else 'a stopwatch'}", "%", ours, 100 * independent, 5)
+
+
 def _ring_pass(bench: Bench, blocks: torch.Tensor, work_ms: float, steps: int) -> None:
     following, previous = (bench.rank + 1) % bench.ranks, (bench.rank - 1) % bench.ranks
     with rankprof.ring_pass() as ring:
@@ -202,4 +234,4 @@ def stream_overlap(bench: Bench, attempt: int) -> Iterator[Check]:
 
 
 # Peaks come first, as a process has one counter.
-CHECKS = (peaks, times, stream_overlap, ring_waits, ring_overlap)
+CHECKS = (peaks, times, idle_time, stream_overlap, ring_waits, ring_overlap)

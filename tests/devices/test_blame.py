@@ -105,7 +105,7 @@ def test_a_slow_rank_is_shown_with_its_hosts_load_and_its_devices_condition(job)
 @timing
 def test_the_timeline_is_valid_and_its_arrows_join_sends_to_receives(job, name):
     trace = Trace(job.folder / name)
-    each_iteration = {"causal": 4 * 10, "stage": 3 * 8}[name]
+    each_iteration = {"causal": 4 * 10, "stage": 3 * 16}[name]
     # On CUDA, the first iteration's transfers have an end only where the job waited for them.
     assert 10 * each_iteration <= len(trace.arrows) <= 11 * each_iteration
     for sent, received in trace.arrows:

@@ -1,7 +1,7 @@
 import re
 import sys
 
-from harness import DEVICES, KIND, python, run, slow_but_on_cuda, slow_on_ascend, timing
+from harness import DEVICES, KIND, SIMULATED, python, run, slow_but_on_cuda, slow_on_ascend, timing
 
 WRONG_TIMER = """
     import os, sys, torch
@@ -29,6 +29,7 @@ def test_the_doctor_passes_here_whatever_the_jobs_settings():
     job = run([sys.executable, "-m", "rankprof", "doctor"], env=env)
     expected = {"peak memory", "iteration", "span", "forward", "backward", "overhead, with detail"}
     expected |= {"host not held up", "overlap of two streams"} if KIND != "cpu" else set()
+    expected |= {f"idle time, by a {'stopwatch' if SIMULATED else 'trace'}"} if KIND != "cpu" else set()
     expected |= {"ring compute", "ring wait"} if DEVICES != 1 else set()
     expected |= {"overlap in a ring"} if DEVICES > 1 else set()
     assert results(job) == dict.fromkeys(expected, "pass")

@@ -22,7 +22,7 @@ import torch.distributed as dist
 import rankprof
 
 FORWARD_MS, BACKWARD_MS, DATA_MS = 20, 40, 2
-MICROBATCHES, STAGE_MS = 4, 6
+MICROBATCHES, STAGE_MS = 8, 4
 STEP_MS, BLOCK_BYTES = 8, 4_000_000 if planted.accelerator else 400_000
 TOKENS = 1000
 _SO_MAX_PACING_RATE = 47

@@ -6,7 +6,6 @@ name. A case's `size` scales its fault, and a `cured` case runs without it.
 
 import contextlib
 import gc
-import inspect
 import json
 import os
 import sys
@@ -337,9 +336,7 @@ def run(case):
     dist.barrier()
     with contextlib.nullcontext() if "RANKPROF" in os.environ else rankprof.profile(case.name):
         job(case)
-    lines, first = inspect.getsourcelines(job)
-    line = next((first + offset for offset, text in enumerate(lines) if "# culprit" in text), None)
-    planted.tell(**{case.name: {"ms": (ends[-1] - ends[1]) / (len(ends) - 2) * 1e3, "line": line}})
+    planted.tell(**{case.name: (ends[-1] - ends[1]) / (len(ends) - 2) * 1e3})
 
 
 device = planted.start()

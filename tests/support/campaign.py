@@ -1,4 +1,4 @@
-"""Runs the cases of `jobs/faults.py`, and says whether a report names what was planted."""
+"""Runs the cases of `jobs/faults.py`, `slowdowns.py` and `mishaps.py`, and says whether a report names what was planted."""
 
 import contextlib
 import json
@@ -13,10 +13,60 @@ from rankprof.local_job import torchrun
 ROOT = Path(__file__).resolve().parents[2]
 RANKS = 4
 FAILURES = {"hang": "hang", "kill": "crash", "oom": "out_of_memory"}
+SHARED_RANKS = 2  # in `slowdowns.py`, whose hosts spin
+# For each fault of `slowdowns.py`: the kind of finding, and whether it applies on the CPU.
+SLOWDOWNS = {
+    "host_bound": ("host_bound", False),
+    "slow_backward_hook": ("host_bound", False),
+    "waits_for_lock": ("host_bound", True),
+    "reads_back": ("device_sync", False),
+    "tests_a_tensor": ("device_sync", False),
+    "recompiles": ("recompilation", True),
+    "no_sync_missing": ("extra_communication", True),
+    "epoch_start": ("data_loading", True),
+    "own_loader": ("data_loading", True),
+    "own_generator": ("data_loading", True),
+    "drift": ("drift", True),
+    "turns_slow": ("drift", True),
+    "hot_expert": ("expert_imbalance", True),
+    "tidies_up": ("spike", True),
+    "rare_pause": ("spike", True),
+    "slow_logger": ("slow_rank", True),
+    "few_microbatches": ("pipeline_bubble", True),
+    "debugging_left_on": ("debug_mode", True),
+    "keeps_tensors": ("memory_growth", False),
+    "crowded_allocator": ("allocator_retries", False),
+    "loads_onto_device_0": ("stray_memory", False),
+}
+MISHAPS = {
+    "uneven_batches": {"kind": "hang", "cause": "out_of_data"},
+    "uneven_batches_in_one_group": {"kind": "hang", "cause": "out_of_data"},
+    "never_starts": {"kind": "hang", "cause": "late_start"},
+    "never_reduces": {"kind": "hang", "cause": "late_start"},
+    "other_collective": {"kind": "collective_mismatch"},
+    "other_size": {"kind": "collective_mismatch"},
+    "other_dtype": {"kind": "collective_mismatch"},
+    "workers_leak": {"kind": "crash", "cause": "host_memory"},
+}
 
 
 def command(cases):
-    return [*torchrun(RANKS), str(ROOT / "tests/jobs/faults.py"), json.dumps(cases)]
+    """The cases must all be of one job."""
+    fault = cases[0].get("fault")
+    if fault in MISHAPS:
+        return [*torchrun(cases[0].get("ranks", 3)), str(ROOT / "tests/jobs/mishaps.py"), fault, str(cases[0]["rank"])]
+    job, ranks = ("slowdowns.py", SHARED_RANKS) if fault in SLOWDOWNS else ("faults.py", RANKS)
+    return [*torchrun(ranks), str(ROOT / "tests/jobs" / job), json.dumps(cases)]
+
+
+def culprit(fault):
+    """The file and the line that is marked in a fault's function, if any."""
+    for path in (ROOT / "tests/jobs/slowdowns.py", ROOT / "tests/jobs/mishaps.py"):
+        before, found, after = path.read_text().partition(f"\ndef {fault}(")
+        body, marked, _ = after.partition("\n\n\n")[0].partition("# culprit")
+        if found and marked:
+            return str(path), f"{before}{found}{body}".count("\n") + 1
+    return None
 
 
 def _receiver(case):
@@ -33,6 +83,12 @@ def slow_link(case):
 def expected(case):
     """What the first finding must hold."""
     fault, rank = case["fault"], case.get("rank", 0)
+    if fault in MISHAPS:
+        return {**MISHAPS[fault], "ranks": [rank], **({"line": culprit(fault)} if culprit(fault) else {})}
+    if fault in SLOWDOWNS:
+        named = {"hot_expert": [rank], "slow_logger": [rank], "loads_onto_device_0": list(range(1, SHARED_RANKS))}
+        line = {"line": culprit(fault)} if culprit(fault) else {}
+        return {"kind": SLOWDOWNS[fault][0], "ranks": named.get(fault, []), **line}
     if fault == "stage":
         return {"kind": "slow_stage", "stage": rank}
     kind, ranks = {
@@ -50,7 +106,13 @@ def expected(case):
 
 def first_finding(report, case):
     """As much of it as `expected` gives."""
-    return {key: report["findings"][0].get(key) for key in expected(case)} if report["findings"] else None
+    if not report["findings"]:
+        return None
+    finding = report["findings"][0]
+    is_everyone = finding["ranks"] == list(range(report["world_size"])) and case["fault"] in SLOWDOWNS
+    line = "location" in finding and (finding["location"]["file"], finding["location"]["line"])
+    found = {**finding, "line": line, "ranks": [] if is_everyone else finding["ranks"]}
+    return {key: found.get(key) for key in expected(case)}
 
 
 def kinds_found(report):

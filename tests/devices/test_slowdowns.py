@@ -1,0 +1,153 @@
+"""Slowdowns that all ranks share come first in the report, with their line and their gain."""
+
+import json
+import re
+
+import campaign
+import pytest
+from harness import DEVICES, KIND, SLOW, needs_accelerator, run, slow_but_on_cuda, timing
+
+from rankprof.cli import main
+
+pytestmark = slow_but_on_cuda
+
+FAULTS = [fault for fault, (_, on_cpu) in campaign.SLOWDOWNS.items() if on_cpu or KIND != "cpu"]
+# Without its fault, any other job is the plain one that `slow_logger` is.
+OWN_TWINS = "host_bound", "slow_backward_hook", "reads_back", "tests_a_tensor", "recompiles", "no_sync_missing"
+OWN_TWINS += "hot_expert", "few_microbatches", "slow_logger"
+CURED = [fault for fault in FAULTS if SLOW or fault in OWN_TWINS]
+WITHOUT_GAIN = "debugging_left_on", "keeps_tensors", "crowded_allocator", "loads_onto_device_0"
+ITERATIONS = {"tidies_up": 10, "epoch_start": 30, "rare_pause": 30, "drift": 30}
+
+
+def case_of(fault, cured=False):
+    name = f"{fault} cured" if cured else fault
+    return {"name": name, "fault": fault, "cured": cured, "rank": 1, "iterations": ITERATIONS.get(fault, 20)}
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    if KIND != "cpu" and DEVICES < campaign.SHARED_RANKS:
+        pytest.skip("needs 2 devices")
+    cases = [case_of(fault, cured) for fault in FAULTS for cured in (False, True) if not cured or fault in CURED]
+    return run(campaign.command([*cases, case_of("hidden_work"), case_of("closure")]), tmp_path_factory.mktemp("slow"))
+
+
+def report(job, name):
+    return campaign.report(job.folder / name)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@timing
+def test_the_first_finding_is_the_planted_fault_at_its_line(job, fault):
+    assert campaign.first_finding(report(job, fault), case_of(fault)) == campaign.expected(case_of(fault))
+
+
+@pytest.mark.parametrize("fault", CURED)
+@timing
+def test_without_the_fault_there_is_no_finding_of_its_kind(job, fault):
+    assert campaign.SLOWDOWNS[fault][0] not in campaign.kinds_found(report(job, f"{fault} cured"))
+
+
+@pytest.mark.parametrize("fault", [each for each in FAULTS if each not in WITHOUT_GAIN])
+@timing
+def test_the_predicted_gain_is_that_of_removing_the_fault(job, fault):
+    times_ms = job.facts[0]
+    real = times_ms[fault] / times_ms[f"{fault if fault in CURED else 'slow_logger'} cured"]
+    assert report(job, fault)["findings"][0]["slowdown"] == pytest.approx(real, rel=0.2 if KIND == "cpu" else 0.1)
+
+
+@pytest.mark.parametrize("name", ["hidden_work", "closure"])
+@timing
+def test_a_healthy_job_has_no_finding_and_its_verdict_says_what_bounds_it(job, name):
+    found = report(job, name)
+    assert found["findings"] == []
+    assert int(re.search(r"The (device|model) computes (\d+)% of the time", found["verdict"])[2]) >= 85
+
+
+@pytest.mark.parametrize(
+    ("name", "computing_ms", "waiting_ms"),
+    [
+        ("host_bound", 27, 0),
+        ("reads_back", 42, 0),
+        ("own_loader", 30, 0),
+        ("hidden_work", 60, 0),
+        ("no_sync_missing", 24, 17),
+    ],
+)
+@needs_accelerator
+@timing
+def test_the_account_sums_to_the_iteration_and_has_the_planted_shares(job, name, computing_ms, waiting_ms):
+    phase = report(job, name)["phases"]["train"]
+    account, time_ms = phase["account_ms"], phase["step_time_ms"] - phase["parts_ms"].get("gap_to_slowest", 0)
+    assert sum(account.values()) == pytest.approx(time_ms, abs=0.001)
+    assert sum(phase["idle_by_cause_ms"].values()) == pytest.approx(account["idle"], abs=0.001)
+    planted_ms = {"computing": computing_ms, "waiting": waiting_ms, "idle": time_ms - computing_ms - waiting_ms}
+    assert account == pytest.approx(planted_ms, abs=0.05 * time_ms)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        *(("host_bound", "python"), ("reads_back", "read"), ("recompiles", "compilation"), ("own_loader", "data")),
+        *(("tidies_up", "gc"), ("slow_logger", "io"), ("waits_for_lock", "lock")),
+    ],
+)
+@needs_accelerator
+@timing
+def test_idle_time_has_its_cause(job, name, cause):
+    causes_ms = report(job, name)["phases"]["train"]["idle_by_cause_ms"]
+    assert causes_ms[cause] > 0.6 * sum(causes_ms.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("reads_back", "waits for the device 12 times in an iteration"),
+        ("recompiles", r"in <lambda> was compiled again 9 times in 18 iterations, as this guard failed: .*size"),
+        ("no_sync_missing", "reduced 4 times for each update, where once would do.*no_sync"),
+        ("epoch_start", "at the start of each epoch.*persistent_workers"),
+        ("tidies_up", "which the job itself asks for.*try leaving out that call"),
+        ("drift", r"since iteration 0, by (0\.9|1\.0)\d ms with each, in code outside the model"),
+        ("turns_slow", r"at iteration (9|10|11), in backward"),
+        ("hot_expert", r"in Sequential.1 \(1,800 tokens in an iteration against 600 on its peers\)"),
+        ("loads_onto_device_0", "Rank 1 holds 64.0 MiB on the device of rank 0"),
+    ],
+)
+@timing
+def test_a_finding_says_how_much_and_what_to_do(job, name, words):
+    if name not in FAULTS:
+        pytest.skip("needs an accelerator, real or simulated")
+    assert re.search(words, report(job, name)["verdict"])
+
+
+@pytest.mark.parametrize("name", ["epoch_start", "hot_expert", "drift", "tidies_up", "recompiles", "slow_logger"])
+@timing
+def test_one_cause_gives_one_finding(job, name):
+    assert len(report(job, name)["findings"]) == 1
+
+
+def test_each_ranks_tokens_are_given_by_layer(job):
+    layer = {"layer": "Sequential.1", "sent": {"0": 1200, "1": 1200}, "received": {"0": 600, "1": 1800}}
+    assert report(job, "hot_expert")["experts"] == [layer]
+
+
+@timing
+def test_the_functions_that_fill_the_part_other_are_listed(job):
+    first = report(job, "own_loader")["phases"]["train"]["functions"][0]
+    assert (first["location"]["function"], first["ms"]) == ("get_batch", pytest.approx(30, abs=3))
+
+
+@timing
+def test_the_flame_graph_has_each_ranks_stacks_and_they_sum_to_an_iteration(job, tmp_path):
+    assert main(["report", str(job.folder / "own_loader"), "--flamegraph", str(tmp_path / "stacks.json")]) == 0
+    drawn = json.loads((tmp_path / "stacks.json").read_text())
+    frames, profile = drawn["shared"]["frames"], drawn["profiles"][0]
+    assert len(drawn["profiles"]) == campaign.SHARED_RANKS * (1 if KIND == "cpu" else 2)
+    assert sum(profile["weights"]) == pytest.approx(job.facts[0]["own_loader"], rel=0.05)
+    stacks = ([frames[at]["name"] for at in stack] for stack in profile["samples"])
+    loading_ms = (
+        ms for names, ms in zip(stacks, profile["weights"]) if names[-3:] == ["run", "own_loader", "get_batch"]
+    )
+    assert sum(loading_ms) == pytest.approx(30, abs=3)
+    assert not any("rankprof/hooks" in frame["file"] for frame in frames)

@@ -1,0 +1,61 @@
+"""The commonest failures name the rank, the cause and the line."""
+
+import re
+
+import campaign
+import pytest
+from harness import ON_CPU, slow, timing, torchrun
+
+ENV = {**ON_CPU, "RANKPROF": 1}
+
+
+def report_of(fault, ranks, *arguments):
+    torchrun(ranks, "mishaps.py", fault, 1, *arguments, env=ENV, check=False)
+    return campaign.report("rankprof-runs")
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks", "words"),
+    [
+        ("uneven_batches", 3, "rank 1 ran out of data after 19 batches and went on to mishaps.py"),
+        ("never_starts", 2, "rank 1 never reached the collective in which others wait, and is still at mishaps.py"),
+        (
+            "other_collective",
+            2,
+            r"called broadcast of 4 float32 values at .*, while rank 0 called all_reduce .* in after;",
+        ),
+        ("other_size", 2, r"all_reduce of 4,096 float32 values at .* all_reduce of 4 float32 values at .* in after;"),
+        ("workers_leak", 2, r"rank 1's DataLoader workers grew to .* by [789]\.\d MiB in each iteration"),
+        pytest.param("uneven_batches_in_one_group", 2, "after 19 batches", marks=slow),
+        pytest.param("never_reduces", 3, "rank 1 never reached", marks=slow),
+        pytest.param("other_size", 3, "4,096 float32", marks=slow),
+        pytest.param("other_dtype", 3, "4 float64 values .* 4 float32 values", marks=slow),
+    ],
+)
+@timing
+def test_a_failure_names_the_rank_the_cause_and_the_line(fault, ranks, words):
+    report, case = report_of(fault, ranks), {"fault": fault, "rank": 1}
+    assert campaign.first_finding(report, case) == campaign.expected(case)
+    assert re.search(words, report["verdict"])
+
+
+@pytest.mark.parametrize("fault", ["uneven_batches", "never_starts", "other_size", "workers_leak"])
+@slow
+@timing
+def test_without_the_fault_the_job_has_no_finding(fault):
+    report = report_of(fault, 2, "--cured")
+    assert (report["status"], report["findings"]) == ("finished", [])
+
+
+def test_a_rank_that_is_only_late_leaves_one_run_and_nothing_else(tmp_path):
+    report = report_of("starts_late", 2)
+    assert (report["status"], report["phases"]["train"]["iterations"]) == ("finished", 18)
+    assert sorted(path.name for path in (tmp_path / "rankprof-runs").iterdir()) == [report["run_id"], "latest"]
+
+
+@slow
+@timing
+def test_a_workers_leak_is_found_before_it_kills_the_job():
+    torchrun(1, "mishaps.py", "workers_leak", 5, env=ENV)
+    finding = campaign.report("rankprof-runs")["findings"][0]
+    assert (finding["kind"], finding["cause"]) == ("memory_growth", "host_memory")
