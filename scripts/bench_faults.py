@@ -168,10 +168,8 @@ def main() -> int:
         judged = (each for each in faulty if each["shared"] == shared and (shared or each["device"] != "cpu"))
         errors = [abs(each["predicted"] / each["real"] - 1) for each in judged if each.get("predicted")]
         within = sum(error <= limit for error in errors)
-        what = "that all ranks share" if shared else "of some ranks, on simulators"
-        print(
-            f"slowdowns {what}: gain within {limit:.0%} in {within} of {len(errors)}; worst {max(errors, default=0):.1%}"
-        )
+        what = "of all ranks" if shared else "of some ranks, on simulators"
+        print(f"{what}: gain within {limit:.0%} in {within} of {len(errors)}; worst {max(errors, default=0):.1%}")
         missed |= within < len(errors)
     return int(bool(missed))
 

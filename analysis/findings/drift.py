@@ -19,6 +19,7 @@ from rankprof.schema import ALL_PARTS, BACKWARD, FORWARD, OTHER
 
 _LEAST_RISE, _LEAST_RISE_NS = 1.2, 3e6
 _SHORTEST = 5  # iterations before the change, and after it
+_STANDARD_ERRORS = 8  # many shapes are tried, and one of them fits any noise
 _MOST_POINTS = 200
 _MOST_RANKS = 8  # whose stacks are compared
 
@@ -93,8 +94,12 @@ def _change_in(time_ns: Array) -> _Change | None:
     rise_ns, shape = float(rises_ns[best]), shapes[best]
     before_ns = float(points_ns.mean() - rise_ns * shape.mean())
     noise_ns = spread(points_ns - before_ns - rise_ns * shape)
+    # From one iteration to the next, so that the change itself is not taken for noise.
+    error_ns = spread(np.diff(time_ns)) / np.sqrt(2 * len(time_ns) * max(shape.var(), 1e-9))
     latest_ns = float(np.median(time_ns[-max(_SHORTEST, len(time_ns) // 50) :]))
-    if before_ns <= 0 or rise_ns < max(_LEAST_RISE_NS, (_LEAST_RISE - 1) * before_ns, 5 * noise_ns):
+    if before_ns <= 0 or rise_ns < max(
+        _LEAST_RISE_NS, (_LEAST_RISE - 1) * before_ns, 5 * noise_ns, _STANDARD_ERRORS * error_ns
+    ):
         return None
     if latest_ns < before_ns + rise_ns / 2:
         return None

@@ -180,8 +180,7 @@ class Encoder:
             group = None if row.group is None else self._group_number(row.group)
             payload = None if row.payload is None else self._name(row.payload)
             cells += row.transfer, group, row.sequence, row.peer, row.size_bytes, payload, row.lane
-            if (splits := row.splits) is not None:
-                cells.append((*splits[:2], splits.module and self._name(splits.module)))
+            cells.append(row.splits and (*row.splits[:2], row.splits.module and self._name(row.splits.module)))
         elif row.kind == schema.RING:
             cells += self._schedule(row.schedule), int(row.recomputed), self._name(row.method)
         return cells

@@ -26,10 +26,11 @@ _ROW_BYTES = 72
 _DETAIL_NS = 5_000_000  # for hooking DDP's reductions, and for running code that has long left the caches
 _DETAIL_ROWS = 2  # a detail line's own cost, in rows
 
-# Stacks are sampled in blocks of iterations: in all the first blocks, then in fewer and fewer, down to a lasting share.
-_STACKS_IN_FIRST, _STACKS_LATER = 64, 24  # later, a block is chosen with this chance over its number
+# Stacks are sampled in all of a phase's first iterations, then in fewer and fewer, down to a lasting share.
+_STACKS_IN_FIRST, _STACKS_IF_SHORT, _FIRST_STACKS_NS = 64, 256, 1e9  # short iterations get more, up to that time
+_STACKS_LATER = 0.4  # times that count, over the iteration's number, is its chance
 _LASTING_STACK_SHARE, _LEAST_STACK_GAP_NS = 0.02, 10e9
-_BLOCK_NS, _LONGEST_BLOCK = 30_000_000, 16  # iterations
+_TOO_SHORT_FOR_STACKS_NS = 500_000  # few such iterations would get a sample
 _LEAST_PERIOD_NS, _SAMPLES_IN_ITERATION = 3_000_000, 100
 _OVERDUE, _OVERDUE_NS = 1.5, 50_000_000
 
@@ -52,7 +53,6 @@ class Sampler:
         self._burst_until = 0
         self._usual_ns = 0.0
         self._slower_in_a_row = 0
-        self._block, self._lasting_stack_rate = 1, 0.0
         self._bursts = float(_BURSTS_SAVED)
 
     def wants(self, number: int) -> bool:
@@ -68,9 +68,11 @@ class Sampler:
         """Its choice does not follow that of detail, whose own cost would then show in most of the samples."""
         if number < self._first_timed or number < self._burst_until:
             return number >= self._first_timed
-        block = number // self._block
-        rate = 1 if block < _STACKS_IN_FIRST else _STACKS_LATER / block
-        return 1 - position(block) <= (rate if rate > self._lasting_stack_rate else self._lasting_stack_rate)
+        if (usual_ns := self._usual_ns) < _TOO_SHORT_FOR_STACKS_NS:
+            return number < _STACKS_IN_FIRST
+        first = max(_STACKS_IN_FIRST, min(_STACKS_IF_SHORT, _FIRST_STACKS_NS / usual_ns))
+        lasting_rate = min(_LASTING_STACK_SHARE, usual_ns / _LEAST_STACK_GAP_NS)
+        return number < first or 1 - position(number) <= max(_STACKS_LATER * first / number, lasting_rate)
 
     @property
     def stack_period_ns(self) -> int:
@@ -84,9 +86,6 @@ class Sampler:
         if self._early_rate < 1:  # an iteration with detail, or a first one, takes longer than the rest
             self._early_rate = min(self._early_rate, _EARLY_TIME_BUDGET * iteration_ns / self._delay_ns)
         usual_ns = self._usual_ns
-        if usual_ns and next_number & 15 == 8:
-            self._block = min(_LONGEST_BLOCK, 1 + int(_BLOCK_NS / usual_ns))
-            self._lasting_stack_rate = min(_LASTING_STACK_SHARE, usual_ns / _LEAST_STACK_GAP_NS)
         if iteration_ns < usual_ns * _SLOWER + _SLOWER_NS:
             self._usual_ns, self._slower_in_a_row = min(0.8 * usual_ns + 0.2 * iteration_ns, 2.0 * iteration_ns), 0
         elif self._slower_in_a_row < _SLOWER_IN_A_ROW - 1:

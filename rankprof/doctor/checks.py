@@ -116,7 +116,7 @@ def _with_host_ms(bench: Bench, function: Callable[[], None]) -> tuple[float, fl
 
 
 def idle_time(bench: Bench, attempt: int) -> Iterator[Check]:
-    """The host works between short kernels, and again while a long one hides it. Only the first leaves the device idle."""
+    """The host works between short kernels, which leaves the device idle, and again while a long one hides it."""
     if bench.api is None:
         return
 

@@ -120,7 +120,12 @@ def test_a_rank_that_was_slow_for_a_while_is_given_that_stretchs_cost():
 
 def test_a_run_that_slows_on_all_ranks_is_not_called_healthy():
     result = report(write_ddp("runs", iterations=100, extra=lambda _, number: {"forward": 50 * (number >= 70)}))
-    assert (found(result), "1.50 times as long since iteration 70" in result["verdict"]) == ([], True)
+    assert (found(result), result["findings"][0]["iteration"], result["findings"][0]["part"]) == (
+        [("drift", [])],
+        70,
+        "forward",
+    )
+    assert result["findings"][0]["slowdown"] == pytest.approx(1 + 0.5 * 30 / 98, rel=0.01)
 
 
 @pytest.mark.parametrize(("count", "is_finding"), [(60, True), (400, True), (4000, False)])

@@ -1,4 +1,4 @@
-"""Runs the cases of `jobs/faults.py`, `slowdowns.py` and `mishaps.py`, and says whether a report names what was planted."""
+"""Runs the cases of `jobs/faults.py`, `slowdowns.py` and `mishaps.py`, and says whether a report names the fault."""
 
 import contextlib
 import json
