@@ -83,8 +83,8 @@ def breakdown(phase: Phase) -> Iterator[str]:
 def experts(report: Report) -> Iterator[str]:
     """The layers whose ranks differ most."""
     for layer in sorted(report.experts, key=lambda each: -max(each.received.values()))[:_MOST_LAYERS]:
-        ends = (pick(layer.received, key=layer.received.__getitem__) for pick in (min, max))
-        received = " to ".join(f"{layer.received[rank]:,.0f} on rank {rank}" for rank in ends)
+        ranks = sorted(layer.received, key=layer.received.__getitem__)
+        received = " to ".join(f"{layer.received[rank]:,.0f} on rank {rank}" for rank in (ranks[0], ranks[-1]))
         yield f"tokens for the experts of {layer.name[-60:]}: from {received}"
 
 

@@ -252,6 +252,7 @@ class Stacks(NamedTuple):
     number: int
     whole: bool  # otherwise sampling began only when the iteration was overdue
     samples: list[StackSample]
+    host_ns: dict[str, int]  # the host's time in each part, which is exact where the samples are not
 
 
 class Compilation(NamedTuple):

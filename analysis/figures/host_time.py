@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.weights import weights_of
+from rankprof.analysis.readers.facts import CountedStacks
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import Function, Site, StackProfile
 from rankprof.analysis.runs.series import Series
@@ -27,6 +28,7 @@ from rankprof.schema import (
     READ,
     TRANSFER,
     Frame,
+    Stacks,
     StackSample,
 )
 
@@ -52,16 +54,22 @@ class HostTime:
         table, self.on_cpu = record.phases[phase], record.device == "cpu"
         chosen = np.intersect1d(numbers, list(record.sampled.get(phase, ()))).astype(int)
         chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, min(len(chosen), most)).round().astype(int))]
-        read = {each.number: each.samples for each in record.stacks(phase, chosen.tolist()) if each.whole or not whole}
         read = {
-            number: samples
-            for number, samples in read.items()
-            if self.on_cpu or all(each.idle_ns is not None for each in samples)
+            each.number: each
+            for each in record.stacks(phase, chosen.tolist())
+            if (each.whole or not whole) and (self.on_cpu or all(one.idle_ns is not None for one in each.samples))
         }
+        read = {number: read[number] for number in chosen.tolist() if number in read}
         times_ns = table["device_ns"][table.numbers.searchsorted(numbers)]
         weights = np.array(weights_of(times_ns, numbers.searchsorted(list(read)).tolist())) / max(len(numbers), 1)
-        self._samples = list(zip(weights.tolist(), read.values()))
-        self.count = sum(map(len, read.values()))
+        self._samples = [(weight, each.samples) for weight, each in zip(weights.tolist(), read.values())]
+        self._scales = _scales(weights, list(read.values())) if whole else {}
+        reads = record.fact_as("reads", CountedStacks)
+        self.read_counts = collections.Counter[Optional[Frame]]()  # in one iteration, by line
+        for site, count in () if reads is None else reads.by_site().items():
+            self.read_counts[site.location] += count
+        self.reads_in_all = None if reads is None else reads.count
+        self.count = sum(len(each.samples) for each in read.values())
         sampled = table.take(table.numbers.searchsorted(list(read)))
         self.parts_ns = {part: float(np.nansum(weights * sampled.part_ns(part))) for part in ALL_PARTS}
         self.iterations = list(self._described(bool(record.texts("busy_threads"))))
@@ -70,9 +78,12 @@ class HostTime:
         sites: dict[int, Site] = {}  # by the id of a stack
         running: dict[Site, Array] = collections.defaultdict(lambda: np.zeros(2))
         for _, samples in self._samples:
+            before: Site | None = None
             for each in samples:
                 site = sites.get(id(each.stack)) or sites.setdefault(id(each.stack), site_of(each.stack))
-                if each.cpu_ns is not None:
+                # The CPU time is that since the sample before. A thread may also sleep while it waits for its device.
+                is_repeat, before = site == before, None if each.idle_ns == 0 else site
+                if each.cpu_ns is not None and is_repeat and each.idle_ns != 0:
                     running[site] += each.cpu_ns, each.ns
         asleep = {site for site, (cpu_ns, ns) in running.items() if cpu_ns < _ASLEEP_SHARE * ns}
         for weight, samples in self._samples:
@@ -86,6 +97,7 @@ class HostTime:
             cause = LOCK if busy_threads else IO
         elif cause == READ and (self.on_cpu or sample.idle_ns):  # nothing was there to wait for
             cause = PYTHON
+        weight *= self._scales.get(sample.part, 1)
         exposed_ns = sample.ns if sample.idle_ns is None else sample.idle_ns
         return Spent(sample.part, cause, site, sample.ns * weight, exposed_ns * weight)
 
@@ -96,9 +108,20 @@ class HostTime:
         sums: dict[tuple[Frame, ...], Array] = collections.defaultdict(lambda: np.zeros(2))
         for weight, samples in self._samples:
             for each in samples:
-                sums[each.stack] += weight * each.ns, weight * (each.idle_ns or 0)
+                sums[each.stack] += weight * self._scales.get(each.part, 1) * np.array([each.ns, each.idle_ns or 0])
         times_ns, idle_ns = np.array(list(sums.values())).reshape(-1, 2).T.tolist()
         return StackProfile(rank, list(sums), times_ns, None if self.on_cpu else idle_ns)
+
+
+def _scales(weights: Array, iterations: list[Stacks]) -> dict[str, float]:
+    """Chance gives a part too many samples or too few. These factors make them add up to its true time."""
+    true_ns, sampled_ns = collections.defaultdict[str, float](float), collections.defaultdict[str, float](float)
+    for weight, stacks in zip(weights.tolist(), iterations):
+        for part, ns in stacks.host_ns.items():
+            true_ns[part] += weight * ns
+        for each in stacks.samples:
+            sampled_ns[each.part] += weight * each.ns
+    return {part: true_ns[part] / ns for part, ns in sampled_ns.items() if ns}
 
 
 class Hosts:

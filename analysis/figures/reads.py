@@ -16,7 +16,6 @@ from rankprof.schema import ALLOCATOR, BACKWARD, FORWARD, IO, LOCK, PYTHON, READ
 
 HOST_CAUSES = (PYTHON, IO, LOCK, ALLOCATOR)  # of idle time, that no more particular finding accounts for
 _REPEATED = 1.5  # times in an iteration
-_MOSTLY = 0.7  # samples miss some reads, so a line that follows one this often is taken always to
 
 
 class Reads(NamedTuple):
@@ -30,6 +29,7 @@ def reads_of(host: HostTime) -> Reads:
     for samples in host.iterations:
         runs.update(site for site, _ in itertools.groupby(each.cause == READ and each.site for each in samples) if site)
     blocked_ns: dict[Site, float] = collections.defaultdict(float)
+    repeats: dict[str, float] = collections.defaultdict(lambda: 1)  # by part: the most reads that one line makes
     following_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)  # idle time, by part and site
     idle_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)
     for samples in host.iterations:
@@ -40,11 +40,14 @@ def reads_of(host: HostTime) -> Reads:
                 follows_a_read = is_repeated or each.part in (FORWARD, BACKWARD, RECOMPUTE)
                 if follows_a_read:
                     blocked_ns[each.site] += each.ns
+                    seen = runs[each.site] / len(host.iterations)
+                    repeats[each.part] = max(repeats[each.part], seen, host.read_counts.get(each.site.location, 0))
             elif each.cause in HOST_CAUSES:
                 idle_ns[each.part, each.site] += each.exposed_ns
                 following_ns[each.part, each.site] += each.exposed_ns * follows_a_read
     lost_ns: dict[str, float] = collections.defaultdict(float)
-    for key, ns in following_ns.items():
-        lost_ns[key[0]] += idle_ns[key] if ns > _MOSTLY * idle_ns[key] else ns
+    for (part, site), ns in following_ns.items():
+        # Samples miss many reads. Where a line reads again and again, only what precedes its first is spared.
+        lost_ns[part] += max(ns, idle_ns[part, site] * (1 - 1 / repeats[part])) if ns else 0
     share = min(1, sum(blocked_ns.values()) / max(sum(lost_ns.values()), 1))
     return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()})

@@ -10,7 +10,6 @@ from rankprof.analysis.figures.host_time import costliest
 from rankprof.analysis.figures.reads import reads_of
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.case import Case
-from rankprof.analysis.readers.facts import CountedStacks
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import counted, site_text, time_text
 
@@ -53,10 +52,9 @@ def find(case: Case) -> Iterator[Candidate]:
         blocked_ns[site] += ns / len(losing)
     if lost_ns < _LEAST_NS or (worst := costliest(blocked_ns)) is None:
         return
-    facts = (record.fact_as("reads", CountedStacks) for record in case.everyone.records if record.rank in losing)
-    count = count_in_all = None
-    if (fact := next(filter(None, facts), None)) is not None:
-        count = sum(each for site, each in fact.by_site().items() if site.location == worst.site.location) or None
-        count_in_all = fact.count
+    counted_on = max(
+        (case.sampled_hosts[rank] for rank in losing), key=lambda host: host.read_counts[worst.site.location]
+    )
+    count, count_in_all = counted_on.read_counts[worst.site.location] or None, counted_on.reads_in_all
     named = losing if case.hosts.has_all_ranks else []
     yield DeviceSync(named, case.slowdown_by(saved_ns), worst, lost_ns, count, count_in_all)

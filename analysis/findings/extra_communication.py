@@ -14,7 +14,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.tables.transfers import match_key
 from rankprof.analysis.wording import size_text, time_text
-from rankprof.schema import BACKWARD, FORWARD, OPTIMIZER, PART, TRANSFER, Detail, Row
+from rankprof.schema import BACKWARD, FORWARD, OPTIMIZER, PART, TRANSFER, WAIT, Detail, Row
 
 _LEAST_SHARE = 0.4  # of the trainable bytes, which a reduction of the gradients carries even at half precision
 
@@ -74,6 +74,20 @@ def _in_record(case: Case, record: Record, numbers: list[int]) -> Iterator[list[
             yield from _repeats(detail, _LEAST_SHARE * trainable_bytes)
 
 
+def _waits_ns(case: Case, record: Record, keys: set[Hashable]) -> list[int]:
+    """In each replayed iteration, the rank's waits for some transfers."""
+    return [
+        sum(
+            row.device_ns or 0
+            for row in detail.rows
+            if row.kind == WAIT
+            and row.transfer is not None
+            and match_key(record.rank, detail.rows[row.transfer]) in keys
+        )
+        for _, detail in record.details(case.series.phase, case.sample.numbers)
+    ]
+
+
 def find(case: Case) -> Iterator[Candidate]:
     sample, records = case.sample, case.series.records
     if case.work is None or not any(
@@ -83,5 +97,9 @@ def find(case: Case) -> Iterator[Candidate]:
     repeats = [(record.rank, each) for record in records for each in _in_record(case, record, sample.numbers)]
     extra = {match_key(rank, row) for rank, each in repeats for rows in each[:-1] for row in rows}
     slowdown = case.slowdown(wire_ns=np.where([each.key in extra for each in sample.transfers], 0, sample.wire_ns))
+    if not sample.stages.any():
+        # A wait for DDP's reductions also copies their results out, which on the CPU takes as long as they do.
+        waits_ns = np.median([_waits_ns(case, record, extra) for record in records], axis=1)
+        slowdown = max(slowdown, case.measured_ns / max(case.measured_ns - float(waits_ns.min()), 1))
     longest = max((each for _, each in repeats), key=len)
     yield ExtraCommunication([], slowdown, len(longest), _size(longest[0]), case.measured_ns * (1 - 1 / slowdown))

@@ -19,7 +19,7 @@ from rankprof.schema import ALLOCATOR, CHECKPOINT, IO, LOCK, OTHER, PYTHON
 _LEAST_SLOWDOWN_IF_SPREAD = 1.25
 _LEAST_NS = 5e6
 _MOST_IDLE_SHARE = 0.9  # past this, samples are too coarse to say how much the device computes
-_MOST_LINES = 3
+_MOST_LINES, _LEAST_LISTED = 3, 0.08  # of the idle time
 _DOING = {PYTHON: "runs Python", IO: "sleeps or waits for I/O", LOCK: "waits for a lock", ALLOCATOR: "frees memory"}
 _ADVICE = {
     PYTHON: "making that code faster, or running it after the device has been given its work",
@@ -94,17 +94,21 @@ def find(case: Case) -> Iterator[Candidate]:
     typical = [rank for rank in hosts if sum(lost_ns[rank].values()) < 2 * idle_ns] or list(hosts)
     typical = list(hosts) if case.sample.stages.any() else typical
     by_site = exposed_by_site((each for rank in typical for each in spent[rank]), len(typical))
-    worst, functions = costliest(by_site), functions_of(by_site)[:_MOST_LINES]
+    worst = costliest(by_site)
+    functions = [each for each in functions_of(by_site)[:_MOST_LINES] if each.ns > _LEAST_LISTED * idle_ns]
     is_spread = worst is None or worst.ns < idle_ns / 2 or not functions or functions[0].ns < idle_ns / 2
     is_spread |= worst is not None and _is_in_torch(worst.site)
     if is_spread and slowdown < _LEAST_SLOWDOWN_IF_SPREAD:
         return
+    if not is_spread:  # the little that any job idles between its parts would stay
+        named_ns = sum(each.ns for each in functions)
+        saved_ns *= min(1, named_ns / sum(by_site.values()))
     causes_ns = collections.Counter[str]()
     for each in (each for rank in typical for each in spent[rank]):
         causes_ns[each.cause] += round(each.exposed_ns)
     yield HostBound(
         [rank for rank in hosts if sum(lost_ns[rank].values()) > idle_ns / 3] if case.hosts.has_all_ranks else [],
-        slowdown if saved_ns < _MOST_IDLE_SHARE * case.mean_ns else None,
+        case.slowdown_by(saved_ns) if saved_ns < _MOST_IDLE_SHARE * case.mean_ns else None,
         min(idle_ns, case.mean_ns),
         case.mean_ns,
         causes_ns.most_common(1)[0][0],

@@ -9,8 +9,9 @@ import numpy as np
 
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.wording import time_text
-from rankprof.schema import SEND
+from rankprof.schema import OPTIMIZER, SEND
 
 _LEAST_SHARE = 0.35  # every pipeline has a bubble. With twice as many micro-batches as stages, it is under this
 _FOR_EACH_STAGE = 8  # micro-batches, at which the bubble is about a tenth
@@ -26,10 +27,13 @@ class PipelineBubble(Candidate):
     kind, generality, json_keys = "pipeline_bubble", 3, ("share", "microbatches")
 
     def words(self) -> Words:
-        enough = _FOR_EACH_STAGE * self.stages
+        enough, given = (
+            _FOR_EACH_STAGE * self.stages,
+            f"{self.microbatches} micro-batch{'es' * (self.microbatches > 1)}",
+        )
         return Words(
             f"the pipeline's {self.stages} stages idle for {self.share:.0%} of the time while it fills and drains",
-            [f"the bubble is {time_text(self.bubble_ns)} of an iteration with {self.microbatches} micro-batches"],
+            [f"the bubble is {time_text(self.bubble_ns)} of an iteration with {given}"],
             f"{enough} micro-batches in an iteration, fewer stages, or an interleaved or zero-bubble schedule",
             f", so each micro-batch takes {{:.2f}} times as long as it would with {enough} of them",
         )
@@ -53,5 +57,7 @@ def find(case: Case) -> Iterator[Candidate]:
     # Stages that wait for another cause, such as a late rank, idle for longer than the schedule makes them.
     bubble_ns = min(bubble_ns, case.measured_ns * (stages - 1) / (microbatches + stages - 1))
     if (share := bubble_ns / case.measured_ns) >= _LEAST_SHARE:
-        slowdown = 1 / (1 - share * (1 - microbatches / (_FOR_EACH_STAGE * stages)))
+        # The optimizer's step also comes once in an iteration, so more micro-batches would share that too.
+        once_ns = bubble_ns + float(work.own_ns[:, :, KINDS.index(OPTIMIZER)].mean())
+        slowdown = 1 / (1 - once_ns / case.measured_ns * (1 - microbatches / (_FOR_EACH_STAGE * stages)))
         yield PipelineBubble([], slowdown, round(share, 4), bubble_ns, stages, microbatches)

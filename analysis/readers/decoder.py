@@ -188,7 +188,8 @@ class Definitions:
             )
             for each in line.samples
         ]
-        return Stacks(self.phases[line.p], line.i, line.whole, samples)
+        host_ns = {self._tables["name"][part]: us * 1000 for part, us in line.host}
+        return Stacks(self.phases[line.p], line.i, line.whole, samples, host_ns)
 
     def detail(self, raw: bytes) -> Detail:
         decoder, kinds = lines.detail_decoder()

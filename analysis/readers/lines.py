@@ -92,6 +92,7 @@ class StackSample(Struct, array_like=True, gc=False):
 
 class Stacks(StacksPlace, tag="stacks"):
     whole: bool
+    host: list[tuple[int, Count]]
     frames: list[StackFrame]
     samples: list[StackSample]
 

@@ -81,7 +81,7 @@ class Pending:
             phase.sampler.watch(device_ns, phase.count)
         if timeline.sampled or timeline.samples:
             samples = finished(timeline.samples, timeline.parts.least_lag_ns)
-            recorder.write(Stacks(phase.name, iteration.number, timeline.sampled, samples))
+            recorder.write(Stacks(phase.name, iteration.number, timeline.sampled, samples, timeline.parts.host_ns))
         if timeline.detailed:
             spans = SpanLog(timeline.start.host_ns, timeline.span_log) if timeline.span_log else None
             detail = Detail(

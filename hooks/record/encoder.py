@@ -155,7 +155,8 @@ class Encoder:
             times_us = [ns and ns // 1000 for ns in times_ns]
             samples.append((innermost[id(stack)], self._name(part), _CAUSE_NUMBERS[cause], *times_us))
         place = {"p": self._number("phase", line.phase, _text), "i": line.number, "whole": line.whole}
-        return {"type": "stacks", **place, "frames": frames, "samples": samples}
+        host_us = [(self._name(part), max(0, ns) // 1000) for part, ns in line.host_ns.items()]
+        return {"type": "stacks", **place, "host": host_us, "frames": frames, "samples": samples}
 
     def _function(self, file: str, name: str) -> int:
         known = self._numbers["function"]

@@ -21,6 +21,7 @@ from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.iterations.context import Context
+from rankprof.hooks.stacks.budget import Budget
 from rankprof.hooks.stacks.causes import Causes
 from rankprof.hooks.stacks.switch_interval import SwitchInterval
 from rankprof.hooks.timing.marks import Mark
@@ -54,7 +55,7 @@ class StackSampler:
     def __init__(self, context: Context) -> None:
         self._tracker, self._causes = context.tracker, Causes(context.models)
         self.switch_interval = SwitchInterval(context.patches)
-        self._chance = random.Random()
+        self._chance, self._budget = random.Random().random, Budget()
         self._thread: threading.Thread | None = None
         self._alarm = threading.Lock()  # released to wake the thread
         self._alarm.acquire()
@@ -153,24 +154,26 @@ class StackSampler:
             (each.phase.sampler.stack_period_ns for each in self._tracker.open[-1:]), default=_SHORT_BEFORE_NS
         )
         age_ns = perf_counter_ns() - timeline.start.host_ns
-        return max(usual_ns, age_ns // (_GROWTH_IF_OVERDUE if is_overdue else _GROWTH))
+        return max(usual_ns, self._budget.least_period_ns, age_ns // (_GROWTH_IF_OVERDUE if is_overdue else _GROWTH))
 
     def _sample_while_wanted(self, overdue: Timeline | None) -> None:
         now_ns, cpu_ns = perf_counter_ns(), self._cpu_ns()
         start_ns = self._woken_ns if overdue is None and now_ns - self._woken_ns < _SHORT_BEFORE_NS else now_ns
         while wanted := self._wanted(overdue):
+            own_cpu_ns = time.thread_time_ns()
             self.switch_interval.look_at_threads(wanted[-1].thread)
             period_ns = self._period_ns(wanted[-1], overdue is not None)
-            self._sleep_until(start_ns + self._chance.randrange(period_ns))
+            self._sleep_until(start_ns + int(self._chance() * period_ns))
             before_ns, now_ns, cpu_before_ns, cpu_ns = now_ns, perf_counter_ns(), cpu_ns, self._cpu_ns()
             # The sample also stands for any later periods whose moments have passed meanwhile.
-            periods = max(1, (now_ns - start_ns + self._chance.randrange(period_ns)) // period_ns)
+            periods = max(1, (now_ns - start_ns + int(self._chance() * period_ns)) // period_ns)
             start_ns += periods * period_ns
             running = (
                 None if cpu_ns is None or cpu_before_ns is None else (cpu_ns - cpu_before_ns) / (now_ns - before_ns)
             )
             if wanted := self._wanted(overdue):
-                self._take(wanted, now_ns, periods * period_ns, periods > 1, running)
+                is_idle = self._take(wanted, now_ns, periods * period_ns, periods > 1, running)
+                self._budget.note(time.thread_time_ns() - own_cpu_ns, is_idle, running)
 
     def _sleep_until(self, due_ns: int) -> None:
         if due_ns - perf_counter_ns() > 2 * _SHORT_BEFORE_NS:
@@ -188,7 +191,9 @@ class StackSampler:
             return None if self._cpu_clock is None else time.clock_gettime_ns(self._cpu_clock)
         return None
 
-    def _take(self, timelines: list[Timeline], at_ns: int, ns: int, is_late: bool, running: float | None) -> None:
+    def _take(
+        self, timelines: list[Timeline], at_ns: int, ns: int, is_late: bool, running: float | None
+    ) -> bool | None:
         timeline, edges = timelines[-1], [each.parts.edges[-1] for each in timelines]
         fields, part = frames_of_thread(timeline.thread), edges[-1].part
         if part in (BACKWARD, RECOMPUTE) and timeline.device.asynchronous:
@@ -198,6 +203,7 @@ class StackSampler:
         cpu_ns = None if running is None else round(min(running, 1) * ns)
         for each, edge in zip(timelines, edges):
             each.samples.append(TakenSample(at_ns, ns, is_late, edge, stack, cause, is_idle, cpu_ns))
+        return is_idle
 
     def _is_idle(self, timeline: Timeline, edge: Mark) -> bool | None:
         device, number = timeline.device, timeline.start.stream if edge.stream is None else edge.stream

@@ -21,6 +21,8 @@ class PartTimes:
         self._sums_ns = _ZEROS.copy()
         self._known = True
         self.has_data = False
+        # These two are kept only where stacks are sampled.
+        self.host_ns: dict[str, int] = {}  # by part
         self.least_lag_ns: int | None = None  # the device's clock less the host's, over the edges
 
     def pause_since(self, first: Mark | None) -> None:
@@ -29,11 +31,7 @@ class PartTimes:
             for edge in self.edges[self.edges.index(first) :]:
                 edge.part = PAUSED
 
-    def note_lags(self) -> None:
-        lags_ns = [edge.device_ns - edge.host_ns for edge in self.edges if edge.device_ns is not None]
-        self.least_lag_ns = min(lags_ns if self.least_lag_ns is None else [self.least_lag_ns, *lags_ns], default=None)
-
-    def add_up(self, detailed: bool) -> None:
+    def add_up(self, detailed: bool, has_samples: bool) -> None:
         edges, sums_ns, count = self.edges, self._sums_ns, 0
         start = edges[0]
         for end in edges[1:]:
@@ -46,9 +44,17 @@ class PartTimes:
             if detailed and start.part is not OTHER and len(self.stretches) < MAX_INTERVALS:
                 self.stretches.append(Interval(PART, start.part, None, start))
                 self.stretches[-1].end = end
+            if has_samples:
+                self._add_host_time(start, end)
             self.has_data |= start.part is DATA
             start, count = end, count + 1
         del edges[:count]
+
+    def _add_host_time(self, start: Mark, end: Mark) -> None:
+        if start.part is not PAUSED:
+            self.host_ns[start.part] = self.host_ns.get(start.part, 0) + end.host_ns - start.host_ns
+        if end.device_ns is not None and (self.least_lag_ns is None or end.device_ns - end.host_ns < self.least_lag_ns):
+            self.least_lag_ns = end.device_ns - end.host_ns
 
     def _add_unusual(self, start: Mark, end: Mark) -> None:
         """Adds a pause, or a stretch with an edge that has no event of its own."""

@@ -208,10 +208,8 @@ class Timeline:
         """Reads the events that the device has passed, without waiting. True if that was all of them."""
         if self._unread:
             self._read_events()
-            if self.samples:
-                self.parts.note_lags()
         if self.end is None:
-            self.parts.add_up(self.detailed)
+            self.parts.add_up(self.detailed, self.sampled or bool(self.samples))
         return not self._unread
 
     def _read_events(self) -> None:
@@ -260,7 +258,7 @@ class Timeline:
                 self.held.pop().clear()
             if self._lags_ns:
                 self._use_lags()
-        self.parts.add_up(self.detailed)
+        self.parts.add_up(self.detailed, self.sampled or bool(self.samples))
 
     def durations(self) -> tuple[int, int | None]:
         """The iteration's time on the host and on the device."""

@@ -24,7 +24,15 @@ whole_us = st.integers(0, 2**40).map(lambda us: us * 1000)
 names = st.text(max_size=12)
 texts = st.lists(names, max_size=2).map(tuple)
 groups = st.builds(Group, names, st.lists(sizes, max_size=3).map(tuple))
-operations = st.lists(st.builds(Issued, groups, names, maybe, sizes, texts), max_size=2).map(tuple)
+calls = st.builds(schema.Call, names, maybe, st.none() | names, st.none() | names, sizes)
+issued = st.builds(Issued, groups, names, maybe, sizes, texts, st.lists(st.none() | calls, max_size=2).map(tuple))
+operations = st.lists(issued, max_size=2).map(tuple)
+frames = st.builds(schema.Frame, names, sizes, names)
+samples = st.builds(
+    schema.StackSample,
+    st.lists(frames, max_size=3).map(tuple),
+    *(names, st.sampled_from(schema.CAUSES), st.just(2**40 * 1000), st.none() | whole_us, st.none() | whole_us),
+)
 plans = st.builds(
     StepPlan,
     st.lists(st.tuples(names, sizes), max_size=2).map(tuple),
@@ -45,6 +53,9 @@ def row_lists(draw):
             row = row._replace(size_bytes=draw(st.none() | st.integers(-(2**40), 2**40)))
         elif kind == schema.TRANSFER:
             row = Row(*row[:8], position, *draw(st.tuples(st.none() | groups, maybe, maybe, maybe, st.none() | names)))
+            row = row._replace(
+                splits=draw(st.none() | st.builds(schema.Splits, sizes, sizes, st.none() | st.just("moe")))
+            )
         elif kind == schema.RING:
             row = row._replace(schedule=tuple(draw(st.lists(plans, max_size=2))), recomputed=draw(st.booleans()))
             row = row._replace(method=draw(names))
@@ -76,7 +87,19 @@ def test_an_iteration_and_its_detail_read_back_as_they_were_written(iteration, r
 
 @given(
     st.builds(Fact, names, st.none() | names | st.dictionaries(names, st.lists(sizes, max_size=2), max_size=2)),
-    st.builds(Heartbeat, sizes, sizes, texts.map(list), st.none() | names, maybe, names, operations, texts),
+    st.builds(
+        Heartbeat,
+        sizes,
+        sizes,
+        texts.map(list),
+        st.none() | names,
+        maybe,
+        names,
+        operations,
+        texts,
+        maybe,
+        st.booleans(),
+    ),
     st.builds(Incident, sizes, names, st.text("ab \n", max_size=9)),
     st.builds(End, sizes, names, maybe),
 )
@@ -84,6 +107,21 @@ def test_the_other_lines_read_back_as_they_were_written(fact, heartbeat, inciden
     record = read_back(fact, heartbeat, incident, end)
     assert record.fact(fact.key, object) == fact.value
     assert (record.heartbeat, record.incidents, record.end) == (heartbeat, [incident], end)
+
+
+@given(
+    st.builds(
+        schema.Stacks,
+        names,
+        sizes,
+        st.booleans(),
+        st.lists(samples, max_size=4),
+        st.dictionaries(names, whole_us, max_size=2),
+    )
+)
+def test_stack_samples_read_back_as_they_were_written(stacks):
+    stacks = stacks._replace(samples=stacks.samples * 2)  # stacks that are the same share their frames
+    assert list(read_back(stacks).stacks(stacks.phase, [stacks.number])) == [stacks]
 
 
 @given(st.lists(summaries, max_size=6, unique_by=lambda each: each.number), st.randoms())
