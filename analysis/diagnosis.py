@@ -5,6 +5,8 @@ from __future__ import annotations
 import collections
 from collections.abc import Iterator
 
+import numpy as np
+
 from rankprof.analysis.charts import charts_of
 from rankprof.analysis.figures.breakdown import breakdown_of
 from rankprof.analysis.figures.engine import Totals, report_from, totals_of, with_details
@@ -46,7 +48,7 @@ from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import counted, line_text, listed, ranks
-from rankprof.schema import FINISHED, INCOMPLETE, RUNNING, STOPPED
+from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, RUNNING, STOPPED
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
 FINDERS = (
@@ -203,6 +205,8 @@ def _verdict(run: Run, case: Case | None, findings: list[Finding], doubts: list[
     if doubts and not doubts[0].is_minor:
         return f"Cannot tell who is to blame: {doubts[0].text}."
     but = "".join(f", but {each.text}" for each in doubts[:1])
+    if case.work is None and np.isnan(case.everyone.part_ns(FORWARD)).all():
+        return f"No pause, drift or leak shows{but}. Only whole iterations were timed, so nothing more can be told."
     if case.work is None:
         have = counted(len(case.sample), "iteration")
         return f"Too few iterations to tell: all ranks have detail for {have}, and it takes {FEWEST_ITERATIONS}{but}."

@@ -23,16 +23,21 @@ def breakdown_of(phase: Phase, hosts: Hosts, on_cpu: bool, is_alone: bool) -> Br
     if not parts or not (on_cpu or is_sampled):
         return None
     exposed_ns: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)  # by part and cause
-    for host in () if on_cpu else hosts.by_rank.values():
-        for each in host:
+    paused_ns = collections.defaultdict[str, float](float)  # by part
+    for rank, host in () if on_cpu else hosts.by_rank.items():
+        pauses = hosts.pauses_of(rank)
+        for each in (*host, *pauses):
             exposed_ns[each.part][each.cause] += round(each.exposed_ns)
+        for each in pauses:
+            paused_ns[each.part] += each.ns
         for name, lost_ns in reads_of(host).lost_ns.items():
             own, total_ns = exposed_ns[name], max(1, sum(exposed_ns[name][cause] for cause in HOST_CAUSES))
             own.subtract({cause: round(own[cause] * lost_ns / total_ns) for cause in HOST_CAUSES})
             own[READ] += round(lost_ns)
     accounts, causes_ns = {}, collections.defaultdict[str, float](float)
     for name, part in parts.items():
-        sampled_ns, own = sum(host.parts_ns.get(name, 0) for host in hosts.by_rank.values()), exposed_ns[name]
+        sampled_ns = paused_ns[name] + sum(host.parts_ns.get(name, 0) for host in hosts.by_rank.values())
+        own = exposed_ns[name]
         shares = {cause: ns / max(sampled_ns, sum(own.values()), 1) for cause, ns in own.items()}
         if not on_cpu and name in _OF_THE_HOST and (name == GC or not own):
             shares = {IO if name == CHECKPOINT else name: 1 - (part.waiting_ns or 0) / max(part.ns, 1)}

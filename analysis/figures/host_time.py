@@ -136,6 +136,14 @@ class Hosts:
         self.is_complete = len(self.by_rank) == len(every)
         self.has_all_ranks = len(self.by_rank) == len(records)
 
+    def pauses_of(self, rank: int) -> list[Spent]:
+        """The overdue ends of iterations that were not chosen for sampling. Each stands only for itself."""
+        record, series = self._series.records[self._series.ranks.index(rank)], self._series
+        overdue = np.intersect1d(series.numbers, record.overdue(series.phase)).astype(int)
+        host = self.of(record, overdue, whole=False) if len(overdue) else ()
+        share = len(overdue) / len(series)
+        return [each._replace(ns=each.ns * share, exposed_ns=each.exposed_ns * share) for each in host]
+
     def of(self, record: Record, numbers: Array | None = None, whole: bool = True) -> HostTime:
         return HostTime(
             record, self._series.phase, self._series.numbers if numbers is None else numbers, self._most, whole

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.host_bound import HostBound
 from rankprof.analysis.readers.facts import DebugSwitch
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import line_text, subject
@@ -39,6 +40,10 @@ class DebugMode(Candidate):
     def may_cause(self, other: Candidate) -> bool:
         is_theirs = not self.is_on_all and other.ranks == self.ranks
         return is_theirs or other.kind in ("host_bound", "device_sync", "exposed_communication")
+
+    def replaces(self, other: Candidate) -> bool:
+        """Idle time that no function of the user's holds is the switch's own cost, and needs no other advice."""
+        return isinstance(other, HostBound) and other.is_spread and self.is_on_all
 
     def words(self) -> Words:
         effect = next(text for start, text in _EFFECTS.items() if self.switch.startswith(start))

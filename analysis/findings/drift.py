@@ -140,6 +140,8 @@ def find(case: Case) -> Iterator[Candidate]:
         lines[record.rank] = costliest(excess_by_site(more, less), rise_ns / 2) if before.count else None
     found = {rank: line for rank, line in lines.items() if line is not None}
     line = max(found.values(), key=lambda each: each.ns, default=None)
+    # Few late iterations may have samples, and the line cannot hold more than the whole rise.
+    line = line and line._replace(ns=min(line.ns, change.now_ns - change.before_ns))
     is_some = len(lines) == len(series.records) and len(found) <= len(lines) / 2
     yield Drift(
         list(found) if is_some else [],

@@ -35,7 +35,7 @@ from rankprof.schema import (
 
 DAMAGE = (ValueError, LookupError, RecursionError, msgspec.DecodeError)  # what a damaged line raises
 HEADER_START = b'{"type":"header"'
-_DETAIL_START = re.compile(rb'{"type":"(?:detail|stacks)","p":\d+,"i":\d+(?=,)')
+_DETAIL_START = re.compile(rb'{"type":"(?:detail|stacks)","p":\d+,"i":\d+(,"whole":\w+)?(?=,)')
 _LONG_BYTES = 1000
 _DEEPEST_STACK = 1000
 

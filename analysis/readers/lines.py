@@ -73,6 +73,7 @@ class DetailPlace(Struct, tag="detail", gc=False):
 class StacksPlace(Struct, tag="stacks", gc=False):
     p: int
     i: Size
+    whole: bool
 
 
 class StackFrame(Struct, array_like=True, gc=False):
@@ -91,7 +92,6 @@ class StackSample(Struct, array_like=True, gc=False):
 
 
 class Stacks(StacksPlace, tag="stacks"):
-    whole: bool
     host: list[tuple[int, Count]]
     frames: list[StackFrame]
     samples: list[StackSample]

@@ -104,6 +104,7 @@ class Record:
         self.bytes_read = 0
         self.started_again = False  # the file has been deleted and made anew since it was first read
         self._keep = keep
+        self._overdue: set[tuple[str, int]] = set()
         self._held: dict[int, Detail] = {}  # by offset
         self._definitions = decoder.Definitions()
         self._facts: dict[str, Any] = {}
@@ -181,7 +182,8 @@ class Record:
         if isinstance(line, lines.DetailPlace):
             self.detailed.setdefault(self._definitions.phases[line.p], {})[line.i] = place
         elif isinstance(line, lines.StacksPlace):
-            self.sampled.setdefault(self._definitions.phases[line.p], {})[line.i] = place
+            self.sampled.setdefault(phase := self._definitions.phases[line.p], {})[line.i] = place
+            self._overdue.update([] if line.whole else [(phase, line.i)])
         elif isinstance(line, lines.Compilation):
             self.compilations.append(Compilation(*astuple(line)))
         elif isinstance(line, lines.FirstCall):
@@ -264,6 +266,10 @@ class Record:
                         yield stacks
         except OSError as error:
             self.unreadable = error.strerror
+
+    def overdue(self, phase: str) -> list[int]:
+        """The numbers of the iterations whose sampling began only when they were overdue."""
+        return [number for number in self.sampled.get(phase, ()) if (phase, number) in self._overdue]
 
     def with_times(self, phase: str, count: Callable[[Array], None]) -> Iterator[tuple[Iteration, Detail]]:
         """A phase's details. Before each, and at the end, `count` is given the times of the timed iterations so far."""

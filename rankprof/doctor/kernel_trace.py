@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 _ON_THE_DEVICE = ("kernel", "gpu_memcpy", "gpu_memset")  # Kineto's categories
-_ASCEND_PROCESS, _ASCEND_MARKERS = "Ascend Hardware", ("EVENT_", "PROFILING_", "NOTIFY_")
+_ASCEND_PROCESS, _ASCEND_MARKERS = "Ascend Hardware", ("EVENT_", "PROFILING_", "NOTIFY", "SDMA", "WRITE VALUE")
 
 
 def idle_share(trace: Any) -> float | None:
@@ -27,7 +27,7 @@ def idle_share(trace: Any) -> float | None:
         if each.get("ph") == "X"
         and (
             each.get("cat") in _ON_THE_DEVICE
-            or (each["pid"] in hardware and not each["name"].startswith(_ASCEND_MARKERS))
+            or (each["pid"] in hardware and not each["name"].upper().startswith(_ASCEND_MARKERS))
         )
     )
     if not intervals:
