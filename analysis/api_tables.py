@@ -171,6 +171,7 @@ def _times(*names: str) -> dict[str, type]:
 _WHEN = {"phase": str, "iteration": int, "warmup": bool}
 _GROUP = {"kind": str, "group": str, "group_ranks": list}
 _COUNTS = {"tokens": int, "flops": float} | _times("work", "waiting") | _typed(int, *COUNTS[2:])
+_COUNTS["hardware_flops"] = float
 _PASS = {"ring_pass": int, "method": str, "direction": str, "recomputed": bool, "step": int}
 TABLES: dict[str, tuple[dict[str, Any], Callable[[Record, LazyWire], Rows]]] = {
     "iterations": (

@@ -34,6 +34,7 @@ from rankprof.analysis.findings import (
     slow_stage,
     spike,
     stray_memory,
+    uneven_generation,
     uneven_work,
 )
 from rankprof.analysis.findings.candidate import Candidate, Doubt
@@ -42,7 +43,7 @@ from rankprof.analysis.findings.left_behind import late_for_the_start
 from rankprof.analysis.findings.resolver import resolve
 from rankprof.analysis.mapping import Mapper, one_by_one
 from rankprof.analysis.readers.record import Record
-from rankprof.analysis.replay.work import MODEL
+from rankprof.analysis.replay.work import GENERATING, MODEL
 from rankprof.analysis.report import FEWEST_ITERATIONS, GAP_TO_SLOWEST, Diagnosis, Finding, Report, StackProfile
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
@@ -56,6 +57,7 @@ FINDERS = (
     slow_link,
     slow_stage,
     uneven_work,
+    uneven_generation,
     ring_imbalance,
     data_loading,
     exposed_communication,
@@ -73,6 +75,7 @@ FINDERS = (
     debug_mode,
     stray_memory,
 )
+_MODEL = (*MODEL, *GENERATING)
 _WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
 # Detail takes long to read. Of a run that has more than a limit, a report reads only some ranks', of the last size.
 _MOST_BYTES, _MOST_FOR_CHARTS, _SOME_BYTES = 150e6, 400e6, 6e6
@@ -157,7 +160,7 @@ def _bound(report: Report, findings: list[Finding]) -> str:
     time_ns = max(1, sum(part.ns for name, part in main.parts.items() if name != GAP_TO_SLOWEST))
     computing_ns, waiting_ns, idle_ns = main.breakdown.whole
     if all(each.device == "cpu" for each in report.ranks.values()):
-        model_ns = sum(each.computing_ns or 0 for name, each in main.breakdown.parts.items() if name in MODEL)
+        model_ns = sum(each.computing_ns or 0 for name, each in main.breakdown.parts.items() if name in _MODEL)
         shares = [("The model computes", model_ns), ("waits for transfers", waiting_ns)] if computing_ns else []
     elif computing_ns is None:
         shares = [("The device is idle", idle_ns)]

@@ -15,6 +15,16 @@ from rankprof.schema import Frame, MemorySnapshot, StepPlan
 FEWEST_ITERATIONS = 3  # to tell a cause from chance
 # With the parts that are recorded, these two make up a phase's step time.
 UNMEASURED, GAP_TO_SLOWEST = "unmeasured", "gap_to_slowest"
+WALL_SHARES = (
+    "training",
+    "lost_work",
+    "startup",
+    "checkpointing",
+    "evaluation",
+    "hanging",
+    "between_attempts",
+    "other",
+)
 
 
 class Column(Protocol):
@@ -117,6 +127,15 @@ class StackProfile(NamedTuple):
     idle_ns: list[float] | None
 
 
+class Steps(NamedTuple):
+    """Means over the iterations and the ranks."""
+
+    of: str  # `generation` or `denoising`
+    per_iteration: float
+    first_ns: float | None  # the time to the first token, in inference
+    each_ns: float | None
+
+
 class Phase(NamedTuple):
     """Its figures are over the iterations after warm-up that every recorded rank timed."""
 
@@ -132,6 +151,9 @@ class Phase(NamedTuple):
     parts: dict[str, Part]  # means over the ranks, which sum to the step time
     counts: dict[str, float | None]  # the whole job's tokens, samples and so on, in an iteration
     rates: dict[str, float | None]  # the same in a second
+    mfu: float | None  # the rate of the model's FLOPs, over the peak of all the job's devices
+    hfu: float | None  # the same, with recomputation
+    steps: Steps | None
     ranks: dict[int, RankTimes]
     waiting: Extremes | None
     straggler: Straggler | None
@@ -254,6 +276,55 @@ class Charts(NamedTuple):
     medians_ns: dict[str, float | None]  # over the ranks: `time`, `work`, `waiting` and each part
 
 
+class Role(NamedTuple):
+    name: str
+    processes: int
+    run_ids: list[str]
+    status: str  # the worst of its runs'
+    busy_share: float | None  # a mean over its processes
+
+
+class Attempt(NamedTuple):
+    run_id: str
+    status: str
+    start_ns: int  # Unix time
+    iterations: int
+    times_ns: dict[str, float]  # by the names in `WALL_SHARES`. They sum to its wall time
+    ended_by: str | None  # if it failed
+    hosts: list[str]  # of the ranks that failed first
+
+
+class CheckpointAdvice(NamedTuple):
+    cost_ns: float  # of one checkpoint
+    interval_ns: float  # of training between two, as it was
+    best_interval_ns: float
+    lost_share: float  # that checkpoints and lost work are expected to take: as it was, and at best
+    least_lost_share: float
+
+
+class Goodput(NamedTuple):
+    attempts: list[Attempt]
+    times_ns: dict[str, float]
+    recurring_hosts: dict[str, int]  # how many attempts each of them ended
+    advice: CheckpointAdvice | None
+    notes: list[str]
+
+
+class RunEntry(NamedTuple):
+    """One line in a list of runs."""
+
+    run_id: str
+    status: str
+    start_ns: int
+    wall_ns: int
+    world_size: int
+    config: str
+    script: str | None
+    role: str | None
+    phase: str | None
+    iterations: int
+
+
 class Report(NamedTuple):
     id: str
     config: str
@@ -272,3 +343,6 @@ class Report(NamedTuple):
     diagnosis: Diagnosis | None = None  # the exports do without the rest
     charts: Charts | None = None
     experts: Sequence[ExpertLayer] = ()
+    wall_ns: dict[str, float] | None = None  # the run's whole time, by the names in `WALL_SHARES`
+    roles: Sequence[Role] = ()  # of its job, busiest first
+    earlier_attempts: Sequence[tuple[str, str]] = ()  # the id and the status of each, oldest first

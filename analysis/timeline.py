@@ -29,8 +29,16 @@ class Timeline(NamedTuple):
     by_wall_clock: list[int]  # ranks that nothing else ties to the first
 
 
+def clock_shift_ns(record: Record, first: Record) -> int:
+    """How far the clock of another run's record is ahead of this one's."""
+    own, theirs = (clocks_of([each]).get(each.rank) for each in (record, first))
+    if own is not None and theirs is not None and own[0] == theirs[0]:
+        return own[1] - theirs[1]
+    return record.header.wall_ns - first.header.wall_ns
+
+
 def timeline_of(records: list[Record], wanted: dict[str, set[int]]) -> Timeline:
-    """`wanted` has the numbers of each phase's iterations."""
+    """`wanted` has the numbers of each phase's iterations. They are put on the first record's clock."""
     own = {record.rank: _on_own_clock(record, wanted) for record in records}
     clock_of, first = clocks_of(records), records[0]
     by_iteration: dict[tuple[str, int], list[tuple[Placed, Track]]] = {}

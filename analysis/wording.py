@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from rankprof.schema import CHECKPOINT, DATA, GC, OTHER, Frame, MemorySnapshot
+from rankprof.schema import CHECKPOINT, DATA, GC, NO_GRAD, OTHER, Frame, MemorySnapshot
 
 _MOST_LISTED = 8
 _PART_NAMES = {
@@ -12,6 +12,7 @@ _PART_NAMES = {
     DATA: "data loading",
     GC: "garbage collection",
     CHECKPOINT: "checkpoint saving",
+    NO_GRAD: "forwards without gradients",
 }
 
 
@@ -67,6 +68,12 @@ def time_text(ns: float) -> str:
     if ns >= 10e9:
         return f"{ns / 1e9:,.1f} s"
     return f"{ns / 1e6:,.{2 if ns < 10e6 else 1 if ns < 1e9 else 0}f} ms"
+
+
+def duration_text(ns: float) -> str:
+    """For the life of a job."""
+    unit_ns, unit = (3600e9, "h") if ns >= 2 * 3600e9 else (60e9, "min") if ns >= 120e9 else (1e9, "s")
+    return f"{ns / unit_ns:,.1f} {unit}"
 
 
 def size_text(size_bytes: float) -> str:

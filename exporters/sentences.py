@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from rankprof.analysis.report import GAP_TO_SLOWEST, Part, Phase, Report
-from rankprof.analysis.wording import contents, counted, moment, site_text, size_text, time_text
+from rankprof.analysis.report import GAP_TO_SLOWEST, Part, Phase, Report, Steps
+from rankprof.analysis.wording import contents, counted, duration_text, moment, site_text, size_text, time_text
+from rankprof.schema import DENOISING
 
 _MOST_RANKS = 8
 _RATES = {"tokens": "{:,.0f} tokens/s", "samples": "{:,.1f} samples/s", "flops": "{:.3g} model FLOP/s"}
@@ -18,6 +19,7 @@ _CAUSE_NAMES = {
     "io": "I/O or sleep",
     "lock": "locks",
 }
+_WALL_NAMES = {"lost_work": "lost work", "startup": "start-up", "between_attempts": "between attempts"}
 _MOST_FUNCTIONS, _MOST_LAYERS = 3, 2
 _LEAST_SHOWN = 0.01  # of the iteration
 
@@ -48,6 +50,38 @@ def parts(phase: Phase) -> Iterator[tuple[str, Part]]:
 def rates(phase: Phase) -> Iterator[str]:
     if known := [form.format(rate) for name, form in _RATES.items() if (rate := phase.rates[name]) is not None]:
         yield f"{', '.join(known)} for the job"
+    if phase.mfu is not None:
+        recomputes = phase.hfu is not None and phase.hfu > 1.005 * phase.mfu
+        yield f"MFU {phase.mfu:.1%}{f', and HFU {phase.hfu:.1%} with recomputation' if recomputes else ''}"
+    if phase.steps is not None:
+        yield _steps(phase.steps)
+
+
+def _steps(steps: Steps) -> str:
+    each = "" if steps.each_ns is None else f", at {time_text(steps.each_ns)} each"
+    if steps.of == DENOISING:
+        return f"{steps.per_iteration:,.0f} denoising steps in a call{each}"
+    if steps.first_ns is None:
+        return f"a rank generates for {steps.per_iteration:,.1f} steps in an iteration{each}"
+    return f"the first token takes {time_text(steps.first_ns)}, and {steps.per_iteration - 1:,.1f} more follow{each}"
+
+
+def wall_shares(times_ns: dict[str, float]) -> Iterator[tuple[str, float, float]]:
+    """The name, time and share of each that does not round to nothing."""
+    total_ns = sum(times_ns.values()) or 1
+    return ((_WALL_NAMES.get(name, name), ns, ns / total_ns) for name, ns in times_ns.items() if ns >= total_ns / 2000)
+
+
+def wall(report: Report) -> Iterator[str]:
+    if report.wall_ns:
+        shares = ", ".join(f"{name} {share:.0%}" for name, _, share in wall_shares(report.wall_ns) if share >= 0.005)
+        yield f"the run's {duration_text(sum(report.wall_ns.values()))}: {shares}"
+
+
+def roles(report: Report) -> Iterator[str]:
+    for role in report.roles[:_MOST_RANKS]:
+        busy = "" if role.busy_share is None else f", busy {role.busy_share:.0%}, idle {1 - role.busy_share:.0%}"
+        yield f"role {role.name[:80]}: {role.processes} process{'es' * (role.processes > 1)}, {role.status}{busy}"
 
 
 def spread(phase: Phase) -> Iterator[str]:

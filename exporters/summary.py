@@ -9,6 +9,7 @@ from rankprof.analysis.wording import counted
 from rankprof.exporters import sentences
 
 _MOST_PHASES = 6
+_SHOWN = "tokens", "samples", "decoder_tokens", "real_tokens", "generated_tokens", "prompt_tokens"
 
 
 def summary(report: Report, status: str | None = None) -> list[str]:
@@ -26,7 +27,7 @@ def _phase(phase: Phase) -> Iterator[str]:
     yield from (f"  {line}" for line in sentences.rates(phase))
     for rank, own in list(phase.ranks.items())[:1]:
         if counts := [
-            f"{name.replace('_', ' ')} {each:,.0f}" for name, each in own.counts.items() if each and name != "flops"
+            f"{name.replace('_', ' ')} {each:,.0f}" for name, each in own.counts.items() if each and name in _SHOWN
         ]:
             yield f"  each iteration on rank {rank}: {', '.join(counts)}"
     if phase.straggler is not None:

@@ -11,8 +11,9 @@ from torch.utils.data import get_worker_info
 
 from rankprof.hooks.comms.thread_state import CommThread
 from rankprof.hooks.core.guard import guard, guarded, guarded_cleanup
-from rankprof.hooks.core.patches import Patches
-from rankprof.hooks.core.upstream import FUNCTIONAL, TRANSFERS, has
+from rankprof.hooks.core.patches import Patches, wrap_call
+from rankprof.hooks.core.upstream import FUNCTIONAL, TRANSFERS, has, loaded
+from rankprof.hooks.flops.counter import FlopCounter
 from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.frameworks.layout import Layout
 from rankprof.hooks.iterations.context import Context
@@ -30,6 +31,8 @@ from rankprof.hooks.stacks.sampler import StackSampler
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.training.compilations import Compilations
 from rankprof.hooks.training.modules import Modules
+from rankprof.hooks.training.recompute import has_compiled
+from rankprof.hooks.training.resuming import Resuming
 from rankprof.schema import EXCEPTION, FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
 from rankprof.settings import Settings
 
@@ -53,7 +56,10 @@ class Session(Context):
         super().__init__(Recorder(settings, patches, self._heartbeat), patches)
         watch_health(self.recorder, patches)
         self.spans.take_over(span, patches)
-        self.modules, job, thread = Modules(self), Job(self), CommThread()
+        flops = FlopCounter(self)
+        self.modules, job, thread = Modules(self, flops), Job(self), CommThread()
+        flops.recomputes_in_compiled_code = lambda: has_compiled() and job.recomputation.happens is not False
+        job.hooks.on_graph = lambda: flops.give_up("rankprof cannot see into replayed graphs")
         self._layout = Layout(self.tracker, job)
         self.modules.on_new_model = self._layout.attach
         self.rings = RingMarkers(self.tracker, thread)
@@ -62,7 +68,7 @@ class Session(Context):
         self._sampler = StackSampler(self)
         ReadCounter(self.tracker, patches)
         MemoryLines(self)
-        self._layout.on_import.append(Compilations(self.tracker, patches).attach)
+        self._layout.on_import += Compilations(self.tracker, patches).attach, Resuming(self).attach
         self._layout.on_describe += SetupFacts(self.recorder, job.hooks, patches).describe, self._note_busy_threads
         self.exits = Exits(self.tracker, patches)
         self._last_peak_bytes: int | None = None
@@ -103,17 +109,23 @@ class Session(Context):
             self._layout.on_import.append(finder.attach)
             transfers.outside_a_pass = finder.saw_communication
 
-    def join_ranks_that_train(self) -> None:
+    def start_with_the_process(self) -> None:
         """A rank that only runs a teacher or a reward model needs a record too, or the run would lack a rank."""
-        calls = itertools.count(1)
+        calls, inference = itertools.count(1), self.detection.inference
+        inference.sees_optimizers = not Recorder.opened_in_process
+        launches = guarded(lambda *args, **kwargs: inference.stop())
+        self.patches.wrap(loaded("torch.multiprocessing", "ProcessContext"), "__init__", wrap_call(launches))
 
         def on_forward() -> None:
             count = next(calls)
             if count & (count - 1) == 0 and get_worker_info() is None and trains_under_the_variable(announce=False):
+                if inference.may_train:
+                    inference.stop()
                 self.recorder.open()
 
         def announce() -> None:
-            trains_under_the_variable(announce=True)
+            if not inference.enabled:
+                trains_under_the_variable(announce=True)
 
         self.modules.before_any_record = on_forward
         self.recorder.on_open.append(announce)
@@ -136,6 +148,11 @@ class Session(Context):
     def ran_a_model(self) -> bool:
         return self.models.any_called and get_worker_info() is None and find_rank_info().rank == 0
 
+    def start_again_in_child(self) -> None:
+        """For a forked child of an idle session. Its parent's calls are not its own, and it has none of our threads."""
+        self.detection.inference.start_again()
+        self._sampler.forget_thread()
+
     def disown(self) -> None:
         """For a forked child, in which every hook must only pass calls through."""
         guard.disabled = True
@@ -154,7 +171,8 @@ class Session(Context):
             self._end_iterations(status)
             self.recorder.drop_events()
             self.captures.stop()
-            if self.recorder.header is not None or keep_empty or status == OUT_OF_MEMORY:
+            has_iterations = self.recorder.header is not None or self.detection.inference.has_calls_to_record
+            if has_iterations or keep_empty or status == OUT_OF_MEMORY:
                 self._write_end(status, error, superseded)
             self._startup.close(status, error)
         finally:
@@ -214,7 +232,7 @@ def open_session(settings: Settings, span: type, automatic: bool) -> Session | N
             patches.undo()
     guard.on_failure = session.failed
     if automatic:
-        session.join_ranks_that_train()
+        session.start_with_the_process()
     else:
         session.recorder.start_writer().await_check()
     return session

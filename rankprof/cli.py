@@ -6,7 +6,21 @@ import argparse
 import os
 import sys
 
-from rankprof.commands import BAD_INPUT, BadInput, capture, compare, demo, doctor, export, report, sweep, timeline, top
+from rankprof.commands import (
+    BAD_INPUT,
+    BadInput,
+    capture,
+    compare,
+    demo,
+    doctor,
+    export,
+    goodput,
+    list_runs,
+    report,
+    sweep,
+    timeline,
+    top,
+)
 from rankprof.text import say
 from rankprof.version import VERSION
 
@@ -14,6 +28,8 @@ from rankprof.version import VERSION
 COMMANDS = {
     "demo": demo,
     "report": report,
+    "goodput": goodput,
+    "list": list_runs,
     "top": top,
     "capture": capture,
     "timeline": timeline,

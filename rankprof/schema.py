@@ -53,14 +53,21 @@ RETRIED = 32  # the allocator had to empty its cache and try again
 NEW_PASS = 64  # a loader began a pass over its data, as at the start of an epoch
 UNTIMED = WARMUP | UNFINISHED | CAPTURED
 
-TRAIN, EVAL = "train", "eval"
+TRAIN, EVAL, INFERENCE = "train", "eval", "inference"
 OTHER_PHASES = "(other phases)"  # shared by all phases past the limit on their number
 
 DATA, OPTIMIZER, CHECKPOINT, GC, GRAPH, OTHER = "data", "optimizer", "checkpoint", "gc", "graph", "other"
+USUAL_PARTS = (DATA, FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, CHECKPOINT, GC, GRAPH)
+GENERATION, NO_GRAD = "generation", "forward_no_grad"  # in training
+PREFILL, DECODE, DENOISING = "prefill", "decode", "denoising"  # in inference
+FORWARDS = (FORWARD, GENERATION, NO_GRAD, PREFILL, DECODE, DENOISING)  # the parts in which a model runs forward
 # An `Iteration` holds these in this order, and the rest of its time is `OTHER`. A record's header lists its own.
-PARTS = (DATA, FORWARD, BACKWARD, RECOMPUTE, OPTIMIZER, CHECKPOINT, GC, GRAPH)
+PARTS = (*USUAL_PARTS, *FORWARDS[1:])
 ALL_PARTS = (*PARTS, OTHER)
-COUNTS = ("tokens", "flops", "samples", "decoder_tokens", "real_tokens")  # the last fields of an `Iteration`
+COUNTS = (  # the last fields of an `Iteration`
+    *("tokens", "flops", "samples", "decoder_tokens", "real_tokens"),
+    *("hardware_flops", "generated_tokens", "prompt_tokens", "steps"),
+)
 PAUSED = "paused"  # in place of a part: the time belongs to another iteration inside this one
 
 # What a sampled stack shows the host to be doing, besides `DATA` and `GC`. It is `PYTHON` if nothing more is known.
@@ -134,6 +141,10 @@ class Iteration(NamedTuple):
     samples: int | None = None
     decoder_tokens: int | None = None  # those of `tokens` that went to the decoder of an encoder-decoder model
     real_tokens: int | None = None  # those of the model's input tokens that are not padding
+    hardware_flops: float | None = None  # with recomputation. It is known only where rankprof worked `flops` out
+    generated_tokens: int | None = None
+    prompt_tokens: int | None = None
+    steps: int | None = None  # of generation, or of denoising
 
 
 # An `Iteration` as a plain tuple, which the garbage collector stops following. A job makes very many.
@@ -327,6 +338,14 @@ class HostMemory(NamedTuple):
     workers_bytes: int  # private to its child processes, such as a DataLoader's workers
 
 
+class Save(NamedTuple):
+    """A checkpoint, or one of its files. It may come outside any iteration."""
+
+    at_ns: int
+    ns: int
+    blocks: bool  # it was on the training thread
+
+
 class Incident(NamedTuple):
     at_ns: int
     kind: str
@@ -351,6 +370,7 @@ Line = Union[
     Heartbeat,
     Health,
     HostMemory,
+    Save,
     Incident,
     End,
 ]

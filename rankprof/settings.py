@@ -38,6 +38,8 @@ class Settings(NamedTuple):
     prometheus: str | None = None
     stacks: bool = True
     memory_history: bool = False
+    role: str | None = None
+    peak_tflops: float | None = None
     meta: Mapping[str, Any] = {}
 
 
@@ -130,6 +132,13 @@ def _parse_count(text: str) -> int:
     raise ValueError("must be a whole number from 0 up")
 
 
+def _parse_tflops(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 1e-6 <= float(text) <= 1e6:
+            return float(text)
+    raise ValueError("must be one device's peak in TFLOP/s, as a plain number such as 312")
+
+
 def parse_range(text: str) -> tuple[int, int]:
     """`10-12`, or `10` alone. A dash may have come through a word processor."""
     found = re.fullmatch(r"\s*([0-9]{1,15})\s*(?:[-\u2010-\u2015\u2212]\s*([0-9]{1,15})\s*)?", text)
@@ -176,6 +185,8 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "prometheus": _parse_prometheus,
     "stacks": _parse_flag,
     "memory_history": _parse_flag,
+    "role": lambda text: encodable(text[:100]),
+    "peak_tflops": _parse_tflops,
 }
 VARIABLES = {f"{SWITCH}_{field.upper()}": field for field in _PARSERS}
 
@@ -195,6 +206,12 @@ def _read(variable: str, parse: Callable[[str], Any]) -> Any:
 def switch() -> bool | None:
     """True under `RANKPROF=1`, False under `RANKPROF=0`, and otherwise None."""
     value: bool | None = _read(SWITCH, _parse_flag)
+    return value
+
+
+def peak_tflops() -> float | None:
+    """For a command, which may be given the peak that a job was not."""
+    value: float | None = _read(f"{SWITCH}_PEAK_TFLOPS", _parse_tflops)
     return value
 
 

@@ -33,10 +33,12 @@ def test_a_stage_imports_only_what_comes_before_it(stage):
     assert any(parts[0] == "torch" for parts in names) == (stage == "hooks")
 
 
-HOOK_FOLDERS = "core devices record timing iterations training stacks comms rings frameworks monitors session benchmark"
+HOOK_FOLDERS = (
+    "core devices record timing iterations flops training stacks comms rings frameworks monitors session benchmark"
+)
 
 
-ANALYSIS_FOLDERS = "arrays mapping wording report tables readers runs figures replay findings"
+ANALYSIS_FOLDERS = "arrays mapping wording report tables readers runs figures replay findings jobs"
 
 
 def import_graph():

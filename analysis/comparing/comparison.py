@@ -115,7 +115,7 @@ def _speeds(pair: tuple[Side, Side], differences: list[Difference]) -> tuple[lis
             ratios[name] = after / before
             if abs(ratios[name] - 1) > 0.01:
                 differences.append(Difference(f"{words} per iteration", round(before), round(after)))
-        elif name != "real_tokens" and bool(before) != bool(after):
+        elif name not in ("real_tokens", "flops") and bool(before) != bool(after):
             differences.append(Difference(f"{_COUNTS[name]} counted", bool(before), bool(after)))
     units = _units_of_work(ratios, base.pads_to_fit != new.pads_to_fit)
     judged = [each for unit in units for each in ([rates[unit]] if abs(ratios.get(unit, 1) - 1) > 0.01 else times)]

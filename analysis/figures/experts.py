@@ -17,7 +17,7 @@ from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import ExpertLayer
 from rankprof.analysis.tables.intervals import Coverage
 from rankprof.analysis.tables.transfers import waits_of
-from rankprof.schema import FORWARD, PART, RING, STEP, Detail, Row
+from rankprof.schema import FORWARDS, PART, RING, STEP, Detail, Row
 
 
 class _End(NamedTuple):
@@ -52,7 +52,7 @@ def _ends(detail: Detail) -> Iterator[_End]:
     if not rows or detail.dropped:
         return
     waited = Coverage(row for row in waits_of(detail) if row.device_start_ns is not None and row.device_ns is not None)
-    forwards = [row for row in detail.rows if row.kind == PART and row.name == FORWARD]
+    forwards = [row for row in detail.rows if row.kind == PART and row.name in FORWARDS]
     for row in rows:
         in_forward = any(0 <= row.host_start_ns - each.host_start_ns <= (each.host_ns or 0) for each in forwards)
         if row.parent is None or detail.rows[row.parent].kind not in (RING, STEP):

@@ -6,11 +6,12 @@ import collections
 from collections.abc import Iterable, Iterator
 
 from rankprof.analysis.figures.details import DetailTotals
+from rankprof.analysis.figures.peak_flops import dtype_of
 from rankprof.analysis.figures.totals import PhaseTotals, growth_of
 from rankprof.analysis.report import Phase, Report, StepTimes
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.wording import counted, failed_request, listed, numbered, ranks, size_text
-from rankprof.schema import DROPPED_LINES, FINISHED, INCOMPLETE, OTHER_PHASES, OUT_OF_MEMORY, RING
+from rankprof.schema import DROPPED_LINES, FINISHED, INCOMPLETE, INFERENCE, OTHER_PHASES, OUT_OF_MEMORY, RING, TRAIN
 
 HOW_TO_MARK = (
     "no optimizer stepped, so loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()"
@@ -93,6 +94,7 @@ def _about_iterations(run: Run, report: Report, own: OwnTotals) -> Iterator[str]
         yield from _about_phase(
             phase, {rank: each[phase.name].count for rank, each in own.items() if phase.name in each}
         )
+        yield from _about_counts(run, phase) if phase is report.main and phase.ranks else ()
         if absent := [rank for rank, each in own.items() if phase.name not in each and rank not in phase.unheard]:
             yield f"{phase.name}: {ranks(absent)} ran no such iteration, so its figures are of the other ranks"
     for field, cause in (
@@ -120,6 +122,22 @@ def _about_phase(phase: Phase, timed: dict[int, int]) -> Iterator[str]:
         yield f"{phase.name}: the slowest rank's times are left out, as nothing of {ranks(phase.unheard)} is recorded"
     elif phase.counts["tokens"] is None and any(each.counts["tokens"] for each in phase.ranks.values()):
         yield f"{phase.name}: tokens per second is left out, as ranks may share them; RANKPROF_CONFIG gives the layout"
+
+
+def _about_counts(run: Run, phase: Phase) -> Iterator[str]:
+    records = [record for record in run.records if record.rank in phase.ranks]
+    has_tokens = any(own.counts["tokens"] or own.counts["steps"] for own in phase.ranks.values())
+    if run.has_embedding and not has_tokens and phase.name in (TRAIN, INFERENCE):
+        yield f"{phase.name}: tokens are not known; call rankprof.count(tokens=...) in each iteration to give them"
+    facts = [record.phase_facts(phase.name) for record in records]
+    cause = next((each["without_flops"] for each in facts if each.get("without_flops")), None)
+    is_counted = any(each.get("flops_dtype") and "without_flops" not in each for each in facts)
+    if phase.counts["flops"] is None and not run.missing_ranks and (cause or is_counted):
+        cause = str(cause or "they do not follow from the sizes of the model's inputs")[:200]
+        yield f"{phase.name}: FLOPs are left out, as {cause}; rankprof.count(flops=...) gives them"
+    elif phase.rates["flops"] and phase.mfu is None and records[0].device != "cpu":
+        device = f"{(records[0].fact('hardware', str) or 'this device')[:60]} in {dtype_of(records[0], phase.name)}"
+        yield f"MFU is left out, as the peak of {device} is not known; RANKPROF_PEAK_TFLOPS gives it"
 
 
 def _about_detail(run: Run, details: dict[int, DetailTotals]) -> Iterator[str]:

@@ -10,14 +10,24 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.figures.details import PhaseDetail
+from rankprof.analysis.figures.peak_flops import peak_flops_per_s
 from rankprof.analysis.figures.rings import extremes
 from rankprof.analysis.figures.throughput import job_count
 from rankprof.analysis.figures.timings import Timings
 from rankprof.analysis.figures.totals import PhaseTotals
-from rankprof.analysis.report import FEWEST_ITERATIONS, GAP_TO_SLOWEST, UNMEASURED, Part, Phase, RankTimes, Straggler
+from rankprof.analysis.report import (
+    FEWEST_ITERATIONS,
+    GAP_TO_SLOWEST,
+    UNMEASURED,
+    Part,
+    Phase,
+    RankTimes,
+    Steps,
+    Straggler,
+)
 from rankprof.analysis.runs.detection import coordinates_of
 from rankprof.analysis.runs.run import Run
-from rankprof.schema import ALL_PARTS, COUNTS, DATA, GRAPH, OTHER, PARTS
+from rankprof.schema import ALL_PARTS, COUNTS, DATA, DECODE, DENOISING, GENERATION, GRAPH, OTHER, PARTS, PREFILL
 
 
 class Measured(NamedTuple):
@@ -42,6 +52,11 @@ def phase_of(run: Run, name: str, measured: Measured, details: dict[int, PhaseDe
         if count and measured.totals
     }
     counts = {each: job_count(run, each, {rank: own.counts[each] for rank, own in ranks.items()}) for each in COUNTS}
+    if any(own.counts["hardware_flops"] is not None for own in ranks.values()) and not counts["hardware_flops"]:
+        counts["flops"] = counts["hardware_flops"] = None  # some rank's are unknown, or nothing was multiplied
+    rates = {each: None if total is None or not step_ns else total / step_ns * 1e9 for each, total in counts.items()}
+    peak = peak_flops_per_s(map(records.__getitem__, ranks), name, run.peak_tflops) if rates["flops"] else None
+    mfu, hfu = (peak and rate and rate / peak for rate in (rates["flops"], rates["hardware_flops"]))
     waiting_ns = np.array([own.whole.waiting_ns for own in ranks.values()], float)
     dtype = facts.get("dtype")
     return Phase(
@@ -55,11 +70,28 @@ def phase_of(run: Run, name: str, measured: Measured, details: dict[int, PhaseDe
         slowest=timings.slowest,
         parts=_mean_parts(list(ranks.values()), step_ns or 0),
         counts=counts,
-        rates={each: None if total is None or not step_ns else total / step_ns * 1e9 for each, total in counts.items()},
+        rates=rates,
+        mfu=mfu,
+        hfu=hfu,
+        steps=_steps(ranks, counts),
         ranks=ranks,
         waiting=None if np.isnan(waiting_ns).any() else extremes(list(ranks), waiting_ns),
         straggler=None if run.unheard_in(name) else _straggler(run, ranks, details, step_ns or 0),
     )
+
+
+def _steps(ranks: dict[int, RankTimes], counts: dict[str, float | None]) -> Steps | None:
+    stepping = [own for own in ranks.values() if own.counts["steps"] and own.parts]
+    if not stepping or not (steps := counts["steps"]):
+        return None
+    generation_ns, prefill_ns, decode_ns, denoising_ns = (
+        statistics.fmean(own.parts[part].ns for own in stepping) for part in (GENERATION, PREFILL, DECODE, DENOISING)
+    )
+    if denoising_ns:
+        return Steps(DENOISING, steps, None, denoising_ns / steps)
+    if prefill_ns:  # it gives the first token
+        return Steps(GENERATION, steps, prefill_ns, decode_ns / (steps - 1) if steps > 1 else None)
+    return Steps(GENERATION, steps, None, generation_ns / steps) if generation_ns else None
 
 
 def _part(ns: float, waiting_ns: float | None) -> Part:

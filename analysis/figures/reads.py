@@ -12,9 +12,23 @@ from typing import NamedTuple
 
 from rankprof.analysis.figures.host_time import HostTime
 from rankprof.analysis.report import Site
-from rankprof.schema import ALLOCATOR, BACKWARD, FORWARD, IO, LOCK, PYTHON, READ, RECOMPUTE
+from rankprof.schema import (
+    ALLOCATOR,
+    BACKWARD,
+    DECODE,
+    FORWARDS,
+    GENERATION,
+    IO,
+    LOCK,
+    PREFILL,
+    PYTHON,
+    READ,
+    RECOMPUTE,
+)
 
 HOST_CAUSES = (PYTHON, IO, LOCK, ALLOCATOR)  # of idle time, that no more particular finding accounts for
+_IN_THE_MODEL = (*FORWARDS, BACKWARD, RECOMPUTE)
+_READ_EACH_TOKEN = (GENERATION, PREFILL, DECODE)  # they must, to know when to stop
 _REPEATED = 1.5  # times in an iteration
 
 
@@ -37,7 +51,7 @@ def reads_of(host: HostTime) -> Reads:
         for each in samples:
             if each.cause == READ:
                 is_repeated = runs[each.site] >= _REPEATED * len(host.iterations)
-                follows_a_read = is_repeated or each.part in (FORWARD, BACKWARD, RECOMPUTE)
+                follows_a_read = each.part not in _READ_EACH_TOKEN and (is_repeated or each.part in _IN_THE_MODEL)
                 if follows_a_read:
                     blocked_ns[each.site] += each.ns
                     seen = runs[each.site] / len(host.iterations)

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import collections
+import statistics
 
 from rankprof.analysis.runs.detection import coordinates_of
 from rankprof.analysis.runs.run import Run
 
 
 def job_count(run: Run, name: str, by_rank: dict[int, float | None]) -> float | None:
-    """`name` is one of `COUNTS`. It is None if no rank has it, or if it is not known which ranks share it."""
+    """`name` is one of `COUNTS`. It is None if no rank has it, or if it is not known which ranks share it.
+
+    Steps are a mean over the ranks, and the rest are sums.
+    """
     counts, label = {rank: count or 0 for rank, count in by_rank.items()}, run.label
     if run.missing_ranks or all(count is None for count in by_rank.values()):
         return None
-    if name == "flops" or len(counts) == 1:
+    if name == "steps":
+        return statistics.fmean(count for count in by_rank.values() if count is not None)
+    if name == "hardware_flops" and None in by_rank.values():
+        return None
+    if name.endswith("flops") or len(counts) == 1:
         return sum(counts.values())
     layout = label.detected.layout if label.detected.layout.sizes or label.contradiction else label.layout
     # Ranks that differ only on these axes work on the same ones. A ring's masks may be of whole sequences or of parts.

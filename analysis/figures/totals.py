@@ -12,6 +12,8 @@ from rankprof.analysis.tables.iterations import PART_COLUMNS, Iterations
 from rankprof.schema import COUNTS, TRAIN, UNFINISHED, WARMUP
 
 _SUMMED = (*PART_COLUMNS, *COUNTS)
+_NOW_AND_THEN = ("tokens", "flops", "generated_tokens", "prompt_tokens", "steps")
+_MOST_WITHOUT_FLOPS = 0.1
 _MOST_SIZES = 256
 _FEWEST_SIZES = 6
 
@@ -49,9 +51,15 @@ class PhaseTotals:
         return self
 
     def mean(self, count: str) -> float | None:
-        """A script may count tokens or FLOPs now and then. What is read from the inputs must be known each time."""
-        allowed = self.count - 1 if count in ("tokens", "flops") else 0
-        return self.sums[count] / self.count if self.count and self.lacking[count] <= allowed else None
+        """A script may count now and then, and a job may generate so. What is read from inputs must be known each time.
+
+        FLOPs that rankprof works out may be unknown in the odd iteration, which is then like the others.
+        """
+        lacking = self.lacking[count]
+        if count.endswith("flops") and self.lacking["hardware_flops"] < self.count:
+            return self.sums[count] / (self.count - lacking) if lacking <= _MOST_WITHOUT_FLOPS * self.count else None
+        allowed = self.count - 1 if count in _NOW_AND_THEN else 0
+        return self.sums[count] / self.count if self.count and lacking <= allowed else None
 
 
 class Growth(NamedTuple):

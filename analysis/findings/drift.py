@@ -15,7 +15,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import without_pauses_ns
 from rankprof.analysis.report import Function
 from rankprof.analysis.wording import part_name, site_text, subject, time_text
-from rankprof.schema import ALL_PARTS, BACKWARD, FORWARD, OTHER
+from rankprof.schema import ALL_PARTS, BACKWARD, FORWARDS, OTHER
 
 _LEAST_RISE, _LEAST_RISE_NS = 1.2, 3e6
 _SHORTEST = 5  # iterations before the change, and after it
@@ -134,7 +134,7 @@ def find(case: Case) -> Iterator[Candidate]:
     lines = {}
     for record in series.records[:: len(series.records) // _MOST_RANKS + 1]:
         # On the CPU, a rank that waits for another inside the model would seem to work there.
-        hidden = {FORWARD, BACKWARD} - set(case.parts_without_waits) if record.device == "cpu" else ()
+        hidden = {*FORWARDS, BACKWARD} - set(case.parts_without_waits) if record.device == "cpu" else ()
         before, after = (case.hosts.of(record, series.numbers[rows]) for rows in (early, late))
         more, less = (exposed_by_site(each for each in host if each.part not in hidden) for host in (after, before))
         lines[record.rank] = costliest(excess_by_site(more, less), rise_ns / 2) if before.count else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.runs.series import Series
-from rankprof.schema import DATA, NEW_PASS
+from rankprof.schema import DATA, DECODE, DENOISING, GENERATION, NEW_PASS
 
 _SIDE_COSTS = 3  # a compilation also slows what follows it, such as the first backward, by up to this multiple
 
@@ -38,6 +38,23 @@ def epoch_start_ns(series: Series) -> Array:
     return lost_ns
 
 
+def generating_ns(series: Series) -> Array:
+    """By iteration and rank. A pipeline's decode is no generation."""
+    times_ns: Array = np.nan_to_num(series.part_ns(GENERATION) + series.part_ns(DECODE))
+    return np.where(np.nan_to_num(series.part_ns(DENOISING)) > 0, 0, times_ns)
+
+
+def longer_answers_ns(series: Series) -> Array:
+    """How much longer each iteration is than it would be with the usual number of steps. It may be negative."""
+    steps = np.nan_to_num(series.column("steps")).max(axis=1, initial=0)
+    if not steps.any():
+        return np.zeros(len(series))
+    stepping_ns = (generating_ns(series) + np.nan_to_num(series.part_ns(DENOISING))).max(axis=1)
+    more_ns: Array = (steps - np.median(steps)) * np.median(stepping_ns[steps > 0] / steps[steps > 0])
+    return more_ns
+
+
 def without_pauses_ns(series: Series) -> Array:
-    rest_ns: Array = np.maximum(series.slowest_ns - recompiling_ns(series) - epoch_start_ns(series), 0)
+    explained_ns = recompiling_ns(series) + epoch_start_ns(series) + longer_answers_ns(series)
+    rest_ns: Array = np.maximum(series.slowest_ns - explained_ns, 0)
     return rest_ns

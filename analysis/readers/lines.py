@@ -125,6 +125,12 @@ class HostMemory(Struct, tag="host_memory"):
     workers_bytes: Count
 
 
+class Save(Struct, tag="save"):
+    at_ns: Count
+    ns: Count
+    blocks: bool
+
+
 class Issued(Struct, array_like=True):
     group: int
     kind: str
@@ -246,11 +252,12 @@ class Parts(Struct, array_like=True, gc=False):
 @functools.lru_cache(maxsize=16)
 def line_decoder(parts: int, counts: tuple[str, ...]) -> tuple["json.Decoder[Any]", Any]:
     """For a record whose header lists so many parts, and those counts. Also gives the class of its iterations."""
-    times: Any = defstruct("Parts", [(f"part{at}", Quantity) for at in range(parts)], bases=(Parts,))
+    times: Any = defstruct("Parts", [(f"part{at}", Quantity, 0.0) for at in range(parts)], bases=(Parts,))
     fields: Any = [*ITERATION_FIELDS.items(), ("parts", Optional[times])]
-    fields += [(f"count{at}", (Optional[Quantity], Optional[Flops])[name == "flops"]) for at, name in enumerate(counts)]
+    kinds = (Optional[Flops] if name.endswith("flops") else Optional[Quantity] for name in counts)
+    fields += [(f"count{at}", kind, None) for at, kind in enumerate(kinds)]
     values = defstruct("Values", fields, array_like=True, gc=False)
     iteration: Any = defstruct("Iteration", [("v", values)], tag="iteration", gc=False)
     every: Any = Union[iteration, AnotherHeader, Define, DetailPlace, StacksPlace, Compilation, FirstCall]
-    states: Any = Union[Heartbeat, Health, HostMemory, Incident, End]
+    states: Any = Union[Heartbeat, Health, HostMemory, Save, Incident, End]
     return json.Decoder(Union[every, states]), iteration

@@ -37,6 +37,7 @@ from rankprof.schema import (
     Incident,
     Iteration,
     MemorySnapshot,
+    Save,
     Stacks,
 )
 
@@ -55,11 +56,13 @@ _KNOWN_TYPES = (
     "compilation",
     "first_call",
     "host_memory",
+    "save",
 )
 _ANOTHER_RECORD = "another record begins"
 _HEALTH_KEPT = 30
 _HOST_MEMORY_KEPT = 512  # readings, which are thinned evenly
 _EVENTS_KEPT = 10_000  # compilations, or first calls
+_SAVES_KEPT = 1_000_000
 _DETAILS_HELD = 64
 _BATCH_BYTES = 1 << 18
 _MOST_DAMAGED = 10_000
@@ -92,6 +95,7 @@ class Record:
         self.first_calls: collections.deque[FirstCall] = collections.deque(maxlen=_EVENTS_KEPT)
         self.first_call_line = 0  # of the latest
         self.host_memory: list[HostMemory] = []
+        self.saves: collections.deque[Save] = collections.deque(maxlen=_SAVES_KEPT)
         self.incidents: list[Incident] = []
         self.heartbeat: Heartbeat | None = None  # the last, unless an iteration followed it
         self.health: collections.deque[Health] = collections.deque(maxlen=_HEALTH_KEPT)
@@ -193,6 +197,8 @@ class Record:
             if len(self.host_memory) >= _HOST_MEMORY_KEPT:
                 del self.host_memory[1::2]
             self.host_memory.append(HostMemory(*astuple(line)))
+        elif isinstance(line, lines.Save):
+            self.saves.append(Save(*astuple(line)))
         elif isinstance(line, lines.Define) and line.of == "fact":
             self._facts[str(line.id)] = decoder.decode_value(line.value)
             if len(self._facts) > schema.MAX_FACTS:
@@ -335,8 +341,11 @@ class Record:
 
     def loads_data(self, phase: str) -> bool:
         """Whether the phase's batches came through a loader or `iterate`. If not, its data time was not measured."""
+        return bool(self.phase_facts(phase).get("loads_data") or (self.phases[phase]["data_us"] > 0).any())
+
+    def phase_facts(self, phase: str) -> dict[str, Any]:
         facts = (self.fact("phases", dict) or {}).get(phase)
-        return bool((isinstance(facts, dict) and facts.get("loads_data")) or (self.phases[phase]["data_us"] > 0).any())
+        return facts if isinstance(facts, dict) else {}
 
     @property
     def device(self) -> str:

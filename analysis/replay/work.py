@@ -11,10 +11,25 @@ from rankprof.analysis.arrays import Array, lower_median
 from rankprof.analysis.replay.sample import KINDS, Sample
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.runs.series import Series
-from rankprof.schema import ALL_PARTS, BACKWARD, CHECKPOINT, FORWARD, GC, GRAPH, RECOMPUTE
+from rankprof.schema import (
+    ALL_PARTS,
+    BACKWARD,
+    CHECKPOINT,
+    DECODE,
+    DENOISING,
+    FORWARD,
+    GC,
+    GENERATION,
+    GRAPH,
+    NO_GRAD,
+    PREFILL,
+    RECOMPUTE,
+)
 
 # Work that grows with the batch.
-MODEL = (FORWARD, BACKWARD, RECOMPUTE, GRAPH, *RING_KINDS.values())
+MODEL = (FORWARD, NO_GRAD, PREFILL, DENOISING, BACKWARD, RECOMPUTE, GRAPH, *RING_KINDS.values())
+# Work that grows with the length of the answers.
+GENERATING = (GENERATION, DECODE)
 # Work that comes now and then, and that the spikes account for.
 OCCASIONAL = (GC, CHECKPOINT)
 _IDLE_SHARE = 0.25  # of the rank's longest step
@@ -41,12 +56,21 @@ def _typical(values: Array, classes: Array) -> Array:
     return typical
 
 
+def _for_own_steps(typical_ns: Array, own_ns: Array, steps: Array, stages: Array) -> Array:
+    """A rank that generates a longer answer is compared with its peers' time for as many tokens."""
+    if not np.isnan(steps).all():
+        kinds, counts = numbers_of(GENERATING), np.fmax(steps, 1)[:, :, None]
+        typical_ns[:, :, kinds] = _typical(own_ns[:, :, kinds] / counts, stages) * counts
+    return typical_ns
+
+
 def compare_summaries(series: Series, stages: Array, parts: list[str]) -> Comparison:
     """For iterations without detail. It can use only parts in which no rank waits."""
     own_ns = np.zeros((*series.time_ns.shape, len(KINDS)))
     for part in parts:
         own_ns[:, :, KINDS.index(part)] = np.nan_to_num(series.part_ns(part))
-    return Comparison(series.numbers, series.slowest_ns, own_ns, _typical(own_ns, stages))
+    typical_ns = _for_own_steps(_typical(own_ns, stages), own_ns, series.column("steps"), stages)
+    return Comparison(series.numbers, series.slowest_ns, own_ns, typical_ns)
 
 
 class Work:
@@ -100,7 +124,8 @@ class Work:
     def _typical_totals(self) -> Array:
         """A ring step is compared with its peers' steps that are as early and as busy."""
         sample, classes = self.sample, self.sample.stages
-        typical_ns = _typical(self.own_ns, classes)
+        steps = sample.series.column("steps")[sample.rows]
+        typical_ns = _for_own_steps(_typical(self.own_ns, classes), self.own_ns, steps, classes)
         typical_ns[:, :, len(ALL_PARTS) :] = 0
         if self.graded:
             positions = np.array([sample.ring_places.get(rank, (None, 0))[1] for rank in range(len(classes))])

@@ -43,6 +43,8 @@ class Run:
         described = next(filter(None, (record.fact("workload", dict) for record in records)), {})
         self.workload: dict[str, Any] = {"script": records[0].header.script}
         self.workload.update({key: described.get(key) for key in ("model", "parameters", "batch")})
+        self.has_embedding = described.get("has_embedding") is True
+        self.peak_tflops: float | None = None  # a command's, in place of the job's and the table's
         self.captured = _leave_out_captures(records)
         self.outcome = outcome_of(records)
         self.status = self.outcome.status

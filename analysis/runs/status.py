@@ -16,6 +16,7 @@ from rankprof.schema import (
     FINISHED,
     HUNG,
     INCOMPLETE,
+    INFERENCE,
     OUT_OF_MEMORY,
     PROFILER_ERROR,
     RUNNING,
@@ -33,6 +34,7 @@ _LONG_TASK_FRAME = re.compile(
     r"_dynamo/convert_frame|/triton/compiler/|torch(_npu)?/profiler/| in (compile_fx|bw_compiler|autotune|\w*save)"
 )
 _LONG_TASK_SPAN = re.compile(r"checkpoint|ckpt|save|saving|compil", re.IGNORECASE)
+_BY_RAY = {VANISHED, TERMINATED, STOPPED, FINISHED}  # it kills its actors at the end of a job that went well, too
 _LAST_BEAT_NS = 3 * 10**9  # how much a stalled rank's last heartbeat can understate its stall
 # A launcher signals all its ranks within this. It takes longer to notice that one has died.
 _TOGETHER_NS = 14_000_000
@@ -72,6 +74,8 @@ def _unless_cut_short(ranks: list[RankStatus]) -> list[RankStatus]:
 
 def _outcome(ranks: list[RankStatus]) -> Outcome:
     kinds, stall = {one.kind for one in ranks}, _stall(ranks)
+    if all(one.record.fact("ray_job", str) for one in ranks) and kinds & {VANISHED, TERMINATED} and kinds <= _BY_RAY:
+        return Outcome(STOPPED, ranks, [], *stall)
     if kinds <= {ALIVE, FINISHED}:
         return Outcome(HUNG if stall else RUNNING, ranks, [], *stall)
     for kind, status in ((OUT_OF_MEMORY, OUT_OF_MEMORY), (CRASHED, CRASHED), (VANISHED, CRASHED)):
@@ -141,8 +145,15 @@ def _stall(ranks: list[RankStatus]) -> tuple[int, int] | tuple[()]:
     # A rank whose recording has stopped may be training on.
     if idle_ns <= _LEAST_HANG_NS or any(each.kind == PROFILER_ERROR for one in ranks for each in one.record.incidents):
         return ()
+    if all(map(_awaits_a_request, unfinished)):
+        return ()
     threshold_ns = max(_threshold_ns(one) for one in unfinished)
     return (idle_ns, threshold_ns) if idle_ns > threshold_ns else ()
+
+
+def _awaits_a_request(one: RankStatus) -> bool:
+    """A server may rest between calls for any length of time."""
+    return list(one.record.phases) == [INFERENCE] and (one.position is None or one.position.phase is None)
 
 
 def _idle_ns(one: RankStatus) -> int:

@@ -7,7 +7,20 @@ import collections
 import math
 from typing import Any, NamedTuple
 
-from rankprof.schema import ALL_GATHER, ALL_TO_ALL, BACKWARD, FORWARD, PART, RECOMPUTE, RING, STEP, TRANSFER, Group, Row
+from rankprof.schema import (
+    ALL_GATHER,
+    ALL_TO_ALL,
+    BACKWARD,
+    FORWARD,
+    FORWARDS,
+    PART,
+    RECOMPUTE,
+    RING,
+    STEP,
+    TRANSFER,
+    Group,
+    Row,
+)
 
 # A phase's first iterations all have detail. The last of these shows the job once it has settled.
 ITERATIONS_LOOKED_AT = 4
@@ -49,6 +62,7 @@ def traffic_in(rows: list[Row]) -> Traffic:
             continue
         index = bisect.bisect_right(starts, row.host_start_ns) - 1
         part = parts[index][2] if index >= 0 and row.host_start_ns <= starts[index] + parts[index][1] else ""
+        part = FORWARD if part in FORWARDS else part
         in_pass = row.parent is not None and rows[row.parent].kind in (STEP, RING)
         if in_pass and (row.peer is not None or row.name in (ALL_GATHER, ALL_TO_ALL)):
             attention.add(row.group.ranks[0] if row.peer is None else row.peer)

@@ -91,12 +91,10 @@ class Iterations:
         values = [column.item(row) for column in self._columns.values()]
         whole: list[Any] = [int(value) if value == value else None for value in values]  # NaN is not equal to itself
         number, flags, _, at_us, host_ns, device_ns, *memory = whole[:9]
-        tokens, flops, *counts = whole[9 + len(PARTS) :]
+        counts = zip(COUNTS, values[9 + len(PARTS) :], whole[9 + len(PARTS) :])
+        kept = (value if count is not None and name.endswith("flops") else count for name, value, count in counts)
         parts_ns = None if whole[9] is None else tuple([us * 1000 for us in whole[9 : 9 + len(PARTS)]])
-        times = self.phase, number, at_us * 1000, host_ns, device_ns, flags
-        return Iteration._make(
-            (*times, *memory, parts_ns, tokens, None if flops is None else values[10 + len(PARTS)], *counts)
-        )
+        return Iteration._make((self.phase, number, at_us * 1000, host_ns, device_ns, flags, *memory, parts_ns, *kept))
 
 
 def parts_of(iteration: Iteration, loads_data: bool) -> dict[str, int]:

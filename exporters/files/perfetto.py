@@ -39,23 +39,27 @@ class Slice(NamedTuple):
     flow: Hashable = None
 
 
-def render(iterations: list[Placed], hosts: dict[int, str]) -> Iterator[bytes]:
-    """The iterations come grouped by rank."""
+class RunTimeline(NamedTuple):
+    iterations: list[Placed]  # grouped by rank
+    names: dict[int, str]  # what follows each rank's number in its title
+
+
+def render(runs: list[RunTimeline]) -> Iterator[bytes]:
+    origin_ns = min(each.start_ns for run in runs for each in run.iterations)
+    # Process 0 is the kernel's.
+    first_pids, arrows = itertools.accumulate((max(run.names) + 1 for run in runs), initial=1), itertools.count()
+    events = (event for run, pid in zip(runs, first_pids) for event in _events(run, origin_ns, pid, arrows))
     yield b'{"displayTimeUnit":"ms","traceEvents":[\n'
-    yield from (
-        b",\n" * bool(place) + msgspec.json.encode(event) for place, event in enumerate(_events(iterations, hosts))
-    )
+    yield from (b",\n" * bool(place) + msgspec.json.encode(event) for place, event in enumerate(events))
     yield b"\n]}\n"
 
 
-def _events(iterations: list[Placed], hosts: dict[int, str]) -> Iterator[Event]:
-    origin_ns = min(each.start_ns for each in iterations)
+def _events(run: RunTimeline, origin_ns: int, first_pid: int, arrows: Iterator[int]) -> Iterator[Event]:
     ends: dict[Hashable, dict[str, tuple[Event, Slice]]] = collections.defaultdict(dict)
-    for rank, group in itertools.groupby(iterations, lambda each: each.rank):
-        own = [each._replace(start_ns=each.start_ns - origin_ns) for each in group]
-        pid = rank + 1  # 0 is the kernel's
-        yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": f"rank {rank} ({hosts[rank]})"}}
-        yield {"ph": "M", "pid": pid, "name": "process_sort_index", "args": {"sort_index": rank}}
+    for rank, group in itertools.groupby(run.iterations, lambda each: each.rank):
+        own, pid = [each._replace(start_ns=each.start_ns - origin_ns) for each in group], first_pid + rank
+        yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": f"rank {rank} {run.names[rank]}"}}
+        yield {"ph": "M", "pid": pid, "name": "process_sort_index", "args": {"sort_index": pid - 1}}
         yield from _memory(pid, own)
         tracks = collections.defaultdict(list)
         for track, piece in itertools.chain.from_iterable(map(_slices, own)):
@@ -70,13 +74,13 @@ def _events(iterations: list[Placed], hosts: dict[int, str]) -> Iterator[Event]:
                     yield {"ph": "X", **where, **times, "name": piece.name, "cat": piece.category, "args": piece.args}
                     if piece.flow is not None:
                         ends[piece.flow][piece.args["operation"][-4:]] = where, piece
-    for number, pair in enumerate(pair for pair in ends.values() if len(pair) == 2):
+    for pair in (pair for pair in ends.values() if len(pair) == 2):
         (sender, sent), (receiver, received) = pair[schema.SEND], pair[schema.RECV]
         # Each end lies inside its slice, and the arrow never points back in time.
         start_ns = sent.start_ns + min(100, (sent.end_ns - sent.start_ns) // 2)
         end_ns = received.end_ns - min(100, (received.end_ns - received.start_ns) // 2)
         if start_ns <= end_ns:
-            arrow = {"id": number, "name": "transfer", "cat": "transfer"}
+            arrow = {"id": next(arrows), "name": "transfer", "cat": "transfer"}
             yield {"ph": "s", **sender, "ts": start_ns / 1e3, **arrow}
             yield {"ph": "f", "bp": "e", **receiver, "ts": end_ns / 1e3, **arrow}
 

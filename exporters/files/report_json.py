@@ -1,4 +1,4 @@
-"""`rankprof report --json` and `rankprof compare --json`. `docs/report.md` and `docs/deciding.md` give their keys."""
+"""The commands' `--json`. The manual gives the keys of each."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 from rankprof.analysis.comparing.changes import Change
 from rankprof.analysis.comparing.comparison import Comparison
-from rankprof.analysis.report import Account, Breakdown, Finding, Phase, Report, RingStep
+from rankprof.analysis.report import Account, Breakdown, Finding, Goodput, Phase, Report, RingStep, Role, RunEntry
 
 VERSION = 1
 
@@ -42,9 +42,57 @@ def report_object(report: Report) -> dict[str, Any]:
             for layer in report.experts
         ],
         "ring_steps": [_ring_step(step) for ring in report.rings[:1] for step in ring.steps],
+        **_wall(report.wall_ns),
+        "earlier_attempts": [{"run_id": name, "status": status} for name, status in report.earlier_attempts],
+        "roles": list(map(_role, report.roles)),
+        "bounding_role": report.roles[0].name
+        if report.roles and None not in [each[-1] for each in report.roles]
+        else None,
         "missing_ranks": report.missing_ranks,
         "notes": report.notes,
     }
+
+
+def _wall(times_ns: dict[str, float] | None) -> dict[str, Any]:
+    if not times_ns or not (total_ns := sum(times_ns.values())):
+        return {"wall_s": None, "shares": None}
+    return {"wall_s": _rounded(total_ns, 1e9), "shares": {name: ns / total_ns for name, ns in times_ns.items()}}
+
+
+def _role(role: Role) -> dict[str, Any]:
+    shares = {
+        "busy": _rounded(role.busy_share),
+        "idle": None if role.busy_share is None else _rounded(1 - role.busy_share),
+    }
+    return {"role": role.name, "processes": role.processes, "run_ids": role.run_ids, "status": role.status, **shares}
+
+
+def goodput_object(goodput: Goodput) -> dict[str, Any]:
+    advice = goodput.advice
+    return {
+        "version": VERSION,
+        "attempts": [
+            {
+                **{key: getattr(each, key) for key in ("run_id", "status", "iterations", "ended_by", "hosts")},
+                "start_s": _rounded(each.start_ns, 1e9),
+                **_wall(each.times_ns),
+            }
+            for each in goodput.attempts
+        ],
+        **_wall(goodput.times_ns),
+        "recurring_hosts": goodput.recurring_hosts,
+        "checkpoint_s": _rounded(advice and advice.cost_ns, 1e9),
+        "checkpoint_interval_s": _rounded(advice and advice.interval_ns, 1e9),
+        "best_checkpoint_interval_s": _rounded(advice and advice.best_interval_ns, 1e9),
+        "notes": goodput.notes,
+    }
+
+
+def list_object(entries: list[RunEntry]) -> dict[str, Any]:
+    keys = [key for key in RunEntry._fields if not key.endswith("_ns")]
+    times = ({"start_s": _rounded(each.start_ns, 1e9), "wall_s": _rounded(each.wall_ns, 1e9)} for each in entries)
+    runs = [{**{key: getattr(each, key) for key in keys}, **own} for each, own in zip(entries, times)]
+    return {"version": VERSION, "runs": runs}
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
@@ -86,7 +134,12 @@ def _phase(phase: Phase) -> dict[str, Any]:
         "parts_ms": {name: _ms(part.ns) for name, part in phase.parts.items()},
         "waiting_ms": _ms(phase.waiting and phase.waiting.mean),
         **_breakdown(phase.breakdown),
-        **{f"{name}_per_s": phase.rates[name] for name in ("tokens", "flops", "samples")},
+        **{f"{name}_per_s": phase.rates[name] for name in ("tokens", "flops", "samples", "generated_tokens")},
+        "mfu": phase.mfu,
+        "hfu": phase.hfu,
+        "steps": _rounded(phase.steps and phase.steps.per_iteration),
+        "ms_per_step": _ms(phase.steps and phase.steps.each_ns),
+        "time_to_first_token_ms": _ms(phase.steps and phase.steps.first_ns),
     }
 
 

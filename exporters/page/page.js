@@ -4,6 +4,7 @@ const BLUE = "#0072b2", SKY = "#56b4e9", ORANGE = "#e69f00", RED = "#d55e00", GR
 const PART_COLOURS = {
   data: ORANGE, forward: SKY, backward: BLUE, recompute: GREEN, optimizer: "#cc79a7",
   checkpoint: "#f0e442", gc: RED, graph: "#6a4c93", other: GREY, unmeasured: "#555",
+  generation: "#117733", forward_no_grad: "#88ccee", prefill: ORANGE, decode: BLUE, denoising: GREEN,
 };
 const MOST_BARS = 64;
 const byId = id => document.getElementById(id);

@@ -43,6 +43,7 @@ def verdict(diagnosis: Diagnosis) -> Iterator[RenderableType]:
 
 def _figures(report: Report, on: Console) -> Iterator[RenderableType]:
     yield paragraph(f"{sentences.headline(report)} (run {report.id})", "bold")
+    yield from (paragraph(line, indent=2) for line in (*sentences.roles(report), *sentences.wall(report)))
     for phase in sorted(report.phases, key=lambda phase: phase is not report.main)[:_MOST_PHASES]:
         yield paragraph(sentences.step_time(phase), indent=2)
         lines = [*sentences.rates(phase)]

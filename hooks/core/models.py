@@ -68,6 +68,10 @@ def is_compiled(module: nn.Module) -> bool:
     )
 
 
+def is_embedding(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding) or type(module).__name__.endswith("ParallelEmbedding")
+
+
 def first_matrix_layer(module: nn.Module) -> nn.Module | None:
     """A layer that shows what the model computes in. Embeddings and norms often keep more precision."""
     for layer in submodules(module):
@@ -105,6 +109,8 @@ class Model:
         self.updated = False  # an optimizer has stepped since then
         self.step_count_at_first_forward: int | None = None
         self.takes_tokens = False
+        # The arguments that its embeddings look up, each with by how much it is cut short first. None until it has run.
+        self.looked_up: dict[Any, int] | None = None
         self.dtype: str | None = None  # in training, or else in the first phase that it ran in
         self.dtype_phase: str | None = None
         self.output_on_cpu: bool | None = None  # None until a call has returned
@@ -132,6 +138,16 @@ class Model:
 
     def _submodules(self) -> list[nn.Module]:
         return [] if (module := self.module) is None else list(submodules(module))
+
+    @functools.cached_property
+    def has_embedding(self) -> bool:
+        return any(map(is_embedding, self._submodules()))
+
+    @functools.cached_property
+    def size(self) -> int:
+        """The number of its parameters that this rank holds."""
+        own = () if (module := self.module) is None else parameters(module)
+        return sum(each.numel() for each in own if not nn.parameter.is_lazy(each))
 
     @functools.cached_property
     def is_encoder_decoder(self) -> bool:
@@ -168,6 +184,7 @@ class Model:
             "model": type(self._inner()).__name__,
             "parameters": None if is_flattened else sum(sizes),
             "batch": shapes,
+            "has_embedding": self.has_embedding,
         }
 
 

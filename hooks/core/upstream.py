@@ -17,6 +17,7 @@ TRANSFERS = "transfers, waits or ring steps"
 BUCKETS = "each of DDP's buckets"
 FUNCTIONAL = "functional collectives"
 CAPTURES = "captures"
+FLOPS = "FLOPs"
 
 PRESENT, MISSING, NOT_LOADED = "present", "MISSING", "not loaded"
 NOT_EXPECTED, ON_OBJECTS = "absent", "checked in the job"

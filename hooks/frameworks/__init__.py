@@ -12,6 +12,7 @@ from rankprof.hooks.frameworks import (
     data_parallel,
     deepspeed,
     device_mesh,
+    diffusers,
     lightning,
     megatron,
     pipelining,
@@ -30,6 +31,7 @@ FRAMEWORKS: dict[str, ModuleType] = {
     "DeviceMesh": device_mesh,
     "DDP or FSDP": data_parallel,
     "Transformers": transformers,
+    "diffusers": diffusers,
     "Lightning": lightning,
     "TransformerEngine": transformer_engine,
 }

@@ -22,13 +22,14 @@ from rankprof.text import say_once
 
 class Layout:
     def __init__(self, tracker: IterationTracker, job: Job) -> None:
-        self._recorder, self._job = tracker.recorder, job
+        self._tracker, self._recorder, self._job = tracker, tracker.recorder, job
         self.on_import: list[Callable[[], None]] = [job.hooks.attach, job.recomputation.follow_compiler]
         self.on_describe: list[Callable[[], None]] = []
         tracker.on_end.append(self._iteration_ended)
         # A framework's first step must be wrapped before it is called, and its layout asked for before it is gone.
         self._recorder.on_open += self.attach, self.describe
-        self._iterations = self._modules_seen = 0
+        job.hooks.on_optimizer = self.attach  # a job resumes before it calls its model
+        self._modules_seen = 0
         self._recomputes = False
         self._axes: dict[str, Axis] = {}
         self._sources: list[str] = []
@@ -50,8 +51,8 @@ class Layout:
     def _iteration_ended(self, iteration: object) -> None:
         """A layout is settled early, so we look at it after iterations 1, 2, 4, 8 and so on."""
         self.attach()
-        self._iterations += 1
-        if self._iterations & (self._iterations - 1) == 0 or self._job.recomputation.seen != self._recomputes:
+        count = self._tracker.ended
+        if count & (count - 1) == 0 or self._job.recomputation.seen != self._recomputes:
             self.describe()
 
     def describe(self) -> None:

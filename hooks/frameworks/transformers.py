@@ -1,11 +1,42 @@
-"""The Hugging Face Trainer. Its layout is Accelerate's."""
+"""The Hugging Face Trainer, whose layout is Accelerate's, and `generate`."""
 
 from __future__ import annotations
 
+from typing import Any
+
+import torch
+
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.patches import wrap_call
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.frameworks.job import Job
+from rankprof.hooks.iterations.generation import GenerateCall
 
 
 def attach(job: Job) -> None:
     for method in ("_save_checkpoint", "save_model"):
         job.hooks.saving(loaded("transformers.trainer", "Trainer"), method)
+
+    @guarded
+    def begin(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> tuple[GenerateCall, int] | None:
+        call = job.generation.call_begins()
+        return None if call is None else (call, _given_length(model, inputs, kwargs))
+
+    @guarded
+    def end(begun: tuple[GenerateCall, int], error: BaseException | None, result: Any) -> None:
+        """Beams and drafts make more forwards than tokens, so the tokens are counted in the result."""
+        (call, given_length), sequences = begun, getattr(result, "sequences", result)
+        is_known = isinstance(sequences, torch.Tensor) and sequences.dim() == 2
+        generated = sequences.shape[0] * max(0, sequences.shape[1] - given_length) if is_known else None
+        job.generation.call_ended(call, error is not None, generated)
+
+    job.patches.wrap(loaded("transformers.generation.utils", "GenerationMixin"), "generate", wrap_call(begin, end))
+
+
+def _given_length(model: Any, inputs: Any, kwargs: dict[str, Any]) -> int:
+    """Of the start of the result, which was not generated."""
+    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        given, otherwise = kwargs.get("decoder_input_ids"), 1
+    else:
+        given, otherwise = kwargs.get("input_ids", inputs), int(kwargs.get("inputs_embeds") is None)
+    return given.shape[-1] if isinstance(given, torch.Tensor) and given.dim() else otherwise

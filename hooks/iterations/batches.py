@@ -87,6 +87,15 @@ class Batches:
         """Whether the latest batch is from a dataset that no model has trained on."""
         return bool(self._sources) and self.phase_of.get(next(reversed(self._sources))) != TRAIN
 
+    @property
+    def is_fresh(self) -> bool:
+        """Whether a batch has been fetched since a model last ran."""
+        return bool(self._sources) and not self._used
+
+    @property
+    def is_fresh_from_training(self) -> bool:
+        return self.is_fresh and not self.is_held_out
+
     def used(self, in_training: bool) -> None:
         self._used = True
         if in_training:

@@ -7,10 +7,15 @@ optimizer's step is due, as in a GAN, only a new batch or a second step of the s
 
 from __future__ import annotations
 
+import torch
+
 from rankprof.hooks.core.models import Model, Models
 from rankprof.hooks.core.optimizers import Optimizers
 from rankprof.hooks.iterations.batches import Batches
 from rankprof.hooks.iterations.evaluation import Evaluation
+from rankprof.hooks.iterations.inference import Inference
+from rankprof.hooks.iterations.model_calls import Calls, ModelCalls
+from rankprof.hooks.iterations.rollouts import Rollouts
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.timing.marks import Mark
@@ -22,6 +27,8 @@ class Detection:
         self._tracker, self._models, self._optimizers = tracker, models, optimizers
         self.batches = Batches()
         self.evaluation = Evaluation(tracker, self.batches)
+        self.calls, self._rollouts = ModelCalls(), Rollouts(optimizers, self.batches)
+        self.inference = Inference(tracker, optimizers, self.calls)
         self._enabled = True  # until the script marks its own training
 
     def _own_iteration(self) -> OpenIteration | None:
@@ -44,6 +51,7 @@ class Detection:
         self._tracker.split()
 
     def fetch_begins(self, dataset: int) -> None:
+        self.inference.fetch_begins()
         if self._own_iteration() is None:
             return
         if self.batches.phase_of.get(dataset) == EVAL:
@@ -51,20 +59,35 @@ class Detection:
         else:
             self.end_at_boundary()
 
-    def forward_begins(self, model: Model, module: object, trains: bool, is_new: bool, with_gradients: bool) -> None:
-        """A teacher also runs without gradients, but on the training batch, so its forward is no evaluation."""
+    def trains(self, model: Model) -> bool:
+        """Whether a forward that begins now is training. A script that has no optimizer may leave gradients on."""
+        return torch.is_grad_enabled() and model.trainable and (not self.inference.enabled or self.inference.may_train)
+
+    def training_forward_begins(self, is_new: bool) -> None:
         tracker = self._tracker
-        if trains:
-            if is_new and tracker.boundary is not None and tracker.open[0].number == 0:
-                tracker.expect_another_step()  # the first iteration may have a second model to train
+        if is_new and tracker.boundary is not None and tracker.open[0].number == 0:
+            tracker.expect_another_step()  # the first iteration may have a second model to train
+        self.other_work_begins()
+        self.training_begins()
+        self._rollouts.note_training()
+        self.batches.used(in_training=True)
+
+    def other_forward_begins(self, model: Model, module: object, calls: Calls, owner: object) -> None:
+        """A teacher also runs without gradients, but on the training batch, so its forward is no evaluation."""
+        if calls.generate is not None:
+            self._rollouts.note_generation(model)
+        if self._own_iteration() is None:
+            self.inference.call_begins(calls, owner)
+        elif not torch.is_grad_enabled() and self._evaluates(model, calls.generate is not None):
+            self.evaluation.forward_begins(model, module)
+        else:
             self.other_work_begins()
-            self.training_begins()
-        elif self._own_iteration() is not None:
-            if not with_gradients and (self.batches.is_held_out or (model.trained and model.in_eval_mode)):
-                self.evaluation.forward_begins(model, module)
-            else:
-                self.other_work_begins()
-        self.batches.used(in_training=trains)
+        self.batches.used(in_training=False)
+
+    def _evaluates(self, model: Model, generates: bool) -> bool:
+        if self._rollouts.holds(generates) and not (self.evaluation.is_open and self.batches.is_held_out):
+            return False
+        return self.batches.is_held_out or (model.trained and model.in_eval_mode)
 
     def other_work_begins(self) -> None:
         """Call this for work that follows the last update and any evaluation."""
@@ -75,6 +98,7 @@ class Detection:
     def training_begins(self) -> None:
         """Call this for a forward with gradients, or a backward."""
         tracker = self._tracker
+        self.inference.stop()
         if not tracker.open and self._enabled and tracker.accepts_iterations and not tracker.trains_on_another_thread:
             tracker.begin(self, tracker.phases.get(TRAIN), detected=True)
         if tracker.open:

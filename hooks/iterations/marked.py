@@ -31,6 +31,7 @@ class MarkedIterations:
         tracker = self._tracker
         if not tracker.accepts_iterations:
             return None
+        self._detection.inference.stop()
         tracker.recorder.open()
         if self._is_background(phase_name):
             return self._begin_background(owner, phase_name, flags)

@@ -65,6 +65,8 @@ class Pending:
     def _write(self, iteration: OpenIteration) -> None:
         recorder, timeline, phase = self._recorder, iteration.timeline, iteration.phase
         timeline.release()
+        if phase.is_discarded:
+            return
         host_ns, device_ns = timeline.durations()
         if iteration.on_wrong_device:
             device_ns, timeline.detailed = None, False

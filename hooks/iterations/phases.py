@@ -37,6 +37,12 @@ class Phases:
             self.set_fact(unused, "name", name)
         return unused
 
+    def discard(self, name: str) -> None:
+        if (phase := self.by_name.pop(name, None)) is not None:
+            phase.is_discarded = True
+            self._facts = {other: facts for other, facts in self._facts.items() if other != name}
+            self._recorder.set_fact("phases", self._facts)
+
     def set_fact(self, name: str, key: str, value: object) -> None:
         if name in self.by_name or len(self.by_name) < MAX_PHASES:
             self._facts = {**self._facts, name: {**self._facts.get(name, {}), key: value}}

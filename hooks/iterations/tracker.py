@@ -36,7 +36,7 @@ class IterationTracker:
         self.on_sampling: Callable[[], None] = lambda: None  # it runs when `sampled` stops being empty
         self.open: list[OpenIteration] = []  # outermost first
         self.boundary: TentativeBoundary | None = None  # of the innermost
-        self.ended = 0
+        self.ended = self.progress = 0
         self.closed = False
         # The hooks' shortest paths read these, which follow from the innermost iteration and its boundary.
         self.timeline: Timeline | None = None
@@ -110,6 +110,15 @@ class IterationTracker:
         following.sampled = iteration.timeline.sampled or self._wants_stacks(iteration.phase, iteration.number + 1)
         self.boundary = TentativeBoundary(end, following, memory, step_is_due, iteration.counts.were_given)
         self._publish()
+
+    def discard(self, phase_name: str) -> None:
+        """Takes back all iterations so far, which are of that phase and have not been written."""
+        self.phases.discard(phase_name)
+        self.recorder.unopened, self.ended = None, 0
+
+    def note_progress(self) -> None:
+        """Shows the heartbeat that a long iteration is advancing."""
+        self.progress += 1
 
     def note_new_pass(self) -> None:
         if self.open and self.open[-1].timeline.on_own_thread():

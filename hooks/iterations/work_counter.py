@@ -18,13 +18,13 @@ from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.models import Model, Models
 from rankprof.hooks.core.tensors import tensors_in
 from rankprof.hooks.iterations.batches import Batches
+from rankprof.hooks.iterations.token_inputs import DECODER_TOKENS, TOKENS, TokenInputs, named_integers
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.counts import Counts
 from rankprof.hooks.timing.iteration import OpenIteration
-from rankprof.schema import TRAIN
+from rankprof.schema import INFERENCE
 
-# Arguments of these names have a known meaning, and the batch as their first dimension. Others may hold anything.
-_TOKENS, _DECODER_TOKENS = ("input_ids", "tokens"), ("decoder_input_ids", "labels")
+# Arguments of these names have the batch as their first dimension.
 _FEATURES = ("pixel_values", "input_features", "input_values", "inputs_embeds")
 _IGNORED_LABEL = -100
 
@@ -34,14 +34,6 @@ class Unpadded(NamedTuple):
 
     source: tuple[torch.Size, int] | None
     target: tuple[torch.Size, int] | None
-
-
-def _integers(arguments: Mapping[Any, Any], names: tuple[str, ...]) -> torch.Tensor | None:
-    for name in names:
-        value = arguments.get(name)
-        if type(value) is torch.Tensor and value.dim() in (1, 2) and value.dtype in (torch.int64, torch.int32):
-            return value
-    return None
 
 
 def _count_real(values: Any, padding: int = 0) -> tuple[torch.Size, int] | None:
@@ -58,6 +50,11 @@ def _unpadded(arguments: Mapping[Any, Any], with_target: bool) -> Unpadded:
     return Unpadded(_count_real(arguments.get("attention_mask")), target)
 
 
+def _standing(model: Model) -> tuple[bool, bool, int]:
+    """A call such as `vae.decode` runs several pieces of a model, of which the largest says most."""
+    return model.takes_tokens, model.trained, 0 if model.trained else model.size
+
+
 class WorkCounter:
     def __init__(self, tracker: IterationTracker, models: Models, batches: Batches) -> None:
         self._tracker, self._models, self._batches = tracker, models, batches
@@ -70,9 +67,12 @@ class WorkCounter:
         tracker.on_begin.append(self._iteration_begins)
 
     def _iteration_begins(self, iteration: OpenIteration) -> None:
-        if self._before_training is not None and iteration.detected:
+        if self._before_training is not None and (iteration.detected or iteration.phase.name == INFERENCE):
             iteration.counts = self._before_training
         self._before_training = None
+
+    def forget_model(self) -> None:
+        self._source = None
 
     def _counts(self) -> Counts:
         tracker = self._tracker
@@ -97,6 +97,10 @@ class WorkCounter:
         if self._tracker.open:
             self._counts().framework_tokens += tokens
 
+    def add_denoising_step(self) -> None:
+        if self._tracker.open and self._tracker.open[-1].phase.name == INFERENCE:
+            self._counts().steps += 1
+
     @guarded
     def saw_item(self, holder: list[Any]) -> None:
         """Call this for an item of `iterate`."""
@@ -115,7 +119,7 @@ class WorkCounter:
     def saw_move(self, batch: Any, moved: Any) -> None:
         """Call this when a framework has copied a batch to the device."""
         if isinstance(batch, Mapping) and isinstance(moved, Mapping):
-            key = _integers(moved, (*_TOKENS, *_DECODER_TOKENS))
+            key = named_integers(moved, (*TOKENS, *DECODER_TOKENS))
             if key is not None and not key.is_cpu:
                 reference = weakref.ref(key, functools.partial(self._moved.pop, id(key)))
                 self._moved[id(key)] = reference, _unpadded(batch, self._may_have_decoder)
@@ -127,33 +131,31 @@ class WorkCounter:
     def _may_have_decoder(self) -> bool:
         return self._source is None or self._source.is_encoder_decoder
 
-    def saw_forward(self, model: Model, args: tuple[Any, ...], kwargs: dict[str, Any], with_gradients: bool) -> None:
-        """In training, a forward without gradients sees inputs again, so it is not counted."""
-        tracker = self._tracker
-        if not tracker.open or not tracker.open[-1].timeline.on_own_thread():
-            return
-        if not with_gradients and tracker.open[-1].phase.name == TRAIN:
-            return
-        arguments = model.arguments(args, kwargs)
-        source = _integers(arguments, _TOKENS)
-        target = _integers(arguments, _DECODER_TOKENS if model.is_encoder_decoder else _DECODER_TOKENS[:1])
-        model.takes_tokens |= source is not None or target is not None
+    def describes(self, model: Model, arguments: Mapping[Any, Any], tokens: TokenInputs) -> bool:
+        """Whether this is the model that the run's workload is of, and whose inputs count."""
+        model.takes_tokens |= tokens.source is not None or tokens.target is not None
         chosen = self._source
-        if (
-            chosen is None
-            or chosen.module is None
-            or (model.takes_tokens, model.trained) > (chosen.takes_tokens, chosen.trained)
-        ):
+        if chosen is None or chosen.module is None or (chosen is not model and _standing(model) > _standing(chosen)):
             self._source = model
-            tracker.recorder.set_fact("workload", model.describe(arguments))
-        if model is not self._source:
+            self._tracker.recorder.set_fact("workload", model.describe(arguments))
+        return model is self._source
+
+    def saw_forward(self, model: Model, arguments: Mapping[Any, Any], tokens: TokenInputs) -> None:
+        """Call this in an iteration of the calling thread."""
+        if not self.describes(model, arguments, tokens):
             return
-        counts, is_new_batch = self._counts(), with_gradients and self._batches.take()
-        if with_gradients or not counts.samples:  # generation gives the same samples to many forwards
-            counts.samples += self._samples(arguments, source if source is not None else target, is_new_batch)
-        self._awaits_backward = with_gradients
-        if model.takes_tokens:
-            self._count_tokens(counts, arguments, source, target, is_new_batch or not with_gradients)
+        source, target, unnamed_count = tokens
+        counts, phase = self._counts(), self._tracker.open[-1].phase.name
+        trains = torch.is_grad_enabled() and phase != INFERENCE
+        is_new_batch, named = trains and self._batches.take(), source if source is not None else target
+        if trains or not counts.samples or (phase == INFERENCE and named is not None):
+            # In evaluation, generation gives the same samples to many forwards.
+            counts.samples += self._samples(arguments, named if unnamed_count is None else None, is_new_batch)
+        self._awaits_backward = trains
+        if unnamed_count is not None:
+            counts.input_tokens += unnamed_count
+        elif model.takes_tokens:
+            self._count_tokens(counts, arguments, source, target, is_new_batch or not trains)
 
     def _samples(self, arguments: Mapping[Any, Any], tokens: torch.Tensor | None, is_new_batch: bool) -> int:
         if tokens is not None:
@@ -165,7 +167,7 @@ class WorkCounter:
         if type(first) is not torch.Tensor or first.dim() < 2:
             return 0
         if self._fetched_size is not None:
-            is_counted = not is_new_batch and torch.is_grad_enabled()
+            is_counted = not is_new_batch and torch.is_grad_enabled() and self._tracker.open[-1].phase.name != INFERENCE
             return 0 if is_counted or first.shape[0] != self._fetched_size else self._fetched_size
         # With no loader to go by, a sequence may come first, and a model may see one batch several times.
         is_batch_first = first.is_floating_point() and first.dim() != 3

@@ -24,7 +24,7 @@ class HeartbeatMonitor:
     def __init__(self, tracker: IterationTracker, errors: JobErrors, batches: Batches) -> None:
         self.issued: Callable[[int], tuple[Issued, ...]] = lambda names: ()
         self._tracker, self._batches = tracker, batches
-        self._ended = -1
+        self._ended, self._progress = -1, 0
         self._operations: tuple[Issued, ...] = ()
         self._moved_ns = self._beat_ns = self._stack_ns = 0
         self._written: Heartbeat | None = None  # since the last iteration
@@ -53,8 +53,9 @@ class HeartbeatMonitor:
             if not iterations or now_ns + tracker.recorder.origin_ns - iterations[0].timeline.start.host_ns < _YOUNG_NS:
                 return None
         position = self._position(names=1)
-        if position.operations != self._operations:
-            self._operations, self._moved_ns, self._stack = position.operations, now_ns, ()
+        if (position.operations, tracker.progress) != (self._operations, self._progress):
+            self._operations, self._progress = position.operations, tracker.progress
+            self._moved_ns, self._stack = now_ns, ()
         changed = self._written is None or position[2:] != self._written[2:]
         if now_ns - self._beat_ns < (_AFTER_A_CHANGE_NS if changed else EVERY_NS):
             return None

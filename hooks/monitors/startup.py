@@ -61,9 +61,13 @@ class StartupWatcher:
         if distributed():
             self._start()
 
+    @property
+    def _has_begun(self) -> bool:
+        return self._tracker.ended > 0 and self._recorder.header is not None
+
     @guarded
     def _start(self, *args: Any, **kwargs: Any) -> None:
-        if self._thread is None and not self._tracker.ended:
+        if self._thread is None and not self._has_begun:
             self._thread = threading.Thread(target=self._watch, name="rankprof-startup", daemon=True)
             self._thread.start()
 
@@ -75,7 +79,7 @@ class StartupWatcher:
     @guarded_cleanup
     def _watch(self) -> None:
         recorder, stack, since_ns = self._recorder, tuple[str, ...](), 0
-        while not self._ended.wait(_LOOK_EVERY_S) and not self._tracker.ended and not guard.disabled:
+        while not self._ended.wait(_LOOK_EVERY_S) and not self._has_begun and not guard.disabled:
             before, stack = stack, stack_of_thread(threading.main_thread().ident)
             since_ns = since_ns if stack == before else recorder.now_ns()
             # The group may be made or destroyed meanwhile, and the disk may fail, for which the writer warns.
@@ -129,7 +133,7 @@ class StartupWatcher:
             return
         self._thread.join(0.5)
         if error is None or status == FINISHED or self._recorder.header is not None:
-            self._remove(with_folder=status == FINISHED or bool(self._tracker.ended))
+            self._remove(with_folder=status == FINISHED or self._has_begun)
             return
         now_ns, message = self._recorder.now_ns(), redact_message(f"{type(error).__name__}: {error}", own_secrets())
         last_lines = Incident(now_ns, EXCEPTION, message[:2000]), End(now_ns, status, None)

@@ -25,6 +25,7 @@ from rankprof.schema import (
     Iteration,
     Line,
     Row,
+    Save,
     SpanLog,
     Stacks,
     StepPlan,
@@ -39,6 +40,8 @@ OTHER_NAMES = "(other names)"
 
 _KIND_NUMBERS = {kind: number for number, kind in enumerate(schema.KINDS)}
 _CAUSE_NUMBERS = {cause: number for number, cause in enumerate(schema.CAUSES)}
+_USUAL_PARTS = len(schema.USUAL_PARTS)
+_FLOPS = schema.COUNTS.index("flops"), schema.COUNTS.index("hardware_flops")
 _TYPES: dict[type, str] = {HostMemory: "host_memory"}  # any other line's type is the name of its class, in lower case
 
 
@@ -108,22 +111,25 @@ class Encoder:
             return self._stacks(line)
         if isinstance(line, FirstCall):
             return {"type": "first_call", "group": self._group_number(line.group), "call": self._call(line.call)}
-        assert isinstance(line, (Header, Compilation, Health, HostMemory, Incident, End))
+        assert isinstance(line, (Header, Compilation, Health, HostMemory, Save, Incident, End))
         fields = _plain(line._asdict())
         if isinstance(line, Header):
             return {"type": "header", "format": schema.FORMAT, "version": schema.FORMAT_VERSION, **fields}
         return {"type": _TYPES.get(type(line)) or type(line).__name__.lower(), **fields}
 
     def _iteration(self, line: Summary) -> bytes:
-        """One list, with microseconds where they will do, keeps the line within its 250 bytes."""
-        phase, number, at_ns, host_ns, device_ns, flags, peak, allocated, reserved, parts, tokens, flops, *counts = line
+        """One list, with microseconds where they will do and no trailing blanks, keeps the line within 250 bytes."""
+        phase, number, at_ns, host_ns, device_ns, flags, peak, allocated, reserved, parts, *counts = line
         phases = self._numbers["phase"]
         phase = phases[phase] if phase in phases else self._number("phase", phase, _text)
-        if parts is not None and any(parts):
-            parts = [ns // 1000 for ns in parts]
-        flops = None if flops is None else _short_float(flops)
+        if parts is not None:
+            parts = [ns // 1000 for ns in (parts if any(parts[_USUAL_PARTS:]) else parts[:_USUAL_PARTS])]
+        for place in _FLOPS:
+            counts[place] = counts[place] and _short_float(counts[place])
+        while counts and counts[-1] is None:
+            counts.pop()
         times = phase, number, flags, at_ns // 1000, host_ns, device_ns
-        values = *times, peak, allocated, reserved, parts, tokens, flops, *counts
+        values = *times, peak, allocated, reserved, parts, *counts
         return msgspec.json.encode({"type": "iteration", "v": values}) + b"\n"
 
     def _spans(self, log: SpanLog) -> dict[str, Any]:

@@ -82,10 +82,11 @@ def _typed_under_srun() -> bool:
     return "SLURM_PTY_PORT" in os.environ
 
 
-def agree_on_run_id(rank_info: RankInfo, config: str | None, sequel: int) -> str:
+def agree_on_run_id(rank_info: RankInfo, config: str | None, sequel: int, actor: str | None = None) -> str:
     """Every rank's first profile with a given label is one run, their second is the next, and so on.
 
     `sequel` counts the runs within a profile, so that a rank which misses one still agrees on later profiles.
+    Ray's actors share a launcher, so without a store only those of one `actor` class make one run.
     """
     _runs_so_far[config] += not sequel
     which = _digest(config, _runs_so_far[config], sequel, rank_info.world_size)
@@ -96,7 +97,7 @@ def agree_on_run_id(rank_info: RankInfo, config: str | None, sequel: int) -> str
     if rank_info.store is not None:
         with contextlib.suppress(RuntimeError):  # the rank that held the store has exited
             return _through_store(rank_info, f"rankprof/{which}", proposal)
-    return _derived(rank_info, which)
+    return _derived(rank_info, which + (actor or ""))
 
 
 def _through_store(rank_info: RankInfo, key: str, proposal: str) -> str:
@@ -130,11 +131,11 @@ def _derived(rank_info: RankInfo, which: str) -> str:
     one_launcher = local_size == str(rank_info.world_size)
     if not one_launcher and (any(job) or any(rendezvous)):
         return f"job-{_digest(job, rendezvous, which)}"
-    launcher = socket.gethostname(), os.getppid(), _start_time(os.getppid())
+    launcher = socket.gethostname(), os.getppid(), start_ticks(os.getppid())
     return f"launch-{_digest(launcher, os.environ.get('TORCHELASTIC_RESTART_COUNT'), which)}"
 
 
-def _start_time(pid: int) -> str | None:
+def start_ticks(pid: int) -> str | None:
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19].decode()
     except OSError:

@@ -19,6 +19,7 @@ from rankprof.hooks.devices.cpu import Cpu
 from rankprof.hooks.devices.memory import PeakMemory
 from rankprof.hooks.record.identity import RankInfo, agree_on_run_id, boot_id, distributed, find_rank_info
 from rankprof.hooks.record.record_file import Digest, MakeDigest
+from rankprof.hooks.record.role import find_role, process_age_ns
 from rankprof.hooks.record.sigterm import SigtermNote
 from rankprof.hooks.record.writer import Writer
 from rankprof.redaction import own_secrets, redact_message
@@ -53,6 +54,7 @@ class Recorder:
         self.make_digest: MakeDigest = lambda folder, header: None
         self.header: Header | None = None
         self.writer: Writer | None = None
+        self.unopened: list[Line] | None = None  # if it is a list, lines wait in it until the record opens
         self.sigterm = SigtermNote()
         self.origin_ns, self._wall_ns = time.perf_counter_ns(), time.time_ns()
         self.root = Path(os.path.abspath(settings.dir))  # the job may change directory
@@ -106,16 +108,21 @@ class Recorder:
         for device in (*self._left, self.device):
             device.drop_events()
 
+    def find_rank(self) -> None:
+        """The record may open at the profile's end, when the process group is gone."""
+        if distributed() or self.rank_info.store is None:
+            self.rank_info = find_rank_info()
+
     def open(self) -> None:
         """Writes the header, unless that has been done."""
         if self.header is not None:
             return
-        Recorder.opened_in_process = True
+        is_first, Recorder.opened_in_process = not Recorder.opened_in_process, True
         self.find_device()
-        # With no iteration, the record opens at the profile's end, when the process group may be gone.
-        if distributed() or self.rank_info.store is None:
-            self.rank_info = find_rank_info()
-        header = self.new_header(agree_on_run_id(self.rank_info, self.settings.config, self.sequel), self.rank_info)
+        self.find_rank()
+        role = find_role(self.settings.role)
+        run_id = agree_on_run_id(self.rank_info, self.settings.config, self.sequel, role.ray_job and role.name)
+        header = self.new_header(run_id, self.rank_info)
         self.sigterm.start()
         writer = self.start_writer()
         writer.write(header)
@@ -125,6 +132,13 @@ class Recorder:
         self.set_fact("hardware", self.device.hardware())
         self.set_fact("clock", {"id": boot_id(), "origin_ns": self.origin_ns})
         self.set_fact("pid_namespace", pid_namespace())
+        self.set_fact("role", role.name)
+        self.set_fact("ray_job", role.ray_job)
+        if is_first and (age_ns := process_age_ns()) is not None:
+            self.set_fact("process_start_ns", min(0, self.now_ns() - age_ns))
+        for line in self.unopened or ():
+            writer.write(line)
+        self.unopened = None
         for action in self.on_open:
             action()
         writer.wake()  # so that a rank which is killed at once leaves a record
@@ -148,6 +162,8 @@ class Recorder:
     def write(self, line: Line) -> None:
         if self.header is not None and self.writer is not None:
             self.writer.write(line)
+        elif self.unopened is not None and type(line) is not Fact:
+            self.unopened.append(line)
 
     def flush(self) -> bool:
         return self.header is not None and self.writer is not None and self.writer.flush()

@@ -95,6 +95,10 @@ class StackSampler:
         with contextlib.suppress(RuntimeError):  # the lock is released already
             self._alarm.release()
 
+    def forget_thread(self) -> None:
+        self.switch_interval.restore()
+        self._thread, self._is_waiting, self._asking, self._prepared = None, True, threading.Lock(), None
+
     def stop(self) -> None:
         self._stopped = True
         self._ring_alarm()

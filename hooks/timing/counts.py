@@ -18,6 +18,12 @@ class Counts:
     decoder_tokens: int = 0
     real_tokens: int = 0
     tokens_with_mask: int = 0  # the input tokens of which it is known whether they are padding
+    # These are worked out from what the job runs.
+    seen_flops: float | None = None
+    hardware_flops: float | None = None
+    generated_tokens: int = 0
+    prompt_tokens: int = 0
+    steps: int = 0
 
     def add(self, other: Counts) -> None:
         for name, amount in vars(other).items():
@@ -32,7 +38,10 @@ class Counts:
     def tokens(self) -> int | None:
         return self.framework_tokens or self.input_tokens or None if self.given_tokens is None else self.given_tokens
 
-    def of_inputs(self) -> tuple[int | None, int | None, int | None]:
-        """The samples, the decoder's tokens and the real tokens."""
+    def after_tokens(self) -> tuple[float | None, ...]:
+        """The rest of the schema's `COUNTS`."""
         padding_is_known = self.input_tokens and self.tokens_with_mask == self.input_tokens
-        return self.samples or None, self.decoder_tokens or None, self.real_tokens if padding_is_known else None
+        flops, hardware_flops = (self.seen_flops, self.hardware_flops) if self.flops is None else (self.flops, None)
+        of_inputs = self.samples or None, self.decoder_tokens or None, self.real_tokens if padding_is_known else None
+        generated = self.generated_tokens or None, self.prompt_tokens or None, self.steps or None
+        return flops, *of_inputs, hardware_flops, *generated

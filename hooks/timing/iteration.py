@@ -16,6 +16,7 @@ class Phase:
         self.name = name
         self.in_background = in_background  # its iterations run on a thread beside the training thread
         self.count = 0
+        self.is_discarded = False  # none of its iterations is to be written
         self.loads_data = False  # until a batch has been fetched in it, its data time is unknown
         self.sampler = Sampler(warmup)
         self.latest: Summary | None = None  # the last iteration that the device has finished
@@ -42,7 +43,7 @@ class OpenIteration:
         counts, tokens = self.counts, self.counts.tokens
         flags = self.flags if tokens is None or counts.given_tokens is not None else self.flags | TOKENS_SEEN
         times = self.phase.name, self.number, at_ns, host_ns, self.device_ns, flags
-        return *times, *self.memory[:3], parts_ns, tokens, counts.flops, *counts.of_inputs()
+        return *times, *self.memory[:3], parts_ns, tokens, *counts.after_tokens()
 
 
 class TentativeBoundary:

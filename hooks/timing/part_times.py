@@ -5,7 +5,7 @@ from __future__ import annotations
 from operator import itemgetter
 
 from rankprof.hooks.timing.marks import MAX_INTERVALS, Interval, Mark
-from rankprof.schema import ALL_PARTS, DATA, OTHER, PART, PARTS, PAUSED
+from rankprof.schema import ALL_PARTS, DATA, NO_GRAD, OTHER, PART, PARTS, PAUSED
 
 _ZEROS = dict.fromkeys((*ALL_PARTS, PAUSED), 0)
 _in_order = itemgetter(*PARTS)
@@ -30,6 +30,12 @@ class PartTimes:
         if first is not None and first in self.edges:
             for edge in self.edges[self.edges.index(first) :]:
                 edge.part = PAUSED
+
+    def relabel_since(self, first: Mark | None, part: str) -> None:
+        """Gives a part the time since an edge, as far as that was in forwards without gradients or in no part."""
+        if first is not None and first in self.edges:
+            for edge in self.edges[self.edges.index(first) :]:
+                edge.part = part if edge.part in (OTHER, NO_GRAD) else edge.part
 
     def add_up(self, detailed: bool, has_samples: bool) -> None:
         edges, sums_ns, count = self.edges, self._sums_ns, 0

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from threading import get_ident
-from typing import Any, Protocol
+from typing import Any, Callable, Protocol
 
 import torch
 from torch import nn
@@ -35,7 +35,7 @@ class ModuleInfo:
     name: str | None = None  # it has one if its calls are timed
     called_directly = in_a_model = False
     model: Model | None = None  # that it is or wraps
-    shows_dtype_of: Model | None = None
+    observer: Callable[[nn.Module, tuple[Any, ...]], None] | None = None  # it is shown the next call
 
 
 class ModuleCallWrapper:
@@ -61,7 +61,7 @@ class ModuleCallWrapper:
                 return original(module, *args, **kwargs)
             info, outermost = infos.get(id(module)), listener.outermost
             is_inside = info and outermost and outermost[0] == get_ident() and info.name in (outermost[1], None)
-            if info and is_inside and info.shows_dtype_of is None:
+            if info and is_inside and info.observer is None:
                 return original(module, *args, **kwargs)
             if (info is None and in_backward()) or compiling() or torch.jit.is_tracing():
                 return original(module, *args, **kwargs)

@@ -6,7 +6,6 @@ import weakref
 from threading import get_ident
 from typing import Any, Callable, NamedTuple
 
-import torch
 from torch import nn
 
 from rankprof.hooks.core.guard import guarded
@@ -21,10 +20,12 @@ from rankprof.hooks.core.models import (
 )
 from rankprof.hooks.core.tensors import tensors_in
 from rankprof.hooks.devices.choice import choose_devices
+from rankprof.hooks.flops.counter import FlopCounter
 from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.iterations.new_runs import NewRuns
 from rankprof.hooks.timing.timeline import in_backward
 from rankprof.hooks.training.backward import Backward, ModuleCall
+from rankprof.hooks.training.forwards import Forwards
 from rankprof.hooks.training.module_calls import ModuleCallWrapper, ModuleInfo, running_module
 from rankprof.hooks.training.watching import Watching, to_depth
 from rankprof.schema import FORWARD, OPTIMIZER, RECOMPUTE, TRAIN
@@ -40,7 +41,7 @@ class Entered(NamedTuple):
 
 
 class Modules:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, flops: FlopCounter) -> None:
         self.on_new_model: Callable[[], None] = lambda: None
         self.before_any_record: Callable[[], None] = lambda: None  # at each forward of a model that is not trained
         self.on_new_run: Callable[[], ModuleCallWrapper | None] = lambda: None
@@ -48,6 +49,7 @@ class Modules:
         self._context, self._tracker = context, context.tracker
         self.calls = ModuleCallWrapper(self, context.errors, context.patches)
         self.watching = Watching(context.recorder, self.calls)
+        self._forwards = Forwards(context, self.calls, flops)
         self._backward = Backward(context.tracker, context.peaks)
         self._new_runs = NewRuns(context.tracker, context.optimizers)
         self._full_names: dict[int, tuple[weakref.ref[nn.Module], str]] = {}  # by the module's id
@@ -60,15 +62,16 @@ class Modules:
         thread, backward = self._tracker.threads.mine(), in_backward()
         # An optimizer's step may hold the whole forward, in its closure.
         outermost = not backward and (not thread.parts or all(part == OPTIMIZER for _, part in thread.parts))
+        outermost = outermost or (not backward and self.outermost is None and self._context.generation.is_running_here)
         info = self.calls.infos.get(id(module))
         if thread.background or self._tracker.closed or (info is None and not outermost):
             return None
         info = info or self.calls.info_of(module)
         if outermost and (successor := self._begin_forward(info, module, args, kwargs)) is not None:
             return successor
-        if info.shows_dtype_of is not None:
-            self._note_dtype(info.shows_dtype_of, module)
-            info.shows_dtype_of = None
+        if info.observer is not None:
+            info.observer(module, args)
+            info.observer = None
             if info.name is None and not info.called_directly:
                 del self.calls.infos[id(module)]
         name, kind = info.name, RECOMPUTE if backward else FORWARD
@@ -91,6 +94,10 @@ class Modules:
             context.parts.pop(info)
             if info.in_a_model:
                 context.detection.evaluation.forward_ended()
+            context.generation.forward_ended(output)
+            if error is not None:
+                context.generation.forward_failed()
+            context.detection.inference.part_ended(info, error is not None)
             if info.model is not None and info.model.output_on_cpu is None and error is None:
                 info.model.output_on_cpu = {tensor.device.type for tensor in tensors_in(output)} == {"cpu"}
 
@@ -111,31 +118,34 @@ class Modules:
         self, info: ModuleInfo, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> ModuleCallWrapper | None:
         """A job may call a model's submodules itself, as `generate` does. Such a call is a forward of that model."""
-        context, with_gradients = self._context, torch.is_grad_enabled()
+        context = self._context
         is_new = not info.called_directly and id(module) not in self.calls.owners
         if is_new:
             self._adopt(info, module)
         model = info.model or self.calls.owners.get(id(module))
         info.called_directly, info.in_a_model = True, model is not None
-        if model is not None and not context.recorder.device.capturing():
-            trains = with_gradients and model.trainable
-            if trains and self._new_runs.begins_with(model) and (successor := self.on_new_run()) is not None:
+        is_generating = context.generation.is_running_here and context.generation.goes_on_with(module)
+        if model is None or is_generating or context.recorder.device.capturing():
+            if model is not None and is_new:
+                self._meet(module)
+            if not is_generating:
+                context.parts.push(info, FORWARD)
+        elif context.detection.trains(model):
+            if self._new_runs.begins_with(model) and (successor := self.on_new_run()) is not None:
                 return successor
-            first_training = trains and not model.trained
-            if first_training:
+            if is_first := not model.trained:
                 context.models.start_training(model)
-            if is_new or first_training:
+            if is_new or is_first:
                 self._meet(module if is_new else None)
+            self._forwards.begin_training(info, model, is_first, args, kwargs)
+        else:
+            if is_new:
+                self._meet(module)
             if context.recorder.header is None and not model.trained:
                 self.before_any_record()
-            context.detection.forward_begins(model, module, trains, first_training, with_gradients)
-            if info.model is not None:
-                context.counter.saw_forward(model, args, kwargs, with_gradients)
-        elif model is not None and is_new:
-            self._meet(module)
-        if info.model is not None:
+            self._forwards.begin_other(info, model, module, args, kwargs)
+        if info.model is not None and not is_generating:
             self._look_for_dtype(info.model, module)
-        context.parts.push(info, FORWARD)
         self.outermost = get_ident(), info.name
         return None
 
@@ -168,7 +178,7 @@ class Modules:
             layer = first_matrix_layer(module)
             self._note_dtype(model, module if layer is None else layer)
             if layer is not None:  # autocast and FSDP's casts may begin inside the model
-                self.calls.info_of(layer).shows_dtype_of = model
+                self.calls.info_of(layer).observer = lambda layer, args: self._note_dtype(model, layer)
 
     def _note_dtype(self, model: Model, layer: nn.Module) -> None:
         dtype, name = dtype_in_use(layer), self._tracker.open[-1].phase.name if self._tracker.open else None

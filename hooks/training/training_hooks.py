@@ -18,7 +18,7 @@ from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.timing.marks import Mark
 from rankprof.hooks.timing.timeline import in_backward
-from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER
+from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER, Save
 
 # Before PyTorch 2.3, the first `torch.compile` takes the hooks off every built-in optimizer.
 _COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
@@ -48,6 +48,8 @@ class TrainingHooks:
         self._tracker, self._parts, self._detection = context.tracker, context.parts, context.detection
         self.before_backward: Callable[[], None] = lambda: None
         self.after_backward: Callable[[], None] = lambda: None
+        self.on_optimizer: Callable[[], None] = lambda: None
+        self.on_graph: Callable[[], None] = lambda: None  # one is replayed
         self.saw_nested_backward = False  # every reentrant checkpoint runs one
         self.detects_anomalies = False  # in the latest backward
         self._stepped_in_backward = self._stepped_in_capture = False
@@ -56,7 +58,7 @@ class TrainingHooks:
         self._patches.on_undo(register_optimizer_step_pre_hook(self._before_hooked_step).remove)
         self._patches.on_undo(register_optimizer_step_post_hook(self._after_hooked_step).remove)
         self._patches.wrap(torch.optim.Optimizer, "__init__", wrap_call(self._optimizer_built))
-        self._patches.wrap(torch, "save", wrap_call(self._begin_torch_save, self._after_part))
+        self._patches.wrap(torch, "save", wrap_call(self._begin_torch_save, self._after_save))
         self.attach()
 
     def attach(self) -> None:
@@ -92,7 +94,7 @@ class TrainingHooks:
         self._patches.wrap(owner, name, wrap_call(self._begin_step, self._after_step))
 
     def saving(self, owner: Any, name: str) -> None:
-        self._patches.wrap(owner, name, wrap_call(self._begin_save, self._after_part))
+        self._patches.wrap(owner, name, wrap_call(self._begin_save, self._after_save))
 
     def _busy(self) -> bool:
         """Whether this thread is in a part already. A step may hold any other, in its closure."""
@@ -116,10 +118,6 @@ class TrainingHooks:
         if error is not None:
             self._context.errors.saw(error)
         return self._parts.pop(owner)
-
-    @guarded
-    def _after_part(self, owner: object, error: BaseException | None, result: object) -> None:
-        self._end_part(owner, error)
 
     # Data
 
@@ -176,6 +174,7 @@ class TrainingHooks:
     @guarded
     def _optimizer_built(self, optimizer: object, *args: Any, **kwargs: Any) -> None:
         self._context.optimizers.built[id(optimizer)] = optimizer
+        self.on_optimizer()
 
     @guarded
     def _begin_step(self, stepped: object, *args: Any, **kwargs: Any) -> Step:
@@ -221,7 +220,16 @@ class TrainingHooks:
         if self._busy():
             return None
         self._detection.other_work_begins()
-        return self._begin_part(CHECKPOINT)
+        return self._tracker.recorder.now_ns(), self._begin_part(CHECKPOINT)
+
+    @guarded
+    def _after_save(self, begun: tuple[int, object], error: BaseException | None, result: object) -> None:
+        """A job may be killed just after it has saved, so the line is not left to wait."""
+        self._end_part(begun[1], error)
+        recorder = self._tracker.recorder
+        if error is None and recorder.writer is not None:
+            recorder.write(Save(begun[0], recorder.now_ns() - begun[0], not self._tracker.trains_on_another_thread))
+            recorder.writer.wake()
 
     @guarded
     def _begin_torch_save(self, value: object = None, f: object = None, *args: Any, **kwargs: Any) -> object:
@@ -238,11 +246,12 @@ class TrainingHooks:
 
     @guarded
     def _begin_replay(self, graph: Any) -> list[bool] | None:
+        self.on_graph()
         if self._busy():
             return None
         owner = [graph in self._graphs_that_step]
         self._detection.other_work_begins()
-        if self._tracker.open or owner[0]:
+        if (self._tracker.open and not self._detection.inference.enabled) or owner[0]:
             self._detection.training_begins()
         self._parts.push(owner, GRAPH)
         return owner

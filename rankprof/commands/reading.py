@@ -9,6 +9,8 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from rankprof.analysis.jobs.roles import runs_of_job
+from rankprof.analysis.jobs.whole_job import main_run
 from rankprof.analysis.mapping import Mapper, one_by_one
 from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.runs.folders import Follower, find_runs
@@ -17,6 +19,7 @@ from rankprof.commands import BadInput
 from rankprof.files import replace
 from rankprof.loading import only_run
 from rankprof.schema import RECORD_PATTERN
+from rankprof.settings import peak_tflops
 from rankprof.text import say, say_once
 
 _MOST_WARNINGS = 5
@@ -31,12 +34,22 @@ def open_run(
         run = only_run(found)
     except RecordError as error:
         raise BadInput(str(error)) from None
+    run.peak_tflops = peak_tflops()
     problems = [] if quiet else [*found.errors, *run.damage]
     for problem in problems[:_MOST_WARNINGS]:
         say_once(f"warning: {problem}")
     if len(problems) > _MOST_WARNINGS:
         say_once(f"warning: and {len(problems) - _MOST_WARNINGS} more of the like")
     return run
+
+
+def open_job(paths: list[str], mapper: Mapper) -> list[Run]:
+    """A run, and then those of its job's other roles. A folder of runs stands for the one among them that trains."""
+    runs = runs_of_job(open_run(paths, mapper), mapper)
+    given = Path(os.path.expanduser(paths[0]))
+    first = main_run(runs) if given.is_dir() and not any(given.glob(RECORD_PATTERN)) else runs[0]
+    first.peak_tflops = peak_tflops()
+    return runs if first is runs[0] else runs_of_job(first, mapper)
 
 
 def save(path: Path, chunks: Iterable[bytes], signature: re.Pattern[bytes]) -> None:

@@ -23,14 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from rankprof.analysis.diagnosis import report_of, stack_profiles
+    from rankprof.analysis.jobs.whole_job import with_whole_job
     from rankprof.commands.long_work import long_work
-    from rankprof.commands.reading import open_run, save, show
+    from rankprof.commands.reading import open_job, save, show
     from rankprof.exporters.files.report_json import report_object
     from rankprof.exporters.terminal.report import render
 
     with long_work() as mapper:
-        recorded = open_run(options.runs, mapper)
-        report = report_of(recorded, mapper, with_charts=options.html is not None)
+        recorded, *_ = runs = open_job(options.runs, mapper)
+        report = with_whole_job(report_of(recorded, mapper, options.html is not None), recorded, runs, mapper)
     if options.flamegraph is not None:
         from rankprof.exporters.files import speedscope
 

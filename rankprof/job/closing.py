@@ -41,8 +41,8 @@ _MOST_NOTES = 8
 _CLAIMED = ".claimed"
 _BEHIND = "the files could not be brought up to date inside the job, so they may lack its last iterations"
 _NEVER_TRAINED = (
-    "nothing was recorded, because this script ran a model but never trained it. To profile inference, put each "
-    'pass in `with rankprof.iteration("decode"):`, or loop over `rankprof.iterate(batches, "decode")`'
+    "nothing was recorded, because this script never trained a model or called one twice. To time other work, put "
+    'each pass in `with rankprof.iteration("decode"):`, or loop over `rankprof.iterate(batches, "decode")`'
 )
 
 
@@ -66,7 +66,7 @@ class Files:
 
     @guarded_cleanup
     def close(self, error: BaseException | None, automatic: bool, cause: Cause) -> Closed | None:
-        """Under the variable, a process that never trained leaves no record: it may be a launcher or a helper."""
+        """Under the variable, a process that never ran a model leaves no record: it may be a launcher or a helper."""
         session = self._session
         try:
             closed = session.close(error, keep_empty=not automatic, superseded=cause is Cause.NEW_RUN)

@@ -91,7 +91,8 @@ def _open(profile: Profile) -> Session | None:
                 session.modules.watching.watch(model, name)
         session.modules.on_new_run = _begin_new_run
         _stop_on_exit()
-        session.recorder.on_open += _stop_on_exit, _follow_notebook
+        for actions in (session.recorder.on_open, session.detection.inference.on_first_call):
+            actions += _stop_on_exit, _follow_notebook
     return session
 
 
@@ -136,7 +137,12 @@ def _follow_notebook() -> None:
 
 def _end_cell(result: Any) -> None:
     session, profile = state.session, state.profile
-    if session is not None and profile is not None and profile.automatic and not session.idle:
+    if (
+        session is not None
+        and profile is not None
+        and profile.automatic
+        and (not session.idle or session.tracker.ended > 1)
+    ):
         stop(profile, getattr(result, "error_in_exec", None))
         current()
 
@@ -163,7 +169,11 @@ def _stop_at_exit() -> None:
 
 def _forget_in_child() -> None:
     """A forked child has the session's objects without its threads, and must not write its record."""
-    if state.session is not None and state.profile is not None and not (state.profile.automatic and state.session.idle):
+    if state.session is None or state.profile is None:
+        return
+    if state.profile.automatic and state.session.idle:
+        state.session.start_again_in_child()
+    else:
         state.session.disown()
         state.session, state.profile, state.live, state.files, state.wanted = None, None, None, None, False
 

@@ -1,0 +1,152 @@
+"""One run that trains, on the wall clock, and the earlier runs that it carries on from."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+from collections.abc import Iterable
+from typing import Callable
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array
+from rankprof.analysis.findings import failure
+from rankprof.analysis.jobs.listing import Listed, end_ns, role_of, start_ns
+from rankprof.analysis.readers.decoder import RecordError
+from rankprof.analysis.readers.record import Record
+from rankprof.analysis.report import WALL_SHARES
+from rankprof.analysis.runs.run import Run
+from rankprof.schema import FINISHED, FORWARD, HUNG, RUNNING, TRAIN, UNFINISHED
+
+_MOST_RANKS = 8  # whose evaluation is looked at
+_STALL_NS, _STALL_ITERATIONS = 20e9, 10  # for a job that goes on afterwards
+_LAST_STALL_NS, _LAST_STALL_ITERATIONS = 2e9, 3
+_CLOCKS_DIFFER_NS = 2 * 10**9
+
+
+def _union(intervals: Iterable[Array]) -> Array:
+    """Each interval is a row of its start and its end."""
+    rows = np.concatenate([np.empty((0, 2)), *intervals])
+    rows = rows[np.argsort(rows[:, 0])]
+    rows[:, 1] = np.maximum.accumulate(rows[:, 1])
+    rows[1:, 0] = np.maximum(rows[1:, 0], rows[:-1, 1])
+    return rows
+
+
+def _within_ns(union: Array, first_ns: float, last_ns: float) -> float:
+    return float(np.diff(np.clip(union, first_ns, last_ns)).sum())
+
+
+def trains(run: Run) -> bool:
+    """A run that failed in its first iteration has only a position in training."""
+    return TRAIN in run.phases or not (run.phases or run.status == FINISHED)
+
+
+class RunTimes:
+    """It holds no record. Its times count from the run's start."""
+
+    def __init__(self, run: Run) -> None:
+        self.run_id, self.status, self.start_ns = run.id, run.status, start_ns(run)
+        self.kind = run.workload["script"], role_of(run), run.workload["model"]
+        self.wall_ns = float(end_ns(run) - self.start_ns)
+        self.damage = run.damage
+        lists = (each.fact_as("loaded_files_ns", list[int]) or () for each in run.records)
+        self.loaded_ns = sorted({ns for own in lists for ns in own}, reverse=True)  # in Unix time
+        first = next(iter(failure.find(run)), None)
+        self.ended_by = None if first is None else first.words().problem
+        self.hosts = sorted({each.header.host for each in run.records if first and each.rank in first.ranks})
+        saves = [(self._at_ns(each) + at, ns, blocks) for each in run.records for at, ns, blocks in each.saves]
+        self.saves_ns = np.sort([at for at, _, _ in saves])
+        self._saving = _union([np.array([(at, at + ns) for at, ns, blocks in saves if blocks]).reshape(-1, 2)])
+        spread = run.records[:: -(-len(run.records) // _MOST_RANKS)]
+        self._paused = _union([self._saving, *(rows for each in spread for rows in self._other_phases(each))])
+        self.iterations = self.checkpoints = 0
+        self.first_ns = self.last_ns = self.wall_ns * (run.status != HUNG)  # of training
+        self._typical_ns, self._held = 0.0, self._paused
+        training = [each for each in run.records if TRAIN in each.phases]
+        if training:
+            self._add_training(max(training, key=lambda each: np.sum(each.phases[TRAIN].flags & UNFINISHED == 0)))
+
+    def _at_ns(self, record: Record) -> int:
+        return record.header.wall_ns - self.start_ns
+
+    def _other_phases(self, record: Record) -> Iterable[Array]:
+        """Those on other threads have no parts, and take no time from training."""
+        for table in (table for phase, table in record.phases.items() if phase != TRAIN):
+            has_parts = TRAIN not in record.phases or not np.isnan(record.phases[TRAIN].part_ns(FORWARD)).all()
+            table = table.take(~np.isnan(table.part_ns(FORWARD))) if has_parts else table
+            starts_ns = table["at_us"] * 1000 + self._at_ns(record)
+            yield np.column_stack([starts_ns, starts_ns + table["host_ns"]])
+
+    def _add_training(self, record: Record) -> None:
+        table = record.phases[TRAIN]
+        whole = table.take(table.flags & UNFINISHED == 0)
+        if not len(whole):
+            self.first_ns = self.last_ns = min(self.first_ns, self.wall_ns)
+            return
+        starts_ns, lengths_ns = whole["at_us"] * 1000 + self._at_ns(record), whole["host_ns"]
+        self._typical_ns = typical_ns = float(np.median(np.fmax(lengths_ns, whole["device_ns"])[-1000:]))
+        self.iterations = len(whole)
+        self.checkpoints = len(np.unique(starts_ns.searchsorted(self.saves_ns)))  # one may be several files
+        self.last_ns = float(starts_ns[-1] + np.fmax(lengths_ns[-1], whole["device_ns"][-1]))
+        for first_ns, last_ns in _union(self._other_phases(record)).tolist():  # the last iteration's time lacks these
+            self.last_ns += (last_ns - first_ns) * (starts_ns[-1] <= first_ns < self.last_ns)
+        # What the first iteration takes beyond the usual, as in compiling, is start-up.
+        self.first_ns = float(starts_ns[0] + max(0, lengths_ns[0] - typical_ns) * (len(whole) > 2))
+        self.wall_ns = max(self.wall_ns, self.last_ns)
+        stalls = np.column_stack([starts_ns + typical_ns, starts_ns + lengths_ns])[1:]
+        self._held = _union([self._paused, stalls[lengths_ns[1:] > max(_STALL_NS, _STALL_ITERATIONS * typical_ns)]])
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status not in (FINISHED, RUNNING)
+
+    def wrote(self, file_ns: int) -> bool:
+        """Whether a file that has this time was written after the run began to train, and before it ended."""
+        return self.first_ns <= file_ns - self.start_ns <= self.wall_ns + _CLOCKS_DIFFER_NS
+
+    def last_checkpoint_ns(self) -> float:
+        return float(self.saves_ns[-1]) if len(self.saves_ns) else -math.inf
+
+    def divided(self, kept_until_ns: float = math.inf, wall_ns: float = math.inf) -> dict[str, float]:
+        """By the names in `WALL_SHARES`. The run may be cut off at `wall_ns`, where the next attempt began."""
+        wall_ns, tail = min(wall_ns, self.wall_ns), "other"
+        if self.has_failed or self.status == RUNNING:
+            still_ns = wall_ns - self.last_ns - _within_ns(self._paused, self.last_ns, wall_ns)
+            hung = self.has_failed and still_ns > max(_LAST_STALL_NS, _LAST_STALL_ITERATIONS * self._typical_ns)
+            tail = "hanging" if hung else "lost_work" if kept_until_ns < self.last_ns else "other"
+        kept_until_ns = min(max(kept_until_ns, self.first_ns), self.last_ns)
+        edges_ns = np.clip([0, self.first_ns, kept_until_ns, self.last_ns, wall_ns], 0, wall_ns).tolist()
+        times_ns = collections.defaultdict(float, dict.fromkeys(WALL_SHARES, 0.0))
+        for name, *ends_ns in zip(("startup", "training", "lost_work", tail), edges_ns, edges_ns[1:]):
+            saving_ns, paused_ns, held_ns = (
+                _within_ns(each, *ends_ns) for each in (self._saving, self._paused, self._held)
+            )
+            times_ns["checkpointing"] += saving_ns
+            times_ns["evaluation"] += paused_ns - saving_ns
+            times_ns["hanging"] += held_ns - paused_ns
+            times_ns[name] += ends_ns[1] - ends_ns[0] - held_ns
+        return {name: max(0, ns) for name, ns in times_ns.items()}
+
+
+def _is_alike(first: tuple[object, ...], second: tuple[object, ...]) -> bool:
+    return all(None in pair or pair[0] == pair[1] for pair in zip(first, second))
+
+
+def attempts_up_to(last: RunTimes, candidates: list[Listed], read: Callable[[Listed], Run]) -> list[RunTimes]:
+    """Oldest first. An earlier run of the same script and model is an attempt if it failed, or was resumed from."""
+    attempts = [last]
+    for listed in reversed(candidates):
+        if listed.header.wall_ns >= attempts[0].start_ns or not _is_alike((listed.header.script,), last.kind):
+            continue
+        with contextlib.suppress(RecordError):
+            run = read(listed)
+            if not trains(run) or not _is_alike((each := RunTimes(run)).kind, last.kind):
+                continue
+            if each.iterations and each.start_ns + each.last_ns > attempts[0].start_ns + attempts[0].first_ns:
+                continue  # the two trained side by side
+            if not each.has_failed and not any(each.wrote(ns) for later in attempts for ns in later.loaded_ns):
+                break
+            attempts.insert(0, each)
+    return attempts

@@ -1,0 +1,74 @@
+"""Where the wall time of all a job's attempts went."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+from pathlib import Path
+
+from rankprof.analysis.jobs.attempts import RunTimes, attempts_up_to, trains
+from rankprof.analysis.jobs.listing import listed_in
+from rankprof.analysis.mapping import Mapper
+from rankprof.analysis.readers.decoder import RecordError
+from rankprof.analysis.report import WALL_SHARES, Attempt, CheckpointAdvice, Goodput
+from rankprof.analysis.wording import counted
+from rankprof.schema import RECORD_PATTERN
+
+
+def goodput_in(path: Path, mapper: Mapper) -> Goodput:
+    """Of the job that trained last in a folder of runs, or of the job that a run belongs to, up to that run."""
+    notes: list[str] = []
+    every = listed_in(path, notes)
+    if not every:
+        raise RecordError(
+            notes[0] if notes else f"{path} holds no rankprof record ({RECORD_PATTERN}), and no folder of them"
+        )
+    for listed in reversed([each for each in every if each.folder == path.resolve()] or every):
+        with contextlib.suppress(RecordError):
+            if trains(run := listed.open(mapper)):
+                last = RunTimes(run)
+                del run
+                attempts = attempts_up_to(last, every, lambda each: each.open(mapper))
+                if others := len(every) - len(attempts):
+                    notes.append(f"{counted(others, 'other run')} in the folder did not train as part of this job")
+                return _goodput(attempts, [*notes, *(text for each in attempts for text in each.damage)])
+    raise RecordError(f"no run in {path} trained, so there is no goodput; rankprof list shows the runs")
+
+
+def _kept_until_ns(attempts: list[RunTimes]) -> list[float]:
+    """A file that a later attempt loaded says where it resumed. Otherwise that is taken to be the last checkpoint."""
+    kept_ns = [each.last_checkpoint_ns() if each.has_failed else math.inf for each in attempts]
+    for place, later in enumerate(attempts):
+        found = ((at, ns) for ns in later.loaded_ns for at in reversed(range(place)) if attempts[at].wrote(ns))
+        if (resumed := next(found, None)) is not None:
+            source, file_ns = resumed
+            kept_ns[source:place] = file_ns - attempts[source].start_ns, *[-math.inf] * (place - source - 1)
+    return kept_ns
+
+
+def _goodput(runs: list[RunTimes], notes: list[str]) -> Goodput:
+    attempts = []
+    for each, kept_ns, following in zip(runs, _kept_until_ns(runs), [*runs[1:], None]):
+        times_ns = each.divided(kept_ns, math.inf if following is None else following.start_ns - each.start_ns)
+        attempts.append(
+            Attempt(each.run_id, each.status, each.start_ns, each.iterations, times_ns, each.ended_by, each.hosts)
+        )
+    totals_ns = {name: sum(each.times_ns[name] for each in attempts) for name in WALL_SHARES}
+    wall_ns = runs[-1].start_ns - runs[0].start_ns + runs[-1].wall_ns
+    totals_ns["between_attempts"] = max(0, wall_ns - sum(totals_ns.values()))
+    hosts = collections.Counter(host for each in attempts for host in each.hosts)
+    recurring = {host: count for host, count in hosts.most_common() if count > 1}
+    return Goodput(attempts, totals_ns, recurring, _advice(runs, totals_ns), notes)
+
+
+def _advice(runs: list[RunTimes], times_ns: dict[str, float]) -> CheckpointAdvice | None:
+    """A failure loses half an interval on average, so Young's is the best: sqrt(2 x cost x time to failure)."""
+    failures, checkpoints = sum(each.has_failed for each in runs), sum(each.checkpoints for each in runs)
+    training_ns = times_ns["training"] + times_ns["lost_work"]
+    if not (failures and checkpoints and training_ns and times_ns["checkpointing"]):
+        return None
+    cost_ns, to_failure_ns = times_ns["checkpointing"] / checkpoints, training_ns / failures
+    intervals_ns = training_ns / checkpoints, math.sqrt(2 * cost_ns * to_failure_ns)
+    overheads = (cost_ns / ns + ns / 2 / to_failure_ns for ns in intervals_ns)
+    return CheckpointAdvice(cost_ns, *intervals_ns, *(each / (1 + each) for each in overheads))

@@ -1,0 +1,74 @@
+"""Adds to a run's report what lies outside its iterations: its wall time, its earlier attempts, and the other roles."""
+
+from __future__ import annotations
+
+import shlex
+
+from rankprof.analysis.findings import failure
+from rankprof.analysis.jobs.attempts import RunTimes, attempts_up_to
+from rankprof.analysis.jobs.listing import Listed, beside, role_of
+from rankprof.analysis.jobs.roles import roles_of
+from rankprof.analysis.mapping import Mapper
+from rankprof.analysis.report import Diagnosis, Report, Role
+from rankprof.analysis.runs.run import Run
+from rankprof.analysis.wording import counted, listed
+from rankprof.schema import FINISHED, TRAIN
+
+_MOST_LOOKED_AT = 20  # earlier runs
+_MOST_BYTES = 20e6  # of an earlier run. Of a larger one, only one rank is read
+_OF_WAITING = ("host_bound", "data_loading", "spike", "drift")  # what a trainer's wait for another role looks like
+_LEAST_IDLE_SHARE = 0.1
+UNFINISHED = "did not finish"
+
+
+def main_run(runs: list[Run]) -> Run:
+    """The one that trains, if any does."""
+    return next((run for run in runs if TRAIN in run.phases), runs[0])
+
+
+def with_whole_job(report: Report, run: Run, side_by_side: list[Run], mapper: Mapper) -> Report:
+    if TRAIN in run.phases:
+        report = _with_attempts(report, run, mapper)
+    if (roles := roles_of(side_by_side)) and report.diagnosis is not None:
+        report = report._replace(roles=roles, diagnosis=_with_roles(report.diagnosis, run, side_by_side, roles))
+    return report
+
+
+def _with_attempts(report: Report, run: Run, mapper: Mapper) -> Report:
+    in_part = set()
+
+    def read(each: Listed) -> Run:
+        if sum(file.stat().st_size for file in each.files) > _MOST_BYTES and len(each.files) > 1:
+            in_part.add(each.header.run_id)
+        return each.open(mapper, only_one_rank=each.header.run_id in in_part)
+
+    own = RunTimes(run)
+    before = [each for each in beside(run) if each.header.wall_ns < own.start_ns][-_MOST_LOOKED_AT:]
+    earlier = [
+        (each.run_id, UNFINISHED if each.run_id in in_part and each.status != FINISHED else each.status)
+        for each in attempts_up_to(own, before, read)[:-1]
+    ]
+    folder = shlex.quote(str(run.records[0].path.parent.parent))
+    statuses = listed([status.replace("_", " ") for _, status in earlier])
+    count = counted(len(earlier), "earlier attempt")
+    note = f"this job had {count} ({statuses}); rankprof goodput {folder} gives the cost"
+    notes = [*[note] * bool(earlier), *report.notes]
+    return report._replace(wall_ns=own.divided() if own.iterations else None, earlier_attempts=earlier, notes=notes)
+
+
+def _with_roles(diagnosis: Diagnosis, run: Run, runs: list[Run], roles: list[Role]) -> Diagnosis:
+    if any(True for _ in failure.find(run)):
+        return diagnosis
+    for other in runs:
+        for each in failure.find(other):
+            verdict = f"Role {role_of(other)} failed, in run {other.id}: {each.words().problem}."
+            return diagnosis._replace(verdict=verdict, is_healthy=False)
+    if any(role.busy_share is None for role in roles):
+        return diagnosis
+    busiest, *rest = roles
+    idle = listed([f"{role.name} is idle for {1 - (role.busy_share or 0):.0%}" for role in rest])
+    verdict = f"Role {busiest.name} bounds the job: it is busy for {busiest.busy_share:.0%} of the time, and {idle}."
+    own = next(role for role in roles if run.id in role.run_ids)
+    is_waiting = (own.busy_share or 0) < 1 - _LEAST_IDLE_SHARE and sum(role.busy_share or 0 for role in roles) > 0.7
+    findings = [each for each in diagnosis.findings if not (is_waiting and each.kind in _OF_WAITING)]
+    return diagnosis._replace(verdict=" ".join([verdict, *(each.message for each in findings[:1])]), findings=findings)

@@ -1,0 +1,179 @@
+"""Generation: a model that is called again and again, each time for one more token.
+
+In training it is one part. In inference it is prefill until a module runs for the second time, and then decode. Inside
+a call of `generate`, a token costs no event. A loop that is written out in the script is recognised by its inputs.
+"""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from typing import Any, Callable
+
+import torch
+
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.stacks import on_return
+from rankprof.hooks.iterations.detection import Detection
+from rankprof.hooks.iterations.model_calls import Calls
+from rankprof.hooks.iterations.parts import Parts
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.timing.iteration import OpenIteration
+from rankprof.hooks.timing.marks import Mark
+from rankprof.schema import DECODE, GENERATION, INFERENCE, NO_GRAD, PREFILL, TRAIN
+
+_LEAST_IN_A_LOOP = 3  # forwards
+
+
+class GenerateCall:
+    first: Mark | None = None  # at which it began, if that was before its first forward
+    iteration: OpenIteration | None = None  # it is set once the call has a part
+    frame: weakref.ref[object] | None = None
+    with_gradients = is_decoding = False
+    rows = prompt_tokens = 0
+
+    def __init__(self) -> None:
+        self.forwards = collections.Counter[int]()  # by the id of the module
+
+
+class _Loop:
+    """Forwards of one module without gradients, each of which follows from the one before."""
+
+    latest: Mark | None = None  # at which the first forward began that is not yet counted as generation
+    output: weakref.ref[torch.Tensor] | None = None
+    forwards = counted = length = 0
+
+    def __init__(self, module: int, iteration: OpenIteration) -> None:
+        self.module, self.iteration = module, weakref.ref(iteration)
+
+    def leads_to(self, first_input: object, tokens: torch.Tensor | None) -> bool:
+        """With a cache, a step is given one token. Without, it is given one more, until it must crop them."""
+        if tokens is None:
+            return self.output is not None and self.output() is first_input
+        is_cropped = self.counted > 0 and tokens.shape[-1] == self.length
+        return tokens.shape[-1] in (1, self.length + 1) or is_cropped
+
+
+class Generation:
+    def __init__(self, tracker: IterationTracker, detection: Detection, parts: Parts) -> None:
+        self._tracker, self._detection, self._parts = tracker, detection, parts
+        self.on_change: Callable[[bool], None] = lambda is_generating: None
+        self._call: GenerateCall | None = None
+        self._loop: _Loop | None = None
+
+    def _own_iteration(self) -> OpenIteration | None:
+        opened = self._tracker.open
+        return opened[-1] if opened and opened[-1].timeline.on_own_thread() else None
+
+    @property
+    def is_running_here(self) -> bool:
+        call = self._call
+        return call is not None and call.iteration is not None and call.iteration.timeline.on_own_thread()
+
+    # A call of `generate`
+
+    @guarded
+    def call_begins(self) -> GenerateCall | None:
+        """For a framework whose `generate` is wrapped. Any other is found on the stack, at its first forward."""
+        tracker, call = self._tracker, GenerateCall()
+        if tracker.threads.mine().parts or tracker.threads.mine().background:
+            return None
+        if self._detection.inference.enabled:
+            calls = self._detection.calls.on_the_stack()
+            self._detection.inference.call_begins(calls._replace(generate=None), call)
+        timeline = tracker.newest
+        if self._call is not None or timeline is None or not timeline.on_own_thread():
+            return None
+        if timeline.reaches_device():
+            call.first = timeline.switch(timeline.part)
+        self._call = call
+        return call
+
+    @guarded
+    def call_ended(self, call: GenerateCall, failed: bool, generated_tokens: int | None = None) -> None:
+        if call is not self._call:
+            return
+        self._call, iteration = None, call.iteration
+        if iteration is not None:
+            counts, steps = iteration.counts, max(call.forwards.values())
+            generated_tokens = steps * call.rows if generated_tokens is None else generated_tokens
+            counts.steps, counts.generated_tokens = counts.steps + steps, counts.generated_tokens + generated_tokens
+            counts.prompt_tokens += call.prompt_tokens
+            if iteration.phase.name == INFERENCE:
+                counts.framework_tokens += generated_tokens
+            self._parts.pop(call)
+            self.on_change(False)
+        self._detection.inference.part_ended(call, failed)
+
+    def forward_failed(self) -> None:
+        if self._call is not None and self.is_running_here:
+            self.call_ended(self._call, failed=True)
+
+    def goes_on_with(self, module: object) -> bool:
+        """Call this for an outermost forward while a call is running here. False if the forward is no part of it."""
+        call = self._call
+        assert call is not None and call.iteration is not None
+        if torch.is_grad_enabled() > call.with_gradients or call.iteration is not self._own_iteration():
+            self.call_ended(call, failed=False)
+            return False
+        call.forwards[id(module)] += 1
+        self._tracker.note_progress()
+        if not call.is_decoding and call.forwards[id(module)] > 1:
+            call.is_decoding = True
+            if call.iteration.phase.name == INFERENCE:
+                self._parts.push(object(), DECODE)
+        return True
+
+    def begins_with(self, module: object, calls: Calls, tokens: torch.Tensor | None) -> bool:
+        """Call this for an outermost forward that trains nothing. True if it is the first of a call of `generate`."""
+        iteration, call = self._own_iteration(), self._call
+        if iteration is None or calls.generate is None or iteration.phase.name not in (TRAIN, INFERENCE):
+            return False
+        is_inference = iteration.phase.name == INFERENCE
+        if call is None:
+            if is_inference and tokens is None:  # such a function may make images in one forward
+                return False
+            call = GenerateCall()
+            call.frame = on_return(calls.generate, lambda _: self.call_ended(call, False))
+            if call.frame is None:
+                return False
+        self._call, call.iteration, call.with_gradients = call, iteration, torch.is_grad_enabled()
+        call.forwards[id(module)] = 1
+        if tokens is not None:
+            call.rows, call.prompt_tokens = tokens.shape[0] if tokens.dim() == 2 else 0, tokens.numel()
+            iteration.counts.samples += call.rows * is_inference
+        self.on_change(True)
+        iteration.timeline.parts.relabel_since(call.first, PREFILL if is_inference else GENERATION)
+        self._parts.push(call, PREFILL if is_inference else GENERATION)
+        return True
+
+    # A loop in a training script
+
+    def push_forward(self, owner: object, module: object, first_input: object, tokens: torch.Tensor | None) -> str:
+        """Begins a forward without gradients, and returns its part. The training iteration must be this thread's."""
+        iteration, loop = self._tracker.open[-1], self._loop
+        is_same = loop is not None and loop.module == id(module) and loop.iteration() is iteration
+        if loop is None or not is_same or not loop.leads_to(first_input, tokens):
+            loop = self._loop = _Loop(id(module), iteration)
+        loop.forwards, loop.length = loop.forwards + 1, 0 if tokens is None else tokens.shape[-1]
+        if loop.forwards < _LEAST_IN_A_LOOP:
+            mark = self._parts.push(owner, NO_GRAD)
+            loop.latest = loop.latest or mark
+            return NO_GRAD
+        iteration.timeline.parts.relabel_since(loop.latest, GENERATION)
+        steps, loop.counted, loop.latest = (
+            loop.forwards - loop.counted,
+            loop.forwards,
+            self._parts.push(owner, GENERATION),
+        )
+        iteration.counts.steps += steps
+        iteration.counts.generated_tokens += 0 if tokens is None or tokens.dim() < 2 else steps * tokens.shape[0]
+        self._tracker.note_progress()
+        return GENERATION
+
+    def forward_ended(self, output: Any) -> None:
+        if self._loop is not None:
+            self._loop.output = weakref.ref(output) if type(output) is torch.Tensor else None
+
+    def training_forward_begins(self) -> None:
+        self._loop = None

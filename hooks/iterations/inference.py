@@ -1,0 +1,121 @@
+"""Finds the iterations of a process that calls a model and never trains it. Each outermost call is one.
+
+A training script may evaluate before it trains, and a launcher may try its model. So the first calls wait in memory,
+and are taken back if the process turns out to be either.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from types import CodeType
+from typing import Callable
+
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.optimizers import Optimizers
+from rankprof.hooks.core.stacks import on_return
+from rankprof.hooks.iterations.model_calls import Calls, ModelCalls
+from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.record.identity import distributed
+from rankprof.hooks.record.role import find_role
+from rankprof.schema import INFERENCE
+
+_SURE_AFTER_NS, _SURE_AFTER_NS_IF_IT_MAY_TRAIN = 2 * 10**9, 120 * 10**9
+_MOST_WAITING_LINES = 20_000
+_AT_ONCE = "several threads called models at once, and only the calls that found no other running are recorded"
+
+
+class Inference:
+    def __init__(self, tracker: IterationTracker, optimizers: Optimizers, calls: ModelCalls) -> None:
+        self._tracker, self._recorder, self._optimizers, self._calls = tracker, tracker.recorder, optimizers, calls
+        self.enabled = True  # until the job trains, or marks an iteration
+        self.sees_optimizers = False  # the profile began before the job could build one
+        self.on_discard: Callable[[], None] = lambda: None
+        self.on_first_call: list[Callable[[], None]] = []
+        self._running = threading.Lock()  # held during a call
+        self._ends_with: object = None  # the owner of the forward or the generation that is the whole call, if any
+        self._frame: weakref.ref[object] | None = None  # otherwise the call ends when this frame does
+        self._code: CodeType | None = None
+        self._began_ns, self._forwards = 0, 0
+
+    @property
+    def may_train(self) -> bool:
+        optimizers = self._optimizers
+        return not self.sees_optimizers or bool(optimizers.built or optimizers.with_state or optimizers.step_count)
+
+    @property
+    def is_open_here(self) -> bool:
+        opened = self._tracker.open
+        return bool(opened) and opened[-1].owner is self and opened[-1].timeline.on_own_thread()
+
+    @property
+    def has_calls_to_record(self) -> bool:
+        """One forward alone is more likely a check than a job."""
+        return self._recorder.unopened is not None and self._forwards > 1
+
+    def call_begins(self, calls: Calls, owner: object) -> None:
+        """Call this at an outermost forward, or where `generate` begins. It may be inside a call that has begun."""
+        tracker, settings = self._tracker, self._recorder.settings
+        self._forwards += 1
+        if not self.enabled or self.is_open_here or not tracker.accepts_iterations:
+            return
+        if (settings.barrier or settings.capture) and self.may_train:  # those are meant for its training
+            return
+        if not self._running.acquire(blocking=False):
+            self._recorder.note_unmeasured(_AT_ONCE)
+            return
+        if self._recorder.header is None and self._recorder.unopened is None:
+            self._recorder.unopened, self._began_ns = [], self._recorder.now_ns()
+            self._recorder.find_rank()
+            for action in self.on_first_call:
+                action()
+        if settings.barrier:
+            self._recorder.open()
+        frame = calls.outermost or calls.generate
+        self._frame = None if frame is None else on_return(frame, self._frame_returned)
+        self._code, self._ends_with = frame and frame.f_code, owner if self._frame is None else None
+        tracker.begin(self, tracker.phases.get(INFERENCE))
+
+    def part_ended(self, owner: object, failed: bool) -> None:
+        """Call this at the end of whatever `call_begins` was called for. A traceback would keep the frame alive."""
+        if (owner is self._ends_with or failed) and self.is_open_here:
+            self._end(finished=not failed)
+
+    def fetch_begins(self) -> None:
+        if self._code is not None and self.is_open_here:
+            self._calls.is_a_loop(self._code)
+            self._end(finished=True)
+
+    @guarded
+    def _frame_returned(self, reference: object) -> None:
+        if reference is self._frame and self._tracker.open:
+            self._end(finished=self.is_open_here)
+
+    def _end(self, finished: bool, keep: bool = True) -> None:
+        self._frame = self._code = self._ends_with = None
+        self._tracker.end(self, finished, keep)
+        self._running.release()
+        if keep and self.has_calls_to_record and self._is_sure():
+            self._recorder.open()
+
+    def _is_sure(self) -> bool:
+        """A rank must agree on the run's id while its job has a store, and Ray ends an actor without warning."""
+        recorder, may_train = self._recorder, self.may_train
+        if not may_train and (distributed() or find_role(recorder.settings.role).name is not None):
+            return True
+        patience_ns = _SURE_AFTER_NS_IF_IT_MAY_TRAIN if may_train else _SURE_AFTER_NS
+        return recorder.now_ns() - self._began_ns > patience_ns or len(recorder.unopened or ()) > _MOST_WAITING_LINES
+
+    def stop(self) -> None:
+        """Call this when the process turns out to train, to mark its own iterations, or to launch others."""
+        if self.enabled:
+            self.enabled = False
+            self.start_again()
+
+    def start_again(self) -> None:
+        if self._tracker.open and self._tracker.open[-1].owner is self:
+            self._end(finished=False, keep=False)
+        if self._recorder.unopened is not None:
+            self._tracker.discard(INFERENCE)
+        self._forwards = 0
+        self.on_discard()

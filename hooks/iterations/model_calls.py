@@ -1,0 +1,79 @@
+"""Finds the call that a forward is part of, such as `model.generate`, `vae.decode` or a diffusers pipeline.
+
+It goes by the code of the frames on the stack. Reading a frame's variables would keep the job's tensors alive.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from rankprof.hooks.core.patches import subclasses
+from rankprof.hooks.core.stacks import calling_frames, is_ours
+from rankprof.hooks.core.upstream import loaded
+from rankprof.schema import DECODE, DENOISING, FORWARD
+
+_METHOD, _PIPELINE, _NEITHER = range(3)
+_MOST_KNOWN = 5000
+_MOST_DECORATORS = 4
+
+
+class Calls(NamedTuple):
+    """It holds frames, so it must not outlive the hook that asked for it."""
+
+    outermost: FrameType | None  # of a method of a model or of a pipeline
+    generate: FrameType | None  # the innermost function of that name
+    part: str  # that the forward is, in inference
+    in_pipeline: bool
+
+
+class ModelCalls:
+    def __init__(self) -> None:
+        self._kinds: dict[CodeType, int] = {}
+
+    def on_the_stack(self) -> Calls:
+        outermost = generate = None
+        part, in_pipeline = None, False
+        for frame in calling_frames():
+            code = frame.f_code
+            kind = self._kinds[code] if code in self._kinds else self._learn(code, frame.f_globals)
+            generate = generate or (frame if code.co_name == "generate" else None)
+            if kind != _NEITHER:
+                outermost, in_pipeline = frame, in_pipeline or kind == _PIPELINE
+                if part is None and code.co_name != "__call__" and in_pipeline:
+                    part = FORWARD
+                part = DECODE if "decode" in code.co_name else part or (FORWARD if "encode" in code.co_name else None)
+        return Calls(outermost, generate, part or (DENOISING if in_pipeline else FORWARD), in_pipeline)
+
+    def is_a_loop(self, code: CodeType) -> None:
+        """A method that fetches batches is the job's loop, and no single call."""
+        self._kinds[code] = _NEITHER
+
+    def _learn(self, code: CodeType, scope: dict[str, Any]) -> int:
+        if len(self._kinds) > _MOST_KNOWN:
+            self._kinds.clear()
+        kind = _NEITHER
+        if code.co_varnames[:1] == ("self",) and code.co_name != "__init__" and not is_ours(scope):
+            pipeline = loaded("diffusers.pipelines.pipeline_utils", "DiffusionPipeline")
+            kind = _PIPELINE if _is_method(code, pipeline) else _METHOD if _is_method(code, nn.Module) else _NEITHER
+        self._kinds[code] = kind
+        return kind
+
+
+def _is_method(code: CodeType, base: type | None) -> bool:
+    classes = {each for subclass in subclasses(base) for each in subclass.__mro__ if each is not nn.Module}
+    return any(_is_or_wraps(vars(each).get(code.co_name), code, _MOST_DECORATORS) for each in classes)
+
+
+def _is_or_wraps(function: object, code: CodeType, depth: int) -> bool:
+    """Not every decorator sets `__wrapped__`, but each holds its function in a cell."""
+    if type(function) is not FunctionType or not depth:
+        return False
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the cell is empty
+            if _is_or_wraps(cell.cell_contents, code, depth - 1):
+                return True
+    return function.__code__ is code

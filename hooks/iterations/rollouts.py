@@ -1,0 +1,32 @@
+"""Tells generation that feeds training, as in reinforcement learning, from generation that evaluates a model."""
+
+from __future__ import annotations
+
+from rankprof.hooks.core.models import Model
+from rankprof.hooks.core.optimizers import Optimizers
+from rankprof.hooks.iterations.batches import Batches
+
+_MOST_UPDATES = 16  # on one rollout
+
+
+class Rollouts:
+    def __init__(self, optimizers: Optimizers, batches: Batches) -> None:
+        self._optimizers, self._batches = optimizers, batches
+        self._generated_at: int | None = None  # how many steps the optimizers had made by the latest generation
+        self._came_before_training = self._is_rollout = self._awaits_training = False
+
+    def note_generation(self, model: Model) -> None:
+        """It is a rollout in train mode, on a batch of the training data, or if it comes as often as rollouts do."""
+        step_count, before = self._optimizers.step_count, self._generated_at
+        if step_count != before:
+            self._came_before_training |= not step_count
+            recurs = before is not None and step_count - before <= (_MOST_UPDATES if self._came_before_training else 1)
+            self._generated_at, self._is_rollout = step_count, recurs
+        self._awaits_training = self._is_rollout or not model.in_eval_mode or self._batches.is_fresh_from_training
+
+    def note_training(self) -> None:
+        self._awaits_training = False
+
+    def holds(self, generates: bool) -> bool:
+        """Whether a forward without gradients is a rollout, or scores one."""
+        return self._awaits_training and (generates or not self._batches.is_fresh)

@@ -1,0 +1,62 @@
+"""Which of a forward's arguments are tokens: those with a known name, or else those that its embeddings look up."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from rankprof.hooks.core.models import Model
+
+# Arguments of these names have a known meaning, and the batch as their first dimension. Others may hold anything.
+TOKENS, DECODER_TOKENS = ("input_ids", "tokens"), ("decoder_input_ids", "labels")
+
+
+class TokenInputs(NamedTuple):
+    source: torch.Tensor | None
+    target: torch.Tensor | None  # of a decoder
+    unnamed_count: int | None = None  # of the tokens, if they are not known by name. Their batch may not come first
+
+
+def is_integers(value: Any, dims: tuple[int, ...] = (1, 2)) -> bool:
+    return type(value) is torch.Tensor and value.dim() in dims and value.dtype in (torch.int64, torch.int32)
+
+
+def named_integers(arguments: Mapping[Any, Any], names: tuple[str, ...]) -> torch.Tensor | None:
+    return next((arguments[name] for name in names if is_integers(arguments.get(name))), None)
+
+
+def token_inputs(model: Model, arguments: Mapping[Any, Any]) -> TokenInputs:
+    source = named_integers(arguments, TOKENS)
+    target = named_integers(arguments, DECODER_TOKENS if model.is_encoder_decoder else DECODER_TOKENS[:1])
+    if source is not None or target is not None or not model.has_embedding:
+        return TokenInputs(source, target)
+    # In compiled code no lookup is seen. A language model's tokens are then its first argument.
+    cuts = model.looked_up or dict.fromkeys(list(arguments)[:1], 0)
+    found = [(arguments[name], cut) for name, cut in cuts.items() if is_integers(arguments.get(name), (2,))]
+    if not found:
+        return TokenInputs(None, None)
+    count = sum(tokens.numel() - cut * tokens.shape[0] for tokens, cut in found)
+    return TokenInputs(found[0][0], found[1][0] if len(found) > 1 else None, count)
+
+
+def _place(tokens: torch.Tensor) -> tuple[int, int]:
+    """A view such as `batch[:, :-1]` begins where its tensor does."""
+    return id(tokens if tokens._base is None else tokens._base), int(tokens.storage_offset())
+
+
+def lookup_observer(model: Model, arguments: Mapping[Any, Any]) -> Callable[[Any], None] | None:
+    """Call this at a model's first forward. The result is to be shown the input of each of its embeddings."""
+    model.looked_up = looked_up = {}
+    given = {name: each for name, each in arguments.items() if is_integers(each, (2,))}
+    if not given or not model.has_embedding or named_integers(arguments, (*TOKENS, DECODER_TOKENS[0])) is not None:
+        return None
+    places = {_place(each): (name, each.shape) for name, each in given.items()}
+
+    def observe(tokens: Any) -> None:
+        if is_integers(tokens, (2,)) and _place(tokens) in places:
+            name, shape = places[_place(tokens)]
+            looked_up[name] = shape[1] - tokens.shape[1] if shape[0] == tokens.shape[0] else 0
+
+    return observe

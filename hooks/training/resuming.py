@@ -1,0 +1,41 @@
+"""Notes when the files were written that a job loads before it trains. That tells which checkpoint it resumes from."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from typing import Any
+
+import torch
+
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.patches import wrap_call
+from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.iterations.context import Context
+
+_MOST_FILES = 16
+
+
+class Resuming:
+    def __init__(self, context: Context) -> None:
+        self._recorder, self._optimizers, self._patches = context.recorder, context.optimizers, context.patches
+        self._written_ns: list[int] = []
+        self._patches.wrap(torch, "load", wrap_call(self._loads))
+
+    def attach(self) -> None:
+        """Call this again when the job has imported more."""
+        reader = loaded("torch.distributed.checkpoint", "FileSystemReader")
+        self._patches.wrap(reader, "read_metadata", wrap_call(self._reads_metadata))
+
+    @guarded
+    def _reads_metadata(self, reader: Any, *args: Any, **kwargs: Any) -> None:
+        self._loads(f"{getattr(reader, 'path', '')}/.metadata")
+
+    @guarded
+    def _loads(self, f: Any = None, *args: Any, **kwargs: Any) -> None:
+        if not self._optimizers.step_count and isinstance(f, (str, os.PathLike, io.BufferedReader)):
+            with contextlib.suppress(OSError, ValueError):
+                written_ns = os.stat(f.fileno() if isinstance(f, io.BufferedReader) else f).st_mtime_ns
+                self._written_ns = sorted({*self._written_ns, written_ns})[-_MOST_FILES:]
+                self._recorder.set_fact("loaded_files_ns", self._written_ns)
