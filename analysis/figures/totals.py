@@ -51,7 +51,7 @@ class PhaseTotals:
         return self
 
     def mean(self, count: str) -> float | None:
-        """A script may count now and then, and a job may generate so. What is read from inputs must be known each time.
+        """A script may count, and a job generate, only now and then. What is read from inputs must always be known.
 
         FLOPs that rankprof works out may be unknown in the odd iteration, which is then like the others.
         """

@@ -41,16 +41,12 @@ class Operators:
         self._saw = saw
         self._library: Any = None
         self._inside: set[int] = set()  # threads that are in an operator, which may call others
-        self.can_hook = has(FLOPS) and hasattr(torch.library.Library, "_destroy")
-        self._is_given_keys = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
-
-    @property
-    def are_hooked(self) -> bool:
-        return self._library is not None
+        is_given_keys = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
+        self.can_hook = has(FLOPS) and is_given_keys and hasattr(torch.library.Library, "_destroy")
 
     def hook(self, on_ascend: bool) -> bool:
         """Returns whether they are hooked."""
-        if self._library is None and self.can_hook and self._is_given_keys and _others_are_quiet():
+        if self._library is None and self.can_hook and _others_are_quiet():
             self._library = {}
             for name, formula in {**FORMULAS, **(ASCEND_FORMULAS if on_ascend else {})}.items():
                 packet = loaded("torch", "ops", *name.split("::"))

@@ -7,7 +7,7 @@ import sys
 
 from torch import nn
 
-from rankprof.hooks.core.models import submodules
+from rankprof.hooks.core.models import children, submodules
 
 _OWN_KERNELS = {
     "transformer_engine": "TransformerEngine",
@@ -36,7 +36,7 @@ def unseen_kernels(models: list[nn.Module], saw_attention: bool) -> str | None:
                 return name
         if vars(module).get("gradient_accumulation_fusion") is True or kind.__name__.startswith(_GROUPED):
             return f"the fused products of {kind.__name__}"
-        if not saw_attention and any(map(_QUERIES.search, module._modules)):
+        if not saw_attention and any(_QUERIES.search(name) for name, _ in children(module)):
             return f"the attention in {kind.__name__}"
     compiled = (
         module for name, module in list(sys.modules.items()) if name.startswith("torch._inductor.runtime.compile")

@@ -14,10 +14,10 @@ pytestmark = slow_but_on_cuda
 FAULTS = [fault for fault, (_, on_cpu) in campaign.SLOWDOWNS.items() if on_cpu or KIND != "cpu"]
 # Without its fault, any other job is the plain one that `slow_logger` is.
 OWN_TWINS = "host_bound", "slow_backward_hook", "reads_back", "tests_a_tensor", "recompiles", "no_sync_missing"
-OWN_TWINS += "hot_expert", "few_microbatches", "slow_logger"
+OWN_TWINS += "hot_expert", "few_microbatches", "slow_logger", "rollout"
 CURED = [fault for fault in FAULTS if SLOW or fault in OWN_TWINS]
 WITHOUT_GAIN = "debugging_left_on", "keeps_tensors", "crowded_allocator", "loads_onto_device_0"
-ITERATIONS = {"tidies_up": 10, "epoch_start": 30, "rare_pause": 30, "drift": 30}
+ITERATIONS = {"tidies_up": 10, "rollout": 10, "epoch_start": 30, "rare_pause": 30, "drift": 30}
 
 
 def case_of(fault, cured=False):
@@ -114,6 +114,7 @@ def test_idle_time_has_its_cause(job, name, cause):
         ("drift", r"since iteration 0, by (0\.9|1\.0)\d ms with each, in code outside the model"),
         ("turns_slow", r"at iteration (9|10|11), in backward"),
         ("hot_expert", r"in Sequential.1 \(1,800 tokens in an iteration against 600 on its peers\)"),
+        ("rollout", r"\(45 tokens against 15 on a typical rank\), and generation takes [78]\d% of the time"),
         ("loads_onto_device_0", "Rank 1 holds 64.0 MiB on the device of rank 0"),
     ],
 )
@@ -124,7 +125,9 @@ def test_a_finding_says_how_much_and_what_to_do(job, name, words):
     assert re.search(words, report(job, name)["verdict"])
 
 
-@pytest.mark.parametrize("name", ["epoch_start", "hot_expert", "drift", "tidies_up", "recompiles", "slow_logger"])
+@pytest.mark.parametrize(
+    "name", ["epoch_start", "hot_expert", "drift", "tidies_up", "recompiles", "slow_logger", "rollout"]
+)
 @timing
 def test_one_cause_gives_one_finding(job, name):
     assert len(report(job, name)["findings"]) == 1

@@ -298,6 +298,18 @@ def closure(case):
         close(optimizer.step(compute))
 
 
+def rollout(case):
+    """A different rank has the longest answer each time. The loop has no telling name."""
+    model, optimizer = replicated(planted.Block(2, 20))
+    for index, batch in enumerate(batches(case)):
+        answer = batch
+        with torch.no_grad():
+            for _ in range(15 + round(case.ms(30)) * (index % world == rank)):
+                answer = model.module(answer)
+                answer.sum().item()
+        update(model(batch).sum(), optimizer)
+
+
 def debugging_left_on(case):
     with torch.autograd.set_detect_anomaly(not case.cured, check_nan=False):  # culprit
         train(case)

@@ -33,6 +33,7 @@ SLOWDOWNS = {
     "rare_pause": ("spike", True),
     "slow_logger": ("slow_rank", True),
     "few_microbatches": ("pipeline_bubble", True),
+    "rollout": ("uneven_generation", True),
     "debugging_left_on": ("debug_mode", True),
     "keeps_tensors": ("memory_growth", False),
     "crowded_allocator": ("allocator_retries", False),

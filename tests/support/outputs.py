@@ -21,6 +21,10 @@ def as_json(*arguments):
     return json.loads(printed(*arguments, "--json"))
 
 
+def report_json(folder):
+    return as_json("report", folder)
+
+
 def page_of(folder):
     """The page's text, and the data of its charts."""
     printed("report", folder, "--html", "page.html")

@@ -1,0 +1,36 @@
+"""Generation's times, blame in inference, and FLOPs, on this machine's device."""
+
+import pytest
+from campaign import report
+from harness import KIND, median, planted, rows, timing, torchrun
+from tiny_gpt import flops_in_training
+
+import rankprof
+from rankprof.hooks.flops.operators import Operators
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return torchrun(2, "serving.py", "slow", "longer", "training", folder=tmp_path_factory.mktemp("serving")).folder
+
+
+@timing
+def test_prefill_and_decode_have_their_planted_times(folder):
+    run = rankprof.load(folder / "slow")
+    prefill_ms, decode_ms = (median(run, "iterations", f"{part}_ms", rank=0) for part in ("prefill", "decode"))
+    # The prompt's launches come after its planted work, and so do not all hide behind it.
+    assert (prefill_ms, decode_ms) == (pytest.approx(21, abs=2), planted(42 if KIND == "cpu" else 40.5))
+
+
+@timing
+def test_a_rank_that_is_slow_for_each_token_is_blamed_and_one_with_longer_answers_is_not(folder):
+    assert [(each["kind"], each["ranks"], each["part"]) for each in report(folder / "slow")["findings"]] == [
+        ("slow_rank", [1], "decode")
+    ]
+    assert report(folder / "longer")["findings"] == []
+
+
+@pytest.mark.skipif(not Operators(print).can_hook, reason="this PyTorch cannot show its operators")
+def test_flops_are_the_same_on_every_device(folder):
+    found = {row["flops"] for row in rows(rankprof.load(folder / "training"), "iterations")}
+    assert found == {flops_in_training(2, 8)}

@@ -1,0 +1,186 @@
+"""FLOPs with no call of `count`, against torch's own counter and against arithmetic."""
+
+import random
+import threading
+
+import pytest
+import torch
+from cpu_loops import sgd
+from harness import rows
+from outputs import report_json
+from tiny_gpt import VOCABULARY, Gpt, flops_in_training
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import rankprof
+from rankprof.hooks.flops.operators import Operators
+from rankprof.hooks.flops.scaling import Scaling
+
+pytestmark = pytest.mark.skipif(not Operators(print).can_hook, reason="this PyTorch cannot show its operators")
+
+
+def trained(model, inputs, loss=torch.sum):
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for each in inputs:
+            loss(model(each)).backward()
+            optimizer.step()
+    return run
+
+
+def counted_apart(model, batch):
+    with FlopCounterMode(display=False) as counter:
+        model(batch).sum().backward()
+    return counter.get_total_flops()
+
+
+def flops(run, column="flops"):
+    return [row[column] for row in rows(run, "iterations", phase="train")]
+
+
+def is_hooked():
+    return torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm", "BackendSelect")
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(8, 4), nn.ModuleList(nn.Linear(8, 8) for _ in range(4))
+
+    def forward(self, x):
+        weights, chosen = self.router(x).max(-1)
+        return sum((each(x[chosen == at]) * weights[chosen == at, None]).sum() for at, each in enumerate(self.experts))
+
+
+def partly_frozen():
+    model = nn.Sequential(nn.Linear(8, 64), nn.Linear(64, 2), nn.Linear(2, 64), nn.Linear(64, 8))
+    model[0].requires_grad_(False), model[3].requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.ConvTranspose2d(8, 4, 3, 2)), (2, 3, 17, 17)),
+        (partly_frozen, (5, 8)),
+        (Experts, (32, 8)),
+    ],
+)
+def test_flops_are_those_of_torchs_counter(make, shape):
+    model = make()
+    batches = [torch.randn(shape) for _ in range(6)] + [torch.randn(shape)[:1]] * (make is not Experts)
+    assert flops(trained(model, batches)) == pytest.approx([counted_apart(model, each) for each in batches], rel=1e-6)
+    assert not is_hooked()
+
+
+def test_lengths_that_vary_are_scaled_from_a_few_counts_and_tokens_are_what_the_embedding_looks_up():
+    model, chance, hooked = Gpt(), random.Random(0), []
+    optimizer, lengths = sgd(model), [[chance.randint(4, 120) for _ in range(3)] for _ in range(30)]
+    with rankprof.profile() as run:
+        for microbatches in lengths:
+            for length in microbatches:
+                text = torch.randint(VOCABULARY, (2, length + 1))
+                model(text[:, :-1], text[:, 1:]).backward()
+            hooked.append(is_hooked())
+            optimizer.step()
+    assert flops(run) == pytest.approx([sum(flops_in_training(2, n) for n in each) for each in lengths], rel=1e-5)
+    assert flops(run, "tokens") == [2 * sum(each) for each in lengths]
+    assert sum(hooked) <= 4
+
+
+class Attends(nn.Module):
+    def __init__(self, recomputes):
+        super().__init__()
+        self.qkv, self.recomputes = nn.Linear(8, 24), recomputes
+
+    def attend(self, x):
+        return functional.scaled_dot_product_attention(*self.qkv(x).chunk(3, -1), is_causal=True)
+
+    def forward(self, x):
+        return checkpoint(self.attend, x, use_reentrant=True) if self.recomputes else self.attend(x)
+
+
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_recomputation_counts_towards_hfu_and_not_mfu(recomputes, monkeypatch):
+    monkeypatch.setenv("RANKPROF_PEAK_TFLOPS", "0.5")
+    run = trained(Attends(recomputes), [torch.ones(2, 3, 40, 8, requires_grad=True)] * 5)
+    scores, projection = 2 * 6 * 40 * 40 * 8, 2 * 240 * 8 * 24
+    forward = projection + 2 * scores
+    assert flops(run) == [3 * forward] * 5
+    assert flops(run, "hardware_flops") == [3 * forward + scores + forward * recomputes] * 5
+    phase = report_json(run.folder)["phases"]["train"]
+    assert phase["mfu"] == pytest.approx(3 * forward / phase["step_time_ms"] * 1e3 / 0.5e12, rel=1e-3)
+    assert phase["hfu"] / phase["mfu"] == pytest.approx(flops(run, "hardware_flops")[0] / (3 * forward))
+
+
+def test_an_unknown_device_gets_flops_and_no_mfu_until_the_command_is_given_a_peak(monkeypatch):
+    run = trained(nn.Linear(8, 8), [torch.ones(4, 8)] * 5)
+    phase = report_json(run.folder)["phases"]["train"]
+    assert (phase["flops_per_s"] > 0, phase["mfu"], phase["hfu"]) == (True, None, None)
+    monkeypatch.setenv("RANKPROF_PEAK_TFLOPS", "2")
+    assert report_json(run.folder)["phases"]["train"]["mfu"] == pytest.approx(phase["flops_per_s"] / 2e12)
+
+
+def test_layers_that_are_unfrozen_later_are_noticed():
+    model = partly_frozen()
+
+    def batches():
+        for index in range(45):
+            model[0].requires_grad_(index >= 20)
+            yield torch.ones(5, 8)
+
+    found = flops(trained(model, batches()))
+    assert found[32:] == [counted_apart(model, torch.ones(5, 8))] * 13
+    assert found[0] < found[-1]
+
+
+def test_kernels_that_cannot_be_seen_leave_the_flops_out_with_the_cause():
+    run = trained(nn.LSTM(4, 4), [torch.ones(3, 2, 4)] * 5, lambda result: result[0].sum())
+    assert flops(run) == [None] * 5
+    assert "FLOPs are left out, as rankprof cannot see into recurrent layers" in " ".join(
+        report_json(run.folder)["notes"]
+    )
+
+
+def test_work_that_the_inputs_do_not_explain_is_left_out():
+    class Repeats(nn.Linear):
+        def forward(self, x):
+            for _ in range(chance.randint(1, 50)):
+                x = super().forward(x)
+            return x
+
+    chance = random.Random(1)
+    found = report_json(trained(Repeats(4, 4), [torch.ones(2, 4)] * 60).folder)
+    assert found["phases"]["train"]["flops_per_s"] is None
+    assert "do not follow from the sizes" in " ".join(found["notes"])
+
+
+def test_the_dispatcher_is_left_alone_while_another_thread_multiplies():
+    def multiply():
+        while not stop:
+            torch.ones(50, 50) @ torch.ones(50, 50)
+
+    stop, thread = False, threading.Thread(target=multiply)
+    thread.start()
+    try:
+        assert flops(trained(nn.Linear(8, 8), [torch.ones(4, 8)] * 4)) == [None] * 4
+    finally:
+        stop = True
+        thread.join()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_scaling_is_exact_for_any_sum_of_a_linear_and_a_square_term(seed):
+    chance, scaling = random.Random(seed), Scaling()
+    linear, square = chance.uniform(1e6, 1e10), chance.uniform(0, 1e6)
+
+    def iteration(length):
+        return {"n": length, "n2": length**2}, (linear * length + square * length**2,) * 2
+
+    lengths = chance.sample(range(16, 30000), 4)
+    for length in lengths[:3]:
+        assert scaling.predict(iteration(lengths[3])[0]) is None
+        scaling.add(*iteration(length))
+    assert scaling.predict(iteration(lengths[3])[0]) == pytest.approx(iteration(lengths[3])[1], rel=1e-6)

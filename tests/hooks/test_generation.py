@@ -1,0 +1,146 @@
+"""Inference with no markers, and generation inside training."""
+
+import threading
+import time
+
+import pytest
+import torch
+from cpu_loops import Sleepy, X, counts, sgd
+from harness import median, planted, rows, timing
+from outputs import report_json
+from tiny_gpt import Gpt
+from torch import nn
+
+import rankprof
+
+PROMPTS = torch.ones(3, 7, dtype=torch.long)
+
+
+@timing
+def test_a_call_of_generate_is_one_iteration_with_prefill_and_decode_apart():
+    model = Gpt(prompt_ms=30, token_ms=10)
+    with rankprof.profile() as run:
+        for _ in range(5):
+            model.generate(PROMPTS, 5)
+            time.sleep(0.02)
+    assert counts(run) == {"inference": 5}
+    times_ms = [median(run, "iterations", f"{part}_ms") for part in ("time", "prefill", "decode")]
+    assert times_ms == [planted(75), planted(31), planted(44)]
+    names = "tokens", "generated_tokens", "prompt_tokens", "steps", "samples", "flops"
+    assert {tuple(map(row.get, names)) for row in rows(run, "iterations")} == {(15, 15, 21, 5, 3, None)}
+    phase = report_json(run.folder)["phases"]["inference"]
+    assert (phase["time_to_first_token_ms"], phase["ms_per_step"]) == (planted(31), planted(11))
+    assert phase["tokens_per_s"] == pytest.approx(15e3 / phase["step_time_ms"], rel=1e-3)
+
+
+@timing
+def test_a_method_that_runs_pieces_of_a_model_is_one_iteration():
+    class Autoencoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = Sleepy(5), Sleepy(20)
+
+        @torch.inference_mode()
+        def decode(self, x):
+            result = self.second(self.first(x))
+            time.sleep(0.01)
+            return result
+
+    model = Autoencoder()
+    with rankprof.profile() as run:
+        for _ in range(5):
+            model.decode(X)
+    assert counts(run) == {"inference": 5}
+    assert [median(run, "iterations", column) for column in ("time_ms", "decode_ms")] == [planted(35), planted(25)]
+
+
+def test_a_method_that_loops_over_a_loader_is_no_single_call():
+    class Scorer(nn.Linear):
+        @torch.no_grad()
+        def score_all(self):
+            return [self(batch) for batch in torch.utils.data.DataLoader(torch.ones(12, 2), batch_size=2)]
+
+    with rankprof.profile() as run:
+        Scorer(2, 2).score_all()
+    assert counts(run) == {"inference": 6}
+
+
+def test_calls_on_new_threads_and_calls_that_fail_are_recorded():
+    model = Gpt()
+    with rankprof.profile() as run:
+        for _ in range(3):
+            (thread := threading.Thread(target=model.generate, args=(PROMPTS, 3))).start()
+            thread.join()
+        with pytest.raises(IndexError) as kept:
+            model.generate(PROMPTS * 1000, 3)
+        model.generate(PROMPTS, 3)
+    assert kept.value and [row["finished"] for row in rows(run, "iterations")] == [True] * 3 + [False, True]
+
+
+@pytest.mark.parametrize("marks", [False, True])
+def test_calls_before_training_or_before_a_marked_iteration_are_taken_back(marks):
+    model = Sleepy()
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        with torch.no_grad():
+            for _ in range(4):
+                model(torch.ones(9, 2))
+        for _ in rankprof.iterate(range(3), "mine") if marks else range(3):
+            model(X).sum().backward()
+            optimizer.step()
+    assert counts(run) == {"mine" if marks else "train": 3}
+    assert run.workload["batch"] == {"x": [4, 2]}
+
+
+def written_out(model):
+    answer = PROMPTS
+    with torch.no_grad():
+        for _ in range(6):
+            answer = model(answer)[:, -1:].argmax(-1)
+
+
+@pytest.mark.parametrize("generate", [lambda model: model.generate(PROMPTS, 6), written_out])
+@timing
+def test_in_training_generation_and_scoring_are_parts_and_their_tokens_are_not_trained(generate):
+    policy, reference = Gpt(prompt_ms=10, token_ms=10), Gpt(prompt_ms=20).requires_grad_(False)
+    optimizer = sgd(policy)
+    with rankprof.profile() as run:
+        for _ in range(6):
+            generate(policy)
+            with torch.no_grad():
+                for _ in range(3):  # micro-batches, which are no generation
+                    reference(PROMPTS)
+            policy(PROMPTS[:2], PROMPTS[:2]).backward()
+            optimizer.step()
+    assert counts(run) == {"train": 6}
+    times_ms = [median(run, "iterations", f"{part}_ms") for part in ("generation", "forward_no_grad", "forward")]
+    assert times_ms == [planted(66), planted(63), planted(11)]
+    assert [median(run, "iterations", column) for column in ("tokens", "generated_tokens", "steps")] == [14, 18, 6]
+
+
+@pytest.mark.parametrize(("every", "evaluations"), [(1, 0), (20, 2)])
+def test_generation_in_eval_mode_is_a_rollout_only_if_it_comes_as_often_as_one(every, evaluations):
+    model = Gpt()
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for index in range(41):
+            if index % every == 0:
+                model.eval().generate(PROMPTS, 3)
+            model.train()(PROMPTS, PROMPTS).backward()
+            optimizer.step()
+    assert counts(run).get("eval", 0) == evaluations
+    assert sum(row["generation_ms"] > 0 for row in rows(run, "iterations")) == 40 * (every == 1)
+
+
+def test_a_note_says_how_to_give_tokens_that_are_not_known():
+    class TakesText(Gpt):
+        def forward(self, text):
+            return super().forward(torch.tensor([list(text)]) % 50).sum()
+
+    model = TakesText()
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for _ in range(4):
+            model(b"some text").backward()
+            optimizer.step()
+    assert "tokens are not known; call rankprof.count(tokens=...)" in " ".join(report_json(run.folder)["notes"])

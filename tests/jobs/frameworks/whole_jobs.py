@@ -1,0 +1,177 @@
+"""Inference and post-training as their libraries show them. Each tells a digest of its results, and its times."""
+
+import hashlib
+import sys
+import time
+
+import planted
+import torch
+import torch.distributed as dist
+
+NAME = "distilbert/distilgpt2"
+TEXTS = [f"The number after {each} is{' not' * (each % 3)} {each + 1}." for each in range(32)]
+
+
+def digest(tensors):
+    return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in tensors)).hexdigest()
+
+
+def timed(function, count):
+    results, times_ms = [], []
+    for _ in range(count):
+        began = time.perf_counter()
+        results.append(function())
+        times_ms.append((time.perf_counter() - began) * 1e3)
+    planted.tell(results=digest(results), times_ms=times_ms)
+
+
+def generate():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, prompt = (
+        AutoModelForCausalLM.from_pretrained(NAME),
+        AutoTokenizer.from_pretrained(NAME)(["Once upon a time"] * 2, return_tensors="pt"),
+    )
+    timed(lambda: model.generate(**prompt, max_new_tokens=12, min_new_tokens=12, num_beams=2, pad_token_id=0), 6)
+
+
+def autoencoder():
+    from diffusers import AutoencoderKL
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    return AutoencoderKL(block_out_channels=(32, 32), **blocks).eval()
+
+
+def decode():
+    model, latents = autoencoder(), torch.randn(2, 4, 24, 24)
+    with torch.no_grad():
+        timed(lambda: model.decode(latents).sample, 6)
+
+
+def pipeline():
+    from diffusers import DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+
+    denoiser = UNet2DConditionModel(
+        16,
+        block_out_channels=(32, 32),
+        layers_per_block=1,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+        cross_attention_dim=32,
+    )
+    scheduler = DDIMScheduler(steps_offset=1, clip_sample=False)
+    pipe = StableDiffusionPipeline(
+        autoencoder(), None, None, denoiser, scheduler, None, None, requires_safety_checker=False
+    )
+    pipe.set_progress_bar_config(disable=True)
+    prompts = {"prompt_embeds": torch.randn(1, 8, 32), "negative_prompt_embeds": torch.zeros(1, 8, 32)}
+    timed(lambda: pipe(**prompts, num_inference_steps=4, output_type="pt").images, 6)
+
+
+def arguments(kind, **more):
+    return kind(
+        "out", max_steps=6, use_cpu=True, bf16=False, report_to="none", disable_tqdm=True, save_strategy="no", **more
+    )
+
+
+def sft():
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import SFTConfig, SFTTrainer
+
+    config, data = arguments(SFTConfig, per_device_train_batch_size=4), Dataset.from_dict({"text": TEXTS})
+    trainer = SFTTrainer(NAME, config, train_dataset=data, peft_config=LoraConfig(task_type="CAUSAL_LM"))
+    trainer.train()
+    began = time.perf_counter()
+    trainer.save_model("out")
+    planted.tell(save_ms=(time.perf_counter() - began) * 1e3, tokens=trainer.state.log_history[-1].get("num_tokens"))
+    planted.tell(results=digest(trainer.model.parameters()))
+
+
+def grpo():
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    class Steps(TrainerCallback):
+        def on_optimizer_step(self, *args, **kwargs):
+            ends.append(time.perf_counter())
+
+    def reward(completions, **kwargs):
+        return [float(len(each)) for each in completions]
+
+    def stopwatch(*args, **kwargs):
+        began = time.perf_counter()
+        result = original(*args, **kwargs)
+        generating.append(time.perf_counter() - began)
+        return result
+
+    config = arguments(
+        GRPOConfig, per_device_train_batch_size=4, num_generations=4, max_completion_length=16, beta=0.04
+    )
+    ends, generating = [], []
+    trainer = GRPOTrainer(NAME, reward, config, Dataset.from_dict({"prompt": TEXTS}), callbacks=[Steps()])
+    original, trainer.model.generate = trainer.model.generate, stopwatch
+    trainer.train()
+    planted.tell(
+        results=digest(trainer.model.parameters()), generation_share=sum(generating[2:]) / (ends[-1] - ends[1])
+    )
+
+
+def nanogpt():
+    from tiny_gpt import VOCABULARY, Gpt
+
+    model, text = torch.compile(Gpt()), torch.randint(VOCABULARY, (5000,))
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def get_batch():
+        starts = torch.randint(len(text) - 33, (4,))
+        return (torch.stack([text[at + shift : at + shift + 32] for at in starts]) for shift in (0, 1))
+
+    for iteration in range(8):
+        if iteration % 4 == 0:
+            with torch.no_grad():
+                for _ in range(3):
+                    model.eval()(*get_batch())
+        for _ in range(3):
+            model.train()(*get_batch()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    planted.tell(results=digest(model.parameters()))
+
+
+def roles():
+    import ray
+    from tiny_gpt import Gpt
+
+    @ray.remote(num_cpus=0)
+    class Rollout:
+        def __init__(self):
+            torch.manual_seed(0)
+            self.model = Gpt(prompt_ms=50, token_ms=50)
+
+        def sample(self):
+            return self.model.generate(torch.ones(2, 4, dtype=torch.long), 6).expand(2, 4)
+
+    @ray.remote(num_cpus=0)
+    class Trainer:
+        def __init__(self):
+            torch.manual_seed(0)
+            self.model = Gpt(prompt_ms=100)
+            self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
+
+        def update(self, answers):
+            (loss := self.model(answers, answers)).backward()
+            self.optimizer.step()
+            return loss.detach()
+
+    ray.init(include_dashboard=False, _node_ip_address="127.0.0.1", object_store_memory=100 << 20)
+    workers, trainer = [Rollout.remote() for _ in range(2)], Trainer.remote()
+    timed(lambda: ray.get(trainer.update.remote(torch.cat(ray.get([each.sample.remote() for each in workers])))), 12)
+    ray.shutdown()
+
+
+planted.start()
+globals()[sys.argv[1]]()
+if dist.is_initialized():
+    planted.finish()

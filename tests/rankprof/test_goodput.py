@@ -1,0 +1,123 @@
+"""`rankprof goodput` and `list`, and what `report` says of a job's wall time and earlier attempts."""
+
+import collections
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from harness import ON_CPU, timing, torchrun
+from outputs import printed, report_json
+from records import write_rank
+
+from rankprof.cli import main
+from rankprof.schema import CRASHED, FINISHED, End, Fact, Heartbeat, Incident, Iteration, Save
+
+S = 10**9
+
+
+def goodput(folder="runs"):
+    return json.loads(printed("goodput", folder, "--json"))
+
+
+def seconds(found):
+    return {name: round(share * found["wall_s"], 3) for name, share in found["shares"].items() if share > 1e-9}
+
+
+def attempt(name, start_s, iterations, saves=(), status=CRASHED, loaded_s=None, idle_s=0, **header):
+    """It starts up for 10 s. Each iteration takes 1 s, and a save after one takes 2 s more."""
+    lines, at_ns = [Fact("process_start_ns", -10 * S)], 0
+    lines += [] if loaded_s is None else [Fact("loaded_files_ns", [10**18 + loaded_s * S])]
+    for number in range(iterations):
+        ns = (3 if number in saves else 1) * S
+        lines += [Save(at_ns, 2 * S, True)] * (number in saves) + [Iteration("train", number, at_ns, ns, ns)]
+        at_ns += ns
+    at_ns += idle_s * S
+    lines += [Heartbeat(at_ns, idle_s * S, []), Incident(at_ns, "exception", "ValueError: no")] * (status == CRASHED)
+    header = {"wall_ns": 10**18 + (start_s + 10) * S, "script": "train.py", **header}
+    write_rank("runs", [*lines, End(at_ns, status, 1)], run_id=name, status=None, **header)
+
+
+def test_work_after_the_last_checkpoint_is_lost_and_a_hang_is_told_apart():
+    attempt("first", 0, 50, saves=(20, 40), idle_s=30, host="node7")
+    attempt("second", 100, 30, saves=(20,), host="node7")
+    attempt("third", 150, 40, status=FINISHED)
+    found = goodput()
+    assert seconds(found) == {
+        **{"training": 100, "lost_work": 20, "startup": 30, "checkpointing": 6, "hanging": 30},
+        "between_attempts": 14,
+    }
+    assert [each["status"] for each in found["attempts"]] == ["crashed", "crashed", "finished"]
+    assert "ValueError: no" in found["attempts"][0]["ended_by"]
+    assert found["recurring_hosts"] == {"node7": 2}
+    assert found["best_checkpoint_interval_s"] == pytest.approx((2 * 2 * 60) ** 0.5, abs=1e-3)
+    assert "Host node7 failed first in 2 attempts" in printed("goodput", "runs")
+    assert "this job had 2 earlier attempts (crashed, crashed)" in printed("report", "runs")
+
+
+def test_the_file_that_was_loaded_says_which_checkpoint_the_job_resumed_from():
+    attempt("first", 0, 50, saves=(20, 40))
+    attempt("second", 100, 30, saves=(20,))
+    attempt("third", 200, 40, status=FINISHED, loaded_s=32)
+    assert (seconds(goodput())["training"], seconds(goodput())["lost_work"]) == (60, 60)
+
+
+def test_runs_of_other_jobs_are_left_out():
+    attempt("finished before", 0, 10, status=FINISHED)
+    attempt("other script", 50, 10, script="other.py")
+    attempt("resumed from", 100, 10, saves=(9,), status=FINISHED)
+    attempt("side by side", 195, 50)
+    attempt("last", 200, 10, status=FINISHED, loaded_s=121)
+    found = goodput()
+    assert [each["run_id"] for each in found["attempts"]] == ["resumed from", "last"]
+    assert found["notes"] == ["3 other runs in the folder did not train as part of this job"]
+    listed = json.loads(printed("list", "runs", "--json"))["runs"]
+    assert [(each["run_id"], each["status"], each["wall_s"]) for each in listed[:2]] == [
+        ("finished before", "finished", 20),
+        ("other script", "crashed", 20),
+    ]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_the_shares_of_any_attempts_sum_to_the_wall_time(seed):
+    chance, start_s = random.Random(seed), 0
+    for number in range(chance.randint(1, 4)):
+        iterations, idle_s = chance.randint(0, 30), chance.choice((0, 1, 40))
+        saves = chance.sample(range(iterations), iterations // 8)
+        attempt(f"run{number}", start_s, iterations, saves, idle_s=idle_s)
+        end_s = start_s + 10 + iterations + 2 * len(saves) + idle_s
+        start_s = end_s + chance.randint(0, 20)
+    found = goodput()
+    assert (found["wall_s"], sum(found["shares"].values())) == (end_s, pytest.approx(1))
+    assert min(found["shares"].values()) >= 0
+
+
+@pytest.mark.parametrize("name", ["goodput", "list"])
+def test_a_folder_without_runs_gets_the_cause(name, capsys):
+    Path("empty/run").mkdir(parents=True)
+    for path, cause in (("nowhere", "does not exist"), ("empty", "holds no")):
+        assert main([name, path]) == 2 and cause in capsys.readouterr().err
+    Path("empty/run/rank-00000.jsonl").write_text("text\n")
+    assert main([name, "empty"]) == 2 and "is not a rankprof record" in capsys.readouterr().err
+
+
+@timing
+def test_a_job_that_is_killed_twice_has_the_shares_of_its_own_log():
+    torchrun(2, "restarts.py", env={**ON_CPU, "RANKPROF": 1}, options=("--max-restarts", "2"))
+    log = [line.split(maxsplit=1) for line in Path("log.txt").read_text().splitlines()]
+    times_s = collections.Counter()
+    for place, ((began_s, what), (ended_s, following)) in enumerate(zip(log, log[1:])):
+        if what.startswith("iteration"):
+            is_repeated = any(later == what for _, later in log[place + 1 :])
+            what = "between_attempts" if following == "startup" else "lost_work" if is_repeated else "training"
+        times_s[what] += float(ended_s) - float(began_s)
+    shutil.copytree("rankprof-runs", "copied", copy_function=shutil.copy)
+    for found in (goodput("rankprof-runs"), goodput("copied")):
+        assert [each["status"] for each in found["attempts"]] == ["crashed", "crashed", "finished"]
+        assert found["wall_s"] == pytest.approx(sum(times_s.values()), rel=0.02)
+        planted = {name: times_s[name] / sum(times_s.values()) for name in found["shares"]}
+        assert found["shares"] == pytest.approx(planted, abs=0.03)
+    last = report_json("rankprof-runs")
+    assert [each["status"] for each in last["earlier_attempts"]] == ["crashed", "crashed"]
+    assert last["shares"]["checkpointing"] * last["wall_s"] == pytest.approx(0.6, abs=0.1)  # the second ends the run

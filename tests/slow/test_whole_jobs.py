@@ -1,0 +1,97 @@
+"""Inference, post-training and Ray, unmodified, under `RANKPROF=1`. The pretrained model is downloaded on first use."""
+
+import json
+import statistics
+from pathlib import Path
+
+import pytest
+from harness import JOBS, exported, median, rows, run_in, torchrun_command
+from outputs import printed, report_json
+from tiny_gpt import flops_in_training
+
+import rankprof
+
+LOCAL = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": 0}
+
+
+def on_and_off(name, ranks=1):
+    """Returns the run, its report and what rank 0 told."""
+    launch = ["python", *(torchrun_command(ranks)[1:] if ranks > 1 else ()), JOBS / "frameworks/whole_jobs.py", name]
+    off, on = (run_in("frameworks", launch, env={**LOCAL, **switch}) for switch in ({}, {"RANKPROF": 1}))
+    assert [each["results"] for each in on.facts.values()] == [each["results"] for each in off.facts.values()]
+    print(printed("report", "rankprof-runs"), on.facts)
+    return rankprof.load("rankprof-runs"), report_json("rankprof-runs"), on.facts[0]
+
+
+def assert_times_match(run, facts):
+    times_ms = [row["time_ms"] for row in rows(run, "iterations", rank=0, phase="inference")]
+    assert (len(times_ms), times_ms[2:]) == (6, pytest.approx(facts["times_ms"][2:], rel=0.03, abs=2))
+
+
+def test_generate_with_beams():
+    run, found, facts = on_and_off("generate")
+    assert_times_match(run, facts)
+    assert [median(run, "iterations", column) for column in ("tokens", "steps")] == [24, 12]
+    phase = found["phases"]["inference"]
+    assert phase["time_to_first_token_ms"] + 11 * phase["ms_per_step"] == pytest.approx(phase["step_time_ms"], rel=0.01)
+    assert phase["tokens_per_s"] == pytest.approx(24e3 / statistics.mean(facts["times_ms"][2:]), rel=0.03)
+
+
+def test_a_diffusers_pipeline_on_two_ranks():
+    run, found, facts = on_and_off("pipeline", ranks=2)
+    assert_times_match(run, facts)
+    phase = found["phases"]["inference"]
+    assert (phase["steps"], run.workload["model"], phase["flops_per_s"] > 0) == (4, "UNet2DConditionModel", True)
+    assert phase["parts_ms"]["denoising"] > phase["parts_ms"]["decode"] > phase["parts_ms"]["forward"] == 0
+
+
+def test_a_vaes_decode_on_two_ranks():
+    run, _, facts = on_and_off("decode", ranks=2)
+    assert_times_match(run, facts)
+    assert {"peak_memory.csv", "timings_pp1_world2_summary.txt"} <= exported("rankprof-runs").keys()
+    assert median(run, "iterations", "decode_ms") > 0.95 * median(run, "iterations", "time_ms")
+
+
+def test_sft_with_lora_and_its_final_save():
+    run, found, facts = on_and_off("sft")
+    assert len(rows(run, "iterations")) == len(rows(run, "iterations", phase="train")) == 6
+    assert sum(row["real_tokens"] for row in rows(run, "iterations")) == facts["tokens"]
+    assert found["shares"]["checkpointing"] * found["wall_s"] * 1e3 == pytest.approx(facts["save_ms"], rel=0.1, abs=3)
+    assert found["phases"]["train"]["flops_per_s"] > 0
+
+
+def test_grpo_has_the_stopwatchs_share_of_generation():
+    run, found, facts = on_and_off("grpo")
+    phase = found["phases"]["train"]
+    assert (list(found["phases"]), phase["iterations"]) == (["train"], 4)
+    assert phase["parts_ms"]["generation"] / phase["step_time_ms"] == pytest.approx(facts["generation_share"], abs=0.03)
+    assert phase["parts_ms"]["forward_no_grad"] > 0
+    # The four answers are trained on once, with their prompts.
+    assert all(row["tokens"] <= 4 * (16 + 12) for row in rows(run, "iterations"))
+
+
+def test_a_compiled_nanogpt_with_its_own_batches_and_accumulation():
+    run, _, _ = on_and_off("nanogpt")
+    assert [(row["tokens"], row["flops"]) for row in rows(run, "iterations", phase="train")] == [
+        (3 * 4 * 32, pytest.approx(3 * flops_in_training(4, 32)))
+    ] * 8
+    assert run.phases == ["train", "eval"]
+
+
+def test_a_ray_job_with_two_roles():
+    _, found, facts = on_and_off("roles")
+    turn_ms = statistics.mean(facts["times_ms"][2:])
+    assert [(each["role"], each["processes"], each["busy"]) for each in found["roles"]] == [
+        ("Rollout", 2, pytest.approx(310 / turn_ms, abs=0.04)),
+        ("Trainer", 1, pytest.approx(104 / turn_ms, abs=0.04)),
+    ]
+    assert (found["bounding_role"], found["findings"]) == ("Rollout", [])
+    printed("timeline", "rankprof-runs", "-o", "all.json")
+    assert len({each["pid"] for each in json.loads(Path("all.json").read_text())["traceEvents"]}) == 3
+
+
+def test_flops_are_within_three_percent_of_torchs_counter():
+    counts = run_in("frameworks", ["python", JOBS / "frameworks/flop_models.py"]).facts[0]
+    found = {name: rankprof.load(name).table("iterations")["flops"] for name in counts}
+    print({name: max(abs(ours / theirs - 1) for ours, theirs in zip(found[name], counts[name])) for name in counts})
+    assert len(found) == 5 and found == {name: pytest.approx(each, rel=0.03) for name, each in counts.items()}
