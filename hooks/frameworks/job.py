@@ -32,7 +32,7 @@ class Job:
     def __init__(self, context: Context) -> None:
         self.hooks, self.recomputation = TrainingHooks(context), Recomputation(context)
         self.models, self.counter, self.patches = context.models, context.counter, context.patches
-        self.generation = context.generation
+        self.generation, self.inference = context.generation, context.detection.inference
         self.says_it_recomputes = False
         self.noted: dict[str, dict[str, Axis]] = {}  # for a framework to keep what it sees in a call
 

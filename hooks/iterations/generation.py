@@ -78,9 +78,7 @@ class Generation:
         tracker, call = self._tracker, GenerateCall()
         if tracker.threads.mine().parts or tracker.threads.mine().background:
             return None
-        if self._detection.inference.enabled:
-            calls = self._detection.calls.on_the_stack()
-            self._detection.inference.call_begins(calls._replace(generate=None), call)
+        self._detection.inference.wrapped_call_begins(call)
         timeline = tracker.newest
         if self._call is not None or timeline is None or not timeline.on_own_thread():
             return None

@@ -54,7 +54,7 @@ class Inference:
         return self._recorder.unopened is not None and self._forwards > 1
 
     def call_begins(self, calls: Calls, owner: object) -> None:
-        """Call this at an outermost forward, or where `generate` begins. It may be inside a call that has begun."""
+        """Call this at an outermost forward. It may be inside a call that has begun."""
         tracker, settings = self._tracker, self._recorder.settings
         self._forwards += 1
         if not self.enabled or self.is_open_here or not tracker.accepts_iterations:
@@ -75,6 +75,11 @@ class Inference:
         self._frame = None if frame is None else on_return(frame, self._frame_returned)
         self._code, self._ends_with = frame and frame.f_code, owner if self._frame is None else None
         tracker.begin(self, tracker.phases.get(INFERENCE))
+
+    def wrapped_call_begins(self, owner: object) -> None:
+        """For a framework's call, whose start is seen. That is before its first forward."""
+        if self.enabled and not self._tracker.threads.mine().parts:
+            self.call_begins(self._calls.on_the_stack()._replace(generate=None), owner)
 
     def part_ended(self, owner: object, failed: bool) -> None:
         """Call this at the end of whatever `call_begins` was called for. A traceback would keep the frame alive."""

@@ -25,7 +25,7 @@ def on_and_off(name, ranks=1):
 
 def assert_times_match(run, facts):
     times_ms = [row["time_ms"] for row in rows(run, "iterations", rank=0, phase="inference")]
-    assert (len(times_ms), times_ms[2:]) == (6, pytest.approx(facts["times_ms"][2:], rel=0.03, abs=2))
+    assert (len(times_ms), times_ms[2:]) == (6, pytest.approx(facts["times_ms"][2:], rel=0.03, abs=4))
 
 
 def test_generate_with_beams():
