@@ -31,7 +31,6 @@ from rankprof.hooks.stacks.sampler import StackSampler
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.training.compilations import Compilations
 from rankprof.hooks.training.modules import Modules
-from rankprof.hooks.training.recompute import has_compiled
 from rankprof.hooks.training.resuming import Resuming
 from rankprof.schema import EXCEPTION, FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
 from rankprof.settings import Settings
@@ -58,8 +57,8 @@ class Session(Context):
         self.spans.take_over(span, patches)
         flops = FlopCounter(self)
         self.modules, job, thread = Modules(self, flops), Job(self), CommThread()
-        flops.recomputes_in_compiled_code = lambda: has_compiled() and job.recomputation.happens is not False
-        job.hooks.on_graph = lambda: flops.give_up("rankprof cannot see into replayed graphs")
+        flops.recomputes_in_compiled_code = job.recomputation.may_be_compiled
+        job.hooks.on_graph = flops.saw_replay
         self._layout = Layout(self.tracker, job)
         self.modules.on_new_model = self._layout.attach
         self.rings = RingMarkers(self.tracker, thread)

@@ -29,8 +29,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "support"
 from harness import JOBS, KIND, SIMULATED, environment, free_port, torchrun
 
 import rankprof
+from rankprof.analysis.readers.record import Record
 
-RANKS = {"ddp": 2, "fsdp2": 2, "megatron": 4, "ring": 1 if KIND == "cuda" else 2, "host_bound": 1}
+RANKS = {"ddp": 2, "fsdp2": 2, "megatron": 4, "ring": 1 if KIND == "cuda" else 2, "host_bound": 1, "decode": 1}
 PEERS = "traceml", "probing"
 Result = tuple[str, float, float]  # what, the figure, and its limit
 
@@ -49,10 +50,10 @@ def start_copy(
     stack: contextlib.ExitStack, job: str, tool: str, folder: Path
 ) -> tuple[list[socket.socket], list[subprocess.Popen[bytes]]]:
     """Returns a connection to each rank, or none if the tool does not start here, and the ranks' processes."""
-    peers = environment("peers")
     env: dict[str, object] = {"OMP_NUM_THREADS": 1, "PYTHONPATH": JOBS, "_RANKPROF_RAISE": 1}
     env.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), WORLD_SIZE=RANKS[job], TRACEML_PORT=free_port())
     if tool in PEERS:
+        peers = environment("peers")
         env["PEERS_PATH"] = next(peers.parent.glob("lib/*/site-packages"))
     if tool == "traceml":
         serve: list[object] = [peers / "python", "-c", "from traceml_ai.launcher.cli import main; main()", "serve"]
@@ -97,7 +98,16 @@ def times_ms(job: str, tools: list[str], iterations: int) -> dict[str, list[floa
         run = rankprof.load(Path(root, "rankprof", "runs"))
         assert len(run.table("iterations")["rank"]) == iterations * RANKS[job], "iterations were not recorded"
         assert job != "ring" or run.table("ring_steps")["step"], "the ring was not found"
+        if job == "decode":
+            print(f"  decode: the record grows by {late_bytes_per_hour(run.records[0]) / 1e6:.1f} MB in an hour")
     return {tool: [ms or 0 for ms in own] for tool, own in times.items()}
+
+
+def late_bytes_per_hour(record: Record) -> float:
+    """Over the second half of its iterations, if they came one straight after another."""
+    (table,) = record.phases.values()
+    late, lines = table.take(slice(len(table) // 2, None)), record.path.read_bytes().splitlines(keepends=True)
+    return float(sum(map(len, lines[late["line"][0] - 1 :])) / late["device_ns"].sum() * 3600e9)
 
 
 def added_time(job: str, iterations: int, peers: list[str]) -> Iterator[Result]:

@@ -111,6 +111,7 @@ class Model:
         self.takes_tokens = False
         # The arguments that its embeddings look up, each with by how much it is cut short first. None until it has run.
         self.looked_up: dict[Any, int] | None = None
+        self.likely_tokens: dict[Any, int] = {}  # stands in for those, if no lookup can be seen
         self.dtype: str | None = None  # in training, or else in the first phase that it ran in
         self.dtype_phase: str | None = None
         self.output_on_cpu: bool | None = None  # None until a call has returned

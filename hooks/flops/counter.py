@@ -56,7 +56,7 @@ class _PhaseFlops:
 class FlopCounter:
     def __init__(self, context: Context) -> None:
         self._tracker, self._operators = context.tracker, Operators(self._saw_operator)
-        self.recomputes_in_compiled_code: Callable[[], bool] = lambda: False
+        self.recomputes_in_compiled_code: Callable[[list[torch.nn.Module]], bool] = lambda models: False
         self._state: _PhaseFlops | None = None
         self._tally: _Tally | None = None
         context.tracker.on_end.append(self._iteration_ended)
@@ -73,7 +73,7 @@ class FlopCounter:
         if state.has_given_up:
             return
         if iteration.phase.name == INFERENCE and any(arguments.get(name) is not None for name in _CACHES):
-            self.give_up(None)  # it decodes by hand
+            self._give_up(None)  # it decodes by hand
             return
         source, target = tokens.source, tokens.target
         if source is None:
@@ -103,7 +103,7 @@ class FlopCounter:
             state.counted += not is_check
             state.next_check += min(state.next_check, _MOST_BETWEEN_CHECKS) * is_check
         elif not self._operators.can_hook:
-            self.give_up("this version of PyTorch cannot show its operators")
+            self._give_up("this version of PyTorch cannot show its operators")
 
     def _hook(self) -> bool:
         return self._operators.hook(self._tracker.recorder.device.label.startswith("npu"))
@@ -114,11 +114,15 @@ class FlopCounter:
             self._operators.unhook()
             if self._tracker.open[-1].phase.name == INFERENCE:
                 self._state = _PhaseFlops(self._tracker.open[-1].phase)
-                self.give_up(None)
+                self._give_up(None)
         elif self._tally is not None and self._tally.is_counted:
             self._tally.is_counted = self._hook()
 
-    def give_up(self, cause: str | None) -> None:
+    def saw_replay(self) -> None:
+        if self._tracker.threads.mine().part != GENERATION:
+            self._give_up("rankprof cannot see into replayed graphs")
+
+    def _give_up(self, cause: str | None) -> None:
         """The phase gets no more FLOPs."""
         if self._state is not None and not self._state.has_given_up:
             self._state.has_given_up, self._tally = True, None
@@ -149,7 +153,7 @@ class FlopCounter:
         if state is not None and tally is not None and tally.iteration is iteration:
             self._tally = None
             if iteration.counts.flops is not None or len(tally.features) > _MOST_FEATURES:
-                self.give_up(None if iteration.counts.flops is not None else "the job calls too many models")
+                self._give_up(None if iteration.counts.flops is not None else "the job calls too many models")
             elif not iteration.flags & UNFINISHED:
                 self._fill_in(state, tally)
         if self._tally is None and (state is None or state.has_given_up or not state.wants_count):
@@ -169,15 +173,15 @@ class FlopCounter:
         by_part, modules = tally.by_part, [model.module for model in tally.models.values() if model.module is not None]
         hardware = sum(by_part.values())
         if kernels := unseen_kernels(modules, any(kind == ATTENTION for kind, _ in tally.by_kind)):
-            self.give_up(f"rankprof cannot see into {kernels}")
+            self._give_up(f"rankprof cannot see into {kernels}")
         elif math.isnan(hardware):
-            self.give_up("the lengths of packed sequences are known only on the device")
-        elif not self.recomputes_in_compiled_code():
+            self._give_up("the lengths of packed sequences are known only on the device")
+        elif not self.recomputes_in_compiled_code(modules):
             return hardware - by_part[RECOMPUTE], hardware
         elif all(each.requires_grad for module in modules for each in parameters(module)):
             return hardware - by_part[RECOMPUTE] - max(0, by_part[BACKWARD] - 2 * by_part[FORWARD]), hardware
         else:
-            self.give_up("compiled code recomputes inside a backward that has frozen weights")
+            self._give_up("compiled code recomputes inside a backward that has frozen weights")
         return None
 
 

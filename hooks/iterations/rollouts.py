@@ -16,11 +16,11 @@ class Rollouts:
         self._came_before_training = self._is_rollout = self._awaits_training = False
 
     def note_generation(self, model: Model) -> None:
-        """It is a rollout in train mode, on a batch of the training data, or if it comes as often as rollouts do."""
+        """It is a rollout in train mode, on a batch of the training data, or if it keeps coming before updates."""
         step_count, before = self._optimizers.step_count, self._generated_at
         if step_count != before:
             self._came_before_training |= not step_count
-            recurs = before is not None and step_count - before <= (_MOST_UPDATES if self._came_before_training else 1)
+            recurs = self._came_before_training and before is not None and step_count - before <= _MOST_UPDATES
             self._generated_at, self._is_rollout = step_count, recurs
         self._awaits_training = self._is_rollout or not model.in_eval_mode or self._batches.is_fresh_from_training
 

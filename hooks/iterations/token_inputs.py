@@ -11,6 +11,7 @@ from rankprof.hooks.core.models import Model
 
 # Arguments of these names have a known meaning, and the batch as their first dimension. Others may hold anything.
 TOKENS, DECODER_TOKENS = ("input_ids", "tokens"), ("decoder_input_ids", "labels")
+_VAGUE_NAMES = "idx", "ids", "x", "input", "inputs", "src", "tgt", "text", "token_ids"
 
 
 class TokenInputs(NamedTuple):
@@ -32,8 +33,7 @@ def token_inputs(model: Model, arguments: Mapping[Any, Any]) -> TokenInputs:
     target = named_integers(arguments, DECODER_TOKENS if model.is_encoder_decoder else DECODER_TOKENS[:1])
     if source is not None or target is not None or not model.has_embedding:
         return TokenInputs(source, target)
-    # In compiled code no lookup is seen. A language model's tokens are then its first argument.
-    cuts = model.looked_up or dict.fromkeys(list(arguments)[:1], 0)
+    cuts = model.looked_up or model.likely_tokens
     found = [(arguments[name], cut) for name, cut in cuts.items() if is_integers(arguments.get(name), (2,))]
     if not found:
         return TokenInputs(None, None)
@@ -46,10 +46,14 @@ def _place(tokens: torch.Tensor) -> tuple[int, int]:
     return id(tokens if tokens._base is None else tokens._base), int(tokens.storage_offset())
 
 
-def lookup_observer(model: Model, arguments: Mapping[Any, Any]) -> Callable[[Any], None] | None:
+def lookup_observer(model: Model, arguments: Mapping[Any, Any], positional: int) -> Callable[[Any], None] | None:
     """Call this at a model's first forward. The result is to be shown the input of each of its embeddings."""
     model.looked_up = looked_up = {}
-    given = {name: each for name, each in arguments.items() if is_integers(each, (2,))}
+    # A keyword such as `users` says that its ids are no tokens.
+    unnamed = (pair for place, pair in enumerate(arguments.items()) if place < positional or pair[0] in _VAGUE_NAMES)
+    given = {name: each for name, each in unnamed if is_integers(each, (2,))}
+    # In compiled code no lookup is seen. A language model's tokens are then its first argument.
+    model.likely_tokens = {name: 0 for name in list(arguments)[:1] if name in given}
     if not given or not model.has_embedding or named_integers(arguments, (*TOKENS, DECODER_TOKENS[0])) is not None:
         return None
     places = {_place(each): (name, each.shape) for name, each in given.items()}

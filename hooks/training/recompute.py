@@ -5,8 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch.utils.checkpoint
+from torch import nn
 
 from rankprof.hooks.core.guard import guarded, skip_dynamo
+from rankprof.hooks.core.models import is_compiled
 from rankprof.hooks.core.patches import Function
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.iterations.context import Context
@@ -20,7 +22,7 @@ def has_compiled() -> bool:
 
 class Recomputation:
     def __init__(self, context: Context) -> None:
-        self.seen = False
+        self.seen = self._was_traced = False
         self.may_be_hidden = False  # the job did something that could be a kind of recomputation that we do not know
         self._sees_compiled: bool | None = None  # None until the compiler is loaded
         self._tracker, self._spans, self._parts, self._patches = (
@@ -42,7 +44,8 @@ class Recomputation:
 
         def make(original: Function) -> Function:
             def traced(*args: Any, **kwargs: Any) -> Any:
-                self.seen |= torch.is_grad_enabled()
+                self._was_traced |= torch.is_grad_enabled()
+                self.seen |= self._was_traced
                 return original(*args, **kwargs)
 
             return traced
@@ -56,6 +59,11 @@ class Recomputation:
         if self.seen or (compiled and budget is not None and budget < 1):
             return True
         return None if self.may_be_hidden or (compiled and not self._sees_compiled) else False
+
+    def may_be_compiled(self, models: list[nn.Module]) -> bool:
+        """Whether recomputation may be hidden inside a compiled backward."""
+        budget = loaded("torch._functorch.config", "activation_memory_budget") or 1
+        return self._was_traced or ((budget < 1 or not self._sees_compiled) and any(map(is_compiled, models)))
 
     def follow(self, owner: Any, method: str, attribute: str) -> None:
         """For a method that leaves the function to be run again in an attribute of its first argument."""

@@ -156,7 +156,7 @@ def test_with_too_few_iterations_it_says_so_and_blames_no_one(count):
 
 def test_a_run_with_no_iterations_or_no_detail_says_so(capsys):
     assert text_of(write_rank("empty"), capsys).startswith("No iteration was recorded")
-    assert "all ranks have detail for 0 iterations" in text_of(write_run("bare", [[5] * 9, [9] * 9]), capsys)
+    assert "Only whole iterations were timed" in text_of(write_run("bare", [[5] * 9, [9] * 9]), capsys)
 
 
 def test_the_report_says_which_ranks_have_what(capsys):

@@ -68,6 +68,7 @@ summaries = st.builds(
     *(st.sampled_from(["train", "eval"]), sizes, whole_us, sizes, maybe, st.integers(0, 15), maybe, maybe, maybe),
     st.none() | st.tuples(*[whole_us] * len(schema.PARTS)),
     *(maybe, st.sampled_from([None, 0.5, 1e-7, 3e14, 1.234567e20]), maybe, maybe, maybe),
+    *(st.sampled_from([None, 0.5, 4e14]), maybe, maybe, maybe),
 )
 HEADER = Header("run", 0, 1, "host", 1, "cpu", {}, {}, 0)
 

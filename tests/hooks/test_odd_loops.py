@@ -47,7 +47,7 @@ def test_a_gan_has_one_iteration_for_each_batch(loader, built_inside, generator_
     assert counts(run) == {"train": 12}
     for with_generator, ms in ((True, 17), (False, 10))[:generator_every]:
         times = [
-            row["forward_ms"]
+            row["forward_ms"] + row["forward_no_grad_ms"]
             for row in rows(run, "iterations", warmup=False)
             if (row["iteration"] % generator_every == 0) == with_generator
         ]

@@ -109,6 +109,27 @@ def host_bound():
     return plain_loop(nn.Sequential(*(Layer(AllReduce, AllReduce) for _ in range(24))).to(device))
 
 
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers, self.x = layers(), torch.ones(4, 16, device=device)
+
+    def forward(self, input_ids):
+        planted.work(10)
+        return self.layers(self.x)
+
+    @torch.no_grad()
+    def generate(self, input_ids):
+        for _ in range(30):
+            self(input_ids)
+
+
+def decode():
+    """A call generates 30 tokens, of 10 ms each on the device."""
+    model, prompt = Decoder(), torch.ones(4, 1, dtype=torch.long, device=device)
+    return model, lambda: model.generate(prompt)
+
+
 def start_tool(tool, model):
     """Returns what wraps each iteration."""
     sys.path += os.environ.get("PEERS_PATH", "").split()
