@@ -6,8 +6,9 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.runs.series import Series
-from rankprof.schema import DATA, DECODE, DENOISING, GENERATION, NEW_PASS
+from rankprof.schema import DATA, DECODE, DENOISING, GENERATION, INFERENCE, NEW_PASS
 
+_LARGER = 1.2
 _SIDE_COSTS = 3  # a compilation also slows what follows it, such as the first backward, by up to this multiple
 
 
@@ -57,4 +58,7 @@ def longer_answers_ns(series: Series) -> Array:
 def without_pauses_ns(series: Series) -> Array:
     explained_ns = recompiling_ns(series) + epoch_start_ns(series) + longer_answers_ns(series)
     rest_ns: Array = np.maximum(series.slowest_ns - explained_ns, 0)
+    if series.phase == INFERENCE and len(series):  # a call that is given more than most is not judged by its time
+        sizes = np.nan_to_num([series.input_count(name) for name in ("tokens", "samples", "flops")]).max(axis=2)
+        rest_ns[(sizes > _LARGER * np.median(sizes, axis=1, keepdims=True)).any(axis=0)] = np.median(rest_ns)
     return rest_ns

@@ -170,7 +170,7 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         return None
     by_kind = comparison.own_ns - comparison.typical_ns
     by_kind[:, :, numbers_of(OCCASIONAL)] = 0
-    tokens = series.column("tokens")[series.numbers.searchsorted(comparison.numbers)]
+    tokens = series.input_count("tokens")[series.numbers.searchsorted(comparison.numbers)]
     rise_ns = 0 if stretch is None else stretch.time_ns - stretch.usual_ns
     slow = _slow(by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens), comparison.time_ns, rise_ns)
     if not slow:

@@ -68,7 +68,7 @@ def find(case: Case) -> Iterator[Candidate]:
     total_ns = work.own_ns[:, :, model].sum(axis=2)
     follows, strength, equal = None, 0.0, None
     for name in ("samples", "tokens"):
-        counts = case.series.column(name)[case.sample.rows]
+        counts = case.series.input_count(name)[case.sample.rows]
         if (known := ~np.isnan(counts).any(axis=0)).any():
             equal = equal if np.ptp(counts[:, known], axis=1).any() else name
             found = correlation(*(_varying(each[:, known], stages[known]) for each in (total_ns, counts)))

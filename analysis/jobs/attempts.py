@@ -17,7 +17,7 @@ from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import WALL_SHARES
 from rankprof.analysis.runs.run import Run
-from rankprof.schema import FINISHED, FORWARD, HUNG, RUNNING, TRAIN, UNFINISHED
+from rankprof.schema import FINISHED, FORWARD, HUNG, RUNNING, STOPPED, TRAIN, UNFINISHED
 
 _MOST_RANKS = 8  # whose evaluation is looked at
 _STALL_NS, _STALL_ITERATIONS = 20e9, 10  # for a job that goes on afterwards
@@ -51,6 +51,8 @@ class RunTimes:
         self.kind = run.workload["script"], role_of(run), run.workload["model"]
         self.wall_ns = float(end_ns(run) - self.start_ns)
         self.damage = run.damage
+        is_ended_by_ray = run.status == STOPPED and run.records[0].fact("ray_job", str) is not None
+        self.has_failed = run.status not in (FINISHED, RUNNING) and not is_ended_by_ray
         lists = (each.fact_as("loaded_files_ns", list[int]) or () for each in run.records)
         self.loaded_ns = sorted({ns for own in lists for ns in own}, reverse=True)  # in Unix time
         first = next(iter(failure.find(run)), None)
@@ -97,10 +99,6 @@ class RunTimes:
         self.wall_ns = max(self.wall_ns, self.last_ns)
         stalls = np.column_stack([starts_ns + typical_ns, starts_ns + lengths_ns])[1:]
         self._held = _union([self._paused, stalls[lengths_ns[1:] > max(_STALL_NS, _STALL_ITERATIONS * typical_ns)]])
-
-    @property
-    def has_failed(self) -> bool:
-        return self.status not in (FINISHED, RUNNING)
 
     def wrote(self, file_ns: int) -> bool:
         """Whether a file that has this time was written after the run began to train, and before it ended."""

@@ -11,6 +11,7 @@ from rankprof.analysis.arrays import Array
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.tables.iterations import Iterations
+from rankprof.schema import INFERENCE
 
 
 class Series:
@@ -38,6 +39,13 @@ class Series:
 
     def column(self, name: str) -> Array:
         return self._gathered(lambda table: table[name])
+
+    def input_count(self, name: str) -> Array:
+        """`tokens` or `samples`. A call of `generate` is given its prompts, though its tokens are those that it makes."""
+        counts = self.column(name)
+        if name == "tokens" and self.phase == INFERENCE:
+            return np.where(np.isnan(self.column("generated_tokens")), counts, self.column("prompt_tokens"))
+        return counts
 
     def part_ns(self, part: str) -> Array:
         return self._gathered(lambda table: table.part_ns(part))

@@ -104,6 +104,8 @@ class FlopCounter:
             state.next_check += min(state.next_check, _MOST_BETWEEN_CHECKS) * is_check
         elif not self._operators.can_hook:
             self._give_up("this version of PyTorch cannot show its operators")
+        elif not state.shapes and tally.iteration.number >= _MOST_COUNTED:
+            self._give_up("other threads kept calling PyTorch")
 
     def _hook(self) -> bool:
         return self._operators.hook(self._tracker.recorder.device.label.startswith("npu"))

@@ -8,9 +8,12 @@ import torch
 
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.patches import wrap_call
+from rankprof.hooks.core.tensors import tensors_in
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.iterations.generation import GenerateCall
+
+_PROMPTS = "input_ids", "input_features", "inputs_embeds", "pixel_values"
 
 
 def attach(job: Job) -> None:
@@ -20,7 +23,12 @@ def attach(job: Job) -> None:
     @guarded
     def begin(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> tuple[GenerateCall, int] | None:
         call = job.generation.call_begins()
-        return None if call is None else (call, _given_length(model, inputs, kwargs))
+        if call is None:
+            return None
+        prompts = next(tensors_in([inputs, *map(kwargs.get, _PROMPTS)]), None)
+        if prompts is not None and prompts.dim():
+            call.rows, call.prompt_tokens = prompts.shape[0], 0 if prompts.is_floating_point() else prompts.numel()
+        return call, _given_length(model, inputs, kwargs)
 
     @guarded
     def end(begun: tuple[GenerateCall, int], error: BaseException | None, result: Any) -> None:

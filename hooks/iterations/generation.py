@@ -60,6 +60,7 @@ class Generation:
         self.on_change: Callable[[bool], None] = lambda is_generating: None
         self._call: GenerateCall | None = None
         self._loop: _Loop | None = None
+        detection.inference.before_end = self.end_call
 
     def _own_iteration(self) -> OpenIteration | None:
         opened = self._tracker.open
@@ -103,9 +104,9 @@ class Generation:
             self.on_change(False)
         self._detection.inference.part_ended(call, failed)
 
-    def forward_failed(self) -> None:
+    def end_call(self, failed: bool = False) -> None:
         if self._call is not None and self.is_running_here:
-            self.call_ended(self._call, failed=True)
+            self.call_ended(self._call, failed)
 
     def goes_on_with(self, module: object) -> bool:
         """Call this for an outermost forward while a call is running here. False if the forward is no part of it."""
@@ -137,9 +138,9 @@ class Generation:
                 return False
         self._call, call.iteration, call.with_gradients = call, iteration, torch.is_grad_enabled()
         call.forwards[id(module)] = 1
-        if tokens is not None:
+        if tokens is not None and not call.rows:
             call.rows, call.prompt_tokens = tokens.shape[0] if tokens.dim() == 2 else 0, tokens.numel()
-            iteration.counts.samples += call.rows * is_inference
+        iteration.counts.samples += call.rows * is_inference
         self.on_change(True)
         iteration.timeline.parts.relabel_since(call.first, PREFILL if is_inference else GENERATION)
         self._parts.push(call, PREFILL if is_inference else GENERATION)

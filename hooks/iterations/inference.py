@@ -31,6 +31,7 @@ class Inference:
         self.enabled = True  # until the job trains, or marks an iteration
         self.sees_optimizers = False  # the profile began before the job could build one
         self.on_discard: Callable[[], None] = lambda: None
+        self.before_end: Callable[[], None] = lambda: None
         self.on_first_call: list[Callable[[], None]] = []
         self._running = threading.Lock()  # held during a call
         self._ends_with: object = None  # the owner of the forward or the generation that is the whole call, if any
@@ -71,7 +72,7 @@ class Inference:
                 action()
         if settings.barrier:
             self._recorder.open()
-        frame = calls.outermost or calls.generate
+        frame = calls.outermost
         self._frame = None if frame is None else on_return(frame, self._frame_returned)
         self._code, self._ends_with = frame and frame.f_code, owner if self._frame is None else None
         tracker.begin(self, tracker.phases.get(INFERENCE))
@@ -79,7 +80,11 @@ class Inference:
     def wrapped_call_begins(self, owner: object) -> None:
         """For a framework's call, whose start is seen. That is before its first forward."""
         if self.enabled and not self._tracker.threads.mine().parts:
-            self.call_begins(self._calls.on_the_stack()._replace(generate=None), owner)
+            calls = self._calls.on_the_stack()  # a function of the job's that is named `generate` may make many calls
+            is_plain = calls.generate is not None and not self._calls.is_a_method(calls.generate.f_code)
+            self.call_begins(
+                calls._replace(outermost=None) if is_plain and calls.outermost is calls.generate else calls, owner
+            )
 
     def part_ended(self, owner: object, failed: bool) -> None:
         """Call this at the end of whatever `call_begins` was called for. A traceback would keep the frame alive."""
@@ -98,6 +103,7 @@ class Inference:
 
     def _end(self, finished: bool, keep: bool = True) -> None:
         self._frame = self._code = self._ends_with = None
+        self.before_end()
         self._tracker.end(self, finished, keep)
         self._running.release()
         if keep and self.has_calls_to_record and self._is_sure():

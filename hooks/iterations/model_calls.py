@@ -24,7 +24,7 @@ _MOST_DECORATORS = 4
 class Calls(NamedTuple):
     """It holds frames, so it must not outlive the hook that asked for it."""
 
-    outermost: FrameType | None  # of a method of a model or of a pipeline
+    outermost: FrameType | None  # of a method of a model or of a pipeline, or else `generate`
     generate: FrameType | None  # the innermost function of that name
     part: str  # that the forward is, in inference
     in_pipeline: bool
@@ -40,13 +40,17 @@ class ModelCalls:
         for frame in calling_frames():
             code = frame.f_code
             kind = self._kinds[code] if code in self._kinds else self._learn(code, frame.f_globals)
-            generate = generate or (frame if code.co_name == "generate" else None)
+            if generate is None and code.co_name == "generate":
+                outermost = generate = frame
             if kind != _NEITHER:
                 outermost, in_pipeline = frame, in_pipeline or kind == _PIPELINE
                 if part is None and code.co_name != "__call__" and in_pipeline:
                     part = FORWARD
                 part = DECODE if "decode" in code.co_name else part or (FORWARD if "encode" in code.co_name else None)
         return Calls(outermost, generate, part or (DENOISING if in_pipeline else FORWARD), in_pipeline)
+
+    def is_a_method(self, code: CodeType) -> bool:
+        return self._kinds.get(code, _NEITHER) != _NEITHER
 
     def is_a_loop(self, code: CodeType) -> None:
         """A method that fetches batches is the job's loop, and no single call."""

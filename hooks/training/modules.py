@@ -96,7 +96,7 @@ class Modules:
                 context.detection.evaluation.forward_ended()
             context.generation.forward_ended(output)
             if error is not None:
-                context.generation.forward_failed()
+                context.generation.end_call(failed=True)
             context.detection.inference.part_ended(info, error is not None)
             if info.model is not None and info.model.output_on_cpu is None and error is None:
                 info.model.output_on_cpu = {tensor.device.type for tensor in tensors_in(output)} == {"cpu"}

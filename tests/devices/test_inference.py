@@ -2,7 +2,7 @@
 
 import pytest
 from campaign import report
-from harness import KIND, median, planted, rows, timing, torchrun
+from harness import KIND, exported, median, planted, rows, timing, torchrun
 from tiny_gpt import flops_in_training
 
 import rankprof
@@ -11,7 +11,9 @@ from rankprof.hooks.flops.operators import Operators
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return torchrun(2, "serving.py", "slow", "longer", "training", folder=tmp_path_factory.mktemp("serving")).folder
+    return torchrun(
+        2, "serving.py", "slow", "longer", "ring", "training", folder=tmp_path_factory.mktemp("serving")
+    ).folder
 
 
 @timing
@@ -28,6 +30,12 @@ def test_a_rank_that_is_slow_for_each_token_is_blamed_and_one_with_longer_answer
         ("slow_rank", [1], "decode")
     ]
     assert report(folder / "longer")["findings"] == []
+
+
+@timing
+def test_a_ring_in_inference_has_its_steps_in_the_exported_file(folder):
+    assert "rank_1_fwd_wait_time_step_000" in exported(folder / "ring")["ring_attention_profile.json"]
+    assert median(rankprof.load(folder / "ring"), "ring_steps", "total_ms", phase="inference", step=0) == planted(20)
 
 
 @pytest.mark.skipif(not Operators(print).can_hook, reason="this PyTorch cannot show its operators")

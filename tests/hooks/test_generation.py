@@ -54,6 +54,17 @@ def test_a_method_that_runs_pieces_of_a_model_is_one_iteration():
     assert [median(run, "iterations", column) for column in ("time_ms", "decode_ms")] == [planted(35), planted(25)]
 
 
+@pytest.mark.parametrize(("rows_then", "kinds"), [(40, []), (4, ["spike"])])
+@timing
+def test_a_long_call_is_a_spike_only_if_it_was_given_no_more_than_the_rest(rows_then, kinds):
+    model = Sleepy()
+    with rankprof.profile() as run, torch.no_grad():
+        for index in range(24):
+            model.ms = 150 if index % 8 == 5 else 10
+            model(torch.ones(rows_then if index % 8 == 5 else 4, 2))
+    assert [each["kind"] for each in report_json(run.folder)["findings"]] == kinds
+
+
 def test_a_method_that_loops_over_a_loader_is_no_single_call():
     class Scorer(nn.Linear):
         @torch.no_grad()
