@@ -16,6 +16,7 @@ from rankprof.commands import (
     export,
     goodput,
     list_runs,
+    predict,
     report,
     sweep,
     timeline,
@@ -36,6 +37,7 @@ COMMANDS = {
     "export": export,
     "compare": compare,
     "sweep": sweep,
+    "predict": predict,
     "doctor": doctor,
 }
 

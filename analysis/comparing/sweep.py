@@ -9,16 +9,17 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.comparing.changes import change_of
+from rankprof.analysis.predicting.job import Choice
 from rankprof.analysis.report import Phase, Report
-from rankprof.analysis.runs.layout import Layout
 from rankprof.analysis.wording import listed, size_text, time_text
 
 # Two launches of one job differ by about this share, which their own iterations cannot show.
 _MARGIN = 0.02
+NOT_RUN = "not_run"  # the status of a config that a budget left out
 
 
 class ConfigResult(NamedTuple):
-    layout: Layout
+    layout: Choice
     status: str
     reason: str
     phase: Phase | None = None  # the main one, if the config ran
@@ -37,8 +38,8 @@ class ConfigResult(NamedTuple):
 
 class SweepReport(NamedTuple):
     results: list[ConfigResult]
-    fitting: list[Layout]
-    close: list[Layout]  # the leaders that more iterations could tell apart
+    fitting: list[Choice]
+    close: list[Choice]  # the leaders that more iterations could tell apart
     verdict: str
 
 
@@ -70,6 +71,8 @@ def judge(results: list[ConfigResult], limit_bytes: int | None) -> SweepReport:
             f"A tie{within}: {listed([each.label for each in (best, *tied)])} cannot be told apart, at about {pace}."
         )
     caveat = "" if unit else " Neither tokens nor samples were counted, so this assumes equal batches."
+    if left_out := sum(each.status == NOT_RUN for each in results):
+        caveat += f" The budget left out {left_out} of the {len(results)} configs, going by their predictions."
     return SweepReport(results, fitting, [best, *close] if close else [], verdict + caveat)
 
 

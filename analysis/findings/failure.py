@@ -19,6 +19,7 @@ from rankprof.analysis.findings.left_behind import (
     waiting_at_start,
 )
 from rankprof.analysis.findings.stray_memory import stray_in
+from rankprof.analysis.predicting.smallest_change import Change, smallest_change
 from rankprof.analysis.report import Site
 from rankprof.analysis.runs.blocked import Blocked, blocked_ranks, holding_up
 from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, TERMINATED, VANISHED, RankStatus
@@ -83,6 +84,7 @@ class Failure(Candidate):
     host_growth: HostGrowth | None = None
     memory_lines: Sequence[tuple[Site, int]] = ()
     notes: Sequence[str] = ()  # further evidence
+    change: Change | None = None  # that is predicted to fit, after it ran out of memory
 
     json_keys = "host", "stack", "cause", "batches"
 
@@ -154,7 +156,7 @@ class Failure(Candidate):
         if self.how == OUT_OF_MEMORY:
             request = None if self.memory is None else self.memory.request_bytes
             asked = "" if request is None else f", asking for {size_text(request)}"
-            return f"{who} ran out of memory{where}{asked}", _for_memory(self.memory)
+            return f"{who} ran out of memory{where}{asked}", _for_memory(self.memory, self.change)
         return {
             FINISHED: (f"{who} left{where}, while others went on", _SAME_COUNT),
             TERMINATED: (f"{who} got SIGTERM before any other{where}", "the scheduler's log, for who sent it"),
@@ -172,6 +174,10 @@ class Failure(Candidate):
             yield f"the last collective that rank {self.first} was seen to issue is {self.last_collective}"
         if self.memory is not None:
             yield f"its memory held {contents(self.memory)}"
+        if self.change is not None:
+            peak, least, most = map(size_text, self.change.peak_bytes)
+            room = size_text(self.change.capacity_bytes)
+            yield f"with {self.change.what}, the predicted peak is {peak} ({least} to {most}), of {room} available"
         yield from (*lines_text(list(self.memory_lines)), *self.notes)
         if self.threshold_ns is not None:
             yield f"for this job, a hang is {time_text(self.threshold_ns)} without an iteration or a new operation"
@@ -196,15 +202,17 @@ def _where(place: Place | None) -> str:
     return f" {'after' if place.part is None else 'in'} {iteration}{within}"
 
 
-def _for_memory(held: MemorySnapshot | None) -> str:
+def _for_memory(held: MemorySnapshot | None, change: Change | None) -> str:
+    predicted = None if change is None else f"{change.what}, which is predicted to fit"
     if held is not None and held.allocated_bytes is not None and held.reserved_bytes is not None:
         if held.reserved_bytes - held.allocated_bytes > (held.request_bytes or held.reserved_bytes):
-            return "expandable_segments:True in the allocator's settings, as the cache has room but in pieces"
+            pieces = "expandable_segments:True in the allocator's settings, as the cache has room but in pieces"
+            return pieces if predicted is None else f"{predicted}, or {pieces}"
         if (held.device_used_bytes or 0) > 2 * held.reserved_bytes + (1 << 30):
             return "finding the other process or library that holds most of the device"
         if (held.optimizer_bytes or 0) + (held.parameter_bytes or 0) > held.allocated_bytes / 2:
-            return "sharding the parameters and the optimizer's state"
-    return "a smaller microbatch, or recomputation"
+            return predicted or "sharding the parameters and the optimizer's state"
+    return predicted or "a smaller microbatch, or recomputation"
 
 
 def find(run: Run) -> Iterator[Candidate]:
@@ -255,7 +263,7 @@ def _with_memory(run: Run, failure: Failure, culprits: list[RankStatus]) -> Fail
         lines = lines_holding(first.record, "memory_lines") or lines_holding(first.record, "leak_lines")
         notes = [] if lines else ["RANKPROF_MEMORY_HISTORY=1 would name the lines that hold the memory"]
         notes += [] if (stray := stray_in(run)) is None else [stray.words().problem]
-        return dataclasses.replace(failure, memory_lines=lines, notes=notes)
+        return dataclasses.replace(failure, memory_lines=lines, notes=notes, change=smallest_change(run))
     was_killed = first.kind == VANISHED or _WORKER_KILLED.search(first.error or "")
     if failure.kind == "crash" and was_killed and (growth := host_growth(first.record)) is not None:
         percent = first.record.health[-1].host_memory_percent if first.record.health else None

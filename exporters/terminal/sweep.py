@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from rankprof.analysis.comparing.sweep import SweepReport
+from rankprof.analysis.comparing.sweep import NOT_RUN, SweepReport
 from rankprof.exporters.files.sweep_csv import figures
 from rankprof.exporters.terminal.console import lines_of, table, text
 
 _HEAD = ["config", "status", "iteration ms", "tokens/s", "peak MiB", "samples/s", "reserved MiB", ""]
+_MOST_CONFIGS = 60  # beyond that, those that were not run are only in the file
 
 
 def render(sweep: SweepReport) -> list[str]:
@@ -19,5 +20,6 @@ def render(sweep: SweepReport) -> list[str]:
             "over the limit" if each.layout in over else each.reason,
         ]
         for each in sweep.results
+        if each.status != NOT_RUN or len(sweep.results) <= _MOST_CONFIGS
     )
     return lines_of([table(_HEAD, rows, left=(0, 1, 7)), "", text(sweep.verdict, "bold")])

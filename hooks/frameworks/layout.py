@@ -15,6 +15,7 @@ from rankprof.hooks.devices.choice import choose_devices
 from rankprof.hooks.frameworks import FRAMEWORKS
 from rankprof.hooks.frameworks.fused import fused_communication
 from rankprof.hooks.frameworks.job import Axis, Job
+from rankprof.hooks.frameworks.model_shape import shape_of
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.record.identity import distributed, group_timeouts_s
 from rankprof.text import say_once
@@ -79,6 +80,13 @@ class Layout:
             recorder.set_fact("model", {"dtype": model.dtype, "compile": is_compiled(module)})
         if trained := [module for model, module in job.models.alive() if model.trained]:
             recorder.set_fact("trainable_bytes", trainable_bytes(trained))
+        with tolerating("the shape of the model"):
+            # With several models, as a student and its teacher, no one shape accounts for the job.
+            models = [each for each in job.models.alive() if each[0].has_embedding or each[0].trained]
+            if models:
+                shape = shape_of(models[0][1], models[0][0].dtype)
+                several = {"uncovered": "several models"} if len(models) > 1 else {}
+                recorder.set_fact("model_shape", shape and {**several, **shape})
         for action in self.on_describe:
             action()
 

@@ -15,6 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=user_path, metavar="DIR", help="(default: rankprof-sweep/ and the file's name)"
     )
     parser.add_argument("--memory-limit", metavar="SIZE", help="such as 60GiB, in place of the file's")
+    parser.add_argument("--budget", type=int, metavar="N", help="run at most N configs, chosen by prediction")
     parser.add_argument("--retry", action="store_true", help="run the configs that failed before again")
     parser.add_argument("--dry-run", action="store_true", help="print each config's command, and run nothing")
 
@@ -25,24 +26,23 @@ def run(options: argparse.Namespace) -> int:
     from rankprof.analysis.wording import counted
     from rankprof.commands.reading import show
     from rankprof.exporters.terminal.sweep import render
-    from rankprof.sweep.plan import parse_size, read_plan
+    from rankprof.sweep.plan import limit_of, read_plan
     from rankprof.sweep.session import sweep
     from rankprof.text import one_line
 
     plan, folder = read_plan(options.file), options.output or Path("rankprof-sweep", options.file.stem)
-    try:
-        limit_bytes = plan.memory_limit_bytes if options.memory_limit is None else parse_size(options.memory_limit)
-    except ValueError as error:
-        raise BadInput(f"--memory-limit: {error}") from None
+    limit_bytes = limit_of(plan.grid, options.memory_limit)
+    if options.budget is not None and options.budget < 1:
+        raise BadInput(f"--budget must be a whole number from 1 up, not {options.budget}")
     if options.dry_run:
         for layout, command, env in plan.configs:
             show([one_line(f"{layout.label}: {shlex.join([*map('='.join, env.items()), *command])}")])
-        show(f"{label}: skipped, as {reason}" for label, reason in plan.skipped.items())
+        show(f"{label}: skipped, as {reason}" for label, reason in plan.grid.skipped.items())
         return 0
-    if plan.skipped:
-        say(f"skipping {counted(len(plan.skipped), 'impossible layout')}; --dry-run lists them")
+    if plan.grid.skipped:
+        say(f"skipping {counted(len(plan.grid.skipped), 'impossible layout')}; --dry-run lists them")
     try:
-        report = sweep(plan, folder, limit_bytes, options.retry)
+        report = sweep(plan, folder, limit_bytes, options.retry, options.budget)
     except OSError as error:
         raise unwritable(folder, error) from None
     except KeyboardInterrupt:

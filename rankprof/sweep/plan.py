@@ -10,7 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rankprof.analysis.predicting.job import Choice
 from rankprof.analysis.runs.layout import AXES, Layout
+from rankprof.commands import BadInput
+from rankprof.sweep.model_table import KEYS as MODEL_KEYS
+from rankprof.sweep.model_table import read_model
 from rankprof.sweep.toml_file import TomlFile
 
 _TOP = (
@@ -25,28 +29,40 @@ _TOP = (
     "model",
     "env",
 )
-_GRID = (*AXES, "recompute")
-_MODEL = {"layers": "pp", "heads": "tp", "experts": "ep", "sequence": "cp"}  # each with the axis that must divide it
+_GRID = (*AXES, "recompute", "micro_batch")
+_DIVIDED = {"layers": "pp", "heads": "tp", "experts": "ep", "sequence": "cp"}  # each with the axis that must divide it
+_PLACES = {
+    **dict.fromkeys(_TOP, "above the first [table]"),
+    **dict.fromkeys(_GRID, "under [grid]"),
+    **dict.fromkeys(MODEL_KEYS, "under [model]"),
+}
 _FIELDS = (*_GRID, "ranks", "config")
 _FIELD = re.compile(r"(?<!\$)\{(\w+)\}")
 _SHELL_WORDS = {"|", "||", "&&", "&", ";", ">", ">>", "<", "2>&1"}
 _MOST_LAYOUTS = 100_000
 
 
+class Grid(NamedTuple):
+    choices: list[Choice]
+    skipped: dict[str, str]  # why, by label
+    ranks: int | None
+    model: dict[str, Any]
+    memory_limit_bytes: int | None
+
+
 class Config(NamedTuple):
-    layout: Layout
+    layout: Choice
     command: list[str]
     env: dict[str, str]
 
 
 class Plan(NamedTuple):
     folder: Path  # in which the command runs
+    grid: Grid
     configs: list[Config]
-    skipped: dict[str, str]  # why, by label
     iterations: int
     max_iterations: int  # for leaders that are too close to call
     time_limit_s: float
-    memory_limit_bytes: int | None
 
 
 def parse_size(text: str) -> int:
@@ -57,52 +73,64 @@ def parse_size(text: str) -> int:
     return round(float(found[1]) * unit)
 
 
+def limit_of(grid: Grid, option: str | None) -> int | None:
+    """The text of `--memory-limit` goes before the file's limit."""
+    try:
+        return grid.memory_limit_bytes if option is None else parse_size(option)
+    except ValueError as error:
+        raise BadInput(f"--memory-limit: {error}") from None
+
+
+def read_grid(path: Path) -> Grid:
+    """For a prediction, which needs no command."""
+    file = TomlFile(path)
+    return _grid(file, _top(file, "grid"))[0]
+
+
 def read_plan(path: Path) -> Plan:
     file = TomlFile(path)
-    places = {
-        **dict.fromkeys(_TOP, "above the first [table]"),
-        **dict.fromkeys(_GRID, "under [grid]"),
-        **dict.fromkeys(_MODEL, "under [model]"),
-    }
-    top = file.table("", file.content, _TOP, places)
-    for key in ("command", "grid"):
-        if key not in top:
-            raise file.error(key, f"it has no {key}")
-    grid = {key: _choices(file, key, value) for key, value in file.table("grid", top["grid"], _GRID, places).items()}
-    model = {
-        key: _count(file, key, value)
-        for key, value in file.table("model", top.get("model", {}), list(_MODEL), places).items()
-    }
-    ranks = _count(file, "ranks", top["ranks"]) if "ranks" in top else None
+    top = _top(file, "command", "grid")
     command, extra = (_arguments(file, key, top.get(key, [])) for key in ("command", "recompute_arguments"))
     env = _env(file, top.get("env", {}))
-    _check_used(file, grid, command, extra, env)
-    configs, skipped = {}, {}
-    for layout in _layouts(grid, ranks):
-        if reason := _impossible(layout, ranks, model):
-            skipped[layout.label] = reason
-        else:
-            values = {"ep": 1, **layout.sizes, "ranks": layout.ranks(), "config": layout.label}
-            values["recompute"] = int(bool(layout.recomputes))
-            arguments = [_filled(each, values) for each in command + extra * bool(layout.recomputes)]
-            configs[layout] = Config(layout, arguments, {name: _filled(value, values) for name, value in env.items()})
-    if not configs:
-        raise file.error("grid", "no layout of the grid is possible; {}: {}".format(*next(iter(skipped.items()))))
+    grid, varied = _grid(file, top)
+    _check_used(file, varied, command, extra, env)
+    configs = []
+    for choice in grid.choices:
+        recomputes = int(bool(choice.layout.recomputes))
+        values = {"ep": 1, **choice.layout.sizes, "ranks": choice.ranks(), "config": choice.label}
+        values.update(recompute=recomputes, micro_batch=choice.micro_batch or grid.model.get("micro_batch", 1))
+        arguments = [_filled(each, values) for each in command + extra * recomputes]
+        configs.append(Config(choice, arguments, {name: _filled(value, values) for name, value in env.items()}))
     defaults = {"iterations": 5, "max_iterations": 80, "time_limit_s": 900}
-    iterations, most, limit_s = (_count(file, key, top.get(key, usual)) for key, usual in defaults.items())
+    iterations, most, limit_s = (file.count(key, top.get(key, usual)) for key, usual in defaults.items())
+    return Plan(path.resolve().parent, grid, configs, iterations, most, limit_s)
+
+
+def _top(file: TomlFile, *needed: str) -> dict[str, Any]:
+    top = file.table("", file.content, _TOP, _PLACES)
+    for key in needed:
+        if key not in top:
+            raise file.error(key, f"it has no {key}")
+    return top
+
+
+def _grid(file: TomlFile, top: dict[str, Any]) -> tuple[Grid, list[str]]:
+    """With the keys that have several values."""
+    grid = {key: _choices(file, key, value) for key, value in file.table("grid", top["grid"], _GRID, _PLACES).items()}
+    model = read_model(file, file.table("model", top.get("model", {}), MODEL_KEYS, _PLACES))
+    ranks = file.count("ranks", top["ranks"]) if "ranks" in top else None
+    if math.prod(map(len, grid.values())) > _MOST_LAYOUTS:
+        raise file.error("grid", f"the grid has over {_MOST_LAYOUTS:,} layouts")
+    reasons = {choice: _impossible(choice, ranks, model) for choice in _points(grid, ranks)}
+    skipped = {choice.label: reason for choice, reason in reasons.items() if reason}
+    if len(skipped) == len(reasons):
+        raise file.error("grid", "no layout of the grid is possible; {}: {}".format(*next(iter(skipped.items()))))
     try:
         limit_bytes = parse_size(str(top["memory_limit"])) if "memory_limit" in top else None
     except ValueError as error:
         raise file.error("memory_limit", str(error)) from None
-    return Plan(path.resolve().parent, list(configs.values()), skipped, iterations, most, limit_s, limit_bytes)
-
-
-def _count(file: TomlFile, key: str, value: Any) -> int:
-    if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", value):
-        value = int(value)
-    if type(value) not in (int, float) or not 1 <= value <= 10**9 or value != int(value):
-        raise file.error(key, f"{key} must be a whole number from 1 up, not {value!r}")
-    return int(value)
+    choices = [choice for choice, reason in reasons.items() if not reason]
+    return Grid(choices, skipped, ranks, model, limit_bytes), [key for key, values in grid.items() if len(values) > 1]
 
 
 def _choices(file: TomlFile, key: str, value: Any) -> list[int]:
@@ -110,7 +138,7 @@ def _choices(file: TomlFile, key: str, value: Any) -> list[int]:
     if not values:
         raise file.error(key, f"{key} has no values")
     if key != "recompute":
-        return list(dict.fromkeys(_count(file, key, each) for each in values))
+        return list(dict.fromkeys(file.count(key, each) for each in values))
     words = {"true": 1, "rc": 1, "1": 1, "false": 0, "norc": 0, "0": 0}
     if bad := [each for each in values if str(each).lower() not in words]:
         raise file.error(key, f"recompute takes true and false, not {bad[0]!r}")
@@ -155,16 +183,12 @@ def _checked(file: TomlFile, key: str, text: str) -> str:
     return text
 
 
-def _check_used(
-    file: TomlFile, grid: dict[str, list[int]], command: list[str], extra: list[str], env: dict[str, str]
-) -> None:
+def _check_used(file: TomlFile, varied: list[str], command: list[str], extra: list[str], env: dict[str, str]) -> None:
     """Otherwise one job would run under many labels. A job takes whichever ranks are left for dp."""
-    if math.prod(map(len, grid.values())) > _MOST_LAYOUTS:
-        raise file.error("grid", f"the grid has over {_MOST_LAYOUTS:,} layouts")
     used = {name.lower() for text in (*command, *env.values()) for name in _FIELD.findall(text)}
     used |= {"dp", *(["recompute"] if extra else [])}
-    for key, values in grid.items():
-        if len(values) > 1 and not used & {key, "config"}:
+    for key in varied:
+        if not used & {key, "config"}:
             also = ", and there are no recompute_arguments" if key == "recompute" else ""
             raise file.error(key, f"{key} varies, but the command has no {{{key}}}{also}")
 
@@ -173,16 +197,24 @@ def _filled(text: str, values: dict[str, Any]) -> str:
     return _FIELD.sub(lambda found: str(values[found[1].lower()]), text)
 
 
-def _layouts(grid: dict[str, list[int]], ranks: int | None) -> Iterator[Layout]:
-    """A label has `ep` only if the grid has."""
+def _points(grid: dict[str, list[int]], ranks: int | None) -> Iterator[Choice]:
+    """A label has `ep` and `mb` only if the grid has."""
     axes = [axis for axis in AXES if axis != "ep" or axis in grid]
     for *sizes, recomputes in itertools.product(*(grid.get(axis, [1]) for axis in axes), grid.get("recompute", [0])):
         layout = Layout.of(dict(zip(axes, sizes)), bool(recomputes))
-        yield layout if "dp" in grid or ranks is None else layout._replace(dp=max(1, ranks // layout.ranks()))
+        if "dp" not in grid and ranks is not None:
+            layout = layout._replace(dp=max(1, ranks // layout.ranks()))
+        yield from [Choice(layout, size) for size in grid.get("micro_batch", ())] or [Choice(layout)]
 
 
-def _impossible(layout: Layout, ranks: int | None, model: dict[str, int]) -> str | None:
-    if ranks is not None and layout.ranks() != ranks:
-        return f"it needs {layout.ranks()} ranks, not {ranks}"
-    uneven = (key for key, size in model.items() if size % layout.ranks((_MODEL[key],)))
-    return next((f"{_MODEL[key]} does not divide {key} = {model[key]}" for key in uneven), None)
+def _impossible(choice: Choice, ranks: int | None, model: dict[str, Any]) -> str | None:
+    if ranks is not None and choice.ranks() != ranks:
+        return f"it needs {choice.ranks()} ranks, not {ranks}"
+    sizes = choice.layout.sizes
+    uneven = (key for key, axis in _DIVIDED.items() if model.get(key, 0) % sizes.get(axis, 1))
+    if key := next(uneven, None):
+        return f"{_DIVIDED[key]} does not divide {key} = {model[key]}"
+    at_once = choice.ranks(("dp", "ep")) * (choice.micro_batch or model.get("micro_batch", 1))
+    if model.get("global_batch", 0) % at_once:
+        return f"replicas x micro_batch does not divide global_batch = {model['global_batch']}"
+    return None

@@ -8,14 +8,16 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankprof.analysis.comparing.sweep import ConfigResult, SweepReport, judge
+from rankprof.analysis.comparing.sweep import NOT_RUN, ConfigResult, SweepReport, judge
 from rankprof.analysis.figures.engine import figures_of
 from rankprof.analysis.report import Report
 from rankprof.analysis.runs.folders import find_runs
+from rankprof.analysis.wording import counted
 from rankprof.commands import BadInput
 from rankprof.commands.long_work import progress_bar
 from rankprof.export import lay_out, write
 from rankprof.exporters.files import sweep_csv
+from rankprof.sweep.budget import Budget
 from rankprof.sweep.plan import Config, Plan
 from rankprof.sweep.trial import OK, Trial, earlier_trial, run_trial
 from rankprof.text import say
@@ -24,17 +26,13 @@ _LOCK_WAIT_S = 25  # an interrupted sweep's job is gone by then
 _LONGER = 4  # times as many iterations, in each further round
 
 
-def sweep(plan: Plan, folder: Path, limit_bytes: int | None, retry: bool) -> SweepReport:
-    """Runs every config, and then the leaders for longer until they part."""
-    trials: dict[str, Trial] = {}
+def sweep(plan: Plan, folder: Path, limit_bytes: int | None, retry: bool, budget: int | None = None) -> SweepReport:
+    """Runs every config, and then the leaders for longer until they part. With a budget, it runs some, once each."""
     with _locked(folder) as lock:
-        for done, config in enumerate(plan.configs, 1):
-            label = config.layout.label
-            trial, how = earlier_trial(plan, config, folder / label), ", from before"
-            if trial is None or (retry and trial.status != OK):
-                trial, how = _run(plan, config, plan.iterations, folder, lock), ""
-            trials[label] = trial
-            say(f"[{done}/{len(plan.configs)}] {label}: {trial.status}{how}")
+        if budget is None:
+            trials = _run_all(plan, folder, lock, retry)
+        else:
+            trials = _run_some(plan, folder, lock, retry, limit_bytes, budget)
         while True:
             reports = {label: report for label, trial in trials.items() if (report := _report(trial, folder / label))}
             results = [_result(config, trials, reports) for config in plan.configs]
@@ -45,7 +43,7 @@ def sweep(plan: Plan, folder: Path, limit_bytes: int | None, retry: bool) -> Swe
                 if config.layout in judged.close
                 and (wanted := _more_iterations(plan, trials[config.layout.label], result))
             ]
-            if not longer:
+            if not longer or budget is not None:
                 break
             for config, wanted in longer:
                 say(f"{config.layout.label} is too close to call, so it runs again for {wanted} iterations")
@@ -54,6 +52,37 @@ def sweep(plan: Plan, folder: Path, limit_bytes: int | None, retry: bool) -> Swe
         for note in write(files, folder):
             say(note)
     return judged
+
+
+def _run_all(plan: Plan, folder: Path, lock: int, retry: bool) -> dict[str, Trial]:
+    trials = {}
+    for done, config in enumerate(plan.configs, 1):
+        label = config.layout.label
+        trial, how = _standing_trial(plan, config, folder, retry), ", from before"
+        if trial is None:
+            trial, how = _run(plan, config, plan.iterations, folder, lock), ""
+        trials[label] = trial
+        say(f"[{done}/{len(plan.configs)}] {label}: {trial.status}{how}")
+    return trials
+
+
+def _run_some(plan: Plan, folder: Path, lock: int, retry: bool, limit_bytes: int | None, most: int) -> dict[str, Trial]:
+    earlier = {config.layout.label: _standing_trial(plan, config, folder, retry) for config in plan.configs}
+    trials = {label: trial for label, trial in earlier.items() if trial is not None}
+    if trials:
+        say(f"the budget includes {counted(len(trials), 'config')} from before")
+    budget = Budget(plan, folder, limit_bytes, trials)
+    for config in budget.configs(most):
+        label = config.layout.label
+        trials[label] = _run(plan, config, plan.iterations, folder, lock)
+        say(f"[{len(trials)}/{most}] {label}: {trials[label].status}")
+    reasons = budget.reasons()
+    return {label: trials.get(label) or Trial("", 0, NOT_RUN, None, reasons.get(label, "")) for label in earlier}
+
+
+def _standing_trial(plan: Plan, config: Config, folder: Path, retry: bool) -> Trial | None:
+    trial = earlier_trial(plan, config, folder / config.layout.label)
+    return None if trial is None or (retry and trial.status != OK) else trial
 
 
 def _run(plan: Plan, config: Config, iterations: int, folder: Path, lock: int) -> Trial:

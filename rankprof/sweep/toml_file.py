@@ -63,6 +63,13 @@ class TomlFile:
         numbers = [number for number, line in enumerate(self._lines, 1) if pattern.search(line)]
         return BadInput(f"{self.path}{f', line {numbers[-last]}' if numbers else ''}: {cause}")
 
+    def count(self, key: str, value: Any) -> int:
+        if isinstance(value, str) and re.fullmatch(r"\s*[0-9]{1,9}\s*", value):
+            value = int(value)
+        if type(value) not in (int, float) or not 1 <= value <= 10**9 or value != int(value):
+            raise self.error(key, f"{key} must be a whole number from 1 up, not {value!r}")
+        return int(value)
+
     def table(self, name: str, content: Any, keys: Sequence[str], elsewhere: Mapping[str, str]) -> dict[str, Any]:
         """With its keys in lower case. `elsewhere` says where other keys belong."""
         if not isinstance(content, dict):

@@ -59,6 +59,14 @@ def _write_trial(folder: Path, trial: Trial) -> None:
     replace(folder / _RESULT, [json.dumps(trial._asdict(), indent=2).encode()])
 
 
+def runs_of_trials(sweep_folder: Path) -> list[Path]:
+    """Those that ended well or ran out of memory."""
+    trials = ((path.parent, _read_trial(path.parent)) for path in sorted(sweep_folder.glob(f"*/{_RESULT}")))
+    return [
+        folder / str(each.run) for folder, each in trials if each and each.run and each.status in (OK, OUT_OF_MEMORY)
+    ]
+
+
 def earlier_trial(plan: Plan, config: Config, folder: Path) -> Trial | None:
     trial = _read_trial(folder)
     if trial is None:
