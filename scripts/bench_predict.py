@@ -59,17 +59,24 @@ def judged(grid, known, unknown):
 def accuracy(options):
     grid = read_grid(options.paths[0])
     measured = [each for each in measurements_in(options.paths[1:], grid.ranks)[0] if not each.ran_out]
+    splits = {}
     for size in options.sizes:
-        draws, results = random.Random(options.seed), []
-        for _ in range(options.subsets):
-            order = draws.sample(measured, len(measured))
-            results.append(judged(grid, order[:size], order[size:]))
+        draws = random.Random(options.seed)
+        orders = [draws.sample(measured, len(measured)) for _ in range(options.subsets)]
+        splits[f"{size} of {len(measured)} configs"] = [(order[:size], order[size:]) for order in orders]
+    splits["all layouts but one"] = [
+        [[each for each in measured if (each.choice.sizes == sizes) == is_left_out] for is_left_out in (False, True)]
+        for sizes in dict.fromkeys(each.choice.sizes for each in measured)
+    ]
+    for title, pairs in splits.items():
+        results = [judged(grid, known, unknown) for known, unknown in pairs]
         for name, subsets in zip(("memory", "time"), zip(*results)):
             errors, inside, widths = np.concatenate(subsets, 1)
             worst = [each[0].max() for each in subsets]
             print(
-                f"{size} of {len(measured)} configs, {name}: mean error {errors.mean():.1%}; a subset's worst is "
-                f"{np.median(worst):.1%} in the median, {np.mean(worst):.1%} on average and {max(worst):.1%} at most; "
+                f"{title}, {name}: mean error {errors.mean():.1%}; a subset's worst is "
+                f"{np.median(worst):.1%} in the median, {np.mean(worst):.1%} on average and {max(worst):.1%} at most, "
+                f"and within 6% in {np.mean(np.array(worst) <= 0.06):.0%} of them; "
                 f"{inside.mean():.0%} inside their intervals, whose median half-width is {np.median(widths):.1%}"
             )
 

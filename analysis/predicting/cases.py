@@ -23,7 +23,7 @@ class Cases:
         self.weight_bytes, self.gradient_bytes, self.optimizer_bytes, self.element_bytes = jobs[13:17]
         self.zero, splits_sequence, self.flash, self.dropout, self.gradient_buffer, self.ranks_per_node = jobs[17:]
 
-        self.micro_batches = np.where(count > 0, count, np.maximum(self.pp, 2))  # if unknown, the pipeline is full
+        self.micro_batches: Array = count + (count == 0) * np.maximum(self.pp, 2)  # if unknown, the pipeline is full
         self.layers = layers / self.pp  # on one stage
         self.tokens = micro_batch * self.sequence / self.cp  # of one micro-batch, on one rank
         self.sp = np.where(splits_sequence > 0, self.tp, 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ class Choice(NamedTuple):
         return f"{sizes}-mb{self.micro_batch}-{ending}"
 
     def ranks(self, axes: tuple[str, ...] = AXES) -> int:
-        return self.layout.ranks(axes)
+        return math.prod(self.sizes) if axes is AXES else self.layout.ranks(axes)
 
     @property
     def sizes(self) -> tuple[int, int, int, int, int]:

@@ -55,7 +55,7 @@ class Memory:
             "unreduced": (cases.zero >= 2) * is_sharded * cases.gradient_bytes * cases.in_layer,
             "gradients": gradients,
             "buckets": buckets,
-            "has_gradients": np.maximum(cases.gradient_buffer, cases.micro_batches > 1),  # when a backward begins
+            "has_gradients": (cases.gradient_buffer > 0) | (cases.micro_batches > 1),  # when a backward begins
             "optimizer": cases.optimizer_bytes * updated,
             "scratch": np.minimum(4, cases.optimizer_bytes / 2) * updated,
             "master_gradients": 4 * updated * (cases.optimizer_bytes == 12) * (cases.gradient_bytes < 4),

@@ -95,14 +95,14 @@ class Predictor:
         return Prediction([layouts[place] for place in order], refused, *learnt, limit_bytes, list(self._notes()))
 
     def _rows(self, cases: Cases) -> Iterator[tuple[Any, ...]]:
-        peaks, parts = _estimates(self.fit.peaks_bytes(cases)), self.fit.parts_bytes(cases)
+        peaks, parts = _estimates(self.fit.peaks_bytes(cases), of_memory=True), self.fit.parts_bytes(cases)
         fullest, rows = peaks[..., 0].argmax(1), np.arange(len(cases))
         parts = parts[rows, fullest].astype(float)
         parts *= (peaks[rows, fullest, 0] / parts.sum(1))[:, None]
         times: list[Any] = [[None] * len(cases)] * 2
         if self.has_times:
             draws, shares = self.fit.times_ns(cases)
-            estimates = _estimates(draws)
+            estimates = _estimates(draws, of_memory=False)
             times = [estimates.tolist(), (shares * estimates[:, :1]).tolist()]
         return zip(_every_stage(cases, peaks), parts.tolist(), *times)
 
@@ -171,10 +171,13 @@ def _joined(under: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]
     return {**{key: value for key, value in under.items() if not (says_batch and key in BATCHES)}, **over}
 
 
-def _estimates(draws: Array) -> Array:
+def _estimates(draws: Array, of_memory: bool) -> Array:
     """The first axis gives way to a last one, with the fields of an `Estimate`."""
     ordered = np.sort(np.ascontiguousarray(np.moveaxis(draws, 0, -1)), -1)
-    return np.asarray(ordered[..., [DRAWS // 2, DRAWS // 20, -1 - DRAWS // 20]], float)
+    inside = ordered[..., DRAWS // 20 : -(DRAWS // 20)]
+    # A peak's draws may fall into two clusters, with a median that jumps between them. A time's have a long tail.
+    middle = inside.mean(-1, dtype=float) if of_memory else ordered[..., DRAWS // 2]
+    return np.stack([middle, inside[..., 0], inside[..., -1]], -1).astype(float)
 
 
 def _every_stage(cases: Cases, telling: Array) -> Iterator[list[list[float]]]:

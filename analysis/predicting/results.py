@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Estimate(NamedTuple):
-    """A median, and the interval that should hold the true value 9 times in 10. A measurement has all three equal."""
+    """A value, and the interval that should hold the true value 9 times in 10. A measurement has all three equal."""
 
     value: float
     least: float

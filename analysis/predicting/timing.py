@@ -33,8 +33,11 @@ PRIORS = {
     "backward_launches": about(1.3, 1.35),  # beside those of forward
     "tp_launches": about(5, 2),  # a collective with its reshaping, in operators
     "cp_launches": about(5, 2),
+    "peer_launches": about(1, 2.5),  # an all-to-all also makes a slice, a send and a receive for each peer
     # The host is not always ahead or always behind, so the longer of the two times is taken as a norm of this order.
     "overlap": lambda normal: 2 + about(4, 2.5)(normal),
+    # A pipeline's transfer or a check of the loss makes the host wait, and the device then waits for new work.
+    "stall_launches": about(30, 3),  # in each micro-batch, in operators
     "other_s": about(10e-3, 4),  # in each iteration
     "spread": lambda normal: 0.01 + about(0.035, 1.8)(normal),  # what the structure misses, as a share
 }
@@ -84,9 +87,11 @@ class Timing:
             "loss": is_last * _BYTES_PER_LOGIT * c.logits,
             "update": _BYTES_PER_UPDATE * np.where(c.zero > 0, shard, own),
             "forwards": forwards,
+            "stalls": is_last + 2 * (pp > 1),
             "operators": (c.layers + (is_first * 1.0 + is_last) / 2) * _OPERATORS,
             "tp_calls": c.layers * (tp_calls + ep_calls),
             "cp_calls": c.layers * cp_calls,
+            "peers": c.layers * (c.ulysses * cp_calls * c.cp + ep_calls * c.ep),
             "tp": (c.layers * blocks * (forwards + 1) + is_first + is_last) * 2 * c.residual_bytes,
             "ulysses": c.ulysses * c.layers * exchanged * (forwards + 1),
             "ring": (1 - c.ulysses) * c.layers * element * c.tokens * 2 * c.kv_width * (c.cp - 1) * (forwards + 2),
@@ -142,13 +147,11 @@ class Timing:
         exposed = exposed + k["latency_s"] * ((t["tp_calls"] + t["cp_calls"]) * (t["forwards"] + 1))
         exposed = exposed + _left_over(sharded, compute)
         device = compute + exposed
-        host = (
-            k["launch_s"]
-            * passes
-            * (t["operators"] + k["tp_launches"] * t["tp_calls"] + k["cp_launches"] * t["cp_calls"])
-        )
+        calls = k["tp_launches"] * t["tp_calls"] + k["cp_launches"] * t["cp_calls"] + k["peer_launches"] * t["peers"]
+        host = k["launch_s"] * passes * (t["operators"] + calls)
         longer = np.maximum(device, host)
         stage = longer * (1 + (np.minimum(device, host) / longer) ** k["overlap"]) ** (1 / k["overlap"])
+        stage += k["launch_s"] * k["stall_launches"] * t["stalls"]
 
         # The iteration. The slowest stage runs every micro-batch, and waits for one to pass through the others.
         count, micro_batches = t["count"], t["micro_batches"]

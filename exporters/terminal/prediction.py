@@ -24,7 +24,7 @@ def render(prediction: Prediction, explained: Predicted | None) -> list[str]:
     )
     notes = prediction.notes[:_MOST_NOTES]
     if len(layouts) > len(chosen):
-        notes.append(f"{counted(len(layouts) - len(chosen), 'more layout')} are in --json")
+        notes.append(f"--json has {counted(len(layouts) - len(chosen), 'more layout')}")
     if prediction.refused:
         first = "{}, as {}".format(*next(iter(prediction.refused.items())))
         notes.append(f"the grid has {counted(len(prediction.refused), 'layout')} with no prediction, such as {first}")
