@@ -38,7 +38,7 @@ HOOK_FOLDERS = (
 )
 
 
-ANALYSIS_FOLDERS = "arrays mapping wording report tables readers runs figures replay findings jobs"
+ANALYSIS_FOLDERS = "arrays mapping wording report tables readers runs figures replay predicting findings jobs"
 
 
 def import_graph():
@@ -81,6 +81,7 @@ def test_renderers_are_given_plain_results_and_cannot_reach_a_run():
         "comparing.changes",
         "comparing.comparison",
         "comparing.sweep",
+        "predicting.results",
         "timeline",
         "api_tables",
         "tables.transfers",

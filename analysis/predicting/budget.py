@@ -12,6 +12,7 @@ from rankprof.analysis.predicting.job import Choice
 from rankprof.analysis.predicting.predictor import Predictor
 
 _SAFE = 0.98  # the least chance of fitting with which a config is run
+_MAY_FIT = 0.2  # the same, if it is only the user's limit that is in doubt
 _WORTH_A_RUN = 0.02  # the least chance of being the fastest that fits
 _MOST_CONTENDERS = 64
 
@@ -37,31 +38,32 @@ def next_pick(predictor: Predictor, grid: Sequence[Choice], tried: Container[Cho
     if not (is_open := np.array([each not in tried for each in choices])).any():
         return None
     peaks, costs = _draws(predictor, choices, tried)
-    fits = peaks <= predictor.room_bytes
-    is_safe = is_open & (fits.mean(0) >= _SAFE)
+    fits = peaks <= predictor.rooms_bytes(np.random.default_rng(1).standard_normal(peaks.shape))
+    chances = fits.mean(0)
     if not predictor.fit.with_time:  # the job may yet differ from its description, so nothing is risked
         smallest = int(np.where(is_open, np.median(peaks, 0), np.inf).argmin())
-        may_run = is_open.all() or fits[:, smallest].mean() >= 0.5
-        return Pick(choices[smallest], "is the likeliest to fit") if may_run else None
+        return Pick(choices[smallest], "is the likeliest to fit") if is_open.all() or chances[smallest] >= 0.5 else None
 
-    # The chance of each to be the fastest that fits.
-    fitting_costs = np.where(fits, costs, np.inf)
-    wins = np.bincount(fitting_costs.argmin(1)[np.isfinite(fitting_costs).any(1)], minlength=len(choices)) / len(costs)
     # To go over the user's limit only wastes a run, so a likely winner may risk that, but never the device's.
-    may_run = is_safe | (is_open & ((peaks <= predictor.device_room_bytes).mean(0) >= _SAFE) & (fits.mean(0) >= 0.5))
-    if not may_run.any() or wins[is_open].sum() < _WORTH_A_RUN:
-        return None
-    if runs_left == 1:
-        # If the favourite has been run, the one that is likeliest to beat it takes its place.
-        best_run = fitting_costs[:, ~is_open].min(1, keepdims=True)
-        savings = np.where(fits, np.maximum(np.minimum(best_run, costs.max()) - costs, 0), 0).mean(0) * may_run
-        if not savings.any():
-            return None
-        place = int(savings.argmax())
-        is_favourite = np.median(costs[:, place]) < np.median(best_run)
-        return Pick(choices[place], "is the predicted winner" if is_favourite else "is the likeliest to beat the best")
-    gains = _gains(np.log(peaks), costs, wins, is_open, is_safe)
-    return Pick(choices[int(np.where(is_safe if is_safe.any() else may_run, gains, -1).argmax())], "should teach most")
+    is_safe = is_open & (chances >= _SAFE)
+    may_run = is_safe | (is_open & ((peaks <= predictor.device_room_bytes).mean(0) >= _SAFE) & (chances >= _MAY_FIT))
+    fitting_costs = np.where(fits, costs, np.inf)
+    winners = fitting_costs.argmin(1)[np.isfinite(fitting_costs).any(1)]
+    wins = np.bincount(winners, minlength=len(choices)) / len(costs)
+    best_run = np.minimum(fitting_costs[:, ~is_open].min(1, keepdims=True), costs.max() + 1)
+    savings = np.where(fits, np.maximum(best_run - costs, 0), 0) * may_run
+    favourite = int(savings.mean(0).argmax())
+    is_worth_it = (savings[:, favourite] > 0).mean() >= _WORTH_A_RUN
+
+    # The favourite is kept for the end. Until then, the runs go to what could show that another is better.
+    teachers = (is_safe | (may_run & (wins >= _WORTH_A_RUN))) & (np.arange(len(choices)) != favourite)
+    doubt = wins[is_open].sum() - wins[favourite] * is_worth_it
+    if runs_left > 1 and teachers.any() and doubt >= _WORTH_A_RUN:
+        gains = _gains(np.log(peaks), costs, wins, is_open, is_safe)
+        return Pick(choices[int(np.where(teachers, gains, -1).argmax())], "should teach most")
+    is_ahead = np.median(savings[:, favourite]) > 0
+    why = "is the predicted winner" if is_ahead else "is the likeliest to beat the best so far"
+    return Pick(choices[favourite], why) if is_worth_it else None
 
 
 def _draws(predictor: Predictor, choices: list[Choice], tried: Container[Choice]) -> tuple[Array, Array]:

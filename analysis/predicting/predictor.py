@@ -20,6 +20,7 @@ from rankprof.analysis.wording import counted, listed
 
 _CHUNK = 256  # layouts, whose draws then stay in the processor's cache
 _FRAGMENTATION = 1.1  # a full allocator empties its cache, but cannot use all that it has then
+_RESERVING_SPREAD = 0.05  # how much layouts differ in what the allocator reserves over the peak, at the least
 _MOST_RANKS = 1 << 20
 _POOR_FIT = {"memory": 0.1, "time": 0.25}  # a miss of this share, on a config that was learnt from
 _NO_FIT = {"memory": 0.5, "time": 2.0}
@@ -40,11 +41,18 @@ class Predictor:
         self.measured = {each.choice.key(job): each for job, each in self._samples if not self._differences(job, each)}
         ratios = [each.reserved_bytes / max(each.peaks_bytes.values()) for each in measurements if each.reserved_bytes]
         self._reserving = statistics.median(ratios) if ratios else None
+        self._reserving_spread = max(_RESERVING_SPREAD, float(np.log(ratios).std())) if ratios else 0
         self._capacity_bytes = min(filter(None, (each.capacity_bytes for each in measurements)), default=None)
         self.has_times = bool(self.fit.with_time) and bool(self.job.global_batch or self.job.micro_batches)
-        # The highest allocated peaks that fit the device, and that fit both it and the user's limit.
-        self.device_room_bytes = (self._capacity_bytes or np.inf) / _FRAGMENTATION
-        self.room_bytes = min(self.device_room_bytes, (limit_bytes or np.inf) / (self._reserving or 1))
+        # The highest allocated peak that fits the device. If no record gives its size, the user's limit may be that.
+        capacity_bytes = self._capacity_bytes and self._capacity_bytes / _FRAGMENTATION
+        self.device_room_bytes = capacity_bytes or (limit_bytes or np.inf) / (self._reserving or 1)
+        self._room_bytes = Estimate(*self.rooms_bytes(np.array([0, 1.645, -1.645])).tolist())
+
+    def rooms_bytes(self, normal: Array) -> Array:
+        """The highest peak that fits both device and limit, if the allocator reserves that many deviations more."""
+        reserving = np.maximum((self._reserving or 1) * np.exp(self._reserving_spread * normal), 1)
+        return np.asarray(np.minimum(self.device_room_bytes, (self._limit_bytes or np.inf) / reserving))
 
     def _job_of(self, measured: Measurement) -> Job:
         try:
@@ -113,11 +121,11 @@ class Predictor:
         for stage, needed_bytes in measured.needed_bytes.items():
             stages[stage] = [max(each, needed_bytes) for each in stages[stage]]
         time = [measured.iteration_ns] * 3 if measured.iteration_ns else time
-        peak, least, most = map(max, zip(*stages))
-        if measured.ran_out or (measured.reserved_bytes and self.room_bytes < np.inf):
+        (peak, least, most), room = map(max, zip(*stages)), self._room_bytes
+        if measured.ran_out or (measured.reserved_bytes and room.value < np.inf):
             fits, is_near = self.has_fitted(measured), False
         else:
-            fits, is_near = peak <= self.room_bytes, least <= self.room_bytes < most
+            fits, is_near = peak <= room.value, least <= room.most and most > room.least
         return Predicted(
             choice.label,
             choice.ranks() // len(stages),
@@ -125,7 +133,7 @@ class Predictor:
             time and Estimate(*time),
             memory_is_measured=len(measured.peaks_bytes) == len(stages),
             time_is_measured=bool(measured.iteration_ns),
-            fits=bool(fits) if measured.ran_out or self.room_bytes < np.inf else None,
+            fits=bool(fits) if measured.ran_out or room.value < np.inf else None,
             is_near_limit=bool(is_near),
             ran_out=measured.ran_out,
             parts_bytes=dict(zip(memory.PARTS, parts_bytes)),
