@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Optional, Protocol
 
 from rankprof.analysis.arrays import Array
+from rankprof.analysis.kernel_report import Kernels
 from rankprof.schema import Frame, MemorySnapshot, StepPlan
 
 FEWEST_ITERATIONS = 3  # to tell a cause from chance
@@ -346,3 +347,15 @@ class Report(NamedTuple):
     wall_ns: dict[str, float] | None = None  # the run's whole time, by the names in `WALL_SHARES`
     roles: Sequence[Role] = ()  # of its job, busiest first
     earlier_attempts: Sequence[tuple[str, str]] = ()  # the id and the status of each, oldest first
+    kernels: Kernels | None = None  # from its captures
+
+
+class TraceReport(NamedTuple):
+    """For kernel traces and Flight Recorder dumps that come with no run."""
+
+    config: str
+    world_size: int | None
+    missing_ranks: list[int]
+    diagnosis: Diagnosis
+    kernels: Kernels
+    notes: list[str]

@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from rankprof.analysis.kernel_report import RankTables
 from rankprof.analysis.report import Report
-from rankprof.exporters.files import peak_memory, ring_profile, step_time, timings
+from rankprof.exporters.files import kernel_csv, peak_memory, ring_profile, step_time, timings
 from rankprof.files import set_aside, staged
 
 # Formats with rows from every run, and formats with files for each run.
@@ -43,6 +44,24 @@ def lay_out(runs: list[Report]) -> Files:
             folder = Path()
         layout.files.update({folder / name: text for name, text in files.items()})
     return layout
+
+
+def lay_out_kernels(configs: Mapping[str, Sequence[RankTables]], with_peaks: bool) -> dict[Path, Iterable[str]]:
+    """As in LM-SimBench: the joined tables at the top, and each rank's own in `CONFIG/rank_N/`."""
+    joined = kernel_csv.joined(configs)
+    files: dict[Path, Iterable[str]] = {
+        Path(name): joined[name] for name in joined if with_peaks or name != peak_memory.NAME
+    }
+    taken = collections.Counter[str]()
+    for config, ranks in configs.items():
+        folder = _file_name(config)
+        taken[folder.casefold()] += 1
+        folder += f".{taken[folder.casefold()]}" * (taken[folder.casefold()] > 1)
+        for rank in ranks:
+            files.update(
+                {Path(folder, f"rank_{rank.rank}", name): text for name, text in kernel_csv.of_rank(rank).items()}
+            )
+    return files
 
 
 def _tables(runs: list[Report]) -> dict[str, str]:

@@ -38,7 +38,9 @@ HOOK_FOLDERS = (
 )
 
 
-ANALYSIS_FOLDERS = "arrays mapping wording report tables readers runs figures replay findings jobs"
+ANALYSIS_FOLDERS = (
+    "arrays mapping wording kernel_report report tables readers runs figures replay findings jobs timeline traces"
+)
 
 
 def import_graph():
@@ -77,6 +79,7 @@ def test_the_folders_of_analysis_import_in_one_direction():
 def test_renderers_are_given_plain_results_and_cannot_reach_a_run():
     plain = {
         "report",
+        "kernel_report",
         "wording",
         "comparing.changes",
         "comparing.comparison",

@@ -9,6 +9,7 @@ import numpy as np
 
 from rankprof.analysis.comparing.changes import Change, change_of
 from rankprof.analysis.comparing.places import Side, changed_places
+from rankprof.analysis.kernel_report import KernelComparison
 from rankprof.analysis.mapping import Mapper, one_by_one
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import FEWEST_ITERATIONS
@@ -43,6 +44,7 @@ class Comparison(NamedTuple):
     totals: list[Change]
     places: list[Change]
     differences: list[Difference]
+    kernels: KernelComparison | None = None  # if both runs have captures
 
 
 def compare(base: Run, new: Run, threshold: float, mapper: Mapper = one_by_one) -> Comparison:
@@ -200,3 +202,15 @@ def _differences(base: Run, new: Run) -> Iterator[Difference]:
         **{f"meta {key}": (lambda run, key=key: run.meta.get(key)) for key in sorted({*base.meta, *new.meta})},
     }
     yield from (Difference(what, of(base), of(new)) for what, of in facts.items() if of(base) != of(new))
+
+
+def trace_verdict(kernels: KernelComparison, threshold: float) -> Verdict:
+    """A trace has too few steps to tell a change from chance, so this goes by the threshold alone."""
+    if not kernels.totals or not (span := kernels.totals[0]).base_ns:
+        return Verdict(
+            UNDECIDED, "Cannot decide: the traces have no kernels, so only the host's operators are compared."
+        )
+    share = span.new_ns / span.base_ns - 1
+    change = f"the device's span for one {kernels.unit} changed by {share:+.1%}, and the threshold is {threshold:.1%}"
+    outcome, lead = (REGRESSION, "Regression") if share > threshold else (NO_REGRESSION, "No regression")
+    return Verdict(outcome, f"{lead}: {change}. Traces give no interval for chance.")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import collections
 import itertools
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 
 from rankprof import schema
+from rankprof.analysis.kernel_report import KernelSlice
 from rankprof.analysis.tables.transfers import match_key
 from rankprof.analysis.timeline import Placed
 from rankprof.schema import Row
@@ -19,7 +20,7 @@ Event = dict[str, Any]
 
 # How every timeline of ours starts.
 SIGNATURE = re.compile(rb'{"displayTimeUnit":"ms","traceEvents":\[\n.*"name":"process_name","args":{"name":"rank ')
-TRACKS = ("compute", "spans and modules", "ring", "waiting", "transfers")
+TRACKS = ("compute", "spans and modules", "ring", "waiting", "transfers", "kernels")
 _TRACK_OF = {
     schema.PART: 0,
     **dict.fromkeys((schema.SPAN, schema.FORWARD, schema.BACKWARD, schema.RECOMPUTE), 1),
@@ -42,10 +43,11 @@ class Slice(NamedTuple):
 class RunTimeline(NamedTuple):
     iterations: list[Placed]  # grouped by rank
     names: dict[int, str]  # what follows each rank's number in its title
+    kernels: Sequence[KernelSlice] = ()
 
 
 def render(runs: list[RunTimeline]) -> Iterator[bytes]:
-    origin_ns = min(each.start_ns for run in runs for each in run.iterations)
+    origin_ns = min(min(each.start_ns for each in own) for run in runs for own in (run.iterations, run.kernels) if own)
     # Process 0 is the kernel's.
     first_pids, arrows = itertools.accumulate((max(run.names) + 1 for run in runs), initial=1), itertools.count()
     events = (event for run, pid in zip(runs, first_pids) for event in _events(run, origin_ns, pid, arrows))
@@ -56,6 +58,9 @@ def render(runs: list[RunTimeline]) -> Iterator[bytes]:
 
 def _events(run: RunTimeline, origin_ns: int, first_pid: int, arrows: Iterator[int]) -> Iterator[Event]:
     ends: dict[Hashable, dict[str, tuple[Event, Slice]]] = collections.defaultdict(dict)
+    kernels: dict[int, dict[str, list[Slice]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+    for rank, stream, start_ns, end_ns, name in run.kernels:
+        kernels[rank][stream].append(Slice(start_ns - origin_ns, end_ns - origin_ns, name, "kernel", {}))
     for rank, group in itertools.groupby(run.iterations, lambda each: each.rank):
         own, pid = [each._replace(start_ns=each.start_ns - origin_ns) for each in group], first_pid + rank
         yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": f"rank {rank} {run.names[rank]}"}}
@@ -64,11 +69,17 @@ def _events(run: RunTimeline, origin_ns: int, first_pid: int, arrows: Iterator[i
         tracks = collections.defaultdict(list)
         for track, piece in itertools.chain.from_iterable(map(_slices, own)):
             tracks[track].append(piece)
-        for track, pieces in sorted(tracks.items()):
-            for lane, in_lane in enumerate(_lanes(pieces, nest=TRACKS[track] != "transfers")):
+        lanes = {
+            track: [(TRACKS[track], each) for each in _lanes(pieces, nest=TRACKS[track] != "transfers")]
+            for track, pieces in sorted(tracks.items())
+        }
+        streams = sorted(kernels[rank].items())
+        lanes[TRACKS.index("kernels")] = [(title, each) for title, own in streams for each in _lanes(own, nest=True)]
+        for track, titled in lanes.items():
+            for lane, (title, in_lane) in enumerate(titled[:_LANES]):
                 # Perfetto takes a thread's id to be unique over all processes.
                 where = {"pid": pid, "tid": (pid * len(TRACKS) + track) * _LANES + lane}
-                yield {"ph": "M", **where, "name": "thread_name", "args": {"name": TRACKS[track]}}
+                yield {"ph": "M", **where, "name": "thread_name", "args": {"name": title}}
                 for piece in in_lane:
                     times = {"ts": piece.start_ns / 1e3, "dur": (piece.end_ns - piece.start_ns) / 1e3}
                     yield {"ph": "X", **where, **times, "name": piece.name, "cat": piece.category, "args": piece.args}

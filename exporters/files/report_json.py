@@ -5,8 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 from rankprof.analysis.comparing.changes import Change
-from rankprof.analysis.comparing.comparison import Comparison
-from rankprof.analysis.report import Account, Breakdown, Finding, Goodput, Phase, Report, RingStep, Role, RunEntry
+from rankprof.analysis.comparing.comparison import Comparison, Verdict
+from rankprof.analysis.kernel_report import KernelComparison
+from rankprof.analysis.report import (
+    Account,
+    Breakdown,
+    Finding,
+    Goodput,
+    Phase,
+    Report,
+    RingStep,
+    Role,
+    RunEntry,
+    TraceReport,
+)
+from rankprof.exporters.files.kernels_json import comparison_keys, kernel_keys
 
 VERSION = 1
 
@@ -48,6 +61,20 @@ def report_object(report: Report) -> dict[str, Any]:
         "bounding_role": report.roles[0].name
         if report.roles and None not in [each[-1] for each in report.roles]
         else None,
+        **kernel_keys(report.kernels),
+        "missing_ranks": report.missing_ranks,
+        "notes": report.notes,
+    }
+
+
+def trace_report_object(report: TraceReport) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "world_size": report.world_size,
+        "config": report.config,
+        "verdict": report.diagnosis.verdict,
+        "findings": list(map(_finding, report.diagnosis.findings)),
+        **kernel_keys(report.kernels),
         "missing_ranks": report.missing_ranks,
         "notes": report.notes,
     }
@@ -161,7 +188,12 @@ def comparison_object(comparison: Comparison) -> dict[str, Any]:
         "changes": list(map(_change, comparison.totals)),
         "places": list(map(_change, comparison.places)),
         "differences": [each._asdict() for each in comparison.differences],
+        **comparison_keys(comparison.kernels),
     }
+
+
+def trace_comparison_object(verdict: Verdict, kernels: KernelComparison) -> dict[str, Any]:
+    return {"version": VERSION, "outcome": verdict.outcome, "verdict": verdict.text, **comparison_keys(kernels)}
 
 
 def _change(change: Change) -> dict[str, Any]:

@@ -13,17 +13,19 @@ import markupsafe
 import msgspec
 import numpy as np
 
-from rankprof.analysis.report import Charts, Line, Map, Phase, Report
+from rankprof.analysis.report import Charts, Line, Map, Phase, Report, TraceReport
 from rankprof.analysis.wording import contents, moment
 from rankprof.exporters import sentences
+from rankprof.exporters.kernel_sections import blocks
 from rankprof.text import one_line
 from rankprof.version import VERSION
 
 # How every page of ours starts.
 SIGNATURE = re.compile(rb"<!doctype html>\n.*<title>rankprof: ", re.DOTALL)
+_KERNEL_ROWS, _KERNEL_RANKS = 15, 16
 
 
-def render(report: Report) -> str:
+def render(report: Report | TraceReport) -> str:
     from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
     def own(name: str) -> str:
@@ -32,18 +34,20 @@ def render(report: Report) -> str:
     def shown(value: Any) -> Any:
         return one_line(value) if type(value) is str else value
 
-    charts, main = report.charts, report.main
-    template = jinja2.Environment(autoescape=True, finalize=shown, undefined=jinja2.StrictUndefined).from_string(
-        str(own("page.html"))
-    )
-    return template.render(
+    run = report if isinstance(report, Report) else None
+    charts, main = (None, None) if run is None else (run.charts, run.main)
+    loader = jinja2.FunctionLoader(lambda name: str(own(name)))
+    environment = jinja2.Environment(loader=loader, autoescape=True, finalize=shown, undefined=jinja2.StrictUndefined)
+    return environment.get_template("page.html").render(
         report=report,
+        is_run=run is not None,
+        kernel_blocks=() if report.kernels is None else blocks(report.kernels, _KERNEL_ROWS, _KERNEL_RANKS),
         sentences=sentences,
         style=own("page.css"),
         script=own("page.js") if charts else "",
         # Packed, the library takes a third of the room, and no name in the data can end its element.
         library=_packed(get_plotlyjs().encode()) if charts else "",
-        data=_packed(msgspec.json.encode(_data(report, main, charts))) if charts and main else "",
+        data=_packed(msgspec.json.encode(_data(run, main, charts))) if run and charts and main else "",
         plotly_version=get_plotlyjs_version(),
         version=VERSION,
     )

@@ -5,12 +5,16 @@ from __future__ import annotations
 import re
 
 from rankprof.analysis.comparing.changes import Change
-from rankprof.analysis.comparing.comparison import NO_REGRESSION, REGRESSION, Comparison
+from rankprof.analysis.comparing.comparison import NO_REGRESSION, REGRESSION, Comparison, Verdict
+from rankprof.analysis.kernel_report import KernelComparison
 from rankprof.analysis.wording import size_text, time_text
+from rankprof.exporters.kernel_sections import comparison_block
 from rankprof.exporters.terminal import console
+from rankprof.exporters.terminal.kernels import kernel_tables
 from rankprof.text import one_line
 
 _HEAD = ["", "base", "new", "change", "95% interval"]
+_MOST_KERNELS = 15  # of each kind of change
 _STYLES = {REGRESSION: "bold red", NO_REGRESSION: "bold green"}
 
 
@@ -49,16 +53,43 @@ def _notes(comparison: Comparison) -> list[str]:
 def text(comparison: Comparison) -> list[str]:
     verdict = console.text(comparison.verdict, _STYLES.get(comparison.outcome, "bold"))
     table = [console.table(_HEAD, _rows(comparison))] * bool(comparison.totals)
-    return console.lines_of(
-        [verdict, "", *table, "", *(console.text(f"note: {note}", "dim") for note in _notes(comparison))]
-    )
+    notes = (console.text(f"note: {note}", "dim") for note in _notes(comparison))
+    return [*console.lines_of([verdict, "", *table, "", *notes]), *_kernels_text(comparison.kernels)]
+
+
+def traces_text(verdict: Verdict, kernels: KernelComparison) -> list[str]:
+    return [
+        *console.lines_of([console.text(verdict.text, _STYLES.get(verdict.outcome, "bold"))]),
+        *_kernels_text(kernels),
+    ]
+
+
+def _kernels_text(kernels: KernelComparison | None) -> list[str]:
+    return [] if kernels is None else console.lines_of(["", *kernel_tables([comparison_block(kernels, _MOST_KERNELS)])])
+
+
+def _plain(words: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~$@#!]|:(?=//)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", one_line(words))
+
+
+def _markdown_table(head: list[str], rows: list[list[str]]) -> list[str]:
+    table = ["| " + " | ".join(map(_plain, row)) + " |" for row in (head, *rows)]
+    table.insert(1, "|---|" + "--:|" * (len(head) - 1))
+    return table
 
 
 def markdown(comparison: Comparison) -> list[str]:
-    def plain(words: str) -> str:
-        return re.sub(r"[\\`*_\[\]<>|&~$@#!]|:(?=//)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", one_line(words))
+    table = _markdown_table(_HEAD, _rows(comparison)) if comparison.totals else []
+    notes = [f"- {_plain(note[0].upper() + note[1:])}" for note in _notes(comparison)]
+    return [f"**{_plain(comparison.verdict)}**", "", *table, "", *notes, *_kernels_markdown(comparison.kernels)]
 
-    table = ["| " + " | ".join(map(plain, row)) + " |" for row in (_HEAD, *_rows(comparison))]
-    table.insert(1, "|---|--:|--:|--:|--:|")
-    notes = [f"- {plain(note[0].upper() + note[1:])}" for note in _notes(comparison)]
-    return [f"**{plain(comparison.verdict)}**", "", *(table if comparison.totals else []), "", *notes]
+
+def traces_markdown(verdict: Verdict, kernels: KernelComparison) -> list[str]:
+    return [f"**{_plain(verdict.text)}**", *_kernels_markdown(kernels)]
+
+
+def _kernels_markdown(kernels: KernelComparison | None) -> list[str]:
+    if kernels is None:
+        return []
+    title, sections = comparison_block(kernels, _MOST_KERNELS)
+    return ["", f"{title}.", *(line for section in sections for line in ("", *_markdown_table(*section)))]

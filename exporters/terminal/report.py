@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from rankprof.analysis.report import Diagnosis, Part, Phase, Report, RingProfile
+from rankprof.analysis.kernel_report import Kernels
+from rankprof.analysis.report import Diagnosis, Part, Phase, Report, RingProfile, TraceReport
 from rankprof.analysis.wording import counted
 from rankprof.exporters import sentences
+from rankprof.exporters.kernel_sections import blocks
 from rankprof.exporters.terminal.console import PIPE_WIDTH, console, lines_of, ms, paragraph, table
+from rankprof.exporters.terminal.kernels import kernel_tables
 
 _MOST_FINDINGS = 4
 _MOST_PHASES = 3
 _MOST_STEPS = 4  # in each direction
 _MOST_NOTES = 4
+_KERNEL_ROWS, _KERNEL_ROWS_IN_RUN = 5, 3
 _BAR_WIDTH = 40
 _TABLE_WIDTH = 52  # without its bars
 _IDLE_WIDTH = 10
@@ -26,7 +30,23 @@ _IDLE_WIDTH = 10
 def render(report: Report) -> list[str]:
     assert report.diagnosis is not None
     on = console()
-    sections = verdict(report.diagnosis), _figures(report, on), _ring(report.rings[:1]), _notes(report.notes)
+    kernels = () if report.kernels is None else kernel_tables(blocks(report.kernels, _KERNEL_ROWS_IN_RUN, 1))
+    return _apart(
+        on, verdict(report.diagnosis), _figures(report, on), _ring(report.rings[:1]), kernels, _notes(report.notes)
+    )
+
+
+def render_traces(report: TraceReport) -> list[str]:
+    kernels = kernel_tables(blocks(report.kernels, _KERNEL_ROWS, 1))
+    advice = (paragraph(each.advice, indent=2) for each in report.diagnosis.findings[:1])
+    return _apart(console(), [*verdict(report.diagnosis), *advice], kernels, _notes(report.notes))
+
+
+def render_kernels(kernels: Kernels) -> list[str]:
+    return _apart(console(), kernel_tables(blocks(kernels, _KERNEL_ROWS, 1)))
+
+
+def _apart(on: Console, *sections: Iterable[RenderableType]) -> list[str]:
     return lines_of(itertools.chain.from_iterable([*items, ""] for items in map(list, sections) if items), on)[:-1]
 
 

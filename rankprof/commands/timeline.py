@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 from typing import TYPE_CHECKING
 
 from rankprof.commands import RUN_HELP, BadInput, chosen_ranks, numbers_in, user_path
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from rankprof.analysis.timeline import Placed
 
 ABOUT = "write all ranks on one aligned timeline, for ui.perfetto.dev"
-_MOST_ROWS = 500_000
+_MOST_ROWS, _MOST_KERNELS = 500_000, 1_000_000
 # Up to this many, ranks that are not shown still help to align those that are.
 _MOST_HELPING = 64
 
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     from rankprof.analysis.timeline import timeline_of
+    from rankprof.analysis.traces.captures import slices_of
     from rankprof.analysis.wording import ranks
     from rankprof.commands.long_work import long_work
     from rankprof.commands.reading import open_job, save
@@ -48,8 +50,17 @@ def run(options: argparse.Namespace) -> int:
         if timeline is None or not shown:
             raise BadInput(f"run {job.id} has no record of those iterations on those ranks")
         beside = [(_beside(each.records, records[0], shown), _titles(each.records)) for each in other_roles]
-        runs = [perfetto.RunTimeline(*each) for each in [(shown, _titles(records)), *beside] if each[0]]
+        problems: list[str] = []
+        kernels = list(
+            itertools.islice((each for record in records for each in slices_of(record, shown, problems)), _MOST_KERNELS)
+        )
+        if len(kernels) == _MOST_KERNELS:
+            problems.append(f"only {_MOST_KERNELS:,} captured kernels are shown; choose with --ranks or --iterations")
+        runs = [perfetto.RunTimeline(shown, _titles(records), kernels)]
+        runs += (perfetto.RunTimeline(*each) for each in beside if each[0])
         save(options.output, perfetto.render(runs), perfetto.SIGNATURE)
+    for problem in problems:
+        say(problem)
     if not any(each.detail for each in shown):
         say("none of these iterations has detail, so only their times and memory are shown")
     if loose := chosen.intersection(timeline.by_wall_clock):

@@ -1,8 +1,6 @@
 """The doctor reads the idle share from the vendors' traces. These were written on real devices."""
 
 import csv
-import gzip
-import json
 
 import pytest
 from records import SHARED, needs_shared
@@ -19,14 +17,12 @@ from rankprof.doctor.kernel_trace import idle_share
     ],
 )
 def test_a_kineto_trace_gives_the_published_idle_share(name, share):
-    trace = json.loads(gzip.decompress((SHARED / "traces/kineto" / name).read_bytes()))
-    assert idle_share(trace) == pytest.approx(share, abs=1e-5)
+    assert idle_share(SHARED / "traces/kineto" / name) == pytest.approx(share, abs=1e-5)
 
 
 @needs_shared
 def test_an_ascend_trace_gives_the_share_in_which_no_kernel_runs():
-    """The doctor's job has no collectives, so they do not count as work here."""
     folder = SHARED / "traces/ascend/rank0_ascend_pt/ASCEND_PROFILER_OUTPUT"
     (step,) = csv.DictReader((folder / "step_trace_time.csv").read_text().splitlines())
-    share = idle_share(json.loads((folder / "trace_view.json").read_bytes()))
-    assert share == pytest.approx(1 - float(step["Computing"]) / float(step["Stage"]), abs=0.02)
+    share = idle_share(folder / "trace_view.json")
+    assert share == pytest.approx(float(step["Free"]) / float(step["Stage"]), abs=1e-4)

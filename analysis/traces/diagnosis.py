@@ -1,0 +1,88 @@
+"""Puts together the report on traces and dumps that come with no run."""
+
+from __future__ import annotations
+
+from rankprof.analysis.kernel_report import Kernels
+from rankprof.analysis.mapping import Mapper
+from rankprof.analysis.report import Diagnosis, Finding, TraceReport
+from rankprof.analysis.traces.dumps import Dump, read_dump
+from rankprof.analysis.traces.hangs import Job, find_hang
+from rankprof.analysis.traces.model import TraceError
+from rankprof.analysis.traces.ranks import read_ranks
+from rankprof.analysis.traces.sources import DUMP, Source, Sources
+from rankprof.analysis.wording import counted, listed, ranks, time_text
+
+_MOST_ERRORS = 3
+
+
+def nothing_read(errors: list[str]) -> TraceError:
+    rest = len(errors) - _MOST_ERRORS
+    return TraceError("; ".join(errors[:_MOST_ERRORS]) + f"; and {rest} more of the like" * (rest > 0))
+
+
+def report_of_traces(sources: Sources, mapper: Mapper) -> TraceReport:
+    traces = read_ranks([each for each in sources.found if each.format != DUMP], mapper)
+    dumped = [each for each in sources.found if each.format == DUMP]
+    results = list(mapper("reading dumps", _dump, dumped))
+    dumps = [each for each in results if isinstance(each, Dump)]
+    errors = [*sources.problems, *traces.errors, *(each for each in results if isinstance(each, str))]
+    kernels, notes, name = traces.kernels, [*errors, *traces.notes], sources.found[0].config if sources.found else ""
+    if not dumps and not kernels.ranks:
+        raise nothing_read(errors)
+    if traces.missing_ranks:
+        notes.append(f"there is no trace of {ranks(traces.missing_ranks)}, so the slowest rank may be missing")
+    findings = _slow_rank(kernels)
+    if not dumps:
+        verdict = findings[0].message if findings else _verdict(kernels)
+        diagnosis = Diagnosis(verdict, findings, False, None, None)
+        return TraceReport(name, traces.world_size, traces.missing_ranks, diagnosis, kernels, notes)
+    job = Job(dumps)
+    if len(job.dumps) < len(dumps):
+        folders = listed(sorted({str(each.path.parent) for each in dumped}))
+        raise TraceError(f"there are several dumps of one rank in {folders}; give the dumps of one hang")
+    if job.missing:
+        notes.append(f"there is no dump of {ranks(job.missing)}, which may have stopped first too")
+    findings[:0] = filter(None, [find_hang(job)])
+    verdict = findings[0].message if findings else f"No operation is unfinished in the {counted(len(dumps), 'dump')}."
+    return TraceReport(
+        name, len(job.ranks), job.missing, Diagnosis(verdict, findings, False, None, None), kernels, notes
+    )
+
+
+def _dump(source: Source) -> Dump | str:
+    try:
+        return read_dump(source.path)
+    except TraceError as error:
+        return str(error)
+
+
+def _slow_rank(kernels: Kernels) -> list[Finding]:
+    if (straggler := kernels.straggler) is None:
+        return []
+    on_host = (straggler.idle_ns or 0) > straggler.computing_ns
+    how = f"idles {time_text(straggler.idle_ns or 0)}" if on_host else f"computes {time_text(straggler.computing_ns)}"
+    message = (
+        f"Rank {straggler.rank} is the straggler of the {len(kernels.ranks)} traced ranks: its device {how} longer."
+    )
+    waiting_ns = straggler.waiting_ns
+    evidence = (
+        [] if waiting_ns is None else [f"it waits {time_text(-waiting_ns)} less than the others in communication"]
+    )
+    advice = (
+        "See why its device idled, and what else runs on its host."
+        if on_host
+        else "If the same kernels take longer, check its device. If it runs other kernels or shapes, balance the work."
+    )
+    return [Finding("slow_rank", [straggler.rank], None, message, evidence, advice, {})]
+
+
+def _verdict(kernels: Kernels) -> str:
+    times = [each.time for each in kernels.ranks if each.time is not None]
+    if not times:
+        return "The trace has no kernels: the job ran on the CPU, or the device's activity was not recorded."
+    span_ns = sum(each.span_ns for each in times) or 1
+    computing, exposed, idle = (
+        sum(getattr(each, field) for each in times) / span_ns for field in ("computing_ns", "exposed_ns", "idle_ns")
+    )
+    shares = f"{computing:.0%} computing, {exposed:.0%} exposed communication and {idle:.0%} idle"
+    return f"{'No traced rank stands out. ' * (len(times) > 1)}The device's time is {shares}."
