@@ -12,7 +12,7 @@ from rankprof.analysis.wording import counted, size_text
 _NAME_WIDTH = 64
 _CAUSES = {
     "host": "the host had not launched the next kernel",
-    "device_sync": "the same, after the host had waited for the device",
+    "device_sync": "the host had been waiting for the device, with nothing queued",
     "data_loading": "the host was fetching a batch",
     "queued": "launched, and behind a launch's latency or another stream",
     "unknown": "the trace lacks the next kernel's launch",
@@ -99,7 +99,7 @@ def _details(rank: RankKernels, most: int) -> Iterator[Section]:
         ]
         for each in rank.matrices
     ]
-    yield _cut(["matrix product", "m, n, k", "ms", "count", "TFLOP/s"], matrices, most)
+    yield _cut(["matrix product", "[batch x] m x n x k", "ms", "count", "TFLOP/s"], matrices, most)
     collectives = [
         [
             _name(each.operation + ("" if each.group is None else f" of group {each.group}")),

@@ -22,6 +22,7 @@ DIGEST_FOLDER = ".digests"
 # It has a file for each rank that has closed its record. A process may leave its exit status there, as one byte.
 CLOSED_FOLDER = ".closed"
 CAPTURE_REQUEST, CAPTURE_FOLDER = "capture-request", "captures"
+SHAPES, PYTHON_STACKS = CAPTURE_EXTRAS = "shapes", "stacks"  # what a capture records only on request
 
 DROPPED_LINES = "dropped_lines"  # a fact
 PROFILER_ERROR, EXCEPTION = "profiler_error", "exception"  # kinds of incident
@@ -390,20 +391,23 @@ class Capture(NamedTuple):
 
 
 class Request(NamedTuple):
-    """For a capture. Its file holds these as whole numbers, and nothing else."""
+    """For a capture. Its file holds these as whole numbers, and then the extras as words."""
 
     id: int
     first: int
     iterations: int
     ranks: tuple[int, ...]  # none means all
+    extras: tuple[str, ...] = ()  # among `CAPTURE_EXTRAS`
 
     def encode(self) -> bytes:
-        return " ".join(map(str, (*self[:3], *self.ranks))).encode() + b"\n"
+        return " ".join(map(str, (*self[:3], *self.ranks, *self.extras))).encode() + b"\n"
 
 
 def parse_request(raw: bytes) -> Request | None:
-    words = raw.split()
+    words, extras = raw.split(), list[str]()
+    while words and len(extras) < len(CAPTURE_EXTRAS) and words[-1].decode(errors="replace") in CAPTURE_EXTRAS:
+        extras.insert(0, words.pop().decode())
     if len(words) < 3 or not all(word.isdigit() and len(word) < 19 for word in words):
         return None
     number, first, iterations, *ranks = map(int, words)
-    return Request(number, first, iterations, tuple(ranks)) if 0 < iterations <= MAX_CAPTURED else None
+    return Request(number, first, iterations, tuple(ranks), tuple(extras)) if 0 < iterations <= MAX_CAPTURED else None

@@ -13,11 +13,12 @@ from collections.abc import Mapping
 from typing import Any, Callable, NamedTuple
 
 from rankprof.redaction import own_secrets, redact_meta
-from rankprof.schema import MAX_CAPTURED
+from rankprof.schema import CAPTURE_EXTRAS, MAX_CAPTURED
 from rankprof.text import encodable, say_once
 
 SWITCH = "RANKPROF"
 DEFAULT_DIR = "rankprof-runs"
+AUTO_CAPTURE = ()  # no iterations are chosen beforehand
 _MAX_COUNT = 10**15
 _MAX_META_DEPTH = 16
 _MAX_META_SIZE = 1_000_000  # characters of text, where any other value counts as ten
@@ -34,7 +35,8 @@ class Settings(NamedTuple):
     ring: bool = True
     module_depth: int = 0
     markers: bool = False
-    capture: tuple[int, int] | None = None  # the first and last iteration
+    capture: tuple[int, ...] | None = None  # the first and last iteration, or `AUTO_CAPTURE`
+    capture_with: tuple[str, ...] = ()
     prometheus: str | None = None
     stacks: bool = True
     memory_history: bool = False
@@ -152,10 +154,22 @@ def _means_nothing(text: str) -> bool:
     return text.lower() in ("false", "no", "off", "none", "null", "disable", "disabled")
 
 
-def _parse_capture(text: str) -> tuple[int, int] | None:
+def _parse_extras(text: str) -> tuple[str, ...]:
+    words = set() if _means_nothing(text) else set(text.lower().replace(",", " ").split())
+    if not words <= set(CAPTURE_EXTRAS):
+        raise ValueError("must be shapes, stacks or shapes,stacks")
+    return tuple(sorted(words))
+
+
+def _parse_capture(text: str) -> tuple[int, ...] | None:
     if _means_nothing(text):
         return None
-    first, last = parse_range(text)
+    if text.lower() == "auto":
+        return AUTO_CAPTURE
+    try:
+        first, last = parse_range(text)
+    except ValueError as error:
+        raise ValueError(f"{error}, or auto") from None
     if last - first >= MAX_CAPTURED:
         raise ValueError(f"must span at most {MAX_CAPTURED} iterations")
     return first, last
@@ -182,6 +196,7 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "module_depth": _parse_count,
     "markers": _parse_flag,
     "capture": _parse_capture,
+    "capture_with": _parse_extras,
     "prometheus": _parse_prometheus,
     "stacks": _parse_flag,
     "memory_history": _parse_flag,

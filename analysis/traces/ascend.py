@@ -26,8 +26,7 @@ _RENAMED.update(task_start_time_us="start_time_us", task_duration_us="duration_u
 
 def is_rank_folder(folder: Path) -> bool:
     return (
-        folder.name.endswith("_ascend_pt")
-        and not any(folder.glob("*_ascend_pt"))
+        (folder.name.endswith("_ascend_pt") and not any(folder.glob("*_ascend_pt")))
         or (folder / OUTPUT).is_dir()
         or (folder / KERNELS).is_file()
     )

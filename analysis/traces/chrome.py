@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 import msgspec
 
@@ -54,14 +54,13 @@ class ChromeReader:
         self._arrows: dict[int, int] = {}  # the id of the launch, by the start of an Ascend task
         self._devices: set[object] = set()
         # Kineto has renamed its categories over the years.
-        self._handlers = {
+        self._handlers: dict[str, Callable[[Event, int, int], None]] = {
             **dict.fromkeys(("cpu_op", "Operator", "operator"), self._operator),
             **dict.fromkeys(("kernel", "Kernel"), self._kernel),
             **dict.fromkeys(("gpu_memcpy", "gpu_memset", "Memcpy", "Memset", "memcpy", "memset"), self._copy),
             **dict.fromkeys(("cuda_runtime", "cuda_driver", "Runtime", "runtime", "hip_runtime"), self._launch),
             "user_annotation": self._annotation,
             "python_function": self._python_function,
-            None: self._uncategorised,
             "": self._uncategorised,
         }
 
@@ -71,7 +70,11 @@ class ChromeReader:
             for event in batch:
                 try:
                     if event.ph == "X":
-                        if (handler := handlers.get(event.cat)) and event.ts is not None and event.dur is not None:
+                        if (
+                            (handler := handlers.get(event.cat or ""))
+                            and event.ts is not None
+                            and event.dur is not None
+                        ):
                             start_ns = ns_of(event.ts)
                             handler(event, start_ns, start_ns + round(float(event.dur) * 1000))
                     elif event.cat == "async_npu":

@@ -67,7 +67,7 @@ class Job:
         return self._latest.get((rank, group), counted)
 
     def _pending(self) -> dict[int, list[Operation]]:
-        """A rank whose device has failed no longer sees its operations finish. One that a peer finished is not stuck."""
+        """A rank whose device has failed sees no operation finish. It is not stuck in one that a peer finished."""
         unfinished = {rank: [each for each in dump.operations if not each.is_done] for rank, dump in self.dumps.items()}
         if not any(unfinished.values()):  # a backend may retire an operation that has timed out
             lasts = ((rank, dump.operations[-1:]) for rank, dump in self.dumps.items())
@@ -136,7 +136,7 @@ def find_hang(job: Job) -> Finding | None:
     ordered = sorted(waiters.items(), key=lambda pair: (oldest[pair[1][0]].operation.sequence is None, -len(pair[1])))
     evidence = [f"{ranks(own)} waited for {ranks(absent)} in {what}" for (what, absent), own in ordered[:_MOST_LISTED]]
     shown = {rank for _, own in ordered[:_MOST_LISTED] for rank in own}
-    if rest := {rank for rank, own in job.pending.items() if own} - shown - set(first):
+    if rest := {rank for rank in job.pending if job.pending[rank]} - shown - set(first):
         evidence.append(f"{ranks(rest)} waited in other operations")
     operation = oldest[ordered[0][1][0]].operation
     return _finding(
@@ -155,14 +155,14 @@ def _without_culprit(job: Job) -> Finding:
             stuck[each._replace(location=None, peer=None)].append(rank)
     ordered = sorted(stuck.items(), key=lambda pair: -len(pair[1]))
     evidence = [f"{ranks(own)} waited in {job.describe(each)}" for each, own in ordered[:_MOST_LISTED]]
-    operation, own = ordered[0]
+    operation, most = ordered[0]
     odd = [rank for each, own in ordered[1:] if each.sequence and each[:2] == operation[:2] for rank in own]
-    if odd and len(odd) < len(own):
+    if odd and len(odd) < len(most):
         message = f"The job hung: {ranks(odd)} issued another collective in place of {job.describe(operation)}."
         return _finding(job, sorted(odd), message, evidence, operation)
     why = "too many dumps are missing" if job.missing else "every rank that is waited for is itself waiting"
     message = f"Operations had not finished when the dumps were written, but no rank can be named: {why}."
-    return _finding(job, [], message, evidence, job.pending[own[0]][0])
+    return _finding(job, [], message, evidence, job.pending[most[0]][0])
 
 
 def _finding(job: Job, first: list[int], message: str, evidence: list[str], operation: Operation) -> Finding:

@@ -16,7 +16,7 @@ COMPUTE, COMMUNICATION, COPY = range(3)  # what a kernel does
 OPERATOR, MODULE, ANNOTATION, STEP, LOADER, SYNC, COLLECTIVE_CALL = range(7)  # what a range on the host is
 UNKNOWN = -1
 
-STEP_NAME = re.compile(r"(?:ProfilerStep ?#|\w+_iter_)(\d{1,15})")
+STEP_NAME = re.compile(r"(?:ProfilerStep ?#|.+_iter_)(\d{1,15})")
 _COLLECTIVE_CALL = re.compile(r"(?:nccl|gloo|hccl|ucc):(?!:)")
 _MODULE_PREFIX = "nn.Module: "
 

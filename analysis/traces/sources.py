@@ -49,7 +49,7 @@ def find_sources(paths: Iterable[str]) -> Sources:
     sources, seen = Sources([], [], []), set()
     for given in paths:
         path, problems = Path(os.path.expanduser(given)), len(sources.problems)
-        found = [] if _is_run(path) else list(sources_in(path, sources.problems))
+        found = [] if is_run(path) else list(sources_in(path, sources.problems))
         if not found and len(sources.problems) == problems:
             sources.others.append(given)
         for each in found:
@@ -59,7 +59,7 @@ def find_sources(paths: Iterable[str]) -> Sources:
     return sources
 
 
-def _is_run(path: Path) -> bool:
+def is_run(path: Path) -> bool:
     return path.match(RECORD_PATTERN) or any(path.glob(RECORD_PATTERN)) or any(path.glob(f"*/{RECORD_PATTERN}"))
 
 

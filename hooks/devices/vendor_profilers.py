@@ -8,7 +8,7 @@ import gc
 import inspect
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch
 
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.devices.base import Device
+from rankprof.schema import PYTHON_STACKS, SHAPES
 
 _NSIGHT_VARIABLES = ("NSYS_PROFILING_SESSION_ID", "CUDA_INJECTION64_PATH")
 
@@ -30,7 +31,7 @@ class VendorProfiler:
         self._profiler: Any = None
         self.path: Path | None = None
 
-    def start(self, stem: Path) -> None:
+    def start(self, stem: Path, extras: Collection[str]) -> None:
         self._device.vendor_profiler(True)
 
     def stop(self) -> None:
@@ -41,12 +42,12 @@ class VendorProfiler:
 class Kineto(VendorProfiler):
     name = "torch.profiler"
 
-    def start(self, stem: Path) -> None:
+    def start(self, stem: Path, extras: Collection[str]) -> None:
         stem.parent.mkdir(exist_ok=True)
         self.path = stem.with_suffix(".json")
         activities = [torch.profiler.ProfilerActivity.CPU]
         activities += [torch.profiler.ProfilerActivity.CUDA] * self._device.asynchronous
-        self._profiler = torch.profiler.profile(activities=activities)
+        self._profiler = torch.profiler.profile(activities=activities, **_options(extras))
         with warnings.catch_warnings():  # the job's filters could turn its advice into an error
             warnings.simplefilter("ignore")
             self._profiler.start()
@@ -60,7 +61,7 @@ class Kineto(VendorProfiler):
 class AscendProfiler(VendorProfiler):
     name = "torch_npu.profiler"
 
-    def start(self, stem: Path) -> None:
+    def start(self, stem: Path, extras: Collection[str]) -> None:
         stem.mkdir(parents=True, exist_ok=True)
         self.path, api = stem, loaded("torch_npu.profiler")
         # One object holds the folder for every profiler in the process, and the job may have set it for a later one.
@@ -73,7 +74,9 @@ class AscendProfiler(VendorProfiler):
             self._profiler = api.profile(
                 # Its analysis starts processes and takes minutes, so that is left for later.
                 on_trace_ready=api.tensorboard_trace_handler(str(stem), analyse_flag=False),
-                experimental_config=api._ExperimentalConfig(**{switch: True}),
+                # Level 0 has no operator types, no shapes of kernels, and no figures on communication.
+                experimental_config=api._ExperimentalConfig(profiler_level=api.ProfilerLevel.Level1, **{switch: True}),
+                **_options(extras),
             )
             self._profiler.start()
             on_failure.pop_all()
@@ -84,6 +87,10 @@ class AscendProfiler(VendorProfiler):
         finally:
             self._restore_paths()
         _check_written(self.path)
+
+
+def _options(extras: Collection[str]) -> dict[str, Any]:
+    return {"record_shapes": SHAPES in extras, "with_stack": PYTHON_STACKS in extras}
 
 
 def _check_written(path: Path | None) -> None:

@@ -3,27 +3,36 @@
 from __future__ import annotations
 
 import collections
+import math
 import os
+import time
 from pathlib import Path
 from typing import Any, Callable
 
+from rankprof.files import replace
 from rankprof.hooks.core.guard import guarded, guarded_cleanup
 from rankprof.hooks.core.patches import Patches, wrap_call
 from rankprof.hooks.core.upstream import CAPTURES, has, losses
+from rankprof.hooks.devices.ranges import Range, capture_ranges
 from rankprof.hooks.devices.vendor_profilers import (
     VendorProfiler,
     job_is_profiling,
     starts_of_other_profilers,
     vendor_profiler_for,
 )
+from rankprof.hooks.iterations.slowdown import SlowdownWatch
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.redaction import own_secrets, redact_message
 from rankprof.schema import CAPTURE_FOLDER, CAPTURE_REQUEST, TRAIN, Capture, Request, parse_request
+from rankprof.settings import AUTO_CAPTURE
 from rankprof.text import say
 
 _MAX_REQUEST_BYTES = 1 << 23
 _MOST_KEPT = 1000
+_AUTO_ITERATIONS = 3
+_AUTO_LEAD_NS = 1.5e9  # for the request to reach the peer, so that both start together
+_AUTO_CLAIM = "capture-auto"  # the rank that makes this file asks for the run's one automatic capture
 
 
 class Captures:
@@ -35,7 +44,9 @@ class Captures:
         self._profiler: VendorProfiler | None = None
         self._request_seen: tuple[int, int] | None = None
         self.disturbed: list[range] = []  # iterations that a capture on any rank was asked to cover, or borders
-        if (wanted := recorder.settings.capture) is not None:
+        self._iteration_range = Range()
+        self._watches: dict[str, SlowdownWatch] | None = {} if recorder.settings.capture == AUTO_CAPTURE else None
+        if wanted := recorder.settings.capture:
             self.requests.append(Request(0, wanted[0], wanted[1] - wanted[0] + 1, ()))
             self._expect(self.requests[0])
         recorder.periodic.append(self._poll)
@@ -72,14 +83,19 @@ class Captures:
 
     def _iteration_begins(self, iteration: OpenIteration) -> None:
         """Once the job has had a training iteration, a request's numbers count only those."""
-        if not self.requests and self._profiler is None:
+        if not self.requests and self._profiler is None and self._watches is None:
             return
         phase, number = iteration.phase.name, iteration.number
         if (TRAIN in self._phases and phase != TRAIN) or self._recorder.device.capturing():
             return
+        if self._watches is not None:
+            self._watch(iteration, self._watches)
         if self._profiler is not None:
             running = self._captures[-1]
-            if phase != running.phase or number <= running.last:
+            if phase != running.phase:
+                return
+            if number <= running.last:
+                self._mark(phase, number)
                 return
             self.stop()
         # The request from the variable may be far ahead, and must not hold up a later one.
@@ -88,6 +104,34 @@ class Captures:
             self.requests.remove(due)
             self._recorder.open()  # a trace needs the run's folder
             self._start(due, phase, number)
+
+    def _mark(self, phase: str, number: int) -> None:
+        self._iteration_range.end()
+        self._iteration_range = capture_ranges.start(f"{phase}_iter_{number}", self._recorder.settings.markers)
+
+    def _watch(self, iteration: OpenIteration, watches: dict[str, SlowdownWatch]) -> None:
+        """Asks for a capture of this rank and its neighbour, as the command would, unless another rank has asked."""
+        header, writer, phase = self._recorder.header, self._recorder.writer, iteration.phase
+        if header is None or writer is None or writer.folder is None:
+            return
+        watch = watches.get(phase.name) or watches.setdefault(phase.name, SlowdownWatch(phase))
+        if not watch.should_ask(header.rank, self.disturbed):
+            return
+        self._watches = None
+        # A neighbour is the likeliest to share the host, and so the folder, and to do the same work.
+        peer = header.rank ^ 1 if header.rank ^ 1 < header.world_size else max(0, header.rank - 1)
+        first = iteration.number + 1 + math.ceil(_AUTO_LEAD_NS / watch.pace_ns)
+        request = Request(time.time_ns() // 1000, first, _AUTO_ITERATIONS, tuple(sorted({header.rank, peer})))
+        try:
+            (writer.folder / _AUTO_CLAIM).touch(exist_ok=False)
+            replace(writer.folder / CAPTURE_REQUEST, [request.encode()])
+        except FileExistsError:
+            return
+        except OSError as error:
+            say(f"no capture of the slowdown, as {writer.folder} cannot be written: {error.strerror}")
+            return
+        whose = " and ".join(f"rank {rank}" for rank in request.ranks)
+        say(f"iterations have turned slower, so {whose} will capture {first}-{first + _AUTO_ITERATIONS - 1}")
 
     def _start(self, request: Request, phase: str, number: int) -> None:
         capture = Capture(request.id, phase, number, number + request.iterations - 1)
@@ -98,10 +142,13 @@ class Captures:
             return
         profiler = vendor_profiler_for(self._recorder.device)
         self._note(capture._replace(tool=profiler.name))
-        if not self._attempt(lambda: profiler.start(self._path())):
+        extras = *request.extras, *self._recorder.settings.capture_with
+        if not self._attempt(lambda: profiler.start(self._path(), extras)):
             self._recorder.memory.capture_ended()
         else:
             self._profiler = profiler
+            capture_ranges.begin(self._recorder.device if profiler.path is None else None)
+            self._mark(phase, number)
             if number < 2:  # the job's own peak is still rising, and could not be told from the profiler's
                 self._recorder.memory.lose_to_capture()
             for owner, name in starts_of_other_profilers():
@@ -125,12 +172,15 @@ class Captures:
     @guarded_cleanup
     def stop(self) -> None:
         profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            capture_ranges.finish()
         if profiler is not None and self._attempt(profiler.stop):
             path = None if profiler.path is None else f"{CAPTURE_FOLDER}/{profiler.path.name}"
             self._note(self._captures.pop()._replace(done=True, path=path))
         self._recorder.memory.capture_ended()
 
     def disown(self) -> None:
+        capture_ranges.forget()
         self._profiler = None
 
     def _attempt(self, action: Callable[[], None]) -> bool:

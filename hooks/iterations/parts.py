@@ -12,6 +12,7 @@ from rankprof.hooks.core.bytecode import names_before
 from rankprof.hooks.core.guard import guarded, inside_hook
 from rankprof.hooks.core.patches import Patches
 from rankprof.hooks.core.stacks import calling_stack
+from rankprof.hooks.devices.ranges import capture_ranges
 from rankprof.hooks.iterations.peaks import Peaks
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Mark
@@ -34,7 +35,10 @@ class Parts:
 
     def push(self, owner: object, part: str) -> Mark | None:
         """Returns the mark at which the part begins, if it placed one."""
-        self._tracker.threads.mine().parts.append((owner, part))
+        parts = self._tracker.threads.mine().parts
+        if capture_ranges.on and part != GC:  # a collection may start inside the profiler's own code
+            capture_ranges.enter_part(part, len(parts))
+        parts.append((owner, part))
         return self._switch(part, starts_work=True)
 
     def pop(self, owner: object) -> Mark | None:
@@ -43,6 +47,8 @@ class Parts:
         for depth in range(len(thread.parts) - 1, -1, -1):
             if thread.parts[depth][0] is owner:
                 del thread.parts[depth:]
+                if capture_ranges.on:
+                    capture_ranges.leave_parts(depth)
                 return self._switch(thread.part, starts_work=False)
         return None
 

@@ -10,7 +10,7 @@ from typing import Any
 from rankprof.hooks.core.errors import JobErrors
 from rankprof.hooks.core.guard import guarded, skip_dynamo, tracing
 from rankprof.hooks.core.patches import Patches
-from rankprof.hooks.devices.ranges import start_range
+from rankprof.hooks.devices.ranges import capture_ranges, start_scope
 from rankprof.hooks.iterations.peaks import Peaks
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import MAX_INTERVALS
@@ -48,7 +48,7 @@ class Spans:
         tracker.recorder.outside_iterations += tracker.timeline is None
         if len(thread.quick_spans) + len(thread.scopes) >= MAX_DEPTH:
             thread.too_deep += 1
-        elif tracker.quick_thread != get_ident():
+        elif tracker.quick_thread != get_ident() or capture_ranges.on:
             self.push(owner, SPAN, owner._name)
         elif tracker.detail is not None and len(tracker.detail.span_log) >= _MAX_LOG_ITEMS:
             tracker.detail.dropped += 1
@@ -84,8 +84,9 @@ class Spans:
         if len(thread.scopes) >= MAX_DEPTH:
             return
         vendor_range = None
-        if self._markers:
-            vendor_range = start_range(self.tracker.recorder.device, name if kind == SPAN else f"{name} {kind}")
+        if self._markers or capture_ranges.on:
+            title = name if kind == SPAN else f"{name} {kind}"
+            vendor_range = start_scope(self.tracker.recorder.device, title, self._markers)
         allocated_bytes = None if kind == SPAN else self._peaks.at_module_edge()
         interval = None if timeline is None else timeline.open(kind, name, thread.parent_in(timeline))
         depth = len(thread.quick_spans)
@@ -116,7 +117,12 @@ def _enter(owner: Any) -> None:
         return
     tracker = spans.tracker
     quick, detail = tracker.quick_spans, tracker.detail
-    if tracker.quick_thread != get_ident() or len(quick) >= MAX_DEPTH or tracker.boundary is not None:
+    if (
+        tracker.quick_thread != get_ident()
+        or len(quick) >= MAX_DEPTH
+        or tracker.boundary is not None
+        or capture_ranges.on
+    ):
         spans.open(owner)
     elif detail is None:
         quick.append((owner, None))

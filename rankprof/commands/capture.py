@@ -1,13 +1,15 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import math
+import sys
 import time
 from typing import TYPE_CHECKING
 
 from rankprof.commands import FAILED, RUN_HELP, BadInput, chosen_ranks, numbers_in
 from rankprof.files import replace
-from rankprof.schema import CAPTURE_REQUEST, MAX_CAPTURED, RUNNING, TRAIN, Request
+from rankprof.schema import CAPTURE_EXTRAS, CAPTURE_REQUEST, MAX_CAPTURED, RUNNING, TRAIN, Request
 from rankprof.text import one_line, say
 
 if TYPE_CHECKING:
@@ -22,6 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help=RUN_HELP)
     parser.add_argument("--ranks", type=numbers_in, metavar="LIST", help="such as 0,2,8-15 (default: all)")
     parser.add_argument("--iterations", type=int, default=3, metavar="N", help="how many to capture (default: 3)")
+    parser.add_argument("--shapes", action="store_true", help="record operators' shapes, for FLOP/s and bandwidth")
+    parser.add_argument("--stacks", action="store_true", help="record Python stacks, for kernels by module")
     parser.add_argument("--no-wait", action="store_true", help="return without waiting for the traces")
 
 
@@ -37,7 +41,8 @@ def run(options: argparse.Namespace) -> int:
     if job.status != RUNNING:
         raise BadInput(f"run {job.id} is {job.status.replace('_', ' ')}, and only a running job can be captured")
     ranks = [] if options.ranks is None else chosen_ranks(options.ranks, job.world_size)
-    request = Request(time.time_ns() // 1000, _next_iteration(job), options.iterations, tuple(ranks))
+    extras = tuple(name for name in CAPTURE_EXTRAS if getattr(options, name))
+    request = Request(time.time_ns() // 1000, _next_iteration(job), options.iterations, tuple(ranks), extras)
     for folder in {record.path.parent for record in job.records}:
         try:
             replace(folder / CAPTURE_REQUEST, [request.encode()])
@@ -47,7 +52,26 @@ def run(options: argparse.Namespace) -> int:
     while not options.no_wait and (status := _outcome(job, request)) is None:
         time.sleep(0.25)
         job = open_run(folders, follower=follower)
-    return 0 if options.no_wait else status or 0
+    if options.no_wait:
+        return 0
+    _show_kernels(job, request)
+    return status or 0
+
+
+def _show_kernels(job: Run, request: Request) -> None:
+    """On standard error, which leaves the output as a list of paths for a script to read."""
+    from rankprof.commands.long_work import long_work
+    from rankprof.commands.reading import show
+    from rankprof.commands.traces import analyse_ascend_captures, captured
+    from rankprof.exporters.terminal.report import render_kernels
+
+    analyse_ascend_captures(job, request.id)
+    with long_work() as mapper:
+        kernels = captured(job, mapper, request=request.id).kernels
+    if kernels.ranks:
+        sys.stdout.flush()
+        with contextlib.redirect_stdout(sys.stderr):
+            show(render_kernels(kernels))
 
 
 def _next_iteration(job: Run) -> int:

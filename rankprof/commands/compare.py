@@ -82,7 +82,8 @@ def _of_traces(options: argparse.Namespace, sides: list[Sources]) -> str:
             for each in sides
         )
     if (kernels := compare_kernels(base, new, options.threshold / 100)) is None:
-        bare = options.new if base and all(each.time for each in base) or (base and not new) else options.base
+        is_base = not base or (bool(new) and not all(each.time for each in base))
+        bare = options.base if is_base else options.new
         raise BadInput(f"{bare} has no capture or no kernels, so it cannot be compared with the other's trace")
     verdict = trace_verdict(kernels, options.threshold / 100)
     if options.json:

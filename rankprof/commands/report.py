@@ -60,11 +60,13 @@ def _of_run(options: argparse.Namespace) -> int:
     from rankprof.analysis.traces.captures import with_captures
     from rankprof.commands.long_work import long_work
     from rankprof.commands.reading import open_job, save, show
+    from rankprof.commands.traces import or_traces
     from rankprof.exporters.files.report_json import report_object
     from rankprof.exporters.terminal.report import render
 
     with long_work() as mapper:
-        recorded, *_ = runs = open_job(options.runs, mapper)
+        with or_traces(options.runs):
+            recorded, *_ = runs = open_job(options.runs, mapper)
         report = with_whole_job(report_of(recorded, mapper, options.html is not None), recorded, runs, mapper)
         report = with_captures(report, recorded, mapper)
     if options.flamegraph is not None:

@@ -16,9 +16,9 @@ from rankprof.analysis.traces.captures import latest_sources, read_captures
 from rankprof.analysis.traces.diagnosis import nothing_read
 from rankprof.analysis.traces.model import TraceError
 from rankprof.analysis.traces.ranks import TraceSet, read_ranks
-from rankprof.analysis.traces.sources import DUMP, Source, Sources
+from rankprof.analysis.traces.sources import DUMP, Source, Sources, is_run
 from rankprof.analysis.wording import ranks
-from rankprof.commands import BadInput
+from rankprof.commands import BadInput, user_path
 from rankprof.text import say
 
 _ANALYSE = "import sys; from torch_npu.profiler.profiler import analyse; analyse(sys.argv[1])"
@@ -30,6 +30,17 @@ def as_bad_input() -> Iterator[None]:
         yield
     except TraceError as error:
         raise BadInput(str(error)) from None
+
+
+@contextlib.contextmanager
+def or_traces(paths: list[str]) -> Iterator[None]:
+    """Around opening a run. Its errors name only records, and the user may have meant traces."""
+    try:
+        yield
+    except BadInput as error:
+        if all(user_path(path).exists() and not is_run(user_path(path)) for path in paths):
+            raise BadInput(f"{error}; and no kernel trace or Flight Recorder dump was found there") from None
+        raise
 
 
 def _say_notes(traces: TraceSet) -> None:
