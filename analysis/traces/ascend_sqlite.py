@@ -64,6 +64,8 @@ def read_database(path: Path, draft: Draft) -> None:
         _read_host(database, draft)
         ranks = {whole_number(rank) for (rank,) in database.rows("RANK_DEVICE_MAP", "rankId")}
         draft.notes.rank = ranks.pop() if len(ranks) == 1 else None
+        if draft.notes.rank is None and path.name.startswith("ascend_pytorch_profiler_"):
+            draft.notes.rank = whole_number(path.stem.rpartition("_")[2])
         sizes = (size for (size,) in database.rows("MEMORY_RECORD", "totalAllocated|total_allocated"))
         draft.notes.peak_bytes = max((int(size) for size in sizes if size is not None), default=None)
 

@@ -20,6 +20,7 @@ _MOST_DAMAGED = 10_000
 _START = re.compile(rb'\A(?:\xef\xbb\xbf)?\s*\[|"traceEvents"\s*:\s*\[')
 _BETWEEN = re.compile(rb'\}\s*,\s*(?=\{\s*")')
 _NEXT_EVENT = re.compile(r'(?<=\})\s*,\s*(?=\{\s*")')
+_HEADER_KEY = re.compile(r'"(distributedInfo|baseTimeNanoseconds)"\s*:\s*')
 _SEPARATOR = re.compile(r"[\s,]*")
 # Some versions of Kineto write these, which are not JSON.
 _NOT_A_VALUE = re.compile(r'(?<=":) ?(?:-?(?:inf|nan))?(?=,\s*"|\s*\})')
@@ -79,7 +80,7 @@ class ChromeFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.header: dict[str, Any] = {}  # the keys beside the events
+        self.header: dict[str, Any] = {}  # what we need of the keys beside the events
         self.damaged = 0  # events that could not be decoded
         self.is_whole = False
 
@@ -88,7 +89,7 @@ class ChromeFile:
         for piece in pieces(self.path):
             held += piece
             if not has_begun and (start := _START.search(held)):
-                self._add_to_header(held[: start.start()].decode(errors="replace") + '"":0}')
+                self._add_to_header(held[: start.start()].decode(errors="replace"))
                 held, has_begun = held[start.end() :], True
             if has_begun and not self.is_whole:
                 events, held = self._decode(held)
@@ -101,11 +102,13 @@ class ChromeFile:
             events, held = self._salvage(held, is_last=True)
             yield events
         if self.is_whole:
-            self._add_to_header('{"":0' + held.decode(errors="replace"))
+            self._add_to_header(held.decode(errors="replace"))
 
     def _add_to_header(self, text: str) -> None:
-        with contextlib.suppress(*_UNDECODABLE):
-            self.header.update(_LENIENT.decode(text.lstrip("\ufeff")))
+        """Each key is decoded alone, as others hold log lines that are not always valid JSON."""
+        for key in _HEADER_KEY.finditer(text):
+            with contextlib.suppress(*_UNDECODABLE):
+                self.header[key[1]] = _LENIENT.raw_decode(text, key.end())[0]
 
     def _decode(self, held: bytes) -> tuple[list[Event], bytes]:
         """Returns the events up to the last boundary, and the rest. A cut inside an event would not decode."""

@@ -69,9 +69,10 @@ class Job:
     def _pending(self) -> dict[int, list[Operation]]:
         """A rank whose device has failed sees no operation finish. It is not stuck in one that a peer finished."""
         unfinished = {rank: [each for each in dump.operations if not each.is_done] for rank, dump in self.dumps.items()}
-        if not any(unfinished.values()):  # a backend may retire an operation that has timed out
-            lasts = ((rank, dump.operations[-1:]) for rank, dump in self.dumps.items())
-            return {rank: [each for each in last if self.absent_from(each) and each.sequence] for rank, last in lasts}
+        for rank, dump in self.dumps.items():  # a backend may retire an operation that has timed out
+            unfinished[rank] += (
+                each for each in dump.operations[-1:] if each.is_done and each.sequence and self.absent_from(each)
+            )
         stuck = collections.Counter(key for own in unfinished.values() for key in {each[:2] for each in own})
         sizes = {group: len(self.dumps.keys() & self.members(group)) for group in self._users}
         pending = {}

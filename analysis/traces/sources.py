@@ -11,7 +11,7 @@ from typing import NamedTuple
 from rankprof.analysis.traces import ascend
 from rankprof.analysis.traces.chrome import read_chrome
 from rankprof.analysis.traces.model import Trace, TraceError
-from rankprof.analysis.traces.unpacking import start_of
+from rankprof.analysis.traces.unpacking import check_packing, start_of
 from rankprof.schema import RECORD_PATTERN
 
 CHROME, ASCEND, DUMP = "chrome", "ascend", "dump"
@@ -60,13 +60,16 @@ def find_sources(paths: Iterable[str]) -> Sources:
 
 
 def is_run(path: Path) -> bool:
-    return path.match(RECORD_PATTERN) or any(path.glob(RECORD_PATTERN)) or any(path.glob(f"*/{RECORD_PATTERN}"))
+    if not os.path.isdir(path):
+        return path.match(RECORD_PATTERN)
+    return any(path.glob(RECORD_PATTERN)) or any(path.glob(f"*/{RECORD_PATTERN}"))
 
 
 def sources_in(path: Path, problems: list[str], config: str | None = None, depth: int = 0) -> Iterator[Source]:
     try:
-        if depth == 0 and path.name in (ascend.KERNELS, ascend.OUTPUT) and path.exists():
-            path = path.parent
+        if depth == 0 and path.exists():  # the rank's number is in the folder around Ascend's files
+            path = path.parent if path.name == ascend.KERNELS or path.parent.name == ascend.OUTPUT else path
+            path = path.parent if path.name == ascend.OUTPUT else path
         holder = Path(os.path.abspath(path)).parent
         if path.is_file():
             if (kind := _format(path, is_given=depth == 0)) is not None:
@@ -91,10 +94,13 @@ def _format(path: Path, is_given: bool) -> str | None:
         return DUMP if is_given or re.search(rb"entries|pg_config|profiling_name", start) else None
     if start.startswith(b"{") and re.search(rb'"(traceEvents|schemaVersion|deviceProperties)"\s*:', start):
         return CHROME
-    if start.startswith((b"{", b"[")) and re.search(rb'"(entries|pg_status|pg_config|profiling_name)"\s*:', start):
+    keys = rb"pg_status|pg_config|profiling_name|collective_seq_id" + rb"|entries" * is_given
+    if start.startswith((b"{", b"[")) and re.search(rb'"(%b)"\s*:' % keys, start):
         return DUMP
     if start.startswith(b"[") and re.search(rb'"ph"\s*:', start):
         return CHROME
+    if path.suffix == ".gz" and (is_given or path.name.endswith(".json.gz")):
+        check_packing(path)
     if not start and path.name.endswith((".json", ".json.gz")):
         raise TraceError(f"{path} is empty or blank, so it is not a trace")
     return None

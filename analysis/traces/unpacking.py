@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gzip
+import itertools
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,6 +43,12 @@ def pieces(path: Path, piece_bytes: int = _PIECE_BYTES) -> Iterator[bytes]:
 
 def start_of(path: Path, size_bytes: int) -> bytes:
     return next(pieces(path, size_bytes), b"")
+
+
+def check_packing(path: Path) -> None:
+    """Unpacks just enough of a file to refuse one that is packed past the limit."""
+    for _ in itertools.islice(pieces(path), _ALWAYS_ALLOWED_BYTES // _PIECE_BYTES + 1):
+        pass
 
 
 def whole(path: Path, most_bytes: int) -> bytes:

@@ -55,21 +55,22 @@ class ModuleCallWrapper:
     def wrap(self, original: Function) -> Function:
         listener, infos, errors = self._listener, self.infos, self._errors
 
-        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        # With `with_stack`, torch.profiler reads the local `self` of `Module.__call__`, and crashes if there is none.
+        def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             # Inside the outermost call, a module that has no name of its own has nothing to add. Most calls end here.
-            if tracing() or (listener.outermost and id(module) not in infos):
-                return original(module, *args, **kwargs)
-            info, outermost = infos.get(id(module)), listener.outermost
+            if tracing() or (listener.outermost and id(self) not in infos):
+                return original(self, *args, **kwargs)
+            info, outermost = infos.get(id(self)), listener.outermost
             is_inside = info and outermost and outermost[0] == get_ident() and info.name in (outermost[1], None)
             if info and is_inside and info.observer is None:
-                return original(module, *args, **kwargs)
+                return original(self, *args, **kwargs)
             if (info is None and in_backward()) or compiling() or torch.jit.is_tracing():
-                return original(module, *args, **kwargs)
-            entered = listener.enter(module, args, kwargs)
+                return original(self, *args, **kwargs)
+            entered = listener.enter(self, args, kwargs)
             if type(entered) is ModuleCallWrapper:  # this call has begun a new run, which has hooks of its own
-                return entered.wrap(original)(module, *args, **kwargs)
+                return entered.wrap(original)(self, *args, **kwargs)
             try:
-                output = original(module, *args, **kwargs)
+                output = original(self, *args, **kwargs)
             except BaseException as error:
                 if entered is not None:
                     listener.leave(entered, None, error)
@@ -106,7 +107,7 @@ class ModuleCallWrapper:
 def running_module() -> nn.Module | None:
     """The innermost module that this thread is calling. It walks the stack, so it is for rare callers."""
     frames = (each for each in calling_frames() if each.f_code.co_name == "call" and each.f_globals is globals())
-    return next((frame.f_locals["module"] for frame in frames), None)
+    return next((frame.f_locals["self"] for frame in frames), None)
 
 
 def _tell_dynamo(old_call: Function, new_call: Function) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -38,7 +39,7 @@ def or_traces(paths: list[str]) -> Iterator[None]:
     try:
         yield
     except BadInput as error:
-        if all(user_path(path).exists() and not is_run(user_path(path)) for path in paths):
+        if all(os.path.exists(user_path(path)) and not is_run(user_path(path)) for path in paths):
             raise BadInput(f"{error}; and no kernel trace or Flight Recorder dump was found there") from None
         raise
 

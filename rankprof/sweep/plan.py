@@ -21,6 +21,7 @@ _TOP = (
     "max_iterations",
     "time_limit_s",
     "memory_limit",
+    "capture",
     "grid",
     "model",
     "env",
@@ -47,6 +48,7 @@ class Plan(NamedTuple):
     max_iterations: int  # for leaders that are too close to call
     time_limit_s: float
     memory_limit_bytes: int | None
+    capture: bool = False  # each config's kernels, after its timed iterations
 
 
 def parse_size(text: str) -> int:
@@ -94,7 +96,9 @@ def read_plan(path: Path) -> Plan:
         limit_bytes = parse_size(str(top["memory_limit"])) if "memory_limit" in top else None
     except ValueError as error:
         raise file.error("memory_limit", str(error)) from None
-    return Plan(path.resolve().parent, list(configs.values()), skipped, iterations, most, limit_s, limit_bytes)
+    if type(capture := top.get("capture", False)) is not bool:
+        raise file.error("capture", f"capture must be true or false, not {capture!r}")
+    return Plan(path.resolve().parent, list(configs.values()), skipped, iterations, most, limit_s, limit_bytes, capture)
 
 
 def _count(file: TomlFile, key: str, value: Any) -> int:

@@ -16,6 +16,7 @@ from rankprof.commands import BadInput
 from rankprof.commands.long_work import progress_bar
 from rankprof.export import lay_out, write
 from rankprof.exporters.files import sweep_csv
+from rankprof.sweep.kernel_tables import kernel_files
 from rankprof.sweep.plan import Config, Plan
 from rankprof.sweep.trial import OK, Trial, earlier_trial, run_trial
 from rankprof.text import say
@@ -51,6 +52,7 @@ def sweep(plan: Plan, folder: Path, limit_bytes: int | None, retry: bool) -> Swe
                 say(f"{config.layout.label} is too close to call, so it runs again for {wanted} iterations")
                 trials[config.layout.label] = _run(plan, config, wanted, folder, lock)
         files = {**lay_out(list(reports.values())).files, Path(sweep_csv.NAME): sweep_csv.render(judged)}
+        files.update(kernel_files([folder / label / str(trials[label].run) for label in reports], plan.capture))
         for note in write(files, folder):
             say(note)
     return judged

@@ -18,6 +18,7 @@ from rankprof.files import replace, set_aside
 from rankprof.redaction import redact_message, secrets_in
 from rankprof.schema import CRASHED, OUT_OF_MEMORY, TRAIN
 from rankprof.sweep import supervisor
+from rankprof.sweep.kernel_tables import capture_variables, has_answered
 from rankprof.sweep.plan import Config, Plan
 from rankprof.text import say
 
@@ -43,7 +44,7 @@ def _digest(asked: object) -> str:
 
 
 def _asked(plan: Plan, config: Config) -> str:
-    return _digest([config.command, config.env, plan.iterations])
+    return _digest([config.command, config.env, plan.iterations, *["capture"] * plan.capture])
 
 
 def _read_trial(folder: Path) -> Trial | None:
@@ -84,6 +85,7 @@ def run_trial(
         "RANKPROF_DIR": str(runs),
         "RANKPROF_CONFIG": config.layout.label,
     }
+    env.update(capture_variables(iterations, env) if plan.capture else {})
     follower, began, failed_at = Follower(keep=iterations + 8), time.monotonic(), None
     with (runs / _LOG).open("wb") as log:
         job = subprocess.Popen(
@@ -105,7 +107,8 @@ def run_trial(
             failing = run is not None and run.status in (CRASHED, OUT_OF_MEMORY)
             failed_at = (failed_at or taken_s) if failing else None
             stuck = failed_at is not None and taken_s > failed_at + _AFTER_FAILURE_S
-            if status is not None or (done >= iterations and not failing) or stuck or taken_s > plan.time_limit_s:
+            has_all = done >= iterations and (not plan.capture or has_answered(run))
+            if status is not None or (has_all and not failing) or stuck or taken_s > plan.time_limit_s:
                 break
             time.sleep(0.2)
     outcome = _judge(plan, config, run, done, status, runs / _LOG)

@@ -56,8 +56,9 @@ def test_a_missing_dump_is_blamed_only_if_no_other_rank_explains_the_hang(case, 
         ([[entry("1", 5)], [entry("2", 0, "recv 0<-1")], [], []], [2]),
         ([[entry("1", 5)], [entry("1", 5)], [], []], []),
         ([[entry("1", 5)], [entry("2", 8)], None, []], [2]),
+        ([[entry("1", 5)], [entry("2", 8, state="completed")], [entry("2", 7, state="completed")], []], [2]),
     ],
-    ids=["through groups", "through a receive", "all have joined", "no dump"],
+    ids=["through groups", "through a receive", "all have joined", "no dump", "retired on a timeout"],
 )
 def test_ranks_that_only_wait_are_not_blamed(entries, ranks, as_json, capsys):
     assert hang(capsys, write_dumps("dumps", entries, PAIRS, as_json))["ranks"] == ranks

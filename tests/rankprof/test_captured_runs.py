@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import ON_CPU, slow, timing, torchrun, traced_names
+from harness import ON_CPU, python, slow, timing, torchrun, traced_names
 from kernel_traces import reported
 from records import export, row
 
@@ -61,6 +61,17 @@ def test_a_capture_is_marked_and_joins_the_report_page_timeline_export_and_compa
     path.unlink()
     report = reported(capsys, "base")
     assert (report["kernels"], "is missing" in report["notes"][-1]) == ([], True)
+
+
+def test_the_jobs_own_profiler_can_record_stacks():
+    source = """
+        import torch
+        with torch.profiler.profile(with_stack=True) as own:
+            torch.nn.Linear(2, 2)(torch.ones(2))
+        own.export_chrome_trace("own.json")
+    """
+    python(source, env={**ON_CPU, "RANKPROF": 1})
+    assert "nn.Module: Linear_0" in traced_names(Path("own.json"))
 
 
 def test_a_span_may_outlast_its_capture(monkeypatch):
