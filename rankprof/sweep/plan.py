@@ -25,6 +25,7 @@ _TOP = (
     "max_iterations",
     "time_limit_s",
     "memory_limit",
+    "capture",
     "grid",
     "model",
     "env",
@@ -63,6 +64,7 @@ class Plan(NamedTuple):
     iterations: int
     max_iterations: int  # for leaders that are too close to call
     time_limit_s: float
+    capture: bool = False  # each config's kernels, after its timed iterations
 
 
 def parse_size(text: str) -> int:
@@ -103,7 +105,9 @@ def read_plan(path: Path) -> Plan:
         configs.append(Config(choice, arguments, {name: _filled(value, values) for name, value in env.items()}))
     defaults = {"iterations": 5, "max_iterations": 80, "time_limit_s": 900}
     iterations, most, limit_s = (file.count(key, top.get(key, usual)) for key, usual in defaults.items())
-    return Plan(path.resolve().parent, grid, configs, iterations, most, limit_s)
+    if type(capture := top.get("capture", False)) is not bool:
+        raise file.error("capture", f"capture must be true or false, not {capture!r}")
+    return Plan(path.resolve().parent, grid, configs, iterations, most, limit_s, capture)
 
 
 def _top(file: TomlFile, *needed: str) -> dict[str, Any]:
