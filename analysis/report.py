@@ -218,6 +218,8 @@ class Finding(NamedTuple):
     advice: str
     details: dict[str, Any]  # further keys of the JSON
     location: Frame | None = None
+    problem: str = ""  # the message's first part: what is wrong
+    cost: str = ""  # its second: what that costs, where that is known. The advice is its third
 
 
 class Replay(NamedTuple):
