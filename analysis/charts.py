@@ -9,17 +9,18 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array, known, lower_median, median
 from rankprof.analysis.figures.details import WAITING, DetailTotals, PhaseDetail
+from rankprof.analysis.figures.flame import idle_of
 from rankprof.analysis.figures.rings import step_times
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.spike import excess_ns
-from rankprof.analysis.report import Charts, Line, Map, Module, Phase, Report, RingProfile
+from rankprof.analysis.report import Charts, Line, Link, Map, Module, Part, Phase, Report, RingTimes, Stage
 from rankprof.schema import ALL_PARTS
 
 # Each row and column of a map must be a few pixels wide, or a browser would drop some.
-_MOST_ROWS, _MOST_COLUMNS, _MOST_POINTS = 128, 200, 1500
-_MOST_BARS = 32
+_MOST_ROWS, _MOST_COLUMNS, _MOST_POINTS = 64, 100, 1000
 _MOST_MODULES = 25
 _MOST_RINGS = 12
+_MOST_HOST_MEMORIES = 64
 
 
 def charts_of(report: Report, case: Case, details: dict[int, DetailTotals], blamed: list[int]) -> Charts | None:
@@ -39,6 +40,7 @@ def charts_of(report: Report, case: Case, details: dict[int, DetailTotals], blam
     wholes_ns = np.array([own.whole for own in main.ranks.values()], float)
     medians_ns = dict(zip(("time", "waiting", "work"), map(known, median(wholes_ns, axis=0))))
     parts_ns = {part: [own.parts[part].ns for own in main.ranks.values() if part in own.parts] for part in main.parts}
+    watched = set(blamed[:_MOST_HOST_MEMORIES])
     return Charts(
         series.numbers[rows],
         excess_ns(series.slowest_ns)[rows] > 0,
@@ -46,10 +48,12 @@ def charts_of(report: Report, case: Case, details: dict[int, DetailTotals], blam
         series.numbers[memory_rows],
         _line(sizes[memory_rows], ranks),
         maps,
-        list(map(_ring_maps, report.rings[:_MOST_RINGS])),
+        [RingTimes(*step_times(ring.means)[1:]) for ring in report.rings[:_MOST_RINGS]],
         _modules(read),
-        stages=dict(zip(series.ranks, stages.tolist())) if (stages := case.stages_of(series)).any() else {},
-        bar_ranks=_bar_ranks(main, blamed),
+        stages=_stages(main, dict(zip(series.ranks, case.stages_of(series).tolist()))),
+        links=_links(case),
+        idle=idle_of(case.hosts) if case.sampled_hosts else None,
+        host_memory={each.rank: each.host_memory for each in series.records if each.rank in watched},
         medians_ns={**medians_ns, **{part: float(np.median(ns)) for part, ns in parts_ns.items() if ns}},
     )
 
@@ -90,19 +94,35 @@ def _work_maps(read: dict[int, PhaseDetail]) -> dict[str, Map]:
     return {name: pooled(ns, np.array(list(read)), np.array(numbers)) for name, ns in by_name.items()}
 
 
-def _ring_maps(ring: RingProfile) -> dict[str, Map]:
-    steps, ranks, times_ns = step_times(ring.means)
-    fields = enumerate(("comm", "compute", "wait", "total"))
-    return {name: pooled(times_ns[:, :, field], np.array(ranks), np.arange(len(steps))) for field, name in fields}
+def _stages(main: Phase, stage_of: dict[int, int]) -> list[Stage]:
+    members = collections.defaultdict(list)
+    for rank in main.ranks:
+        members[stage_of[rank]].append(rank)
+    stages = []
+    for number, ranks in sorted(members.items()) if len(members) > 1 else ():
+        times = [main.ranks[rank] for rank in ranks]
+        names = [name for name in main.parts if all(name in own.parts for own in times)]
+        parts = {name: _mean([own.parts[name] for own in times]) for name in names}
+        stages.append(Stage(number, ranks, _mean([own.whole for own in times]), parts))
+    return stages
 
 
-def _bar_ranks(main: Phase, blamed: list[int]) -> list[int]:
-    """The blamed, the most unusual, and the most typical."""
-    ranks = [rank for rank, own in main.ranks.items() if own.whole.work_ns is not None] or list(main.ranks)
-    work_ns = np.array([main.ranks[rank].whole.work_ns or main.ranks[rank].whole.ns for rank in ranks])
-    oddest = np.array(ranks)[np.argsort(-np.abs(work_ns - np.median(work_ns)))].tolist()
-    first = [*filter(main.ranks.__contains__, blamed[: _MOST_BARS // 2]), oddest[-1], *oddest]
-    return sorted(list(dict.fromkeys(first))[:_MOST_BARS])
+def _mean(parts: list[Part]) -> Part:
+    ns, waiting_ns, work_ns = np.array(parts, float).mean(axis=0)
+    return Part(float(ns), known(waiting_ns), known(work_ns))
+
+
+def _links(case: Case) -> list[Link]:
+    """A link is left out if the ends of most of its transfers were not seen."""
+    alike = collections.defaultdict(list)
+    for each in case.sample.transfers:
+        if each.link is not None:
+            alike[each.link, each.size_bytes, each.between_hosts].append(each)
+    return [
+        Link(*link, size_bytes, between_hosts, float(np.median([each.wire_ns for each in own])))
+        for (link, size_bytes, between_hosts), own in alike.items()
+        if 2 * sum(each.seen for each in own) >= len(own)
+    ]
 
 
 def _modules(read: dict[int, PhaseDetail]) -> list[Module]:

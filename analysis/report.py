@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Optional, Protocol
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.kernel_report import Kernels
-from rankprof.schema import Frame, MemorySnapshot, StepPlan
+from rankprof.schema import Frame, HostMemory, MemorySnapshot, StepPlan
 
 FEWEST_ITERATIONS = 3  # to tell a cause from chance
 # With the parts that are recorded, these two make up a phase's step time.
@@ -263,6 +263,53 @@ class Module(NamedTuple):
     slowest_ns: float
 
 
+class Stage(NamedTuple):
+    """Means over the ranks of one pipeline stage."""
+
+    number: int
+    ranks: list[int]
+    whole: Part
+    parts: dict[str, Part]
+
+
+class RingTimes(NamedTuple):
+    ranks: list[int]
+    times_ns: Array  # by step, rank and field of `StepTimes`
+
+
+class Link(NamedTuple):
+    """The transfers of one size from one rank to another."""
+
+    sender: int
+    receiver: int
+    size_bytes: int | None
+    between_hosts: bool
+    wire_ns: float  # their median
+
+
+class Call(NamedTuple):
+    """One box of a flame graph. Its time includes that of its callees."""
+
+    frame: Frame | None  # None for the root
+    is_own: bool  # the user's code, as against a library's
+    ns: float
+    callees: list[Call]
+
+
+class IdleLine(NamedTuple):
+    site: Site
+    part: str
+    cause: str  # of most of its time
+    ns: float
+
+
+class Idle(NamedTuple):
+    """Where the host was while the device was idle, in a mean iteration. On the CPU, where it was at any time."""
+
+    root: Call
+    lines: list[IdleLine]  # costliest first
+
+
 class Charts(NamedTuple):
     """The main phase and the rings, thinned to what a page can draw. In an array, NaN stands for None."""
 
@@ -272,10 +319,12 @@ class Charts(NamedTuple):
     memory_numbers: Array
     memory: Line
     maps: dict[str, Map]
-    ring_maps: list[dict[str, Map]]  # for the report's first rings
+    rings: list[RingTimes]  # for the report's first rings
     modules: list[Module]
-    stages: dict[int, int]  # by rank
-    bar_ranks: list[int]  # those whose parts are drawn
+    stages: list[Stage]  # none without a pipeline
+    links: list[Link]
+    idle: Idle | None
+    host_memory: dict[int, list[HostMemory]]  # of some of the blamed ranks
     medians_ns: dict[str, float | None]  # over the ranks: `time`, `work`, `waiting` and each part
 
 

@@ -44,6 +44,7 @@ class Spent(NamedTuple):
     site: Site
     ns: float
     exposed_ns: float
+    stack: tuple[Frame, ...]
 
 
 class HostTime:
@@ -99,7 +100,7 @@ class HostTime:
             cause = PYTHON
         weight *= self._scales.get(sample.part, 1)
         exposed_ns = sample.ns if sample.idle_ns is None else sample.idle_ns
-        return Spent(sample.part, cause, site, sample.ns * weight, exposed_ns * weight)
+        return Spent(sample.part, cause, site, sample.ns * weight, exposed_ns * weight, sample.stack)
 
     def __iter__(self) -> Iterator[Spent]:
         return (each for samples in self.iterations for each in samples)

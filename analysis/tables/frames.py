@@ -44,6 +44,12 @@ def site_of(stack: Sequence[Frame]) -> Site:
     return Site(stack[place], of_libraries[-1] if of_libraries else next(named, None))
 
 
+def own_frames(stack: Sequence[Frame]) -> list[Frame]:
+    """The last of them is the location that `site_of` gives."""
+    closest = min((_owner(frame.file) for frame in stack), default=_OWN)
+    return [frame for frame in stack if _owner(frame.file) == closest]
+
+
 def location_in(texts: Iterable[str]) -> Frame | None:
     return site_of(frames_from(texts)).location
 

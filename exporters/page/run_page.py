@@ -1,0 +1,93 @@
+"""The page of one run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+
+from rankprof.analysis.report import GAP_TO_SLOWEST, Phase, Report
+from rankprof.analysis.wording import counted, time_text
+from rankprof.exporters import sentences
+from rankprof.exporters.page import memory_figures as memory
+from rankprof.exporters.page import rank_figures as ranks
+from rankprof.exporters.page import time_figures as time
+from rankprof.exporters.page.elements import Page, Section, Tile, size_unit
+from rankprof.exporters.page.findings import chart_of, with_verdict
+from rankprof.exporters.page.kernel_figures import kernel_figures
+
+
+def page_of(report: Report) -> Page:
+    assert report.diagnosis is not None
+    main, blamed = report.main, {rank for each in report.diagnosis.findings[:1] for rank in each.ranks}
+    blamed = blamed if len(blamed) < len(report.ranks) else set()
+    sections = [
+        Section(
+            "Time",
+            [
+                time.account(report),
+                time.iterations(report),
+                time.modules(report),
+                time.phases(report),
+                time.roles(report),
+                time.wall(report.wall_ns, "The whole run"),
+            ],
+            [] if main is None else [sentences.step_time(main), *sentences.spread(main)],
+        ),
+        Section(
+            "Host time" if time.is_on_cpu(report) else "Idle time",
+            [time.flame(report), time.idle_lines(report), time.idle_causes(report)],
+        ),
+        Section("Memory", [memory.peaks(report, []), memory.over_time(report), memory.at_peak(report)]),
+        Section(
+            "Ranks",
+            [ranks.heat_map(report), ranks.every_rank(report, blamed), ranks.experts(report)],
+            [] if main is None else [*sentences.waiting(main), *sentences.replay(report)],
+        ),
+        Section("Rings", list(ranks.rings(report))),
+        Section("Pipeline stages", [ranks.stages(report)]),
+        Section("Kernels", [] if report.kernels is None else list(kernel_figures(report.kernels))),
+    ]
+    about = f"{sentences.headline(report)} (run {report.id})"
+    page = with_verdict(report.config, about, report.diagnosis, functools.partial(chart_of, report))
+    return page._replace(tiles=list(_tiles(report)), sections=sections, notes=report.notes)
+
+
+def _tiles(report: Report) -> Iterator[Tile]:
+    main = report.main
+    if main is not None and main.step_ns is not None:
+        whose = "" if len(main.ranks) == 1 and not main.unheard else f"slowest {'recorded ' * bool(main.unheard)}rank, "
+        yield Tile("Iteration time", time_text(main.step_ns), f"{whose}mean of {counted(main.iterations, 'iteration')}")
+        yield from _rates(main)
+    if report.peak is not None:
+        capacity, (name, unit) = memory.capacity_bytes(report), size_unit([report.peak.most])
+        where = f"on rank {report.peak.most_rank}"
+        share = report.peak.most / capacity if capacity else None
+        of = "" if not capacity else f"{share:.{0 if (share or 0) >= 0.01 else 2}%} of {capacity / 2**30:,.1f} GiB, "
+        yield Tile("Peak memory", f"{report.peak.most / unit:,.1f} {name}", of + where, share)
+    if main is not None and not time.is_on_cpu(report):
+        yield from _device(main)
+
+
+def _rates(main: Phase) -> Iterator[Tile]:
+    forms = ("tokens", "{:,.0f} tokens/s"), ("samples", "{:,.1f} samples/s")
+    if rates := [form.format(rate) for name, form in forms if (rate := main.rates[name]) is not None]:
+        yield Tile("Throughput", rates[0], "".join(f"{each}, " for each in rates[1:]) + "for the whole job")
+    if main.steps is not None and main.steps.first_ns is not None:
+        each = "" if main.steps.each_ns is None else f"then {time_text(main.steps.each_ns)} for each token"
+        yield Tile("First token", time_text(main.steps.first_ns), each)
+    if main.mfu is not None:
+        recomputes = main.hfu is not None and main.hfu > 1.005 * main.mfu
+        note = f"HFU is {main.hfu:.1%}, with recomputation" if recomputes else "of the devices' peak FLOP/s"
+        yield Tile("MFU", f"{main.mfu:.1%}" if main.mfu >= 0.001 else "<0.1%", note, main.mfu)
+
+
+def _device(main: Phase) -> Iterator[Tile]:
+    time_ns = sum(part.ns for name, part in main.parts.items() if name != GAP_TO_SLOWEST)
+    if main.breakdown is None or not time_ns:
+        return
+    computing_ns, waiting_ns, idle_ns = main.breakdown.whole
+    if computing_ns is None or waiting_ns is None:
+        yield Tile("Device idle", f"{idle_ns / time_ns:.0%}", "of the time", idle_ns / time_ns)
+    else:
+        note = f"waits {waiting_ns / time_ns:.0%}, idle {idle_ns / time_ns:.0%}"
+        yield Tile("Device computes", f"{computing_ns / time_ns:.0%}", note, computing_ns / time_ns)
