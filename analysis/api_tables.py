@@ -1,4 +1,4 @@
-"""The tables of a loaded run and of the Parquet files, with their columns' types. `docs/api.md` describes them."""
+"""The tables of a loaded run and of the Parquet files, with their columns' types. `docs/tables.md` describes them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The `rankprof` command. `docs/settings.md` gives its exit statuses."""
+"""The `rankprof` command. `docs/commands.md` gives its exit statuses."""
 
 from __future__ import annotations
 

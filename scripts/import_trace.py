@@ -2,7 +2,7 @@
 """Turns an operation trace into an ordinary run, keeping its rank numbers.
 
 The trace is in the form of ByteDance Seed's StragglerAnalysis: a row for each operation of each recorded worker.
-docs/report.md says how it is read.
+docs/blame.md says how it is read.
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ def test_the_query_in_the_docs_gives_the_reports_figures():
         for name in ("=a", "b")
     ]
     assert export(*folders, "--parquet", "-o", ".") == 0
-    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/deciding.md").read_text(), re.DOTALL)
+    (query,) = re.findall(r"```sql\n(.*?)```", (ROOT / "docs/tables.md").read_text(), re.DOTALL)
     expected = []
     for folder in folders:
         train = report(folder)["phases"]["train"]
