@@ -40,7 +40,7 @@ from rankprof.analysis.findings import (
 from rankprof.analysis.findings.candidate import Candidate, Doubt
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.left_behind import late_for_the_start
-from rankprof.analysis.findings.resolver import resolve
+from rankprof.analysis.findings.resolver import Cause, resolve
 from rankprof.analysis.mapping import Mapper, one_by_one
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.work import GENERATING, MODEL
@@ -48,7 +48,7 @@ from rankprof.analysis.report import FEWEST_ITERATIONS, GAP_TO_SLOWEST, Diagnosi
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import location_in
-from rankprof.analysis.wording import counted, line_text, listed, ranks
+from rankprof.analysis.wording import counted, joined, line_text, listed, percent_text, ranks, time_text
 from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, RUNNING, STOPPED
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
@@ -109,14 +109,14 @@ def affordable(run: Run, wanted: list[int], for_charts: bool) -> list[Record]:
 
 
 def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) -> Report:
-    totals, causes, doubts = totals_of(run), list[Candidate](), list[Doubt]()
+    totals, causes, doubts = totals_of(run), list[Cause](), list[Doubt]()
     case = None if totals.main_phase is None else Case(Series(run, totals.main_phase), totals.own, mapper)
     if case is not None:
         found = [each for finder in FINDERS for each in finder.find(case)]
         causes, doubts = resolve(case, [each for each in found if isinstance(each, Candidate)])
         doubts += sorted((each for each in found if isinstance(each, Doubt)), key=lambda each: each.is_minor)
-    failures = list(map(_finding, failure.find(run)))
-    findings = [*failures, *map(_finding, causes)]
+    failures = [_finding(Cause(each), case) for each in failure.find(run)]
+    findings = [*failures, *(_finding(each, case) for each in causes)]
     blamed = [rank for each in findings for rank in each.ranks]
     totals = with_details(totals, affordable(run, blamed, with_charts), mapper, keeps_samples=with_charts)
     report = _with_breakdowns(report_from(totals), run, case)
@@ -174,15 +174,29 @@ def _bound(report: Report, findings: list[Finding]) -> str:
     if not texts or not shares[0][1]:
         return ""
     texts[0] += " of the time"
-    return f" {', '.join(texts[:-1])}{' and ' * (len(texts) > 1)}{texts[-1]}."
+    return f" {joined(texts)}."
 
 
-def _finding(candidate: Candidate) -> Finding:
+def _finding(cause: Cause, case: Case | None) -> Finding:
+    candidate, explained = cause
     said, slowdown = candidate.words(), candidate.slowdown
-    cost = "" if slowdown is None else said.cost.format(slowdown)
-    message = f"{said.problem[0].upper()}{said.problem[1:]}{cost}; try {said.advice}."
-    words = message, said.evidence, said.advice
-    return Finding(candidate.kind, candidate.ranks, slowdown, *words, candidate.details(), said.location)
+    cost = said.other_cost
+    if slowdown is not None and case is not None:
+        share, whole_ns = (1 - 1 / slowdown) / explained, candidate.whole_ns(case)
+        cost = said.cost.format(share=percent_text(share), lost=time_text(share * whole_ns), whole=time_text(whole_ns))
+        cost += " That leaves out what other findings explain." * (explained > 1)
+    return Finding(
+        candidate.kind,
+        candidate.ranks,
+        slowdown,
+        message=" ".join(filter(None, [said.problem, cost, said.advice])),
+        evidence=said.evidence,
+        advice=said.advice,
+        details=candidate.details(),
+        location=said.location,
+        problem=said.problem,
+        cost=cost,
+    )
 
 
 def _lead(run: Run) -> str:
@@ -200,29 +214,32 @@ def _verdict(run: Run, case: Case | None, findings: list[Finding], doubts: list[
         at = "" if line is None else f", which is at {line_text(line)}"
         return f"The job has yet to train: other ranks are waiting for {ranks(one.rank for one in late)}{at}."
     if case is None:
-        return (
-            f"No iteration was recorded, so there is nothing to judge{f': {HOW_TO_MARK}' * (run.status == FINISHED)}."
-        )
+        return f"No iteration was recorded, so there is nothing to judge.{f' {HOW_TO_MARK}' * (run.status == FINISHED)}"
+    needed = f"and at least {FEWEST_ITERATIONS} are needed."
     if len(case.series) < FEWEST_ITERATIONS:
-        return f"Too few iterations to tell: {len(case.series)} after warm-up, and it takes {FEWEST_ITERATIONS}."
+        return f"Too few iterations to tell: {len(case.series)} ran after warm-up, {needed}"
     if doubts and not doubts[0].is_minor:
-        return f"Cannot tell who is to blame: {doubts[0].text}."
-    but = "".join(f", but {each.text}" for each in doubts[:1])
+        return f"Cannot tell who is to blame. {doubts[0].text}"
+    doubt = "".join(f" {each.text}" for each in doubts[:1])
     if case.work is None and np.isnan(case.everyone.part_ns(FORWARD)).all():
-        return f"No pause, drift or leak shows{but}. Only whole iterations were timed, so nothing more can be told."
+        return (
+            f"No {'repeated ' * bool(doubt)}pause, gradual slowdown or memory leak was found.{doubt} "
+            "Only whole iterations were timed, so nothing more can be told."
+        )
     if case.work is None:
-        have = counted(len(case.sample), "iteration")
-        return f"Too few iterations to tell: all ranks have detail for {have}, and it takes {FEWEST_ITERATIONS}{but}."
-    calm = f"rank, stage or link stands out over {counted(len(case.series), 'iteration')}"
-    return f"No {calm}{but}." if but else f"Nothing is to blame: no {calm}."
+        return f"Too few iterations to tell: all ranks were timed in detail in {len(case.sample)}, {needed}{doubt}"
+    over = counted(len(case.series), "iteration")
+    if doubt:
+        return f"No rank, stage or link stands out over {over}.{doubt}"
+    return f"Nothing is to blame: no problem was found in {over}."
 
 
 def _notes(case: Case, totals: Totals) -> Iterator[str]:
     series = case.everyone
     if not case.sample.has_all_ranks:
-        yield f"the job is large, so the replay has only {len(case.series.ranks)} ranks: the busiest, and typical ones"
+        yield f"The job is large, so only {len(case.series.ranks)} ranks were replayed: the busiest, and typical ones."
     if case.hosts.by_rank and case.hosts.is_complete and not case.hosts.has_all_ranks:
-        yield f"the job is large, so idle time and lines are from an even spread of {len(case.hosts.by_rank)} ranks"
+        yield f"The job is large, so idle time and source lines come from a sample of {len(case.hosts.by_rank)} ranks."
     read = {rank: own.phases[series.phase] for rank, own in totals.details.items() if series.phase in own.phases}
     stages = {rank: stage for rank, stage in zip(series.ranks, case.stages_of(series).tolist()) if rank in read}
     sizes, having, partial = collections.Counter(stages.values()), collections.defaultdict(list), dict[str, list[str]]()
@@ -232,4 +249,4 @@ def _notes(case: Case, totals: Totals) -> Iterator[str]:
     for name, numbers in sorted(having.items()):
         if len(numbers) < sum(sizes[stage] for stage in {stages[rank] for rank in numbers}):
             partial.setdefault(ranks(numbers), []).append(name[:40])
-    yield from (f"only on {who}: span {listed(names)}" for who, names in partial.items())
+    yield from (f"Only {who} ran the span{'s' * (len(names) > 1)} {listed(names)}." for who, names in partial.items())

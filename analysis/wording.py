@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from rankprof.schema import CHECKPOINT, DATA, GC, NO_GRAD, OTHER, Frame, MemorySnapshot
 
 _MOST_LISTED = 8
+_LEAST_SHOWN_BYTES = 2**20 / 20
 _PART_NAMES = {
     OTHER: "code outside the model",
     DATA: "data loading",
@@ -14,6 +15,21 @@ _PART_NAMES = {
     CHECKPOINT: "checkpoint saving",
     NO_GRAD: "forwards without gradients",
 }
+
+
+def sentence(clause: str) -> str:
+    """The clause must not begin with a name of the user's, whose case would change."""
+    return f"{clause[:1].upper()}{clause[1:]}{'.' * (not clause.endswith(('.', '?', '!')))}"
+
+
+def joined(items: list[str]) -> str:
+    """`a, b and c`."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def percent_text(share: float) -> str:
+    """A share that is nearly none or nearly all keeps a decimal."""
+    return f"{share:.{0 if 0.095 <= share < 0.995 else 1}%}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -82,35 +98,44 @@ def size_text(size_bytes: float) -> str:
 
 def moment(snapshot: MemorySnapshot) -> str:
     if snapshot.iteration is None:
-        return "outside any iteration"
-    part = "" if snapshot.part is None else ", between parts" if snapshot.part == OTHER else f", in {snapshot.part}"
-    return (
-        f"in {snapshot.phase} iteration {snapshot.iteration}{part}{f' of {snapshot.module}' if snapshot.module else ''}"
-    )
+        return "before, between or after the iterations"
+    part = "" if snapshot.part is None else f", during {part_name(snapshot.part)}"
+    module = f" of {snapshot.module}" if snapshot.module else ""
+    return f"in {snapshot.phase} iteration {snapshot.iteration}{part}{module}"
 
 
 def contents(snapshot: MemorySnapshot) -> str:
-    shares = {
+    """What the memory held, without sizes that round to zero. It is empty if nothing in it could be named."""
+    named = {
         "parameters": snapshot.parameter_bytes,
         "gradients": snapshot.gradient_bytes,
         "optimizer state": snapshot.optimizer_bytes,
         "activations": snapshot.activation_bytes,
-        "other": snapshot.other_bytes,
     }
-    held = ", ".join(f"{name} {size / 2**20:.1f}" for name, size in shares.items() if size is not None)
-    wholes = {
-        "allocated": snapshot.allocated_bytes if snapshot.reserved_bytes is not None else None,
-        "reserved": snapshot.reserved_bytes,
-        "used on the device": snapshot.device_used_bytes,
-    }
-    totals = ", ".join(f"{size / 2**20:.1f} {name}" for name, size in wholes.items() if size is not None)
-    capacity = "" if snapshot.device_total_bytes is None else f" of {snapshot.device_total_bytes / 2**20:.1f}"
-    return f"{held} MiB" + (f" ({totals}{capacity})" if totals else "")
+    if all((size or 0) < _LEAST_SHOWN_BYTES for size in named.values()):
+        return ""
+    sizes = {**named, "other memory": snapshot.other_bytes}.items()
+    return joined([f"{size_text(size)} of {name}" for name, size in sizes if size and size >= _LEAST_SHOWN_BYTES])
+
+
+def memory_sentences(snapshot: MemorySnapshot) -> list[str]:
+    """They follow a sentence that names the rank and the moment."""
+    said = [f"It then held {held}."] if (held := contents(snapshot)) else []
+    if snapshot.reserved_bytes is not None:
+        allocated = "" if snapshot.allocated_bytes is None else f"allocated {size_text(snapshot.allocated_bytes)} and "
+        said.append(f"PyTorch had {allocated}reserved {size_text(snapshot.reserved_bytes)}.")
+    used, total = snapshot.device_used_bytes, snapshot.device_total_bytes
+    if used is not None:
+        said.append(f"The device had {size_text(used)}{f' of {size_text(total)}' if total else ''} in use.")
+    elif total:
+        said.append(f"The device has {size_text(total)}.")
+    return said
 
 
 def failed_request(snapshot: MemorySnapshot) -> str:
+    """The rest of a sentence that begins "... ran out of memory", and the sentences that follow it."""
     asked = "" if snapshot.request_bytes is None else f", asking for {size_text(snapshot.request_bytes)}"
-    return f"{moment(snapshot)}{asked}: {contents(snapshot)}"
+    return " ".join([f"{moment(snapshot)}{asked}.", *memory_sentences(snapshot)])
 
 
 def speed_text(size_bytes: int | None, wire_ns: float) -> str:

@@ -14,7 +14,7 @@ from rankprof.analysis.wording import counted, failed_request, listed, numbered,
 from rankprof.schema import DROPPED_LINES, FINISHED, INCOMPLETE, INFERENCE, OTHER_PHASES, OUT_OF_MEMORY, RING, TRAIN
 
 HOW_TO_MARK = (
-    "no optimizer stepped, so loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()"
+    "No optimizer stepped. Loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()."
 )
 _MOST_ALIKE = 6
 OwnTotals = dict[int, dict[str, PhaseTotals]]

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.report import FEWEST_ITERATIONS
-from rankprof.analysis.wording import contents, subject
+from rankprof.analysis.wording import memory_sentences, moment, subject
 from rankprof.schema import RETRIED, MemorySnapshot
 
 _LEAST_SHARE = 0.05  # of the iterations
@@ -35,13 +35,16 @@ class AllocatorRetries(Candidate):
         return other.kind in ("host_bound", "device_sync", "spike") or other.ranks == self.ranks
 
     def words(self) -> Words:
-        evidence = [] if self.count is None else [f"rank {self.worst}'s allocator retried {self.count:,} times in all"]
-        evidence += [] if self.at_peak is None else [f"at its peak it held {contents(self.at_peak)}"]
+        evidence = [] if self.count is None else [f"Rank {self.worst}'s allocator retried {self.count:,} times in all."]
+        if self.at_peak is not None:
+            peak = f"Rank {self.worst} reached its peak memory {moment(self.at_peak)}."
+            evidence.append(" ".join([peak, *memory_sentences(self.at_peak)]))
         return Words(
-            f"the allocator of {subject(self.ranks, None)} had to empty its cache and try again in {self.iterations} "
-            f"of {self.of_iterations} iterations",
+            f"Memory is nearly full on {subject(self.ranks, None)}. The allocator had to empty its cache and try again "
+            f"in {self.iterations} of {self.of_iterations} iterations.",
             evidence,
-            "expandable_segments:True in the allocator's settings, or using less memory",
+            "Set expandable_segments:True in the allocator's settings, or use less memory.",
+            MEAN_COST,
         )
 
 

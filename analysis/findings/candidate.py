@@ -6,25 +6,31 @@ import abc
 import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
+from rankprof.analysis.findings.case import Case
 from rankprof.schema import Frame
 
 LEAST_SLOWDOWN = 1.05  # a cause that costs less is not worth a finding
 # A candidate may explain these, besides kinds of work. The last is idle time that all ranks share.
 TRANSFERS, MEMORY, HOST = "transfers", "memory", "host"
+STEADY_COST = "This costs {share} of the time: {lost} of each {whole} iteration."
+MEAN_COST = "This costs {share} of the time: on average, {lost} of each {whole} iteration."
 
 
 class Words(NamedTuple):
+    """Each is one or more whole sentences. Only the lines of a stack, in the evidence, are not."""
+
     problem: str
     evidence: list[str]
-    advice: str  # it follows "try"
-    cost: str = ", which makes iterations {:.2f} times as long"
+    advice: str
+    cost: str = STEADY_COST  # a template, for a finding that has a slowdown
     location: Frame | None = None  # the user's line that is to blame
+    other_cost: str = "How much time this costs is not known."  # for one that has none. It may be empty
 
 
 class Doubt(NamedTuple):
     """Something is amiss, and nobody can be blamed for it. A minor one is too small to be a finding."""
 
-    text: str
+    text: str  # whole sentences
     is_minor: bool = False
 
 
@@ -52,6 +58,10 @@ class Candidate(abc.ABC):
     def weight(self) -> float:
         """The slowdown by which it is ranked."""
         return self.slowdown or 1
+
+    def whole_ns(self, case: Case) -> float:
+        """The iteration time from which its slowdown was worked out."""
+        return case.measured_ns if self.is_replayed else case.mean_ns
 
     def may_cause(self, other: Candidate) -> bool:
         """If so, it comes before the other."""

@@ -11,7 +11,7 @@ import numpy as np
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.runs.rank_status import VANISHED, RankStatus
 from rankprof.analysis.tables.frames import frames_from
-from rankprof.analysis.wording import line_text, ranks, subject
+from rankprof.analysis.wording import line_text, ranks, sentence
 from rankprof.schema import MAX_FIRST_CALLS, Call, FirstCall, Frame, Group
 
 
@@ -27,15 +27,20 @@ class CollectiveMismatch(Candidate):
     kind = "collective_mismatch"
 
     def words(self) -> Words:
-        called = subject(self.peers, None, *(["had always called"] * 2 if self.peers_died else ["called"] * 2))
-        evidence = [f"it is collective number {self.sequence} in group {self.group[:40]}"]
+        evidence = [f"It is collective number {self.sequence} in group {self.group[:40]}."]
         if self.peers_died:
-            evidence.append(f"{ranks(self.peers)} then died without a word, as gloo does when the ranks' sizes differ")
-        advice = "the same collectives in the same order on every rank; one may be in a branch that only some take"
+            evidence.append(
+                sentence(f"{ranks(self.peers)} then died with no error message, as gloo does when the sizes differ")
+            )
+        advice = (
+            "Call the same collectives in the same order on every rank. Look for a branch that only some ranks take."
+        )
         if self.call.name == self.peers_call.name:
-            advice = "giving that tensor the same shape and dtype on every rank, by padding it if need be"
-        problem = f"{subject(self.ranks, None)} called {_text(self.call)}, while {called} {_text(self.peers_call)}"
-        return Words(problem, evidence, advice, location=_site(self.call))
+            advice = "Give that tensor the same shape and dtype on every rank, by padding it if need be."
+        own = sentence(f"{ranks(self.ranks)} called {_text(self.call)}")
+        theirs = sentence(f"{ranks(self.peers)} {'had always ' * self.peers_died}called {_text(self.peers_call)}")
+        problem = f"The ranks' collectives do not match. {own} {theirs}"
+        return Words(problem, evidence, advice, location=_site(self.call), other_cost="")
 
 
 def _site(call: Call) -> Frame | None:

@@ -9,20 +9,21 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.host_time import costliest, exposed_by_site
-from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import epoch_start_ns
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.wording import (
     counted,
+    sentence,
     site_text,
     subject,
     time_text,
 )
 from rankprof.schema import DATA, OTHER
 
-MORE_WORKERS = "more DataLoader workers (num_workers, prefetch_factor), or keep the data on a local disk"
+MORE_WORKERS = "Give the DataLoader more workers (num_workers, prefetch_factor), or keep the data on a local disk."
 _MOST_RANKS = 8  # whose stacks are read
 _MOST_SHARE = 0.999
 _LEAST_OWN_LOADER_NS = 2e6
@@ -41,14 +42,19 @@ class DataLoading(Candidate):
     def explains(self) -> set[str]:
         return {DATA, *[OTHER] * self.is_own_function}
 
+    def whole_ns(self, case: Case) -> float:
+        return self.iteration_ns
+
     def words(self) -> Words:
-        who = subject(self.ranks, None, "waits for its", "wait for their") if self.ranks else "the job waits for its"
-        evidence = [f"an iteration of {time_text(self.iteration_ns)} waits {time_text(self.data_ns)} for its batch"]
-        at, advice = "" if self.line is None else f", at {site_text(*self.line.site)}", MORE_WORKERS
+        who = subject(self.ranks, None, "waits", "wait") if self.ranks else "the job waits"
+        evidence = [f"An iteration waits {time_text(self.data_ns)} for its batch."]
+        at, advice = "" if self.line is None else f" at {site_text(*self.line.site)}", MORE_WORKERS
         if self.is_own_function:
-            evidence.append("what that code returns is passed to the model")
-            advice = "moving that code into a DataLoader with workers, or fetching the next batch on another thread"
-        return Words(f"{who} data loading{at}", evidence, advice, location=self.line and self.line.site.location)
+            evidence.append("That code counts as data loading because its result is passed to the model.")
+            advice = "Move that code into a DataLoader with workers, or fetch the next batch on another thread."
+        return Words(
+            sentence(f"{who} for data loading{at}"), evidence, advice, location=self.line and self.line.site.location
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +70,14 @@ class EpochStart(Candidate):
         return {DATA}
 
     def words(self) -> Words:
-        evidence = [f"a loader began a pass {counted(self.starts, 'time')} after warm-up"]
-        evidence += [] if self.line is None else [f"the time goes at {site_text(*self.line.site)}"]
+        evidence = [f"A loader started a new epoch {counted(self.starts, 'time')} after warm-up."]
+        evidence += [] if self.line is None else [f"The job waits at {site_text(*self.line.site)}."]
         return Words(
-            f"the job waits {time_text(self.start_ns)} for its data at the start of each epoch",
+            f"The job waits {time_text(self.start_ns)} for its data at the start of each epoch.",
             evidence,
-            "persistent_workers=True to keep the loader's workers alive, or longer epochs",
-            location=self.line and self.line.site.location,
+            "Pass persistent_workers=True to keep the DataLoader's workers alive, or make the epochs longer.",
+            MEAN_COST,
+            self.line and self.line.site.location,
         )
 
 

@@ -48,9 +48,14 @@ class DebugMode(Candidate):
     def words(self) -> Words:
         effect = next(text for start, text in _EFFECTS.items() if self.switch.startswith(start))
         location, where = location_in(self.found.stack), "" if self.is_on_all else f" on {subject(self.ranks, None)}"
-        evidence = [] if location is None else [f"it was switched on at {line_text(location)}"]
-        problem = f"a debugging switch is on{where}: {self.switch}, which {effect}"
-        return Words(problem, evidence, "switching it off unless you are debugging", location=location)
+        evidence = [] if location is None else [f"It was switched on at {line_text(location)}."]
+        return Words(
+            f"A debugging switch is on{where}: {self.switch}. It {effect}.",
+            evidence,
+            "Switch it off unless you are debugging.",
+            location=location,
+            other_cost="Its cost is spread over all the work, so only a run without it can show how much that is.",
+        )
 
 
 def find(case: Case) -> Iterator[Candidate]:

@@ -26,17 +26,17 @@ class DeviceSync(Candidate):
     kind, generality, least_slowdown, is_replayed, json_keys = "device_sync", 1, 1.1, False, ("count",)
 
     def words(self) -> Words:
-        often = "" if self.count is None else f" {counted(self.count, 'time')} in an iteration"
+        often = "" if self.count is None else f" {counted(self.count, 'time')} per iteration"
         evidence = [
-            f"the host waits there for {time_text(self.worst.ns)} of an iteration, "
-            f"and the device then idles for {time_text(self.lost_ns)} while the host catches up"
+            f"The host waits there for {time_text(self.worst.ns)} per iteration. "
+            f"The device is then idle for {time_text(self.lost_ns)} while the host catches up."
         ]
         if self.count is not None and self.count_in_all != self.count:
-            evidence.append(f"the job made {self.count_in_all} reads in all in the iteration that was counted")
+            evidence.append(f"The job made {self.count_in_all} such reads in all, in the iteration that was counted.")
         return Words(
-            f"the host waits for the device{often}, at {site_text(*self.worst.site)}, so the two take turns",
+            f"The host waits for the device{often} to read a value back, at {site_text(*self.worst.site)}.",
             evidence,
-            "keeping those values on the device, and reading them once in an iteration or less often",
+            "Keep those values on the device, and read them once per iteration or less often.",
             location=self.worst.site.location,
         )
 

@@ -54,25 +54,22 @@ class Drift(Candidate):
     def words(self) -> Words:
         change = self.change
         times = f"from {time_text(change.before_ns)} to {time_text(change.now_ns)}"
-        problem = f"iterations went {times} at iteration {self.iteration}"
+        problem, evidence = f"Iterations slowed {times} at iteration {self.iteration}.", []
         if change.is_gradual:
             pace_ns = (change.now_ns - change.before_ns) / self.iterations_since
-            pace = (
-                f"{time_text(pace_ns)} with each"
-                if pace_ns > 1e5
-                else f"{time_text(1000 * pace_ns)} with each thousand"
-            )
-            problem = f"iterations have grown {times} since iteration {self.iteration}, by {pace}"
-        problem += "" if self.part is None else f", in {part_name(self.part)}"
-        evidence = [f"an iteration now takes {self.weight:.2f} times as long as before"]
-        advice = f"finding what changed at iteration {self.iteration}: the data, the devices' clocks, or other load"
+            pace = f"{time_text(pace_ns)} each" if pace_ns > 1e5 else f"{time_text(1000 * pace_ns)} every thousand"
+            problem = f"Iterations keep getting slower: they have grown {times} since iteration {self.iteration}."
+            evidence.append(f"They grow by {pace}.")
+        problem += "" if self.part is None else f" Most of the rise is in {part_name(self.part)}."
+        evidence.insert(0, f"An iteration now takes {self.weight - 1:.0%} longer than before.")
+        advice = f"Find what changed at iteration {self.iteration}: the data, the devices' clocks, or other load."
         if self.line is not None:
-            hosts = f"the host of {subject(self.ranks, None)}" if self.ranks else "the host"
+            hosts = f"The host of {subject(self.ranks, None)}" if self.ranks else "The host"
             evidence.append(
-                f"{hosts} spends {time_text(self.line.ns)} more than before at {site_text(*self.line.site)}"
+                f"{hosts} spends {time_text(self.line.ns)} more than before at {site_text(*self.line.site)}."
             )
-            advice = f"looking for what {'grows' if change.is_gradual else 'changed'} at {site_text(*self.line.site)}"
-        cost = ", which has made the run {:.2f} times as long"
+            advice = f"Look for what {'grows' if change.is_gradual else 'changed'} at {site_text(*self.line.site)}."
+        cost = "So far this has cost {share} of the time: on average, {lost} of each {whole} iteration."
         return Words(problem, evidence, advice, cost, self.line and self.line.site.location)
 
 

@@ -42,19 +42,25 @@ class ExpertImbalance(Candidate):
             return self.weight - 1 > (other.weight - 1) / 2
         return other.kind == "memory_imbalance" and set(other.ranks) <= set(self.ranks)
 
+    def whole_ns(self, case: Case) -> float:
+        return _sampled_ns(case)
+
     def words(self) -> Words:
-        received = self.worst_layer.received
+        received, sent = self.worst_layer.received, self.worst_layer.sent[self.worst]
         others = np.median([count for rank, count in received.items() if rank != self.worst])
-        tokens = f"{received[self.worst]:,.0f} tokens in an iteration against {others:,.0f} on its peers"
-        evidence = [f"the other ranks wait {time_text(self.lost_ns)} for the fullest"] * bool(self.lost_ns)
-        return Words(
-            f"the router overloads the experts of rank {self.worst}, most of all in {self.layer[-80:]} ({tokens})",
-            [
-                *evidence,
-                f"rank {self.worst} itself sends {self.worst_layer.sent[self.worst]:,.0f} tokens in that layer",
-            ],
-            "a load-balancing loss or a capacity limit in the router, or moving experts between ranks",
+        evidence = [f"The other ranks wait {time_text(self.lost_ns)} per iteration for the busiest."] * bool(
+            self.lost_ns
         )
+        return Words(
+            f"The router overloads the experts of rank {self.worst}. In {self.layer[-80:]}, they get "
+            f"{received[self.worst]:,.0f} tokens per iteration, against {others:,.0f} on its peers.",
+            [*evidence, f"Rank {self.worst} itself sends {sent:,.0f} tokens in that layer."],
+            "Add a load-balancing loss or a capacity limit to the router, or move experts between ranks.",
+        )
+
+
+def _sampled_ns(case: Case) -> float:
+    return float(case.sample.time_ns.mean(axis=0).max())
 
 
 def _beyond_ns(trip: RoundTrip, position: int, tokens: float, work_ns: float) -> float:
@@ -90,7 +96,7 @@ def find(case: Case) -> Iterator[Candidate]:
     worst, most = by_rank.most_common(1)[0]
     name = max((key for key in surplus if key[0] == worst), key=surplus.__getitem__)[1]
     saved_ns = max(lost_ns.values()) * is_timed
-    sampled_ns = float(case.sample.time_ns.mean(axis=0).max()) if is_timed else 0
+    sampled_ns = _sampled_ns(case) if is_timed else 0
     yield ExpertImbalance(
         sorted(rank for rank, tokens in by_rank.items() if tokens >= most / 2),
         sampled_ns / max(sampled_ns - saved_ns, 1) if is_timed else None,

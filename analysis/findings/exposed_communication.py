@@ -35,15 +35,17 @@ class ExposedCommunication(Candidate):
         one = self.longest
         size = "" if one.size_bytes is None else f" of {size_text(one.size_bytes)}"
         what = f"{'ring transfer' if self.in_ring else one.name}{size}{' between hosts' * one.between_hosts}"
-        evidence = f"most is {what}, at {time_text(one.wire_ns)} each{speed_text(one.size_bytes, one.wire_ns)}"
+        each = f"{time_text(one.wire_ns)}{speed_text(one.size_bytes, one.wire_ns)}"
+        evidence = [
+            f"The transfer that takes most time in all is the {what}. Each takes {each}.",
+            f"In all, {time_text(self.exposed_ns)} of communication in each iteration is not hidden by computation.",
+        ]
         advice = (
-            "fewer ranks in the ring, so that each step computes for longer than it sends"
+            "Put fewer ranks in the ring, so that each step computes for longer than it sends."
             if self.in_ring
-            else "overlapping it with computation, or more work in an iteration for the same traffic"
+            else "Overlap it with computation, or do more work per iteration for the same traffic."
         )
-        return Words(
-            f"{time_text(self.exposed_ns)} of communication in each iteration is not hidden", [evidence], advice
-        )
+        return Words("The ranks wait for communication that does not overlap with computation.", evidence, advice)
 
 
 def find(case: Case) -> Iterator[Candidate]:

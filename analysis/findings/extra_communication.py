@@ -32,10 +32,11 @@ class ExtraCommunication(Candidate):
         return {TRANSFERS}
 
     def words(self) -> Words:
+        size, lost = size_text(self.size_bytes), time_text(self.lost_ns)
         return Words(
-            f"gradients are reduced {self.count} times for each update, where once would do",
-            [f"each reduction is of {size_text(self.size_bytes)}, and the extra ones cost {time_text(self.lost_ns)}"],
-            "model.no_sync() round every micro-batch but the last",
+            f"Gradients are reduced {self.count} times for each optimizer step, where once would do.",
+            [f"Each reduction carries {size}, and the extra ones take {lost} per iteration."],
+            "Run every micro-batch but the last inside model.no_sync().",
         )
 
 

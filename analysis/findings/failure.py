@@ -25,7 +25,16 @@ from rankprof.analysis.runs.blocked import Blocked, blocked_ranks, holding_up
 from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, TERMINATED, VANISHED, RankStatus
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.tables.frames import location_in
-from rankprof.analysis.wording import contents, line_text, part_name, ranks, size_text, subject, time_text
+from rankprof.analysis.wording import (
+    line_text,
+    memory_sentences,
+    part_name,
+    ranks,
+    sentence,
+    size_text,
+    subject,
+    time_text,
+)
 from rankprof.schema import (
     BACKWARD,
     COLLECTIVE,
@@ -44,8 +53,9 @@ _WORKER_KILLED = re.compile(r"DataLoader worker .*(signal: Killed|exited unexpec
 _MOST_FRAMES = 8
 _MOST_WAITERS = 3
 _MOST_ERROR_CHARACTERS = 200
-_SAME_COUNT = "giving every rank the same number of batches"
-_KILLER = "the host's kernel log (dmesg) for its out-of-memory killer or a fault, and the scheduler's log"
+_SAME_COUNT = "Give every rank the same number of batches"
+_KILLER = "Look in the host's kernel log (dmesg) for the out-of-memory killer or a fault, and in the scheduler's log."
+_THEIR_LOGS = "Read the logs of those ranks."
 
 
 class Place(NamedTuple):
@@ -110,79 +120,85 @@ class Failure(Candidate):
         problem, advice = (self._hang if self.is_hang else self._crash)(_where(self.place))
         location = self.memory_lines[0][0].location if self.memory_lines else location_in(self.stack)
         is_to_blame = self.ranks and self.cause != HOST_MEMORY and self.how != VANISHED
+        stalled_ns = self.stalled_ns if self.is_hang else None
         return Words(
-            problem, list(self._evidence()), advice, location=location if is_to_blame or self.is_hang else None
+            sentence(problem),
+            list(self._evidence()),
+            advice,
+            location=location if is_to_blame or self.is_hang else None,
+            other_cost="" if stalled_ns is None else f"The job has made no progress for {time_text(stalled_ns)}.",
         )
 
     def _hang(self, where: str) -> tuple[str, str]:
-        hung = (
-            "the job hung"
-            if self.stalled_ns is None
-            else f"the job has made no progress for {time_text(self.stalled_ns)}"
-        )
         who, line = subject(self.ranks, self.host), location_in(self.stack)
         if self.cause == OUT_OF_DATA:
             went_on = "left" if self.how == FINISHED else "went on" + ("" if line is None else f" to {line_text(line)}")
             ran_out = f"{who} ran out of data after {self.batches} batches and {went_on}"
-            return f"{hung}: {ran_out}, while others had more", f"{_SAME_COUNT}, or DDP's join()"
+            return f"the job hung: {ran_out}, while others had more", f"{_SAME_COUNT}, or use DDP's join()."
         if self.cause == LATE_START:
             at = "" if line is None else f", and is still at {line_text(line)}"
-            advice = "making that code faster, or a longer timeout" if line else "the logs of those ranks"
-            return f"{hung} before it trained: {who} never reached the collective in which others wait{at}", advice
+            advice = "Make that code faster, or set a longer timeout." if line else _THEIR_LOGS
+            return (
+                f"the job hung before it trained: {who} never reached the collective in which others wait{at}",
+                advice,
+            )
         if not self.ranks and self.unheard:
-            return f"{hung}{where}, and there is no whole record of {ranks(self.unheard)}", "the logs of those ranks"
+            return f"the job hung{where}. There is no whole record of {ranks(self.unheard)}", _THEIR_LOGS
         if not self.ranks:
-            problem = f"{hung}{where}; no rank is behind, so the fault is in a device, the network or code that all run"
-            return problem, "the stack below, then the hosts' kernel logs and NCCL_DEBUG=INFO"
+            cause = "No rank is behind the others, so the fault is in a device, the network or code that all ranks run"
+            advice = "Read the stack and the hosts' kernel logs, and then run again with NCCL_DEBUG=INFO."
+            return f"the job hung{where}. {cause}", advice
+        has = subject(self.ranks, self.host, "has", "have")
         if self.how == FINISHED:
-            return f"{hung}: {subject(self.ranks, self.host, 'has', 'have')} left{where}", _SAME_COUNT
+            return f"the job hung: {has} left{where}", f"{_SAME_COUNT}."
         if self.how == "silent":
-            advice = f"checking whether rank {self.first}'s process is stopped, or in a call that holds Python's lock"
-            return f"{hung}: {subject(self.ranks, self.host, 'has', 'have')} fallen silent{where}", advice
-        advice = f"looking at {self.users_frame or f'rank {self.first} with py-spy'}"
-        return f"{hung}: {subject(self.ranks, self.host, 'is', 'are')} stuck{where}", advice
+            advice = f"Check whether rank {self.first}'s process is stopped, or is in a call that holds Python's GIL."
+            return f"the job hung: {has} stopped responding{where}", advice
+        advice = f"Look at {self.users_frame or f'rank {self.first} with py-spy'}."
+        return f"the job hung: {subject(self.ranks, self.host, 'is', 'are')} stuck{where}", advice
 
     def _crash(self, where: str) -> tuple[str, str]:
         error = "".join(f": {line[:_MOST_ERROR_CHARACTERS]}" for line in (self.error or "").strip().splitlines()[:1])
         if not self.ranks and self.how == VANISHED:
-            return f"all ranks ended without a word{where}", _KILLER
+            return f"all ranks died with no error message{where}", _KILLER
         if not self.ranks:
-            unheard = f"; there is no whole record of {ranks(self.unheard)}" if self.unheard else ""
-            return f"communication failed{where}{error}{unheard}", "NCCL_DEBUG=INFO, and a test of the network"
+            unheard = f" There is no whole record of {ranks(self.unheard)}." if self.unheard else ""
+            problem = sentence(f"communication failed{where}{error}") + unheard
+            return problem, "Run again with NCCL_DEBUG=INFO, and test the network."
         who = subject(self.ranks, self.host)
         if self.host_growth is not None and self.cause == HOST_MEMORY:
-            killed = f"a DataLoader worker of {who} was killed" if self.error else f"{who} died without a word"
-            return f"{killed}{where}, after {self.host_growth.text(self.first)}", self.host_growth.advice
+            killed = f"a DataLoader worker of {who} was killed" if self.error else f"{who} died with no error message"
+            return f"{killed}{where}. {self.host_growth.text(self.first)}", self.host_growth.advice
         if self.how == OUT_OF_MEMORY:
             request = None if self.memory is None else self.memory.request_bytes
             asked = "" if request is None else f", asking for {size_text(request)}"
             return f"{who} ran out of memory{where}{asked}", _for_memory(self.memory, self.change)
         return {
-            FINISHED: (f"{who} left{where}, while others went on", _SAME_COUNT),
-            TERMINATED: (f"{who} got SIGTERM before any other{where}", "the scheduler's log, for who sent it"),
-            VANISHED: (f"{who} died without a word, as on SIGKILL{where}", _KILLER),
-        }.get(self.how, (f"{who} crashed{where}{error}", f"looking at {self.users_frame or 'its log'}"))
+            FINISHED: (f"{who} left{where}, while others went on", f"{_SAME_COUNT}."),
+            TERMINATED: (f"{who} got SIGTERM before any other{where}", "Look in the scheduler's log for who sent it."),
+            VANISHED: (f"{who} died with no error message, as on SIGKILL{where}", _KILLER),
+        }.get(self.how, (f"{who} crashed{where}{error}", f"Look at {self.users_frame or 'its log'}."))
 
     def _evidence(self) -> Iterator[str]:
         for each in self.waiters[:_MOST_WAITERS]:
             operation = "" if each.operation is None else f" in {each.operation}"
             number = "" if each.sequence is None else f" (number {each.sequence} in group {each.group})"
-            yield f"{ranks(each.ranks)} {'waited' if self.ranks else 'stopped'}{operation}{number}"
+            yield sentence(f"{ranks(each.ranks)} {'waited' if self.ranks else 'stopped'}{operation}{number}")
         if rest := [rank for each in self.waiters[_MOST_WAITERS:] for rank in each.ranks]:
-            yield f"{ranks(rest)} waited in other operations"
+            yield sentence(f"{ranks(rest)} waited in other operations")
         if self.last_collective is not None and all(each.sequence is None for each in self.waiters):
-            yield f"the last collective that rank {self.first} was seen to issue is {self.last_collective}"
-        if self.memory is not None:
-            yield f"its memory held {contents(self.memory)}"
+            yield f"The last collective that rank {self.first} was seen to issue is {self.last_collective}."
+        if self.memory is not None and (held := memory_sentences(self.memory)):
+            yield " ".join([f"Rank {self.first}'s memory was read as it failed.", *held])
         if self.change is not None:
             peak, least, most = map(size_text, self.change.peak_bytes)
             room = size_text(self.change.capacity_bytes)
-            yield f"with {self.change.what}, the predicted peak is {peak} ({least} to {most}), of {room} available"
+            yield f"With {self.change.what}, the predicted peak is {peak} ({least} to {most}), of {room} available."
         yield from (*lines_text(list(self.memory_lines)), *self.notes)
         if self.threshold_ns is not None:
-            yield f"for this job, a hang is {time_text(self.threshold_ns)} without an iteration or a new operation"
+            yield f"This job counts as hung after {time_text(self.threshold_ns)} with no new iteration or operation."
         if self.stack:
-            yield f"rank {self.first}'s stack, innermost last:"
+            yield f"Rank {self.first}'s stack, innermost last:"
             frames = [*(frame for frame in self.stack[:-1] if not frame.endswith("_call_impl")), self.stack[-1]][
                 -_MOST_FRAMES:
             ]
@@ -203,16 +219,16 @@ def _where(place: Place | None) -> str:
 
 
 def _for_memory(held: MemorySnapshot | None, change: Change | None) -> str:
-    predicted = None if change is None else f"{change.what}, which is predicted to fit"
+    predicted = None if change is None else f"Try {change.what}, which is predicted to fit."
     if held is not None and held.allocated_bytes is not None and held.reserved_bytes is not None:
         if held.reserved_bytes - held.allocated_bytes > (held.request_bytes or held.reserved_bytes):
-            pieces = "expandable_segments:True in the allocator's settings, as the cache has room but in pieces"
-            return pieces if predicted is None else f"{predicted}, or {pieces}"
+            pieces = "expandable_segments:True in the allocator's settings, as its cache has room but is fragmented."
+            return f"Set {pieces}" if predicted is None else f"{predicted} Or set {pieces}"
         if (held.device_used_bytes or 0) > 2 * held.reserved_bytes + (1 << 30):
-            return "finding the other process or library that holds most of the device"
+            return "Find the other process or library that holds most of the device's memory."
         if (held.optimizer_bytes or 0) + (held.parameter_bytes or 0) > held.allocated_bytes / 2:
-            return predicted or "sharding the parameters and the optimizer's state"
-    return predicted or "a smaller microbatch, or recomputation"
+            return predicted or "Shard the parameters and the optimizer's state."
+    return predicted or "Use a smaller micro-batch, or activation recomputation."
 
 
 def find(run: Run) -> Iterator[Candidate]:
@@ -251,7 +267,7 @@ def _particular(run: Run, every: list[RankStatus]) -> Candidate | None:
     if run.missing_ranks and len(waiting_at_start(every)) == len(every) and every[0].record.fact("starting", bool):
         absent = dataclasses.replace(_failure(run, every, [], True), cause=LATE_START, stack=[])
         return dataclasses.replace(
-            absent, ranks=run.missing_ranks, notes=[f"there is no record of {ranks(run.missing_ranks)}"]
+            absent, ranks=run.missing_ranks, notes=[f"There is no record of {ranks(run.missing_ranks)}."]
         )
     return mismatch_among(every)
 
@@ -261,13 +277,13 @@ def _with_memory(run: Run, failure: Failure, culprits: list[RankStatus]) -> Fail
     first = next(one for one in (*culprits, *run.outcome.ranks) if one.rank == failure.first)
     if failure.kind == OUT_OF_MEMORY and first.record.device != "cpu":
         lines = lines_holding(first.record, "memory_lines") or lines_holding(first.record, "leak_lines")
-        notes = [] if lines else ["RANKPROF_MEMORY_HISTORY=1 would name the lines that hold the memory"]
+        notes = [] if lines else ["Run with RANKPROF_MEMORY_HISTORY=1 to see which lines hold the memory."]
         notes += [] if (stray := stray_in(run)) is None else [stray.words().problem]
         return dataclasses.replace(failure, memory_lines=lines, notes=notes, change=smallest_change(run))
     was_killed = first.kind == VANISHED or _WORKER_KILLED.search(first.error or "")
     if failure.kind == "crash" and was_killed and (growth := host_growth(first.record)) is not None:
         percent = first.record.health[-1].host_memory_percent if first.record.health else None
-        notes = [] if percent is None else [f"its host's memory was last seen {percent:.0f}% full"]
+        notes = [] if percent is None else [f"Its host's memory was last seen {percent:.0f}% full."]
         return dataclasses.replace(
             failure, ranks=failure.ranks or [first.rank], cause=HOST_MEMORY, host_growth=growth, notes=notes
         )

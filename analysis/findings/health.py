@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from rankprof.analysis.readers.record import Record
+from rankprof.analysis.wording import joined
 from rankprof.schema import Health
 
 _DEVICE = {"clock_mhz": "{:.0f} MHz", "temperature_c": "{:.0f} C", "power_w": "{:.0f} W"}
-_HOST = {"host_cpu_percent": "CPU {:.0f}%", "host_memory_percent": "memory {:.0f}%"}
+_HOST = {"host_cpu_percent": "{:.0f}% of its CPU", "host_memory_percent": "{:.0f}% of its memory"}
 
 
 def typical_health(record: Record, phase: str, first: int, last: int) -> Health | None:
@@ -30,13 +31,13 @@ def typical_health(record: Record, phase: str, first: int, last: int) -> Health 
 
 
 def health_lines(own: Health, peer: Health | None) -> Iterator[str]:
-    def readings(forms: dict[str, str]) -> str:
-        pairs = ((form, getattr(own, name), getattr(peer, name, None)) for name, form in forms.items())
-        known = ((form.format(value), theirs) for form, value, theirs in pairs if value is not None)
-        return ", ".join(text if theirs is None else f"{text} ({theirs:.0f})" for text, theirs in known)
+    def readings(health: Health | None, forms: dict[str, str]) -> str:
+        values = ((form, getattr(health, name, None)) for name, form in forms.items())
+        return joined([form.format(value) for form, value in values if value is not None])
 
-    if device := readings(_DEVICE):
-        throttled = f"; throttled by {' and '.join(own.throttled_by)}" if own.throttled_by else ""
-        yield f"its device (and a peer's): {device}{throttled}"
-    if host := readings(_HOST):
-        yield f"its host's load (and a peer's): {host}"
+    for noun, verb, forms in (("device", "runs at", _DEVICE), ("host", "uses", _HOST)):
+        if known := readings(own, forms):
+            theirs = readings(peer, forms)
+            yield f"Its {noun} {verb} {known}." + f" A peer's {verb} {theirs}." * bool(theirs)
+    if own.throttled_by:
+        yield f"Its device is throttled by {' and '.join(own.throttled_by)}."

@@ -25,7 +25,7 @@ def lines_holding(record: Record, key: str) -> list[tuple[Site, int]]:
 
 
 def lines_text(lines: list[tuple[Site, int]], when: str = "") -> list[str]:
-    return [f"it holds {size_text(size)} that {site_text(*site)} allocated{when}" for site, size in lines]
+    return [f"It holds {size_text(size)} that was allocated{when} at {site_text(*site)}." for site, size in lines]
 
 
 class HostGrowth(NamedTuple):
@@ -36,19 +36,17 @@ class HostGrowth(NamedTuple):
 
     def text(self, rank: int) -> str:
         whose = f"rank {rank}'s DataLoader workers" if self.is_in_workers else f"rank {rank}"
-        each = (
-            "" if self.per_iteration_bytes is None else f"{size_text(self.per_iteration_bytes)} in each iteration, or "
-        )
+        each = "" if self.per_iteration_bytes is None else f"{size_text(self.per_iteration_bytes)} per iteration, or "
         return (
-            f"the host memory of {whose} grew to {size_text(self.latest_bytes)}, "
-            f"by {each}{size_text(self.per_s_bytes)} a second"
+            f"The host memory of {whose} grew to {size_text(self.latest_bytes)}, "
+            f"by {each}{size_text(self.per_s_bytes)} a second."
         )
 
     @property
     def advice(self) -> str:
         if self.is_in_workers:
-            return "looking for what the dataset keeps or caches; a large Python list is copied as a worker reads it"
-        return "looking for what the loop keeps on the host, such as a list of outputs or a cache"
+            return "Look for what the dataset keeps or caches. A large Python list is copied as a worker reads it."
+        return "Look for what the loop keeps on the host, such as a list of outputs or a cache."
 
 
 def host_growth(record: Record) -> HostGrowth | None:

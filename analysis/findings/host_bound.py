@@ -22,12 +22,12 @@ _MOST_IDLE_SHARE = 0.9  # past this, samples are too coarse to say how much the 
 _MOST_LINES, _LEAST_LISTED = 3, 0.08  # of the idle time
 _DOING = {PYTHON: "runs Python", IO: "sleeps or waits for I/O", LOCK: "waits for a lock", ALLOCATOR: "frees memory"}
 _ADVICE = {
-    PYTHON: "making that code faster, or running it after the device has been given its work",
-    IO: "moving that call to another thread, or making it less often",
-    LOCK: "finding the thread that it waits for, and moving that thread's work to another process",
-    ALLOCATOR: "leaving out empty_cache(), which waits for the device and makes it allocate everything again",
+    PYTHON: "Make that code faster, or run it after the device has been given its work.",
+    IO: "Move that call to another thread, or make it less often.",
+    LOCK: "Find the thread that it waits for, and move that thread's work to another process.",
+    ALLOCATOR: "Remove the call of empty_cache(), which waits for the device and makes it allocate everything again.",
 }
-_IF_SPREAD = "larger batches, or fewer launches: torch.compile, a fused optimizer or captured graphs"
+_IF_SPREAD = "Use larger batches, or launch fewer kernels with torch.compile, a fused optimizer or captured graphs."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,18 +51,28 @@ class HostBound(Candidate):
     def weight(self) -> float:
         return self.slowdown or 1 / (1 - _MOST_IDLE_SHARE)
 
+    def whole_ns(self, case: Case) -> float:
+        return self.iteration_ns
+
     def words(self) -> Words:
-        share = f"{self.idle_ns / self.iteration_ns:.0%} of the time"
-        problem = f"the device is idle for {share} while the host {_DOING[self.cause]}"
-        if self.on_cpu:
-            problem = f"for {share} the job {_DOING[self.cause]}"
+        doing, idle = _DOING[self.cause], time_text(self.idle_ns)
+        problem = f"The job {doing} outside the model" if self.on_cpu else f"The device is idle while the host {doing}"
         if self.worst is not None:
             problem += f", {'most of all ' * self.is_spread}at {site_text(*self.worst.site)}"
-        evidence = [f"{time_text(each.ns)} of an iteration: {site_text(*each.site)}" for each in self.functions]
+        measured = (
+            f"{'The job waits' if self.on_cpu else 'The device is idle'} for {self.idle_ns / self.iteration_ns:.0%} "
+            f"of the time: {idle} of each {time_text(self.iteration_ns)} iteration."
+        )
+        evidence = [measured] * (self.slowdown is not None)
+        evidence += [
+            f"{time_text(each.ns)} per iteration is lost at {site_text(*each.site)}." for each in self.functions
+        ]
         if self.busy_threads:
-            evidence.append(f"other threads may compete for Python's lock: {listed(self.busy_threads)}")
+            evidence.append(f"Other threads may compete for Python's GIL: {listed(self.busy_threads)}.")
         advice = _IF_SPREAD if self.is_spread and self.cause == PYTHON else _ADVICE[self.cause]
-        return Words(problem, evidence, advice, location=self.worst and self.worst.site.location)
+        return Words(
+            f"{problem}.", evidence, advice, location=self.worst and self.worst.site.location, other_cost=measured
+        )
 
 
 def _is_in_torch(site: Site) -> bool:

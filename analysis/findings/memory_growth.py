@@ -40,16 +40,17 @@ class MemoryGrowth(Candidate):
         return is_theirs or (isinstance(other, HostBound) and other.is_spread) or other.kind == "allocator_retries"
 
     def words(self) -> Words:
-        evidence = f"rank {self.worst} holds {size_text(self.growth.allocated_bytes)} between iterations"
-        if self.iterations_left is not None:
-            evidence += f", and its device would be full in {self.iterations_left:,} more"
+        held, left = size_text(self.growth.allocated_bytes), self.iterations_left
         return Words(
-            f"memory on {ranks(self.ranks)} grows by {size_text(self.growth.per_iteration_bytes)} in each iteration",
-            [evidence, *lines_text(self.lines, " in earlier iterations")],
-            f"looking for what keeps the tensors of {site_text(*self.lines[0][0])}"
+            f"Memory on {ranks(self.ranks)} grows by {size_text(self.growth.per_iteration_bytes)} in each iteration.",
+            [f"Rank {self.worst} holds {held} between iterations.", *lines_text(self.lines, " in earlier iterations")],
+            f"Look for what keeps the tensors that are made at {site_text(*self.lines[0][0])}."
             if self.lines
-            else "looking for tensors that are kept across iterations, such as a loss without .item() or .detach()",
+            else "Look for tensors that are kept across iterations, such as a loss without .item() or .detach().",
             location=self.lines[0][0].location if self.lines else None,
+            other_cost=""
+            if left is None
+            else f"At this rate, rank {self.worst}'s device is full in {left:,} more iterations.",
         )
 
 
@@ -65,9 +66,9 @@ class HostMemoryGrowth(Candidate):
         return other.kind in ("data_loading", "drift") and self.growth.is_in_workers
 
     def words(self) -> Words:
-        evidence = [f"it grows on {ranks(self.ranks)}"] * (len(self.ranks) > 1)
-        evidence += [] if self.percent_full is None else [f"its host's memory is {self.percent_full:.0f}% full"]
-        return Words(self.growth.text(self.worst), evidence, self.growth.advice)
+        evidence = [f"It grows on {ranks(self.ranks)}."] * (len(self.ranks) > 1)
+        full = "" if self.percent_full is None else f"The host's memory is {self.percent_full:.0f}% full."
+        return Words(self.growth.text(self.worst), evidence, self.growth.advice, other_cost=full)
 
 
 def find(case: Case) -> Iterator[Candidate]:

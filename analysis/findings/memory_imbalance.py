@@ -12,8 +12,9 @@ from rankprof.analysis.findings.candidate import MEMORY, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.wording import (
-    contents,
+    memory_sentences,
     moment,
+    sentence,
     size_text,
     subject,
 )
@@ -37,11 +38,19 @@ class MemoryImbalance(Candidate):
         return {MEMORY}
 
     def words(self) -> Words:
-        sizes, peak = f"{size_text(self.peak_bytes)} against {size_text(self.peers_bytes)}", self.at_peak
+        who, more_bytes = (
+            subject(self.ranks, None, "needs more memory than its", "need more memory than their"),
+            self.peak_bytes - self.peers_bytes,
+        )
+        share = f", or {more_bytes / self.peers_bytes:.0%}," if self.peers_bytes else ""
+        evidence = []
+        if (peak := self.at_peak) is not None:
+            evidence = [" ".join([f"Rank {self.worst} reached its peak {moment(peak)}.", *memory_sentences(peak)])]
         return Words(
-            f"{subject(self.ranks, None, 'needs', 'need')} more memory than like ranks ({sizes})",
-            [] if peak is None else [f"rank {self.worst}'s peak came {moment(peak)}: {contents(peak)}"],
-            f"sharding what only rank {self.worst} holds, or evening out its batches",
+            sentence(f"{who} peers ({size_text(self.peak_bytes)} against {size_text(self.peers_bytes)})"),
+            evidence,
+            f"Shard what only rank {self.worst} holds, or even out its batches.",
+            other_cost=f"Rank {self.worst}'s peak is {size_text(more_bytes)}{share} above theirs.",
         )
 
 

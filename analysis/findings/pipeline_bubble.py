@@ -32,10 +32,11 @@ class PipelineBubble(Candidate):
             f"{self.microbatches} micro-batch{'es' * (self.microbatches > 1)}",
         )
         return Words(
-            f"the pipeline's {self.stages} stages idle for {self.share:.0%} of the time while it fills and drains",
-            [f"the bubble is {time_text(self.bubble_ns)} of an iteration with {given}"],
-            f"{enough} micro-batches in an iteration, fewer stages, or an interleaved or zero-bubble schedule",
-            f", so each micro-batch takes {{:.2f}} times as long as it would with {enough} of them",
+            f"The pipeline's {self.stages} stages are idle for {self.share:.0%} of the time while it fills and drains.",
+            [f"With {given}, this bubble takes {time_text(self.bubble_ns)} of each iteration."],
+            f"Use {enough} micro-batches per iteration, fewer stages, or an interleaved or zero-bubble schedule.",
+            f"Compared with {enough} micro-batches per iteration, "
+            "this costs {share} of the time: {lost} of each {whole} iteration.",
         )
 
 

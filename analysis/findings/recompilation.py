@@ -7,12 +7,12 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import recompiling_ns
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.tables.frames import frames_from, location_in
-from rankprof.analysis.wording import counted, line_text, time_text
+from rankprof.analysis.wording import counted, line_text, sentence, time_text
 from rankprof.schema import Compilation
 
 
@@ -33,17 +33,20 @@ class Recompilation(Candidate):
 
     def words(self) -> Words:
         function = "".join(map(line_text, frames_from([self.latest.function])))
-        evidence = [f"that took {time_text(self.compiling_ns)}; the latest was in iteration {self.latest.number}"]
-        evidence += [f"{counted(self.others, 'more function')} compiled again too"] * bool(self.others)
+        evidence = [
+            f"Compiling took {time_text(self.compiling_ns)} in all, most recently in iteration {self.latest.number}."
+        ]
+        evidence += [f"The job also recompiled {counted(self.others, 'other function')}."] * bool(self.others)
         is_by_shape = re.search("size|stride|shape|len", self.reason or "size")
         return Words(
-            f"the code at {function} was compiled again {counted(self.count, 'time')} in {self.iterations} iterations"
-            + ("" if self.reason is None else f", as this guard failed: {self.reason}"),
+            f"The code at {function} was recompiled {counted(self.count, 'time')} in {self.iterations} iterations."
+            + ("" if self.reason is None else " " + sentence(f"this guard failed: {self.reason}")),
             evidence,
-            "dynamic=True or torch._dynamo.mark_dynamic, or padding batches to a few sizes"
+            "Use dynamic=True or torch._dynamo.mark_dynamic, or pad batches to a few sizes."
             if is_by_shape
-            else "passing what that guard checks as a tensor, or keeping it the same",
-            location=location_in([*self.latest.stack, self.latest.function]),
+            else "Pass the value that the guard checks as a tensor, or keep it the same.",
+            MEAN_COST,
+            location_in([*self.latest.stack, self.latest.function]),
         )
 
 

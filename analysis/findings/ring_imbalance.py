@@ -37,13 +37,15 @@ class RingImbalance(Candidate):
 
     def words(self) -> Words:
         evidence = [
-            f"in the ring, rank {self.heaviest} works for {time_text(self.heaviest_ns)} in a typical iteration, "
-            f"and rank {self.lightest} for {time_text(self.lightest_ns)}"
+            f"In the ring, rank {self.heaviest} works for {time_text(self.heaviest_ns)} in a typical iteration, "
+            f"and rank {self.lightest} for {time_text(self.lightest_ns)}."
         ]
         if self.idle_steps:
-            evidence.append(f"rank {self.lightest} is idle in {self.idle_steps:.0f} of {self.steps:.0f} steps")
-        advice = "a zigzag or striped split of the sequence"
-        return Words("the causal ring is unbalanced, so its early ranks idle", evidence, advice)
+            evidence.append(f"Rank {self.lightest} is idle in {self.idle_steps:.0f} of {self.steps:.0f} steps.")
+        problem = (
+            "Causal ring attention is unbalanced: the ranks that hold the start of the sequence have less to compute."
+        )
+        return Words(problem, evidence, "Split the sequence between the ranks in a zigzag or in stripes.")
 
 
 def find(case: Case) -> Iterator[Candidate]:

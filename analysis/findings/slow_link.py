@@ -48,14 +48,17 @@ class SlowLink(Candidate):
 
     def words(self) -> Words:
         own, others = (f"{time_text(ns)}{speed_text(self.worst.size_bytes, ns)}" for ns in self.worst[3:])
-        evidence = [f"a transfer is on the wire for {own}, against {others} on like links"]
+        evidence = [f"A transfer takes {own} on this link, against {others} on similar links."]
         if self.also:
             at = "" if self.host is None else f", all with an end on host {self.host}"
-            evidence.append(f"nearly as slow: {listed([f'{first} to {second}' for first, second in self.also])}{at}")
+            links = listed([f"{first} to {second}" for first, second in self.also])
+            evidence.append(f"These links are nearly as slow: {links}{at}.")
         first, second = self.hosts
         path = f"interconnect inside host {first}" if first == second else f"network from host {first} to host {second}"
         return Words(
-            "the link from rank {} to rank {} is slow".format(*self.ranks), evidence, f"a bandwidth test of the {path}"
+            "The link from rank {} to rank {} is slow.".format(*self.ranks),
+            evidence,
+            f"Run a bandwidth test of the {path}.",
         )
 
 

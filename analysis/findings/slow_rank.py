@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, correlation, lower_median, spread
-from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, Candidate, Words
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.health import health_lines, typical_health
@@ -23,7 +23,7 @@ from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import (
     part_name,
-    ranks,
+    sentence,
     site_text,
     subject,
     time_text,
@@ -35,9 +35,9 @@ _STANDARD_ERRORS = 6
 _FEW_ITERATIONS = 4  # so few say little about the noise
 _SUMMARIES_COMPARED = 200_000  # iterations times ranks
 _ADVICE = {
-    "host": "looking for other load, CPU limits or extra Python work on its host",
-    "device": "checking its device's clocks, temperature and errors, and moving the job off it",
-    None: "checking its machine for other load or throttling, and for work that only it does",
+    "host": "Look for other load, CPU limits or extra Python work on its host.",
+    "device": "Check its device's clocks, temperature and errors, and move the job off that device.",
+    None: "Check its machine for other load or throttling, and look for work that only this rank does.",
 }
 
 
@@ -64,6 +64,7 @@ class SlowRank(Candidate):
     line: Function | None  # at which its host spends that much more than a peer's
     next_in_line: list[int]
     health: tuple[Health | None, Health | None]
+    iteration_ns: float  # the mean of those iterations
     period: _Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
 
     json_keys = "stage", "part", "host", "held_up_by"
@@ -99,44 +100,52 @@ class SlowRank(Candidate):
         period = {} if self.period is None else {"iteration": self.period.first}
         return {**super().details(), **period}
 
+    def whole_ns(self, case: Case) -> float:
+        return self.iteration_ns
+
     def words(self) -> Words:
-        be, when, cost = ("is", "are"), "", Words("", [], "").cost
+        be, when, cost = ("is", "are"), "", STEADY_COST
         if self.period is not None and self.period.last is None:
             when = f" from iteration {self.period.first} on"
+            cost = "Since then, this has cost {share} of the time: {lost} of each {whole} iteration."
         elif self.period is not None:
             be, when = ("was", "were"), " in iterations {} to {}".format(*self.period)
-            cost = ", which made those {:.2f} times as long"
-        who, times = subject(self.ranks, self.host, *be), " against ".join(map(time_text, self.work_ns))
-        problem, advice = f"{who} slow in {part_name(self.part)}{when} ({times})", _ADVICE[self.held_up_by]
+            cost = "In those iterations, this cost {share} of the time: {lost} of each {whole} iteration."
+        who, is_one = subject(self.ranks, self.host, *be), len(self.ranks) == 1
+        times = f"{' against '.join(map(time_text, self.work_ns))} on {'its' if is_one else 'their'} peers"
+        problem, advice = sentence(f"{who} slow in {part_name(self.part)}{when} ({times})"), _ADVICE[self.held_up_by]
         if self.kind == "uneven_work":
-            problem, advice = f"{who} given more tokens than the rest{when} ({self.part}: {times})", BALANCE
+            problem = sentence(f"{who} given more tokens than the rest{when} ({part_name(self.part)} takes {times})")
+            advice = BALANCE
         elif self.kind == "data_loading":
-            advice = f"checking the storage and the data shard of rank {self.worst}, then {MORE_WORKERS}"
+            advice = f"Check the storage and the data shard of rank {self.worst}. {MORE_WORKERS}"
         elif self.held_up_by is not None:
-            problem += f", held up by {'its' if len(self.ranks) == 1 else 'the'} {self.held_up_by}"
+            problem += f" The delay is on {'its' if is_one else 'the'} {self.held_up_by}."
             if self.held_up_by == "device" and self.health[0] is not None and self.health[0].throttled_by:
                 advice = (
-                    f"checking its device's cooling and power, as it is throttled by {self.health[0].throttled_by[0]}"
+                    f"Check its device's cooling and power, as it is throttled by {self.health[0].throttled_by[0]}."
                 )
         if self.line is not None and self.kind == "slow_rank":
-            advice = f"looking at {site_text(*self.line.site)}"
+            advice = f"Look at {site_text(*self.line.site)}."
         location = None if self.line is None or self.kind == "uneven_work" else self.line.site.location
         return Words(problem, list(self._evidence()), advice, cost, location)
 
     def _evidence(self) -> Iterator[str]:
         peers = "its peers" if self.stage is None else f"its peers in stage {self.stage}"
-        waits = "" if self.waiting_ns is None else "; it waits {}, and they {}".format(*map(time_text, self.waiting_ns))
-        yield f"in a typical iteration, rank {self.worst} works {time_text(self.excess_ns)} longer than {peers}{waits}"
+        waits = ""
+        if self.waiting_ns is not None and any(self.waiting_ns):
+            waits = " It waits {} for communication, and they wait {}.".format(*map(time_text, self.waiting_ns))
+        yield f"In a typical iteration, rank {self.worst} works {time_text(self.excess_ns)} longer than {peers}.{waits}"
         if self.inside is not None:
-            yield f"most of that is in {self.inside}"
+            yield f"Most of the extra time is in {self.inside}."
         if self.line is not None:
-            yield f"its host spends {time_text(self.line.ns)} more than a peer's at {site_text(*self.line.site)}"
+            yield f"Its host spends {time_text(self.line.ns)} more than a peer's at {site_text(*self.line.site)}."
         if self.tokens is not None:
-            yield "it has {:,.0f} tokens in an iteration, and they {:,.0f}".format(*self.tokens)
+            yield "It has {:,.0f} tokens per iteration, and its peers have {:,.0f}.".format(*self.tokens)
         if self.health[0] is not None:
             yield from health_lines(self.health[0], self.health[1])
         if self.next_in_line:
-            yield f"next in line: {ranks(self.next_in_line)}"
+            yield sentence(f"{subject(self.next_in_line, None, 'is', 'are')} slow too, by less than half as much")
 
 
 def find(case: Case) -> Iterator[Candidate]:
@@ -209,6 +218,7 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         line=line,
         next_in_line=[series.ranks[each] for each in slow if each not in blamed],
         health=(own_health, peer_health),
+        iteration_ns=float(comparison.time_ns.mean()) if case.work is None else case.measured_ns,
     )
 
 

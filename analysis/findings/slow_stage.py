@@ -16,6 +16,7 @@ from rankprof.analysis.replay.work import MODEL, numbers_of
 from rankprof.analysis.report import Function
 from rankprof.analysis.wording import (
     numbered,
+    percent_text,
     ranks,
     site_text,
     time_text,
@@ -43,21 +44,23 @@ class SlowStage(Candidate):
         return other.kind == "pipeline_bubble"
 
     def words(self) -> Words:
-        evidence = [f"with the same work shared evenly, the job would be {self.slowdown_if_shared:.2f} times as fast"]
+        evidence = []
+        if self.slowdown_if_shared > 1:
+            saved = percent_text(1 - 1 / self.slowdown_if_shared)
+            evidence.append(f"Sharing the same work evenly between the stages would save {saved} of the time.")
         if self.also:
-            evidence.append(f"nearly as heavy: {numbered('stage', self.also)}")
+            evidence.append(f"There is nearly as much work in {numbered('stage', self.also)}.")
         if self.line is not None:
             evidence.append(
-                f"its host spends {time_text(self.line.ns)} more than theirs at {site_text(*self.line.site)}"
+                f"Its host spends {time_text(self.line.ns)} more than another stage's at {site_text(*self.line.site)}."
             )
         elif len(self.ranks) == 1:
-            evidence.append("the stage has one rank, so a slow device would look the same")
+            evidence.append("The stage has one rank, so a slow device would look the same.")
         times = f"{time_text(self.work_ns)} against {time_text(self.others_ns)}"
-        problem = f"pipeline stage {self.stage} ({ranks(self.ranks)}) has more work than the others ({times})"
         return Words(
-            problem,
+            f"Pipeline stage {self.stage} ({ranks(self.ranks)}) has more work than the others ({times}).",
             evidence,
-            f"moving layers out of stage {self.stage}",
+            f"Move layers out of stage {self.stage}.",
             location=self.line and self.line.site.location,
         )
 

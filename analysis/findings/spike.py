@@ -12,7 +12,7 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array, running_median, spread
 from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
-from rankprof.analysis.findings.candidate import HOST, LEAST_SLOWDOWN, Candidate, Doubt, Words
+from rankprof.analysis.findings.candidate import HOST, LEAST_SLOWDOWN, MEAN_COST, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
@@ -27,7 +27,6 @@ from rankprof.analysis.wording import (
     part_name,
     ranks,
     site_text,
-    subject,
     time_text,
 )
 from rankprof.schema import CHECKPOINT, DATA, GC, OTHER
@@ -38,9 +37,9 @@ _LEAST_GLARING_SLOWDOWN = 1.02
 _MOST_EXAMINED = 200
 _MOST_RANKS = 4  # whose stacks are read
 _ADVICE = {
-    GC: "gc.freeze() and gc.disable() after set-up, and gc.collect() on all ranks at once now and then",
-    CHECKPOINT: "saving asynchronously, or less often",
-    DATA: f"persistent_workers=True, and {MORE_WORKERS}",
+    GC: "Call gc.freeze() and gc.disable() after set-up, and gc.collect() on all ranks at once now and then.",
+    CHECKPOINT: "Save asynchronously, or less often.",
+    DATA: f"Pass persistent_workers=True. {MORE_WORKERS}",
 }
 
 
@@ -72,37 +71,36 @@ class Spike(Candidate):
         is_in_the_hosts_code = self.site is not None and self.cause not in (*OCCASIONAL, DATA)
         return {*([] if self.cause is None else [self.cause]), *[HOST] * is_in_the_hosts_code}
 
+    def whole_ns(self, case: Case) -> float:
+        return float(case.everyone.slowest_ns.mean())
+
     def words(self) -> Words:
         problem = f"{self.iterations} of {self.of_iterations} iterations paused for about {time_text(self.pause_ns)}"
-        evidence, paused = (
-            [f"the longest was in iteration {self.worst_iteration}"],
-            set[int]().union(*self.found.paused),
-        )
+        evidence = [f"The {'longest ' * (self.iterations > 1)}pause was in iteration {self.worst_iteration}."]
+        paused = set[int]().union(*self.found.paused)
         if self.period is not None and self.period > 1:
-            evidence[0] += f"; they come every {self.period} iterations"
+            evidence[0] += f" The pauses come every {self.period} iterations."
         if self.found.inside is not None:
-            evidence.append(f"most of a pause is in {self.found.inside}")
+            evidence.append(f"Most of a pause is in {self.found.inside}.")
         if paused and not self.ranks:
-            evidence.append(f"the pauses were on {ranks(paused)}, and no rank is to blame more than another")
+            evidence.append(f"The pauses were on {ranks(paused)}, and no rank is to blame more than another.")
         if self.found.is_phase:
-            busy = subject(self.ranks, None, "alone ran", "alone ran") if self.ranks else "some ranks ran more"
-            advice = f"sharing {self.cause} evenly between all ranks, or running it less often or in a job of its own"
-            return Words(f"{problem} while {busy} {self.cause}", evidence, advice)
-        where = ("" if self.cause is None else f" in {part_name(self.cause)}") + f" on {ranks(self.ranks)}" * bool(
-            self.ranks
-        )
-        unknown = f"finding what else runs in iteration {self.worst_iteration}: logging, or another job"
-        advice = (
-            unknown if self.found.inside is None else f"running {self.found.inside} less often, or in the background"
-        )
+            busy = f"only {ranks(self.ranks)} ran" if self.ranks else "some ranks ran more"
+            advice = f"Share {self.cause} evenly between all ranks, or run it less often or in a job of its own."
+            return Words(f"{problem} while {busy} {self.cause}.", evidence, advice, MEAN_COST)
+        problem += "" if self.cause is None else f" in {part_name(self.cause)}"
+        problem += f" on {ranks(self.ranks)}" * bool(self.ranks)
+        advice = f"Find what else runs in iteration {self.worst_iteration}, such as logging or another job."
+        if self.found.inside is not None:
+            advice = f"Run {self.found.inside} less often, or in the background."
         advice = _ADVICE.get(self.cause or "", advice)
         if self.site is not None and self.cause == GC:
-            where += f", which the job itself asks for at {site_text(*self.site)}"
-            advice = "leaving out that call, or making it far less often"
+            problem += f". The job itself asks for it, at {site_text(*self.site)}"
+            advice = "Remove that call, or make it far less often."
         elif self.site is not None:
-            where += f", at {site_text(*self.site)}"
-            advice = _ADVICE.get(self.cause or "", "running that code less often, or in the background")
-        return Words(problem + where, evidence, advice, location=self.site and self.site.location)
+            problem += f", at {site_text(*self.site)}"
+            advice = _ADVICE.get(self.cause or "", "Run that code less often, or in the background.")
+        return Words(f"{problem}.", evidence, advice, MEAN_COST, self.site and self.site.location)
 
 
 def excess_ns(time_ns: Array) -> Array:
@@ -135,9 +133,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         yield spike
     elif len(glaring_ns):
         said = spike.words()
-        yield Doubt(
-            f"{said.problem}, which is {1 - 1 / spike.weight:.1%} of the time; {said.evidence[0]}", is_minor=True
-        )
+        yield Doubt(f"{said.problem} That is {1 - 1 / spike.weight:.1%} of the time. {said.evidence[0]}", is_minor=True)
 
 
 def _ranks_in(series: Series, paused: Array) -> list[tuple[int, ...]]:

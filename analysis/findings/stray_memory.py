@@ -10,7 +10,7 @@ from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.readers.facts import ReservedByDevice
 from rankprof.analysis.runs.run import Run
-from rankprof.analysis.wording import ranks, size_text, subject
+from rankprof.analysis.wording import ranks, sentence, size_text, subject
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +28,10 @@ class StrayMemory(Candidate):
         least, most = min(self.sizes), max(self.sizes)
         size = f"{'up to ' * (least < most)}{size_text(most)}{' each' * (len(self.ranks) > 1)}"
         return Words(
-            f"{subject(self.ranks, None, 'holds', 'hold')} {size} on the device of {ranks(self.owners)}",
-            ["each also keeps a context there, which the allocator does not count"],
-            "map_location in torch.load, and set_device before the first tensor is made on a device",
+            sentence(f"{subject(self.ranks, None, 'holds', 'hold')} {size} on the device of {ranks(self.owners)}"),
+            ["Each such rank also keeps a context on that device, which takes more memory than is counted here."],
+            "Pass map_location to torch.load, and call set_device before the first tensor is made on a device.",
+            other_cost=sentence(f"{ranks(self.owners)} cannot use that memory"),
         )
 
 

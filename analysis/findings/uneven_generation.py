@@ -8,12 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankprof.analysis.arrays import lower_median
-from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import generating_ns
 from rankprof.analysis.replay.work import GENERATING
 from rankprof.analysis.report import FEWEST_ITERATIONS
-from rankprof.analysis.wording import time_text
+from rankprof.analysis.wording import percent_text, time_text
 
 _MOST_GROWTH = 1.5  # of a token's time, which rises with the length of its context
 
@@ -38,13 +38,15 @@ class UnevenGeneration(Candidate):
     def words(self) -> Words:
         longest, typical = self.steps
         return Words(
-            f"ranks wait for the longest generated answer ({longest:,.0f} tokens against {typical:,.0f} on a typical "
-            f"rank), and generation takes {self.share:.0%} of the time",
+            f"The ranks wait for the longest generated answer "
+            f"({longest:,.0f} tokens against {typical:,.0f} on a typical rank).",
             [
-                f"the extra tokens take {time_text(self.lost_ns)} of an iteration, and no device is to blame",
-                f"iterations take {self.if_shared:.2f} times as long as with the same tokens shared evenly",
+                f"Generation takes {self.share:.0%} of the time.",
+                f"The extra tokens take {time_text(self.lost_ns)} per iteration, and no device is to blame.",
+                f"Sharing the same tokens evenly would save {percent_text(1 - 1 / self.if_shared)} of the time.",
             ],
-            "a lower limit on the answers' length, more prompts for each rank, or generating in separate workers",
+            "Lower the limit on the answers' length, give each rank more prompts, or generate in separate workers.",
+            MEAN_COST,
         )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankprof.analysis.arrays import Array, correlation
-from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Words
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.replay.work import MODEL, numbers_of
@@ -17,7 +17,7 @@ from rankprof.analysis.wording import (
 )
 from rankprof.schema import BACKWARD, FORWARD
 
-BALANCE = "packing or bucketing sequences, so that each rank's sum of squared lengths is much the same"
+BALANCE = "Pack or bucket the sequences, so that each rank's sum of squared lengths is about the same."
 _WITH_COUNTS = 0.7
 # A hiccup slows a forward or a backward. A long sequence slows both.
 _WITH_EACH_OTHER = 0.85
@@ -40,23 +40,26 @@ class UnevenWork(Candidate):
 
     def words(self) -> Words:
         sign = (
-            f"work follows the number of {self.follows}"
+            f"A rank's work follows its number of {self.follows}"
             if self.follows
-            else "forward and backward rise and fall together"
+            else "A rank's forward and backward times rise and fall together"
         )
         evidence = [
-            f"{sign} (correlation {self.correlation:.2f})",
-            f"the busiest rank works {time_text(self.busiest_ns)}, and the mean is {time_text(self.mean_ns)}",
+            f"{sign} (correlation {self.correlation:.2f}).",
+            f"The busiest rank works {time_text(self.busiest_ns)} per iteration, "
+            f"and the mean is {time_text(self.mean_ns)}.",
         ]
         if self.follows is not None:
-            advice = BALANCE if self.follows == "tokens" else "giving every rank the same number of samples"
-            return Words("batches differ in their work, so a different rank is late each time", evidence, advice)
-        sizes = f"all ranks have as many {self.equal}" if self.equal else "no count of tokens explains it"
-        advice = "looking for other load on the hosts, and for work that depends on the data"
+            advice = BALANCE if self.follows == "tokens" else "Give every rank the same number of samples."
+            problem = "Batches differ in their work, so a different rank is late each time."
+            return Words(problem, evidence, advice, MEAN_COST)
+        sizes = f"all ranks have the same number of {self.equal}" if self.equal else "no count of tokens explains it"
+        advice = "Look for other load on the hosts, and for work that depends on the data."
         return Words(
-            f"work varies from rank to rank, so a different one is late each time; the cause is not known, as {sizes}",
+            f"Work varies from rank to rank, so a different one is late each time. The cause is not known, as {sizes}.",
             evidence,
-            advice if self.equal == "tokens" else f"{advice}; rankprof.count(tokens=...) would show if lengths differ",
+            advice + " Call rankprof.count(tokens=...) to see whether lengths differ." * (self.equal != "tokens"),
+            MEAN_COST,
         )
 
 

@@ -61,7 +61,7 @@ def _with_roles(diagnosis: Diagnosis, run: Run, runs: list[Run], roles: list[Rol
         return diagnosis
     for other in runs:
         for each in failure.find(other):
-            verdict = f"Role {role_of(other)} failed, in run {other.id}: {each.words().problem}."
+            verdict = f"Role {role_of(other)} failed, in run {other.id}. {each.words().problem}"
             return diagnosis._replace(verdict=verdict, is_healthy=False)
     if any(role.busy_share is None for role in roles):
         return diagnosis
