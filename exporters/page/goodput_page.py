@@ -25,9 +25,10 @@ def page_of(goodput: Goodput) -> Page:
         Section("Wall time", [wall(goodput.times_ns, "Where the job's time went")]),
         Section("Attempts", [_attempts(goodput), _endings(goodput)]),
     ]
-    verdict = f"Training that was kept took {share:.0%} of the job's {duration_text(wall_ns)}."
+    kept = duration_text(goodput.times_ns["training"])
+    verdict = f"Goodput is {share:.0%}.", f"Of the job's {duration_text(wall_ns)}, {kept} was training that it kept."
     about = f"{counted(len(attempts), 'attempt')} of one job, up to run {attempts[-1].run_id}"
-    return Page("goodput", about, "plain", "Goodput", verdict, "", tiles, list(_cards(goodput)), sections, goodput.notes)
+    return Page("goodput", about, "plain", "Goodput", *verdict, tiles, list(_cards(goodput)), sections, goodput.notes)
 
 
 def _cards(goodput: Goodput) -> Iterator[Card]:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from rankprof.analysis.report import Charts, Line, Map, Phase, Report
-from rankprof.analysis.wording import contents, moment
+from rankprof.analysis.wording import memory_sentences, moment
+from rankprof.schema import MemorySnapshot
 from rankprof.text import one_line
 
 _RING_FIELDS = "comm", "compute", "wait", "total"
@@ -22,12 +23,16 @@ def data_of(report: Report, ring_digits: int) -> dict[str, Any]:
         "hosts": [one_line(f"{each.host}, {each.device}") for each in ranks],
         "states": [one_line(each.state) for each in ranks],
         "peaks": _mib([each.peak_bytes for each in ranks]),
-        "peakText": [each.at_peak and one_line(f"{moment(each.at_peak)}: {contents(each.at_peak)}") for each in ranks],
+        "peakText": [each.at_peak and _peak_text(each.at_peak) for each in ranks],
         "rings": [],
     }
     if report.main is not None and report.charts is not None:
         data.update(_times(report, report.main), **_charts(report, report.charts, ring_digits))
     return data
+
+
+def _peak_text(snapshot: MemorySnapshot) -> str:
+    return one_line(" ".join([f"It came {moment(snapshot)}.", *memory_sentences(snapshot)]))
 
 
 def _ms(ns: Any) -> Any:

@@ -119,7 +119,7 @@ def idle_lines(report: Report) -> Figure | None:
     for (location, inside), part, cause, ns in report.charts.idle.lines:
         line = "code that has no Python frame" if location is None else line_text(location)
         called = None if inside is None else Code(inside.function[:60])
-        rows.append(Row([Code(line), ms(ns), bar(ns, "orange"), called, part, sentences.cause_name(cause)]))
+        rows.append(Row([Code(line), ms(ns), bar(ns, "orange"), called, part, sentences._CAUSE_NAMES.get(cause, cause)]))
     titles = "Line", "ms", "", "Inside", "Part", "Cause"
     return Figure("The costliest lines", "Each time is for one iteration on one rank.", [table(titles, rows, shown=6)])
 
@@ -129,7 +129,7 @@ def idle_causes(report: Report) -> Figure | None:
     if main is None or main.breakdown is None or not main.step_ns:
         return None
     rows = [
-        Row([sentences.cause_name(cause), ms(ns), bar(ns, "red"), percent(ns, main.step_ns)])
+        Row([sentences._CAUSE_NAMES.get(cause, cause), ms(ns), bar(ns, "red"), percent(ns, main.step_ns)])
         for cause, ns in main.breakdown.idle_causes_ns.items()
         if ns >= 5000
     ]

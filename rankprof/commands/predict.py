@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--memory-limit", metavar="SIZE", help="such as 60GiB, in place of the file's")
     parser.add_argument("--explain", metavar="CONFIG", help="show the parts of this layout, not of the best")
     parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    parser.add_argument("--html", type=user_path, metavar="FILE", help="also write a page that works offline")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -44,6 +45,15 @@ def run(options: argparse.Namespace) -> int:
     except Refusal as error:
         raise BadInput(str(error)) from None
     prediction = prediction._replace(refused={**prediction.refused, **grid.skipped}, notes=[*prediction.notes, *notes])
+    explained = next((each for each in prediction.layouts if each.config.lower() == str(options.explain).lower()), None)
+    if options.explain is not None and explained is None:
+        why = prediction.refused.get(options.explain, f"the grid has labels such as {prediction.layouts[0].config}")
+        raise BadInput(f"--explain: there is no prediction for {options.explain}; {why}")
+    if options.html is not None:
+        from rankprof.commands.reading import save
+        from rankprof.exporters import page
+
+        save(options.html, [page.render_prediction(prediction, explained, options.file.name).encode()], page.SIGNATURE)
     if options.json:
         from rankprof.exporters.files.prediction_json import render as render_json
 
@@ -53,9 +63,5 @@ def run(options: argparse.Namespace) -> int:
     from rankprof.commands.reading import show
     from rankprof.exporters.terminal.prediction import render
 
-    explained = next((each for each in prediction.layouts if each.config.lower() == str(options.explain).lower()), None)
-    if options.explain is not None and explained is None:
-        why = prediction.refused.get(options.explain, f"the grid has labels such as {prediction.layouts[0].config}")
-        raise BadInput(f"--explain: there is no prediction for {options.explain}; {why}")
     show(render(prediction, explained))
     return 0

@@ -18,13 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--budget", type=int, metavar="N", help="run at most N configs, chosen by prediction")
     parser.add_argument("--retry", action="store_true", help="run the configs that failed before again")
     parser.add_argument("--dry-run", action="store_true", help="print each config's command, and run nothing")
+    parser.add_argument("--html", type=user_path, metavar="FILE", help="also write a page that works offline")
 
 
 def run(options: argparse.Namespace) -> int:
     import shlex
 
     from rankprof.analysis.wording import counted
-    from rankprof.commands.reading import show
+    from rankprof.commands.reading import save, show
     from rankprof.exporters.terminal.sweep import render
     from rankprof.sweep.plan import limit_of, read_plan
     from rankprof.sweep.session import sweep
@@ -34,6 +35,8 @@ def run(options: argparse.Namespace) -> int:
     limit_bytes = limit_of(plan.grid, options.memory_limit)
     if options.budget is not None and options.budget < 1:
         raise BadInput(f"--budget must be a whole number from 1 up, not {options.budget}")
+    if options.dry_run and options.html is not None:
+        raise BadInput("--html needs results, and --dry-run runs nothing; rankprof predict --html needs no run")
     if options.dry_run:
         for layout, command, env in plan.configs:
             show([one_line(f"{layout.label}: {shlex.join([*map('='.join, env.items()), *command])}")])
@@ -49,4 +52,8 @@ def run(options: argparse.Namespace) -> int:
         say("interrupted; the same command goes on from here")
         raise
     show([*render(report), one_line(f"Files: {folder}")])
+    if options.html is not None:
+        from rankprof.exporters import page
+
+        save(options.html, [page.render_sweep(report, options.file.name).encode()], page.SIGNATURE)
     return 0 if report.fitting else FAILED
