@@ -15,7 +15,7 @@ from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
-from rankprof.analysis.wording import ranks, size_text
+from rankprof.analysis.wording import ranks, sentence, size_text, time_text
 from rankprof.schema import CRASHED, HUNG, OUT_OF_MEMORY, TRAIN
 
 REGRESSION, NO_REGRESSION, UNDECIDED = "regression", "no_regression", "undecided"
@@ -53,18 +53,20 @@ def compare(base: Run, new: Run, threshold: float, mapper: Mapper = one_by_one) 
     pair = None if phase is None else (Side(base, phase, mapper), Side(new, phase, mapper))
     counts = [0, 0] if pair is None else [each.phase.iterations for each in pair]
     differences, totals, places = list(_differences(base, new)), list[Change](), list[Change]()
-    time = Verdict(UNDECIDED, "the runs have no phase in common")
+    time = Verdict(UNDECIDED, "The runs have no phase in common, so their times cannot be compared.")
     if unheard := [rank for run in (base, new) for rank in run.unheard_in(phase or TRAIN)]:
-        time = Verdict(UNDECIDED, f"there is no record of {ranks(unheard)}, which may be the slowest")
+        time = Verdict(UNDECIDED, f"There is no record of {ranks(unheard)}, which may be the slowest.")
     elif pair is not None:
-        few = f"the runs have {counts[0]} and {counts[1]} iterations after warm-up, and it takes {FEWEST_ITERATIONS}"
-        time = Verdict(UNDECIDED, few)
+        few = f"The runs have {counts[0]} and {counts[1]} iterations after warm-up"
+        time = Verdict(UNDECIDED, f"{few}, and each needs at least {FEWEST_ITERATIONS}.")
         if all(counts):
             totals, judged = _speeds(pair, differences)
             places = list(changed_places(pair))
             time = _time_verdict(judged, threshold) if min(counts) >= FEWEST_ITERATIONS else time
     peaks = list(_peaks(base, new))
-    memory = _memory_verdict(peaks[0], threshold) if peaks else Verdict(UNDECIDED, "a run's peak is not known")
+    memory = (
+        _memory_verdict(peaks[0], threshold) if peaks else Verdict(UNDECIDED, "The peak memory of a run is not known.")
+    )
     failed = new.status in (CRASHED, HUNG, OUT_OF_MEMORY) and base.status not in (CRASHED, HUNG, OUT_OF_MEMORY)
     outcome = REGRESSION if failed or memory.outcome == REGRESSION else time.outcome
     lead = f"Regression: the new run's status is {new.status}" if failed else _lead(time, memory)
@@ -73,7 +75,7 @@ def compare(base: Run, new: Run, threshold: float, mapper: Mapper = one_by_one) 
         for each in differences
         if each.what == "model"
     )
-    verdict = f"{lead}.{models} Time: {time.text}. Memory: {memory.text}."
+    verdict = f"{lead}.{models} {time.text} {memory.text}"
     one, other = (
         {"run_id": run.id, "config": run.config, "status": run.status, "iterations": count}
         for run, count in zip((base, new), counts)
@@ -87,7 +89,7 @@ def _lead(time: Verdict, memory: Verdict) -> str:
     if memory.outcome == REGRESSION:
         with_time = {
             REGRESSION: "Regression in time and in memory",
-            NO_REGRESSION: "Time passes, and memory is a regression",
+            NO_REGRESSION: "Regression in memory, but not in time",
         }
         return with_time.get(time.outcome, "Regression in memory")
     return {REGRESSION: "Regression in time", NO_REGRESSION: "No regression", UNDECIDED: "Undecided"}[time.outcome]
@@ -137,26 +139,39 @@ def _units_of_work(ratios: dict[str, float], padding_changed: bool) -> list[str]
     return ["tokens", "iterations"] if padding_changed else ["tokens"]
 
 
+def _moved(change: Change) -> str:
+    """Such as "the mean iteration time rose by 5.0% (2.00 ms)"."""
+    share, difference = change.share or 0, abs(change.new - change.base)
+    name = f"the {change.name} time" if change.unit == "ns" else change.name
+    if abs(share) < 0.0005:
+        return f"{name} did not change"
+    amount = {"ns": f" ({time_text(difference)})", "bytes": f" ({size_text(difference)})"}.get(change.unit, "")
+    return f"{name} {'rose' if share > 0 else 'fell'} by {abs(share):.1%}{amount}"
+
+
 def _time_verdict(judged: list[Change], threshold: float) -> Verdict:
     def text(changes: list[Change]) -> str:
-        return " and ".join(f"{each.name} {each.share or 0:+.1%}" for each in dict.fromkeys(changes))
+        return sentence(" and ".join(map(_moved, dict.fromkeys(changes))))
 
-    limit, certain = f"{threshold * 100:g}%", [each for each in judged if each.worsening[0] > threshold]
+    limit = f"the threshold of {threshold * 100:g}%"
+    certain = [each for each in judged if each.worsening[0] > threshold]
     if certain and {each.unit for each in certain} != {each.unit for each in judged}:
-        return Verdict(UNDECIDED, f"{text(judged)}; the padding may have changed, and samples were not counted")
+        return Verdict(UNDECIDED, f"{text(judged)} The padding may have changed, and samples were not counted.")
     if certain:
-        return Verdict(REGRESSION, f"{text(certain)}, past the threshold of {limit}")
+        return Verdict(REGRESSION, f"{text(certain)} That is past {limit}.")
     if any(each.worsening[1] > threshold for each in judged) or judged[0].worsening[2] > max(2 * threshold, 0.1):
         doubtful = [each for each in judged if each.worsening[2] > threshold]
-        return Verdict(UNDECIDED, f"{text(doubtful)}, but the noise reaches across {limit}, so run more iterations")
-    is_faster = all(each.worsening[2] < 0 and each.worsening[1] < -threshold for each in judged)
-    return Verdict(NO_REGRESSION, f"faster, {text(judged[:1])}" if is_faster else f"{text(judged[:1])}, within {limit}")
+        noise = f"The times are too noisy to tell whether that is past {limit}, so run more iterations."
+        return Verdict(UNDECIDED, f"{text(doubtful)} {noise}")
+    if all(each.worsening[2] < 0 and each.worsening[1] < -threshold for each in judged):
+        return Verdict(NO_REGRESSION, f"The new run is faster. {text(judged[:1])}")
+    return Verdict(NO_REGRESSION, f"{text(judged[:1])[:-1]}, so the new run stays within {limit}.")
 
 
 def _memory_verdict(peak: Change, threshold: float) -> Verdict:
-    grew, limit = peak.worsening[0] > threshold, f"{threshold * 100:g}%"
-    text = f"peak {peak.share or 0:+.1%} ({'-' if peak.new < peak.base else '+'}{size_text(abs(peak.new - peak.base))})"
-    return Verdict(REGRESSION, f"{text}, past the threshold of {limit}") if grew else Verdict(NO_REGRESSION, text)
+    if peak.worsening[0] > threshold:
+        return Verdict(REGRESSION, f"{sentence(_moved(peak))} That is past the threshold of {threshold * 100:g}%.")
+    return Verdict(NO_REGRESSION, sentence(_moved(peak)))
 
 
 def _peaks(base: Run, new: Run) -> Iterator[Change]:
@@ -211,6 +226,6 @@ def trace_verdict(kernels: KernelComparison, threshold: float) -> Verdict:
             UNDECIDED, "Cannot decide: the traces have no kernels, so only the host's operators are compared."
         )
     share = span.new_ns / span.base_ns - 1
-    change = f"the device's span for one {kernels.unit} changed by {share:+.1%}, and the threshold is {threshold:.1%}"
+    change = f"the device's time for one {kernels.unit} changed by {share:+.1%}, and the threshold is {threshold:.1%}"
     outcome, lead = (REGRESSION, "Regression") if share > threshold else (NO_REGRESSION, "No regression")
-    return Verdict(outcome, f"{lead}: {change}. Traces give no interval for chance.")
+    return Verdict(outcome, f"{lead}: {change}. Traces have too few steps to tell a change from noise.")

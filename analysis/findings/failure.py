@@ -50,7 +50,7 @@ from rankprof.schema import (
 _SILENT_NS = 10 * 10**9  # longer than the others
 _CALL = re.compile(r"torch/distributed/distributed_c10d\.py:\w+ in ([a-z]\w*)$")
 _WORKER_KILLED = re.compile(r"DataLoader worker .*(signal: Killed|exited unexpectedly$)", re.MULTILINE)
-_MOST_FRAMES = 8
+_MOST_FRAMES, _MOST_FRAME_CHARACTERS = 8, 110
 _MOST_WAITERS = 3
 _MOST_ERROR_CHARACTERS = 200
 _SAME_COUNT = "Give every rank the same number of batches"
@@ -203,7 +203,13 @@ class Failure(Candidate):
                 -_MOST_FRAMES:
             ]
             frames[:2] = frames[:2] if self.users_frame in frames else [str(self.users_frame), "..."]
-            yield from (f"  {frame.rpartition('-packages/')[2][-110:]}" for frame in frames)
+            yield from (f"  {_shortened(frame.rpartition('-packages/')[2])}" for frame in frames)
+
+
+def _shortened(frame: str) -> str:
+    """Its path loses whole folders."""
+    end = frame[-_MOST_FRAME_CHARACTERS:]
+    return frame if end == frame else f".../{end.split('/', 1)[-1]}"
 
 
 def _where(place: Place | None) -> str:

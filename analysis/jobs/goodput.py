@@ -31,7 +31,7 @@ def goodput_in(path: Path, mapper: Mapper) -> Goodput:
                 del run
                 attempts = attempts_up_to(last, every, lambda each: each.open(mapper))
                 if others := len(every) - len(attempts):
-                    notes.append(f"{counted(others, 'other run')} in the folder did not train as part of this job")
+                    notes.append(f"{counted(others, 'other run')} in the folder did not train as part of this job.")
                 return _goodput(attempts, [*notes, *(text for each in attempts for text in each.damage)])
     raise RecordError(f"no run in {path} trained, so there is no goodput; rankprof list shows the runs")
 

@@ -51,7 +51,7 @@ def _with_attempts(report: Report, run: Run, mapper: Mapper) -> Report:
     folder = shlex.quote(str(run.records[0].path.parent.parent))
     statuses = listed([status.replace("_", " ") for _, status in earlier])
     count = counted(len(earlier), "earlier attempt")
-    note = f"this job had {count} ({statuses}); rankprof goodput {folder} gives the cost"
+    note = f"This job had {count} ({statuses}). To see what that cost, run: rankprof goodput {folder}"
     notes = [*[note] * bool(earlier), *report.notes]
     return report._replace(wall_ns=own.divided() if own.iterations else None, earlier_attempts=earlier, notes=notes)
 
@@ -67,7 +67,7 @@ def _with_roles(diagnosis: Diagnosis, run: Run, runs: list[Run], roles: list[Rol
         return diagnosis
     busiest, *rest = roles
     idle = listed([f"{role.name} is idle for {1 - (role.busy_share or 0):.0%}" for role in rest])
-    verdict = f"Role {busiest.name} bounds the job: it is busy for {busiest.busy_share:.0%} of the time, and {idle}."
+    verdict = f"Role {busiest.name} is the bottleneck: it is busy for {busiest.busy_share:.0%} of the time, and {idle}."
     own = next(role for role in roles if run.id in role.run_ids)
     is_waiting = (own.busy_share or 0) < 1 - _LEAST_IDLE_SHARE and sum(role.busy_share or 0 for role in roles) > 0.7
     findings = [each for each in diagnosis.findings if not (is_waiting and each.kind in _OF_WAITING)]

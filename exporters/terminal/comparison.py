@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import re
-
 from rankprof.analysis.comparing.changes import Change
 from rankprof.analysis.comparing.comparison import NO_REGRESSION, REGRESSION, Comparison, Verdict
 from rankprof.analysis.kernel_report import KernelComparison
 from rankprof.analysis.wording import size_text, time_text
 from rankprof.exporters.kernel_sections import comparison_block
+from rankprof.exporters.markdown import plain, table_lines
 from rankprof.exporters.terminal import console
 from rankprof.exporters.terminal.kernels import kernel_tables
-from rankprof.text import one_line
 
 _HEAD = ["", "base", "new", "change", "95% interval"]
 _MOST_KERNELS = 15  # of each kind of change
@@ -43,10 +41,13 @@ def _rows(comparison: Comparison) -> list[list[str]]:
 
 
 def _notes(comparison: Comparison) -> list[str]:
-    notes = [f"the runs differ in {what}: {base} against {new}"[:300] for what, base, new in comparison.differences]
+    notes = [
+        f"The runs differ in {what}: {base} against {new}"[:300] + "." for what, base, new in comparison.differences
+    ]
     if comparison.phase is not None:
-        counts = " and ".join(str(run["iterations"]) for run in comparison.runs)
-        notes.append(f"times are of {comparison.phase}, over {counts} iterations, each on its slowest rank")
+        base, new = (run["iterations"] for run in comparison.runs)
+        counts = f"{base} {comparison.phase} iterations of the base run and {new} of the new one"
+        notes.append(f"The times come from {counts}, each on its slowest rank.")
     return notes
 
 
@@ -68,28 +69,18 @@ def _kernels_text(kernels: KernelComparison | None) -> list[str]:
     return [] if kernels is None else console.lines_of(["", *kernel_tables([comparison_block(kernels, _MOST_KERNELS)])])
 
 
-def _plain(words: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$@#!]|:(?=//)|(?<=www)\.", lambda found: f"&#{ord(found[0])};", one_line(words))
-
-
-def _markdown_table(head: list[str], rows: list[list[str]]) -> list[str]:
-    table = ["| " + " | ".join(map(_plain, row)) + " |" for row in (head, *rows)]
-    table.insert(1, "|---|" + "--:|" * (len(head) - 1))
-    return table
-
-
 def markdown(comparison: Comparison) -> list[str]:
-    table = _markdown_table(_HEAD, _rows(comparison)) if comparison.totals else []
-    notes = [f"- {_plain(note[0].upper() + note[1:])}" for note in _notes(comparison)]
-    return [f"**{_plain(comparison.verdict)}**", "", *table, "", *notes, *_kernels_markdown(comparison.kernels)]
+    table = table_lines(_HEAD, _rows(comparison)) if comparison.totals else []
+    notes = [f"- {plain(note)}" for note in _notes(comparison)]
+    return [f"**{plain(comparison.verdict)}**", "", *table, "", *notes, *_kernels_markdown(comparison.kernels)]
 
 
 def traces_markdown(verdict: Verdict, kernels: KernelComparison) -> list[str]:
-    return [f"**{_plain(verdict.text)}**", *_kernels_markdown(kernels)]
+    return [f"**{plain(verdict.text)}**", *_kernels_markdown(kernels)]
 
 
 def _kernels_markdown(kernels: KernelComparison | None) -> list[str]:
     if kernels is None:
         return []
     title, sections = comparison_block(kernels, _MOST_KERNELS)
-    return ["", f"{title}.", *(line for section in sections for line in ("", *_markdown_table(*section)))]
+    return ["", f"{title}.", *(line for section in sections for line in ("", *table_lines(*section)))]

@@ -26,10 +26,14 @@ def render_goodput(goodput: Goodput) -> list[str]:
 
 def _goodput(goodput: Goodput) -> Iterator[RenderableType]:
     attempts, wall_ns = goodput.attempts, sum(goodput.times_ns.values())
-    kept = f"{goodput.times_ns['training'] / (wall_ns or 1):.0%} of the job's {duration_text(wall_ns)}"
-    yield paragraph(f"Training that was kept took {kept}, over {counted(len(attempts), 'attempt')}.", "bold")
+    kept_ns = goodput.times_ns["training"]
+    yield paragraph(
+        f"Goodput is {kept_ns / (wall_ns or 1):.0%}. The job took {duration_text(wall_ns)} over "
+        f"{counted(len(attempts), 'attempt')}, and {duration_text(kept_ns)} of that was training that it kept.",
+        "bold",
+    )
     rows = [[name, duration_text(ns), f"{share:.1%}"] for name, ns, share in sentences.wall_shares(goodput.times_ns)]
-    yield Padding(table(["wall time", "", "share"], rows), (1, 0, 1, 2), expand=False)
+    yield Padding(table(["spent on", "time", "share"], rows), (1, 0, 1, 2), expand=False)
     for number, each in list(enumerate(attempts, 1))[-_MOST_ATTEMPTS:]:
         ran = f"{duration_text(sum(each.times_ns.values()))} and {counted(each.iterations, 'iteration')}"
         lost = f", losing {duration_text(each.times_ns['lost_work'])} of work" * (each.times_ns["lost_work"] > 0)
@@ -39,9 +43,10 @@ def _goodput(goodput: Goodput) -> Iterator[RenderableType]:
         yield paragraph(f"Host {host} failed first in {count} attempts.", "yellow")
     if (advice := goodput.advice) is not None:
         yield paragraph(
-            f"A checkpoint takes {duration_text(advice.cost_ns)}, and came every {duration_text(advice.interval_ns)} "
-            f"of training. At this rate of failures, one every {duration_text(advice.best_interval_ns)} would "
-            f"lose least: about {advice.least_lost_share:.0%} of the time, against {advice.lost_share:.0%}."
+            f"A checkpoint takes {duration_text(advice.cost_ns)}, and the job saved one every "
+            f"{duration_text(advice.interval_ns)} of training. At this rate of failures, it is best to save every "
+            f"{duration_text(advice.best_interval_ns)}. Saving and lost work would then take about "
+            f"{advice.least_lost_share:.0%} of the time, in place of {advice.lost_share:.0%}."
         )
     yield from (paragraph(f"note: {note}", "dim") for note in goodput.notes)
 

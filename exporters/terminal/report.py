@@ -38,8 +38,7 @@ def render(report: Report) -> list[str]:
 
 def render_traces(report: TraceReport) -> list[str]:
     kernels = kernel_tables(blocks(report.kernels, _KERNEL_ROWS, 1))
-    advice = (paragraph(each.advice, indent=2) for each in report.diagnosis.findings[:1])
-    return _apart(console(), [*verdict(report.diagnosis), *advice], kernels, _notes(report.notes))
+    return _apart(console(), verdict(report.diagnosis), kernels, _notes(report.notes))
 
 
 def render_kernels(kernels: Kernels) -> list[str]:
@@ -51,14 +50,17 @@ def _apart(on: Console, *sections: Iterable[RenderableType]) -> list[str]:
 
 
 def verdict(diagnosis: Diagnosis) -> Iterator[RenderableType]:
-    yield paragraph(
-        diagnosis.verdict, "bold red" if diagnosis.findings else "bold green" if diagnosis.is_healthy else "bold"
-    )
+    style = "bold red" if diagnosis.findings else "bold green" if diagnosis.is_healthy else "bold"
+    lead = sentences.lead(diagnosis)
+    yield from [paragraph(lead, style)] if lead else []
     for place, finding in enumerate(diagnosis.findings[:_MOST_FINDINGS]):
-        yield from [paragraph(f"Also: {finding.message}", "yellow")] if place else []
+        problem = finding.problem or finding.message
+        yield paragraph(f"Also: {problem}", "yellow") if place else paragraph(problem, style)
+        yield from (paragraph(line, indent=2 * bool(place)) for line in (finding.cost, finding.advice) if line)
         yield from (paragraph(line, indent=2) for line in finding.evidence[: 1 if place else None])
     if rest := diagnosis.findings[_MOST_FINDINGS:]:
-        yield paragraph(f"Also: {', '.join(finding.kind for finding in rest)}; --json gives them.")
+        kinds = ", ".join(finding.kind for finding in rest)
+        yield paragraph(f"rankprof report --json gives {counted(len(rest), 'more finding')}: {kinds}.")
 
 
 def _figures(report: Report, on: Console) -> Iterator[RenderableType]:
@@ -69,18 +71,17 @@ def _figures(report: Report, on: Console) -> Iterator[RenderableType]:
         lines = [*sentences.rates(phase)]
         if phase is report.main:
             yield from _parts(phase, on)
-            lines += *sentences.breakdown(phase), *sentences.spread(phase), *sentences.waiting(phase)
-            lines += *sentences.experts(report), *sentences.replay(report)
+            lines += sentences.main_phase(report)
         yield from (paragraph(line, indent=4) for line in lines)
     if len(report.phases) > _MOST_PHASES:
-        yield paragraph(f"and {counted(len(report.phases) - _MOST_PHASES, 'more phase')}", indent=2)
+        yield paragraph(f"--json gives {counted(len(report.phases) - _MOST_PHASES, 'more phase')}.", indent=2)
     yield from (paragraph(line, indent=2) for line in sentences.memory(report))
 
 
 def _parts(phase: Phase, on: Console) -> Iterator[RenderableType]:
     marks = "#._" if on.color_system is None or on.options.ascii_only else "\u2588\u2591_"
     accounts = phase.breakdown.parts if phase.breakdown is not None and phase.breakdown.whole.idle_ns else {}
-
+    waits = any(each.waiting_ns for each in accounts.values()) or any(each.waiting_ns for each in phase.parts.values())
     width = max(0, min(_BAR_WIDTH, on.width - _TABLE_WIDTH - _IDLE_WIDTH * bool(accounts)))
 
     def row(name: str, part: Part) -> list[str | Text]:
@@ -90,12 +91,14 @@ def _parts(phase: Phase, on: Console) -> Iterator[RenderableType]:
         bar = Text.assemble(
             (marks[0] * (length - waited - idled), "blue"), (marks[1] * waited, "yellow"), (marks[2] * idled, "red")
         )
-        return [name, ms(part.ns), f"{share:.0%}", ms(waiting_ns or None), *[ms(idle_ns or None)] * bool(accounts), bar]
+        times = [*[ms(waiting_ns or None)] * waits, *[ms(idle_ns or None)] * bool(accounts)]
+        return [name, ms(part.ns), f"{share:.0%}", *times, bar]
 
     if rows := [row(*each) for each in sentences.parts(phase)]:
-        key = f"{marks[0]} work  {marks[1]} waiting" if width > 17 and (phase.waiting or accounts) else ""
+        key = f"{marks[0]} work{f'  {marks[1]} waiting' * waits}" if width > 17 and (waits or accounts) else ""
         key += f"  {marks[2]} idle" * (width > 25 and bool(accounts))
-        titles = ["mean of the ranks", "ms", "share", "waiting", *["idle"] * bool(accounts), key]
+        title = "part, mean of ranks" if len(phase.ranks) > 1 else "part"
+        titles = [title, "ms", "share", *["wait ms"] * waits, *["idle ms"] * bool(accounts), key]
         yield Padding(table(titles, rows, left=(0, len(titles) - 1)), (0, 0, 0, 4), expand=False)
 
 
@@ -108,8 +111,8 @@ def _ring(rings: list[RingProfile]) -> Iterator[RenderableType]:
             for each in sorted(shown, key=lambda each: each.step):
                 longest = f"{ms(each.wait.most)} on rank {each.wait.most_rank}" if each.wait and each.wait.most else ""
                 rows.append([f"{each.direction[:4]} {each.step}", *map(ms, each.times), longest])
-            rows += [[f"{len(steps) - len(shown)} more", *[""] * 4, "shorter"]] * (len(steps) > len(shown))
-        yield paragraph(f"{ring.about}, in ms: the median of the ranks' means", "bold")
+            rows += [[f"{len(steps) - len(shown)} more", *[""] * 4, "no longer than those"]] * (len(steps) > len(shown))
+        yield paragraph(f"Attention steps ({ring.about}), in ms on the median rank", "bold")
         yield Padding(
             table(["step", "comm", "compute", "wait", "total", "longest wait"], rows, (0, 5)),
             (0, 0, 0, 2),
@@ -118,6 +121,6 @@ def _ring(rings: list[RingProfile]) -> Iterator[RenderableType]:
 
 
 def _notes(notes: list[str]) -> Iterator[RenderableType]:
-    yield from (paragraph(f"note: {note[: 2 * PIPE_WIDTH - 20]}", "dim") for note in notes[:_MOST_NOTES])
+    yield from (paragraph(f"note: {note[: 3 * PIPE_WIDTH - 30]}", "dim") for note in notes[:_MOST_NOTES])
     if len(notes) > _MOST_NOTES:
-        yield paragraph(f"note: --json gives {len(notes) - _MOST_NOTES} more", "dim")
+        yield paragraph(f"note: --json gives {counted(len(notes) - _MOST_NOTES, 'more note')}.", "dim")

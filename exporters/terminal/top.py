@@ -20,7 +20,7 @@ def render(report: Report, on: Console, height: int) -> list[str]:
     """If not all ranks fit, the blamed come first, and then those that work longest."""
     assert report.diagnosis is not None
     main, times = report.main, report.main.ranks if report.main else {}
-    figures = [] if main is None else [f"{sentences.step_time(main)}, the latest", *sentences.rates(main)]
+    figures = [] if main is None else [f"{sentences.step_time(main)} (the most recent)", *sentences.rates(main)]
     lines = [*lines_of(verdict(report.diagnosis), on)[: max(3, height // 3)], ""]
     lines += lines_of(
         [paragraph(sentences.headline(report), "bold"), *(paragraph(each, indent=2) for each in figures), ""], on
@@ -42,15 +42,15 @@ def render(report: Report, on: Console, height: int) -> list[str]:
         for rank in ranks
     ]
     shown = table(
-        ["rank", "host", "iteration", "mean ms", "work", "waiting", *parts, "peak MiB", "now"],
+        ["rank", "host", "iteration", "mean ms", "work ms", "wait ms", *parts, "peak MiB", "now"],
         rows,
         (1, 7 + len(parts)),
     )
-    shown.columns[-1].max_width = max(8, on.width - 70 - 10 * len(parts))
+    shown.columns[-1].max_width = max(8, on.width - 72 - 10 * len(parts))
     for column in shown.columns:
         column.no_wrap, column.overflow = True, "crop"
     hidden = len(report.ranks) - len(ranks)
-    return [*lines, *lines_of([shown], on), *[f"and {counted(hidden, 'rank')} with less work"] * bool(hidden)]
+    return [*lines, *lines_of([shown], on), *[f"There is no room for {counted(hidden, 'other rank')}."] * bool(hidden)]
 
 
 def _times(own: RankTimes | None, parts: tuple[str, ...]) -> list[str]:

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from rankprof.commands import RUN_HELP, BadInput, user_path
 
 if TYPE_CHECKING:
+    from rankprof.analysis.report import Report
+    from rankprof.analysis.runs.run import Run
     from rankprof.analysis.traces.sources import Sources
 
 ABOUT = "say what is wrong with a run, where, what it costs and what to try"
@@ -19,7 +21,10 @@ _NO_STACKS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="PATH", help=f"{RUN_HELP}. Or {_TRACES}")
-    parser.add_argument("--json", action="store_true", help="print JSON in place of text")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON in place of text")
+    shared = "print a summary to paste into an issue, with no folder, user name or host name in it"
+    form.add_argument("--markdown", action="store_true", help=shared)
     parser.add_argument("--html", type=user_path, metavar="FILE", help="also write a page that works offline")
     parser.add_argument(
         "--flamegraph", type=user_path, metavar="FILE", help="also write the sampled stacks, for speedscope"
@@ -35,9 +40,11 @@ def run(options: argparse.Namespace) -> int:
 
 def _of_traces(options: argparse.Namespace, sources: Sources) -> int:
     from rankprof.analysis.traces.diagnosis import report_of_traces
+    from rankprof.anonymous import Anonymiser
     from rankprof.commands.long_work import long_work
     from rankprof.commands.reading import save, show
     from rankprof.commands.traces import as_bad_input
+    from rankprof.exporters import markdown
     from rankprof.exporters.files.report_json import trace_report_object
     from rankprof.exporters.terminal.report import render_traces
 
@@ -50,7 +57,11 @@ def _of_traces(options: argparse.Namespace, sources: Sources) -> int:
         from rankprof.exporters import page
 
         save(options.html, [page.render(report).encode()], page.SIGNATURE)
-    show([json.dumps(trace_report_object(report), indent=2)] if options.json else render_traces(report))
+    if options.markdown:
+        paths = [*(each.path for each in sources.found), *map(user_path, options.runs)]
+        show(markdown.render(report, Anonymiser([], [], paths, [repr(report)])))
+    else:
+        show([json.dumps(trace_report_object(report), indent=2)] if options.json else render_traces(report))
     return 0
 
 
@@ -79,5 +90,19 @@ def _of_run(options: argparse.Namespace) -> int:
         from rankprof.exporters import page
 
         save(options.html, [page.render(report).encode()], page.SIGNATURE)
-    show([json.dumps(report_object(report), indent=2)] if options.json else render(report))
+    if options.markdown:
+        show(_markdown(report, runs))
+    else:
+        show([json.dumps(report_object(report), indent=2)] if options.json else render(report))
     return 0
+
+
+def _markdown(report: Report, runs: list[Run]) -> list[str]:
+    from rankprof.anonymous import Anonymiser, head_of
+    from rankprof.exporters import markdown
+
+    records = [record for run in runs for record in run.records]
+    texts = [repr((report.diagnosis, report.notes)), *(head_of(run.records[0].path) for run in runs)]
+    paths = [path for each in records for path in (each.path, each.path.parent.parent)]
+    anonymous = Anonymiser((each.header.host for each in records), (run.id for run in runs), paths, texts)
+    return markdown.render(report, anonymous)

@@ -1,1 +1,1 @@
-"""`rankprof demo`: a small causal transformer, trained with ring attention."""
+"""`rankprof demo`: a small causal transformer, trained with ring attention, and a faulty job for each finding."""

@@ -19,19 +19,26 @@ from rankprof.text import say
 RANKS = 4
 
 
-def launch(output: Path | None) -> int:
+def writable_root(output: Path | None) -> Path:
+    """Checks that a job can run, and gives the folder of its runs."""
     if importlib.util.find_spec("torch") is None:
         raise BadInput("the demo needs PyTorch; install it with: pip install torch")
     if switch() is False:
         raise BadInput("RANKPROF=0 turns profiling off, so the demo would show nothing; unset it")
     root = Path(output or with_variables(Settings()).dir)
     from rankprof.hooks.record.run_folder import check_writable
-    from rankprof.local_job import torchrun
 
     try:
         check_writable(root)
     except OSError as error:
         raise unwritable(root, error) from None
+    return root
+
+
+def launch(output: Path | None) -> int:
+    root = writable_root(output)
+    from rankprof.local_job import torchrun
+
     command = [*torchrun(RANKS), "-m", "rankprof.demo.train"]
     environment = {"OMP_NUM_THREADS": "1", **os.environ, "RANKPROF_DIR": str(root)}
     if status := subprocess.run(command, env=environment, check=False).returncode:
