@@ -53,7 +53,7 @@ def render_goodput(goodput: Goodput) -> str:
 
 def _html(page: Page, data: dict[str, Any] | None = None) -> str:
     sections = [each._replace(figures=[*filter(None, each.figures)]) for each in page.sections]
-    sections = [each for each in sections if each.figures or each.lines]
+    sections = [each for each in sections if each.figures]
     figures = [*(each.figure for each in page.cards), *(figure for each in sections for figure in each.figures)]
     has_plots = any(isinstance(body, Plot) for each in figures if each is not None for body in each.bodies)
     environment = jinja2.Environment(

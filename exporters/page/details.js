@@ -29,7 +29,8 @@ function ringSteps(rank, wanted) {
   const index = ring.ranks.indexOf(rank);
   const rows = ring.steps.map((step, at) => [step, ...RING_FIELDS.map(field => ring.ms[field][at][index])]);
   const known = rows.filter(row => row.slice(1).some(ms => ms !== null));
-  const textOf = ms => decimals(ms, Math.max(0, Math.min(ms < 1 ? 3 : 2, data.ringDigits - 1 - Math.floor(Math.log10(ms || 1)))));
+  const places = known.some(row => row.slice(1).some(ms => ms >= 1)) ? 2 : 3;
+  const textOf = ms => decimals(ms, Math.max(0, Math.min(places, data.ringDigits - 1 - Math.floor(Math.log10(ms || 1)))));
   const parts = detailsTable(`Steps of the ${ring.about}, in ms`, ["Step", "Comm", "Compute", "Wait", "Total"], known, textOf);
   parts[1].classList.add("ring-steps");
   return data.ringDigits < 4 ? [...parts, caption(`These are rounded to ${data.ringDigits} significant digits.`)] : parts;

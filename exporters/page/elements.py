@@ -108,7 +108,6 @@ class Card(NamedTuple):
 class Section(NamedTuple):
     title: str
     figures: Sequence[Figure | None]  # None where there is nothing to show
-    lines: Sequence[str] = ()
 
 
 class Page(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rankprof.analysis.report import Report
-from rankprof.analysis.wording import moment
+from rankprof.analysis.wording import contents, moment
 from rankprof.exporters.page.elements import Figure, Plot, Row, bar, number, percent, size_unit, table
 
 
@@ -30,7 +30,7 @@ def over_time(report: Report) -> Figure | None:
 
 
 def at_peak(report: Report) -> Figure | None:
-    if report.peak is None or (snapshot := report.ranks[report.peak.most_rank].at_peak) is None:
+    if report.peak is None or (snapshot := report.ranks[report.peak.most_rank].at_peak) is None or not contents(snapshot):
         return None
     held = {
         "parameters": snapshot.parameter_bytes,
@@ -45,8 +45,6 @@ def at_peak(report: Report) -> Figure | None:
         for what, size in held.items()
         if size and size >= unit / 200
     ]
-    if len(rows) < 2 and (not rows or rows[0].cells[0] == "other"):
-        return None
     title, caption = f"What rank {report.peak.most_rank} held at its peak", f"The peak came {moment(snapshot)}."
     return Figure(title, caption, [table(("Held as", name, "", "Share"), rows)])
 

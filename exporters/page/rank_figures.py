@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 from rankprof.analysis.report import Part, Report, RingProfile
 from rankprof.analysis.wording import ranks as ranks_text
 from rankprof.analysis.wording import size_text
+from rankprof.exporters import sentences
 from rankprof.exporters.page.elements import (
     Bar,
     Cell,
@@ -113,7 +114,8 @@ def every_rank(report: Report, blamed: Collection[int]) -> Figure | None:
     if len(rows) > 12:
         rows.sort(key=lambda row: not row.is_marked)
     titles = "Rank", "", "Work, ms", "Waiting, ms", "Time, ms", f"Peak, {name}", "Stage", "Host", "Device", "State"
-    caption = f"{'Times are means for one iteration. ' * bool(times)}Click a rank for its details, or a heading to sort."
+    said = [] if report.main is None else sentences.waiting(report.main)
+    caption = " ".join([*said, *sentences.replay(report), "Click a rank for its details, or a heading to sort."])
     return Figure("All ranks", caption, [table(titles, rows)]) if rows else None
 
 

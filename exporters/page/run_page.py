@@ -18,7 +18,7 @@ from rankprof.exporters.page.kernel_figures import kernel_figures
 
 def page_of(report: Report) -> Page:
     assert report.diagnosis is not None
-    main, blamed = report.main, {rank for each in report.diagnosis.findings[:1] for rank in each.ranks}
+    blamed = {rank for each in report.diagnosis.findings[:1] for rank in each.ranks}
     blamed = blamed if len(blamed) < len(report.ranks) else set()
     sections = [
         Section(
@@ -26,12 +26,11 @@ def page_of(report: Report) -> Page:
             [
                 time.account(report),
                 time.iterations(report),
-                time.modules(report),
                 time.phases(report),
+                time.modules(report),
                 time.roles(report),
-                time.wall(report.wall_ns, "The whole run"),
+                time.wall(report.wall_ns, "The whole run", is_half=True),
             ],
-            [] if main is None else [sentences.step_time(main), *sentences.spread(main)],
         ),
         Section(
             "Host time" if time.is_on_cpu(report) else "Idle time",
@@ -41,7 +40,6 @@ def page_of(report: Report) -> Page:
         Section(
             "Ranks",
             [ranks.heat_map(report), ranks.every_rank(report, blamed), ranks.experts(report)],
-            [] if main is None else [*sentences.waiting(main), *sentences.replay(report)],
         ),
         Section("Rings", list(ranks.rings(report))),
         Section("Pipeline stages", [ranks.stages(report)]),

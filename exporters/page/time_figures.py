@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from rankprof.analysis.report import Account, Part, Phase, Report
-from rankprof.analysis.wording import counted, duration_text, line_text, time_text
+from rankprof.analysis.wording import duration_text, line_text, time_text
 from rankprof.exporters import sentences
 from rankprof.exporters.page.elements import Code, Figure, Flame, Number, Plot, Row, bar, ms, number, percent, stacked, table
 
-_WALL_COLOURS = {"training": "blue", "lost work": "red", "hanging": "red", "checkpointing": "yellow"}
+_WALL_COLOURS = {
+    "training": "blue",
+    "lost work": "red",
+    "start-up": "sky",
+    "checkpointing": "yellow",
+    "evaluation": "green",
+    "hanging": "purple",
+    "between attempts": "hatched",
+}
+_LEAST_WALL_NS = 50e6  # less is shown as 0.0 s
 
 
 def is_on_cpu(report: Report) -> bool:
@@ -18,7 +27,7 @@ def iterations(report: Report, part: str | None = None, since: int | None = None
     """It may add the line of one part, and mark the iteration in which something began."""
     if report.charts is None or report.main is None:
         return None
-    caption = f"There are {counted(report.main.iterations, 'iteration')} of {report.main.name[:80]} after warm-up."
+    caption = " ".join([f"{sentences.step_time(report.main)}.", *sentences.spread(report.main)])
     if len(report.charts.numbers) < report.main.iterations:
         caption += " Each point is the longest of its neighbours."
     options = {"part": part if part in report.charts.points else None, "since": since}
@@ -42,7 +51,7 @@ def account(report: Report) -> Figure | None:
 
 
 def _sizes(part: Part, account: Account | None) -> list[tuple[str, str, float | None]]:
-    waiting = "waiting for transfers", "hatched", (account or part).waiting_ns
+    waiting = "waiting for communication", "hatched", (account or part).waiting_ns
     if account is None:
         return [("", "blue", part.ns)] if part.work_ns is None else [("work", "blue", part.work_ns), waiting]
     idle = "device idle", "red", account.idle_ns
@@ -73,15 +82,16 @@ def modules(report: Report) -> Figure | None:
         rows.append(Row(cells, each.slowest_rank))
     titles = "Module", "ms", "", "Slowest rank", "Its ms"
     caption = "Each time is a mean over the ranks, and includes waiting."
-    return Figure("Modules", caption, [table(titles, rows, shown=8)])
+    return Figure("Modules", caption, [table(titles, rows, shown=8)], is_half=all(len(each.name) < 20 for each in report.charts.modules))
 
 
 def wall(times_ns: dict[str, float] | None, title: str, is_half: bool = False) -> Figure | None:
-    if not times_ns:
+    if not times_ns or max(times_ns.values()) < _LEAST_WALL_NS:
         return None
     rows = (
         Row([name, Number(duration_text(ns), ns), bar(ns, wall_colour(name)), number(share, ".1%")])
         for name, ns, share in sentences.wall_shares(times_ns)
+        if ns >= _LEAST_WALL_NS
     )
     caption = f"It is {duration_text(sum(times_ns.values()))} in all."
     return Figure(title, caption, [table(("Spent on", "Time", "", "Share"), rows)], is_half)
@@ -109,7 +119,7 @@ def flame(report: Report) -> Figure | None:
         title, whole = "Where the training thread spends its time", "All sampled time"
     else:
         title, whole = "What the host runs while the device is idle", "All sampled idle time"
-    return Figure(title, f"The times are estimated from stack samples. {reading}", [Flame(whole, report.charts.idle.root)])
+    return Figure(title, f"The times are estimated from stack samples, and leave out rankprof's own. {reading}", [Flame(whole, report.charts.idle.root)])
 
 
 def idle_lines(report: Report) -> Figure | None:
@@ -121,7 +131,7 @@ def idle_lines(report: Report) -> Figure | None:
         called = None if inside is None else Code(inside.function[:60])
         rows.append(Row([Code(line), ms(ns), bar(ns, "orange"), called, part, sentences._CAUSE_NAMES.get(cause, cause)]))
     titles = "Line", "ms", "", "Inside", "Part", "Cause"
-    return Figure("The costliest lines", "Each time is for one iteration on one rank.", [table(titles, rows, shown=6)])
+    return Figure("The costliest lines", "Each time is a mean for one iteration on one rank.", [table(titles, rows, shown=6)])
 
 
 def idle_causes(report: Report) -> Figure | None:
