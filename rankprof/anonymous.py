@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _FOLDER = r"""[^\s/\\:,;"'`()\[\]<>|=]+"""
-_FOLDER_WITH_SPACES = rf"{_FOLDER}(?: {_FOLDER}){{0,3}}"
+_FOLDER_WITH_SPACES = rf"{_FOLDER}(?:[ ]{_FOLDER}){{0,3}}"
 _SOURCE = r"\.(?:py|pyx|ipynb|cc|cpp|cu|cuh|c|h|hpp)\b"
 _PATH = re.compile(
     rf"""(?<![\w.~/\\)\]-])(?:
@@ -27,9 +27,10 @@ _PATH = re.compile(
 _SHOWN_FILE = re.compile(rf"(?:.*{_SOURCE}|rank-\d+\.jsonl)")
 _LIBRARY = re.compile(r"(?:^|-packages/)((?:torch|torch_npu|transformers|deepspeed|rankprof)/.*)")
 _USER = re.compile(
-    rf"(?:[/\\](?i:homes?\d*|users?|u|people|scratch)[/\\]+|torchinductor_|pytest-of-|(?<![\w/])~(?=[a-z]))"
+    rf"(?:[/\\](?i:homes?\d*|users?|u|people|scratch)[/\\]+|torchinductor_|pytest-of-|(?<![\w/])~(?=[a-z][\w.-]*/))"
     rf"({_FOLDER_WITH_SPACES}(?=[/\\])|{_FOLDER})"
 )
+_COMMON_FOLDERS = {"code", "data", "model", "models", "runs", "shared", "tmp", "train", "training", "work"}
 # As torch.profiler's handler and Ascend's profiler name their files: the host, and then the process id.
 _HOST_OF_TRACE = re.compile(r"(.+?)_\d+(?:\.\d+\.pt\.trace\.json|_\d{14,}_ascend_pt)")
 _ADDRESS = re.compile(
@@ -37,7 +38,7 @@ _ADDRESS = re.compile(
           [\w.-]+@[\w.-]+\w
         | \d{1,3}(?:\.\d{1,3}){3}(?!\w|\.\d)
         | [a-z][a-z0-9-]*(?:\.[a-z0-9-]+)*\.(?:local|internal|lan|localdomain)(?!\w|\.\w)
-        | [a-z][a-z0-9-]*(?:\.[a-z0-9-]+)+\.(?:com|org|net|edu|gov|io|ai|cn|uk|de|fr|ch|jp)(?!\w|\.\w)
+        | [a-z][a-z0-9-]*(?:\.[a-z][a-z0-9-]*)+\.(?:com|org|net|edu|gov|io|ai|cn|uk|de|fr|ch|jp)(?!\w|\.\w)
         | (?<=\()[a-z][\w.-]*(?=,[ ]\d{4,5}\))        # as torch's store gives its server
         | (?<=\[)[a-z][\w.-]*(?=\]:\d)                # as gloo gives a peer
         | (?![\w.-]*SOURCE)[a-z][\w.-]*(?=:\d{4,5}\b)  # before a port
@@ -69,7 +70,7 @@ class Anonymiser:
             name.lower(): f"HOST{number}" for number, host in numbered for name in (host, host.partition(".")[0])
         }
         homes = [os.path.expanduser("~"), *(str(path.absolute()) for path in paths), *texts]
-        users = {found[1] for text in homes for found in _USER.finditer(text)}
+        users = {found[1] for text in homes for found in _USER.finditer(text)} - _COMMON_FOLDERS
         with contextlib.suppress(KeyError, OSError):  # in a container, the user may have no name
             users.add(getpass.getuser())
         for name in (name for user in users for name in (user, *user.split())):

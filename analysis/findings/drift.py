@@ -54,14 +54,13 @@ class Drift(Candidate):
     def words(self) -> Words:
         change = self.change
         times = f"from {time_text(change.before_ns)} to {time_text(change.now_ns)}"
-        problem, evidence = f"Iterations slowed {times} at iteration {self.iteration}.", []
+        problem = f"Iterations slowed {times} at iteration {self.iteration}."
         if change.is_gradual:
             pace_ns = (change.now_ns - change.before_ns) / self.iterations_since
             pace = f"{time_text(pace_ns)} each" if pace_ns > 1e5 else f"{time_text(1000 * pace_ns)} every thousand"
-            problem = f"Iterations keep getting slower: they have grown {times} since iteration {self.iteration}."
-            evidence.append(f"They grow by {pace}.")
+            problem = f"Iterations have slowed {times} since iteration {self.iteration}, by {pace}."
         problem += "" if self.part is None else f" Most of the rise is in {part_name(self.part)}."
-        evidence.insert(0, f"An iteration now takes {self.weight - 1:.0%} longer than before.")
+        evidence = [f"An iteration now takes {self.weight - 1:.0%} longer than before."]
         advice = f"Find what changed at iteration {self.iteration}: the data, the devices' clocks, or other load."
         if self.line is not None:
             hosts = f"The host of {subject(self.ranks, None)}" if self.ranks else "The host"

@@ -20,7 +20,6 @@ from rankprof.analysis.wording import (
 
 @dataclasses.dataclass(frozen=True)
 class ExposedCommunication(Candidate):
-    exposed_ns: float
     longest: Transfer  # of the kind that is on the wire for longest, with the median time of those
     in_ring: bool
 
@@ -37,8 +36,7 @@ class ExposedCommunication(Candidate):
         what = f"{'ring transfer' if self.in_ring else one.name}{size}{' between hosts' * one.between_hosts}"
         each = f"{time_text(one.wire_ns)}{speed_text(one.size_bytes, one.wire_ns)}"
         evidence = [
-            f"The transfer that takes most time in all is the {what}. Each takes {each}.",
-            f"In all, {time_text(self.exposed_ns)} of communication in each iteration is not hidden by computation.",
+            f"The costliest transfer is the {what}, at {each} each.",
         ]
         advice = (
             "Put fewer ranks in the ring, so that each step computes for longer than it sends."
@@ -61,4 +59,4 @@ def find(case: Case) -> Iterator[Candidate]:
         longest = max(alike.values(), key=lambda own: sample.wire_ns[own].sum() * sample.transfers[own[0]].members)
         one = sample.transfers[longest[0]]._replace(wire_ns=int(np.median(sample.wire_ns[longest])))
         in_ring = one.link is not None and bool(sample.ring_places)
-        yield ExposedCommunication([], slowdown, case.measured_ns * (1 - 1 / slowdown), one, in_ring)
+        yield ExposedCommunication([], slowdown, one, in_ring)

@@ -234,7 +234,7 @@ def _for_memory(held: MemorySnapshot | None, change: Change | None) -> str:
             return "Find the other process or library that holds most of the device's memory."
         if (held.optimizer_bytes or 0) + (held.parameter_bytes or 0) > held.allocated_bytes / 2:
             return predicted or "Shard the parameters and the optimizer's state."
-    return predicted or "Use a smaller micro-batch, or activation recomputation."
+    return predicted or "Use a smaller micro-batch, or recomputation."
 
 
 def find(run: Run) -> Iterator[Candidate]:

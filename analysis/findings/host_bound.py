@@ -63,7 +63,9 @@ class HostBound(Candidate):
             f"{'The job waits' if self.on_cpu else 'The device is idle'} for {self.idle_ns / self.iteration_ns:.0%} "
             f"of the time: {idle} of each {time_text(self.iteration_ns)} iteration."
         )
-        evidence = [measured] * (self.slowdown is not None)
+        # Where the cost is all of the idle time, this would only repeat it.
+        differs = self.slowdown is not None and abs(1 - 1 / self.slowdown - self.idle_ns / self.iteration_ns) > 0.02
+        evidence = [measured] * differs
         evidence += [
             f"{time_text(each.ns)} per iteration is lost at {site_text(*each.site)}." for each in self.functions
         ]

@@ -39,9 +39,9 @@ class UnevenGeneration(Candidate):
         longest, typical = self.steps
         return Words(
             f"The ranks wait for the longest generated answer "
-            f"({longest:,.0f} tokens against {typical:,.0f} on a typical rank).",
+            f"({longest:,.0f} tokens against {typical:,.0f} on a typical rank). "
+            f"Generation takes {self.share:.0%} of the time.",
             [
-                f"Generation takes {self.share:.0%} of the time.",
                 f"The extra tokens take {time_text(self.lost_ns)} per iteration, and no device is to blame.",
                 f"Sharing the same tokens evenly would save {percent_text(1 - 1 / self.if_shared)} of the time.",
             ],

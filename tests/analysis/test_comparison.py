@@ -50,21 +50,24 @@ def test_a_slowdown_fails_and_is_traced_to_its_part_and_rank(compare):
     assert list(places) == ["backward", "waiting", "rank 3's work in backward"]
     low, high = places["rank 3's work in backward"]["interval"]
     assert 10 < low < 10.5 < high < 11
-    assert compare()[1].startswith("Regression in time. Time: median iteration +")
+    assert compare()[1].startswith("Regression in time. The median iteration time rose by ")
     assert [compare("--threshold", text)[0] for text in ("8", "12 %")] == [1, 0]
 
 
 def test_stalls_that_leave_the_median_alone_are_a_regression(compare):
     write_ddp("base", iterations=100)
     write_ddp("new", iterations=100, extra=lambda _, number: {"data": 100 * (number % 5 == 0)})
-    assert compare()[1].startswith("Regression in time. Time: mean iteration +")
+    assert compare()[1].startswith("Regression in time. The mean iteration time rose by ")
 
 
 def test_a_rise_in_memory_fails(compare):
     write_ddp("base")
     write_ddp("new", allocated=lambda rank, _: round(BYTES * (1.05 if rank == 1 else 1)))
     status, said = compare()
-    assert (status, said.splitlines()[0].endswith("Memory: peak +5.0% (+51.2 MiB), past the threshold of 3%.")) == (
+    assert (
+        status,
+        said.splitlines()[0].endswith("Peak memory rose by 5.0% (51.2 MiB). That is past the threshold of 3%."),
+    ) == (
         1,
         True,
     )
@@ -96,8 +99,8 @@ def test_runs_that_differ_are_said_to_and_other_batches_are_judged_by_tokens(com
 @pytest.mark.parametrize(
     ("new", "cause"),
     [
-        ([[200] * 2], "the runs have 9 and 2 iterations"),
-        ([[60, 150, 90, 140, 70, 110, 130]], "the noise reaches across 3%"),
+        ([[200] * 2], "The runs have 9 and 2 iterations"),
+        ([[60, 150, 90, 140, 70, 110, 130]], "too noisy to tell whether that is past the threshold of 3%"),
     ],
 )
 def test_too_little_data_is_said_and_neither_passes_nor_fails(compare, new, cause):
@@ -162,7 +165,8 @@ def test_time_and_memory_have_their_own_verdicts(compare):
     status, result = compare("--json")
     assert (status, result["time"]["outcome"], result["memory"]["outcome"]) == (1, "no_regression", "regression")
     assert result["verdict"].startswith(
-        "Time passes, and memory is a regression. Time: faster, median iteration -23.0%."
+        "Regression in memory, but not in time. The new run is faster. "
+        "The median iteration time fell by 23.0% (23.0 ms)."
     )
 
 

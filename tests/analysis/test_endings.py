@@ -95,7 +95,7 @@ def test_the_advice_points_at_the_users_line(own):
     stack = (own, *library, *inside, "/usr/lib/python3.11/contextlib.py:3 in inner")
     stalled(0, 10)
     (finding,) = report(stalled(1, 9, stack, "RuntimeError: shapes cannot be multiplied").parent)["findings"]
-    assert finding["advice"] == f"looking at {own}"
+    assert finding["advice"] == f"Look at {own}."
     assert any(line.endswith(".py:7 in step") for line in finding["evidence"])
 
 

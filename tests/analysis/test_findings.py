@@ -45,7 +45,7 @@ def test_a_slow_rank_is_named_with_its_part_and_its_cost(part, ranks):
     assert (finding["kind"], finding["ranks"], finding["part"]) == ("slow_rank", [2], part)
     assert finding["slowdown"] == pytest.approx(1.25, abs=0.001)
     assert result["slowdown"] == pytest.approx(125 / (100 + 25 / ranks), abs=0.001)
-    assert ("most of that is in span loss" in finding["evidence"]) == (part == "forward")
+    assert ("Most of the extra time is in span loss." in finding["evidence"]) == (part == "forward")
 
 
 def test_a_slow_host_is_named_as_one():
@@ -115,7 +115,7 @@ def test_findings_come_worst_first():
         ("memory_imbalance", [3]),
     ]
     assert all(each["evidence"] or each["kind"] == "memory_imbalance" for each in findings)
-    assert all(f"; try {each['advice']}." in each["message"] for each in findings)
+    assert all(each["message"].endswith(f". {each['advice']}") for each in findings)
 
 
 def test_a_leak_comes_before_the_slowness_of_the_same_rank():
@@ -143,7 +143,7 @@ def test_clocks_that_differ_drift_and_jump_change_nothing():
 
 def test_nobody_is_blamed_where_communication_hides_inside_kernels():
     result = report(write_ddp("runs", extra=slow("forward", 30), facts=lambda _: {"fused_communication": ["DeepEP"]}))
-    assert (result["findings"], result["verdict"].startswith("Cannot tell who is to blame: ")) == ([], True)
+    assert (result["findings"], result["verdict"].startswith("Cannot tell who is to blame. ")) == ([], True)
     assert "may be waiting, since communication hides inside the kernels of DeepEP" in result["verdict"]
 
 
@@ -151,7 +151,7 @@ def test_nobody_is_blamed_where_communication_hides_inside_kernels():
 def test_with_too_few_iterations_it_says_so_and_blames_no_one(count):
     result = report(write_ddp("runs", iterations=count, extra=slow("backward", 300)))
     assert (result["findings"], result["slowdown"]) == ([], None)
-    assert result["verdict"].startswith(f"Too few iterations to tell: {max(0, count - 2)} after warm-up")
+    assert result["verdict"].startswith(f"Too few iterations to tell: {max(0, count - 2)} ran after warm-up")
 
 
 def test_a_run_with_no_iterations_or_no_detail_says_so(capsys):
@@ -163,7 +163,7 @@ def test_the_report_says_which_ranks_have_what(capsys):
     for rank in range(3):
         write_rank("runs", iterations([5] * (9 - (rank == 1))), rank=rank, world_size=4)
     said = text_of("runs", capsys)
-    assert "different numbers of iterations (8 on rank 1, 9 on ranks 0, 2)" in said
+    assert "different numbers of train iterations (8 on rank 1, 9 on ranks 0, 2)" in said
     assert "no record of rank 3" in said
 
 

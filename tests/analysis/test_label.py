@@ -43,7 +43,7 @@ def test_a_record_with_no_transfers_is_labelled_only_by_what_its_framework_said(
 )
 def test_a_label_that_cannot_fit_four_ranks_gets_a_note(label, fits, capsys):
     assert export(write_run("runs", [[1, 2]] * 4, config=label)) == 0
-    assert (f"the label {label} contradicts the job: it takes " not in capsys.readouterr().err) == fits
+    assert (f"The label {label} contradicts the job: it takes " not in capsys.readouterr().err) == fits
 
 
 def tokens_per_s(tokens_of, layout=True, config=None, flags=0, ranks=range(8)):

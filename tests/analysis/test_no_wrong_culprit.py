@@ -32,7 +32,7 @@ def test_without_the_slow_ranks_record_neither_communication_nor_another_rank_is
     result = report(folder)
     assert (found(result), result["slowdown"]) == ([], None)
     assert result["verdict"].startswith(
-        "Cannot tell who is to blame: there is no record of rank 2, where the cause may lie: "
+        "Cannot tell who is to blame. There is no record of rank 2, where the cause may lie. The others spend "
     )
 
 
@@ -55,7 +55,8 @@ def two_ranks(work_ms, waiting_ms, part=FORWARD):
 def test_no_finding_outlives_a_replay_that_is_far_off():
     assert found(two_ranks((30, 55), 0)) == [("slow_rank", [1])]
     result = two_ranks((30, 55), 45)
-    assert (found(result), result["verdict"][:56]) == ([], "Cannot tell who is to blame: the replay is off by -45%, ")
+    assert (found(result), result["verdict"][:29]) == ([], "Cannot tell who is to blame. ")
+    assert "(the replay is off by -45%)" in result["verdict"]
 
 
 def test_time_inside_a_replayed_graph_blames_nobody():
@@ -66,7 +67,11 @@ def test_time_inside_a_replayed_graph_blames_nobody():
 @pytest.mark.parametrize("tokens", [None, 1000])
 def test_batches_that_are_not_seen_to_differ_are_not_told_to_pack_their_sequences(tokens):
     (finding,) = report(write_ddp("runs", iterations=40, noise=0.2, tokens=lambda *_: tokens))["findings"]
-    assert (finding["ranks"], "the cause is not known" in finding["message"], "packing" in finding["message"]) == (
+    assert (
+        finding["ranks"],
+        "The cause is not known" in finding["message"],
+        "Pack or bucket" in finding["message"],
+    ) == (
         [],
         True,
         False,
@@ -108,7 +113,7 @@ def test_a_rank_that_evaluates_alone_is_named_with_the_phase(period):
     (finding,) = report(path.parent)["findings"]
     assert (finding["kind"], finding["ranks"], finding["cause"]) == ("spike", [0], "eval")
     assert finding["slowdown"] == pytest.approx(1 + 300 * (60 // period) / (50 * 61), rel=0.1)
-    assert "while rank 0 alone ran eval" in finding["message"]
+    assert "while only rank 0 ran eval" in finding["message"]
 
 
 def test_a_rank_that_was_slow_for_a_while_is_given_that_stretchs_cost():
@@ -161,7 +166,7 @@ def test_a_job_too_large_to_replay_whole_gives_the_same_findings(monkeypatch):
     part = report(folder)
     assert (found(part), part["slowdown"]) == (found(whole), None) == ([("slow_rank", [37])], None)
     assert part["findings"][0]["slowdown"] == pytest.approx(whole["findings"][0]["slowdown"], rel=0.03)
-    assert any(note.startswith("the job is large, so the replay has only 12 ranks") for note in part["notes"])
+    assert any(note.startswith("The job is large, so only 12 ranks were replayed") for note in part["notes"])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -86,7 +86,7 @@ def test_on_random_runs_all_outputs_agree(write, seed):
         assert train["iteration_ms"][name] == same(float(ms), 4)
     for name in ("median", "mean"):
         assert changes[f"{name} iteration"] == same(train["iteration_ms"][name], 4)
-        assert f"{name} {changes[f'{name} iteration']:.2f}, " in text
+        assert f"{name} {changes[f'{name} iteration']:.2f}, " in " ".join(text.split())
 
     loaded = rankprof.load(folder)
     assert (
@@ -155,7 +155,7 @@ def test_the_page_and_the_report_have_the_exported_ring_times_of_every_schedule_
                 same(sum(pair) / 2, 2) for pair in zip(*expected)
             ]
     assert (data["ranks"], data["whole"]["time"][2], data["peaks"][2]) == ([0, 1, 2], None, 1)
-    assert "train: rank 2 ran no such iteration" in page and "serve: 5.00 ms per iteration" in page
+    assert "Rank 2 ran no train iteration" in page and "serve: 5.00 ms per iteration" in page
 
 
 def test_top_gives_the_main_phases_counter_beside_its_times():

@@ -210,7 +210,7 @@ def test_a_recorded_run_opens_whole(name, tmp_path):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == expected
     assert len(expected) == 5
     findings = [(each["kind"], each["ranks"], each["evidence"][1]) for each in report(recorded)["findings"]]
-    assert findings == [("slow_rank", [1], "most of that is in span augment")] * (name == "format-1")
+    assert findings == [("slow_rank", [1], "Most of the extra time is in span augment.")] * (name == "format-1")
 
 
 def test_a_record_whose_header_lists_other_parts_and_counts_opens_whole():

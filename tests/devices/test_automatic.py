@@ -98,7 +98,7 @@ def test_the_peak_is_explained_and_kept_though_the_job_resets_the_counter():
     # On the CPU, blocks that the iteration has freed stay resident in glibc's heap, and are part of the peak.
     least_mib, most_mib = (-8, 16) if KIND == "cpu" else (-0.1, 0.1)
     assert least_mib <= peak["activation_bytes"] / MIB - (4 + 40 + 200) <= most_mib
-    assert "in train iteration 5, in forward of Sequential.1: parameters 6.0" in job.stderr
+    assert "in train iteration 5, during forward of Sequential.1. It then held 6.0 MiB of parameters" in job.stderr
     if KIND != "cpu":
         readings = job.facts[0]["readings"]
         assert readings == python("unmarked.py", "memory").facts[0]["readings"]
@@ -137,7 +137,7 @@ def test_dying_of_it_is_explained_with_allocated_reserved_and_device_wide_use_ap
     assert (job.status, load(job).status) == (1, "out_of_memory")
     assert (row["iteration"], row["part"], row["module"]) == (4, "forward", "Sequential.2")
     assert (row["request_bytes"], row["parameter_bytes"]) == (pytest.approx(1 << 49), 6 * MIB)
-    assert "rank 0 ran out of memory in train iteration 4, in forward of Sequential.2, asking for " in job.stderr
+    assert "rank 0 ran out of memory in train iteration 4, during forward of Sequential.2, asking for " in job.stderr
     if KIND != "cpu":
         assert row["activation_bytes"] / MIB == pytest.approx(4 + 40 + 8, abs=0.1)
 

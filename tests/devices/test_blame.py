@@ -1,5 +1,6 @@
 """Faults that are planted in a real job come first in its report. `scripts/bench_faults.py` plants many more."""
 
+import re
 import shutil
 
 import campaign
@@ -71,7 +72,7 @@ def test_the_predicted_gain_is_that_of_removing_the_fault(job, name, cured):
 def test_without_the_record_that_could_tell_nobody_is_blamed(job, name, missing):
     shutil.copytree(job.folder / name / "rankprof-latest", "run", ignore=shutil.ignore_patterns(f"*{missing}.jsonl"))
     assert campaign.report("run")["verdict"].startswith(
-        f"Cannot tell who is to blame: there is no record of rank {missing}"
+        f"Cannot tell who is to blame. There is no record of rank {missing}"
     )
 
 
@@ -92,12 +93,12 @@ def test_a_slow_rank_is_held_up_by_its_host_or_by_its_device(job):
 @timing
 def test_a_slow_rank_is_shown_with_its_hosts_load_and_its_devices_condition(job):
     finding = campaign.report(job.folder / "backward")["findings"][0]
-    assert any(line.startswith("its host's load (and a peer's): CPU ") for line in finding["evidence"])
+    assert any(re.match(r"Its host uses \d+% of its CPU.* A peer's uses \d+% of", line) for line in finding["evidence"])
     if SIMULATED and KIND == "cuda":
-        assert (
-            "its device (and a peer's): 1100 MHz (1980), 91 C (60), 650 W (650); "
-            "throttled by heat and its board's limit" in finding["evidence"]
-        )
+        assert {
+            "Its device runs at 1100 MHz, 91 C and 650 W. A peer's runs at 1980 MHz, 60 C and 650 W.",
+            "Its device is throttled by heat and its board's limit.",
+        } <= set(finding["evidence"])
         assert "cooling" in finding["advice"]
 
 
@@ -114,7 +115,7 @@ def test_the_timeline_is_valid_and_its_arrows_join_sends_to_receives(job, name):
 
 @timing
 def test_the_summary_names_the_rank_that_waited_least_and_the_command(job):
-    assert "  rank 2 waited least: " in job.stderr
+    assert "  Rank 2 waited least: " in job.stderr
     assert f"for the verdict, run: rankprof report {(job.folder / 'backward/rankprof-latest').resolve()}" in job.stderr
 
 

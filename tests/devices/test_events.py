@@ -54,7 +54,7 @@ def test_when_events_run_low_whole_ring_passes_are_dropped_and_counted(job):
     of_passes = [row for row in detail.rows if row.kind != "part"]
     assert (len(steps), len(of_passes), detail.dropped) == (5 * kept, 11 * kept, 10 - kept)
     assert None not in [row["total_ms"] for row in steps] + run.table("iterations")["time_ms"]
-    assert "for lack of events" in job.stderr
+    assert "for lack of device events" in job.stderr
 
 
 @needs_simulator

@@ -8,4 +8,4 @@ def test_on_request_running_out_of_memory_names_the_lines_that_hold_it():
     torchrun(1, "mishaps.py", "runs_out_of_memory", 0, env={"RANKPROF": 1, "RANKPROF_MEMORY_HISTORY": 1}, check=False)
     finding, (file, line) = campaign.report("rankprof-runs")["findings"][0], campaign.culprit("runs_out_of_memory")
     assert (finding["kind"], finding["location"]) == ("out_of_memory", {"file": file, "line": line, "function": "keep"})
-    assert f"it holds 192.0 MiB that mishaps.py:{line} in keep allocated" in finding["evidence"]
+    assert f"It holds 192.0 MiB that was allocated at mishaps.py:{line} in keep." in finding["evidence"]

@@ -106,15 +106,15 @@ def test_idle_time_has_its_cause(job, name, cause):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("reads_back", "waits for the device 12 times in an iteration"),
-        ("recompiles", r"in <lambda> was compiled again 9 times in 18 iterations, as this guard failed: .*size"),
-        ("no_sync_missing", "reduced 4 times for each update, where once would do.*no_sync"),
+        ("reads_back", "waits for the device 12 times per iteration"),
+        ("recompiles", r"in <lambda> was recompiled 9 times in 18 iterations. This guard failed: .*size"),
+        ("no_sync_missing", "reduced 4 times for each optimizer step, where once would do.*no_sync"),
         ("epoch_start", "at the start of each epoch.*persistent_workers"),
-        ("tidies_up", "which the job itself asks for.*try leaving out that call"),
-        ("drift", r"since iteration 0, by (0\.9|1\.0)\d ms with each, in code outside the model"),
-        ("turns_slow", r"at iteration (9|10|11), in backward"),
-        ("hot_expert", r"in Sequential.1 \(1,800 tokens in an iteration against 600 on its peers\)"),
-        ("rollout", r"\(45 tokens against 15 on a typical rank\), and generation takes [78]\d% of the time"),
+        ("tidies_up", "The job itself asks for it.*Remove that call"),
+        ("drift", r"since iteration 0, by (0\.9|1\.0)\d ms each\. Most of the rise is in code outside the model"),
+        ("turns_slow", r"at iteration (9|10|11)\. Most of the rise is in backward"),
+        ("hot_expert", r"In Sequential.1, they get 1,800 tokens per iteration, against 600 on its peers"),
+        ("rollout", r"\(45 tokens against 15 on a typical rank\)\. Generation takes [78]\d% of the time"),
         ("loads_onto_device_0", "Rank 1 holds 64.0 MiB on the device of rank 0"),
     ],
 )

@@ -102,8 +102,8 @@ def test_what_was_not_measured_is_left_out_and_named(capsys):
     assert exported["rank_0_fwd_compute_time_step_000(second)"] == 0.003
     assert not (folder / "peak_memory.csv").exists()
     said = capsys.readouterr().err
-    assert "rank 0: fwd comm was not measured in step 0" in said
-    assert "rank 0: peak memory is unknown" in said
+    assert "On rank 0, fwd comm was not measured in step 0" in said
+    assert "On rank 0, peak memory is unknown" in said
 
 
 def test_passes_with_different_schedules_are_never_averaged_and_the_costliest_gets_the_plain_name():

@@ -53,7 +53,7 @@ def test_without_every_rank_there_is_no_slowest_rank(job, tmp_path, capsys):
     record = str(run_folder(job.folder / "free") / "rank-00000.jsonl")
     assert main(["export", record, "-o", "out"]) == 0
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["peak_memory.csv"]
-    assert "the slowest rank's times are left out, as nothing of rank 1 is recorded" in capsys.readouterr().err
+    assert "The slowest rank's train times are left out, as nothing of rank 1 is recorded" in capsys.readouterr().err
     assert main(["report", record, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["phases"]["train"]["iteration_ms"]["mean"] is None
 

@@ -139,7 +139,7 @@ def test_layers_that_are_unfrozen_later_are_noticed():
 def test_kernels_that_cannot_be_seen_leave_the_flops_out_with_the_cause():
     run = trained(nn.LSTM(4, 4), [torch.ones(3, 2, 4)] * 5, lambda result: result[0].sum())
     assert flops(run) == [None] * 5
-    assert "FLOPs are left out, as rankprof cannot see into recurrent layers" in " ".join(
+    assert "FLOPs are left out for train, as rankprof cannot see into recurrent layers" in " ".join(
         report_json(run.folder)["notes"]
     )
 

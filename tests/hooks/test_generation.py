@@ -154,4 +154,6 @@ def test_a_note_says_how_to_give_tokens_that_are_not_known():
         for _ in range(4):
             model(b"some text").backward()
             optimizer.step()
-    assert "tokens are not known; call rankprof.count(tokens=...)" in " ".join(report_json(run.folder)["notes"])
+    assert "Tokens are not known for train. Call rankprof.count(tokens=...)" in " ".join(
+        report_json(run.folder)["notes"]
+    )

@@ -40,11 +40,11 @@ def test_the_label_and_the_tokens_follow_from_the_groups_that_the_job_communicat
 def test_communication_that_no_axis_explains_gives_no_guess(job):
     assert [rankprof.load(job.folder / name).config for name in UNKNOWN] == ["world4"] * 3
     assert rankprof.load(job.folder / "gathers_under_ddp").throughput["train"]["tokens_per_s"] is None
-    assert "the label is only world4, as ranks send to each other outside any ring or pipeline" in job.stderr
+    assert "The label is only world4, as ranks send to each other outside any ring or pipeline" in job.stderr
 
 
 def test_a_label_that_contradicts_the_job_is_said_to(job):
-    assert "the label dp1-tp8-pp2 contradicts the job: it takes 16 ranks, not 4" in job.stderr
+    assert "The label dp1-tp8-pp2 contradicts the job: it takes 16 ranks, not 4" in job.stderr
     assert "it says cp1, and the job has cp2; it says RC, and the job recomputes nothing" in job.stderr
 
 

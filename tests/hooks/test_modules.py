@@ -150,7 +150,7 @@ def test_a_fused_path_stays_on_and_the_modules_that_it_skips_are_listed(capsys):
     assert watched_kernels == kernels
     assert torch.equal(result, expected)
     assert rankprof.load("runs").table("modules")["module"] == ["layer"]
-    assert "ran inside fused or compiled code: layer.self_attn, " in capsys.readouterr().err
+    assert "ran in fused or compiled code: layer.self_attn, " in capsys.readouterr().err
 
 
 class Spanned(nn.Module):

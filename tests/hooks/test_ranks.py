@@ -58,12 +58,12 @@ def disagreeing(tmp_path_factory):
 def test_ranks_may_run_different_iterations_and_spans(disagreeing):
     run = rankprof.load(disagreeing.folder / "uneven")
     assert [len(rows(run, "spans", rank=rank, name=f"only on {rank}")) for rank in (0, 1)] == [3, 5]
-    assert "ranks timed different numbers of iterations (3 on rank 0, 5 on rank 1)" in disagreeing.stderr
+    assert "ranks timed different numbers of train iterations (3 on rank 0, 5 on rank 1)" in disagreeing.stderr
 
 
 def test_a_rank_with_no_iteration_is_still_part_of_the_run(disagreeing):
     assert rankprof.load(disagreeing.folder / "idle-rank").missing_ranks == []
-    assert "train: rank 0 ran no such iteration" in disagreeing.stderr
+    assert "Rank 0 ran no train iteration" in disagreeing.stderr
 
 
 @timing

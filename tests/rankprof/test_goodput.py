@@ -53,7 +53,7 @@ def test_work_after_the_last_checkpoint_is_lost_and_a_hang_is_told_apart():
     assert found["recurring_hosts"] == {"node7": 2}
     assert found["best_checkpoint_interval_s"] == pytest.approx((2 * 2 * 60) ** 0.5, abs=1e-3)
     assert "Host node7 failed first in 2 attempts" in printed("goodput", "runs")
-    assert "this job had 2 earlier attempts (crashed, crashed)" in printed("report", "runs")
+    assert "This job had 2 earlier attempts (crashed, crashed)" in printed("report", "runs")
 
 
 def test_the_file_that_was_loaded_says_which_checkpoint_the_job_resumed_from():
@@ -71,7 +71,7 @@ def test_runs_of_other_jobs_are_left_out():
     attempt("last", 200, 10, status=FINISHED, loaded_s=121)
     found = goodput()
     assert [each["run_id"] for each in found["attempts"]] == ["resumed from", "last"]
-    assert found["notes"] == ["3 other runs in the folder did not train as part of this job"]
+    assert found["notes"] == ["3 other runs in the folder did not train as part of this job."]
     listed = json.loads(printed("list", "runs", "--json"))["runs"]
     assert [(each["run_id"], each["status"], each["wall_s"]) for each in listed[:2]] == [
         ("finished before", "finished", 20),

@@ -89,11 +89,11 @@ def test_a_run_with_nothing_to_time_says_so_and_why(capsys):
     with rankprof.profile("runs"):
         double(1)
     said = capsys.readouterr().err
-    assert "so there are no timings; no optimizer stepped, so loop over rankprof.iterate(loader)" in said
+    assert "so there are no timings. No optimizer stepped. Loop over rankprof.iterate(loader)" in said
     assert "only inside iterations, and 1 were outside" in said
     with rankprof.profile("runs"):
         list(rankprof.iterate(range(2)))
-    assert "no iteration was timed after warm-up" in capsys.readouterr().err
+    assert "No train iteration was timed after warm-up" in capsys.readouterr().err
     assert not list(Path("runs").glob("*/timings*"))
 
 

@@ -22,10 +22,10 @@ def report_of(fault, ranks, *arguments):
         (
             "other_collective",
             2,
-            r"called broadcast of 4 float32 values at .*, while rank 0 called all_reduce .* in after;",
+            r"called broadcast of 4 float32 values at .*\. Rank 0 called all_reduce .* in after\.",
         ),
-        ("other_size", 2, r"all_reduce of 4,096 float32 values at .* all_reduce of 4 float32 values at .* in after;"),
-        ("workers_leak", 2, r"rank 1's DataLoader workers grew to .* by [789]\.\d MiB in each iteration"),
+        ("other_size", 2, r"all_reduce of 4,096 float32 values at .* all_reduce of 4 float32 values at .* in after\."),
+        ("workers_leak", 2, r"rank 1's DataLoader workers grew to .* by [789]\.\d MiB per iteration"),
         pytest.param("uneven_batches_in_one_group", 2, "after 19 batches", marks=slow),
         pytest.param("never_reduces", 3, "rank 1 never reached", marks=slow),
         pytest.param("other_size", 3, "4,096 float32", marks=slow),

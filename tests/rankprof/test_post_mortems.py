@@ -33,7 +33,7 @@ def test_a_hang_is_named_while_the_job_hangs_and_before_any_bottleneck(stalled):
     hang, bottleneck = stalled["hang"]["findings"][:2]
     assert (hang["kind"], hang["ranks"], hang["waiting_ranks"]) == ("hang", [1], [0])
     assert (hang["iteration"], hang["spans"], bottleneck["kind"]) == (12, ["augment"], "slow_rank")
-    assert hang["evidence"][0] == "rank 0 waited in all_reduce (number 12 in group 0)"
+    assert hang["evidence"][0] == "Rank 0 waited in all_reduce (number 12 in group 0)."
     assert hang["stack"][-1].endswith(" in wait_for_ever")
     assert stalled["hang"]["verdict"] == hang["message"]
 
@@ -45,7 +45,7 @@ def test_a_hang_is_still_named_once_the_job_has_been_ended(stalled):
 
 def test_a_rank_that_can_write_nothing_is_named(stalled):
     assert stalled["SIGSTOP"]["findings"][0]["ranks"] == [1]
-    assert "rank 1 has fallen silent" in stalled["SIGSTOP"]["verdict"]
+    assert "rank 1 has stopped responding" in stalled["SIGSTOP"]["verdict"]
 
 
 @pytest.mark.parametrize("name", ["compile", "checkpoint"])
@@ -59,7 +59,7 @@ def test_a_long_first_iteration_or_checkpoint_is_no_hang(stalled, name):
     [
         ("raise", "crash", "Rank 1 crashed in train iteration 12 (augment): ValueError: a bad batch"),
         pytest.param("exit", "crash", "Rank 1 crashed in train iteration 12 (augment): SystemExit: 3", marks=slow),
-        ("SIGKILL", "crash", "Rank 1 died without a word, as on SIGKILL, in train iteration 12 (augment)"),
+        ("SIGKILL", "crash", "Rank 1 died with no error message, as on SIGKILL, in train iteration 12 (augment)"),
         pytest.param("SIGTERM", "crash", "Rank 1 got SIGTERM before any other, in train iteration 12", marks=slow),
         ("leave", "crash", "Rank 1 left after train iteration 11, while others went on"),
         ("timeout", "hang", "The job hung: rank 1 is stuck in train iteration 12 (augment)"),
@@ -78,8 +78,8 @@ def test_the_rank_that_stopped_first_is_named_with_who_waited(what, kind, verdic
         [0],
     )
     assert result["verdict"].startswith(verdict)
-    assert finding["evidence"][0].startswith("rank 0 waited in all_reduce")
-    assert "only on rank 0: span logging" in result["notes"]
+    assert finding["evidence"][0].startswith("Rank 0 waited in all_reduce")
+    assert "Only rank 0 ran the span logging." in result["notes"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

@@ -198,12 +198,12 @@ def out_of_memory_finding(capsys, capacity_bytes, shape):
 @pytest.mark.parametrize(
     "capacity_gib, shape, advice",
     [
-        (32, {**MODEL, "micro_batch": 4}, "try micro-batch 2 in place of 4, which is predicted to fit."),
-        (12, MODEL, "try recomputation of every layer, which is predicted to fit."),
-        (9, {**MODEL, "sequence_parallel": True}, "try tp 4 in place of 1, which is predicted to fit."),
-        (80, MODEL, "try a smaller microbatch, or recomputation."),  # the model does not account for the memory
-        (12, {**MODEL, "uncovered": "fp8"}, "try a smaller microbatch, or recomputation."),
-        (12, None, "try a smaller microbatch, or recomputation."),
+        (32, {**MODEL, "micro_batch": 4}, "Try micro-batch 2 in place of 4, which is predicted to fit."),
+        (12, MODEL, "Try recomputation of every layer, which is predicted to fit."),
+        (9, {**MODEL, "sequence_parallel": True}, "Try tp 4 in place of 1, which is predicted to fit."),
+        (80, MODEL, "Use a smaller micro-batch, or recomputation."),  # the model does not account for the memory
+        (12, {**MODEL, "uncovered": "fp8"}, "Use a smaller micro-batch, or recomputation."),
+        (12, None, "Use a smaller micro-batch, or recomputation."),
     ],
 )
 def test_after_running_out_of_memory_the_report_names_the_smallest_change(capsys, capacity_gib, shape, advice):

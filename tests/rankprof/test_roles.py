@@ -47,7 +47,7 @@ def test_roles_that_take_turns_form_one_job():
         ("trainer", pytest.approx(0.25, abs=0.04)),
     ]
     assert (found["bounding_role"], found["findings"], list(found["phases"])) == ("actor", [], ["train"])
-    assert found["verdict"].startswith("Role actor bounds the job")
+    assert found["verdict"].startswith("Role actor is the bottleneck")
     printed("timeline", "rankprof-runs", "-o", "both.json")
     events = json.loads(Path("both.json").read_text())["traceEvents"]
     assert [each["args"]["name"].split(" (")[0] for each in events if each["name"] == "process_name"] == [

@@ -46,7 +46,7 @@ def job(tmp_path_factory):
 @timing
 def test_the_summary_names_only_the_slow_rank_and_has_the_reports_figures(job):
     summary, text = job.stderr.partition("for the verdict")[0], printed("report", job.folder / "slow")
-    assert set(re.findall(r"rank (\d) (?:worked|waited)", summary)) == {"1"}
+    assert set(re.findall(r"Rank (\d) (?:worked|waited)", summary)) == {"1"}
     assert (
         step_times(summary)
         == step_times(text)
@@ -59,7 +59,7 @@ def test_the_summary_names_only_the_slow_rank_and_has_the_reports_figures(job):
 def test_rank_0_is_named_for_evaluating_alone(job):
     finding = report(job.folder / "evaluating")["findings"][0]
     assert (finding["kind"], finding["ranks"], finding["cause"]) == ("spike", [0], "eval")
-    assert finding["evidence"][0].endswith("they come every 10 iterations")
+    assert finding["evidence"][0].endswith("The pauses come every 10 iterations.")
 
 
 @timing
