@@ -13,6 +13,7 @@ from rankprof.analysis.figures.flame import idle_of
 from rankprof.analysis.figures.rings import step_times
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.spike import excess_ns
+from rankprof.analysis.findings.stray_memory import stray_in
 from rankprof.analysis.report import Charts, Line, Link, Map, Module, Part, Phase, Report, RingTimes, Stage
 from rankprof.schema import ALL_PARTS
 
@@ -40,7 +41,7 @@ def charts_of(report: Report, case: Case, details: dict[int, DetailTotals], blam
     wholes_ns = np.array([own.whole for own in main.ranks.values()], float)
     medians_ns = dict(zip(("time", "waiting", "work"), map(known, median(wholes_ns, axis=0))))
     parts_ns = {part: [own.parts[part].ns for own in main.ranks.values() if part in own.parts] for part in main.parts}
-    watched = set(blamed[:_MOST_HOST_MEMORIES])
+    watched, stray = set(blamed[:_MOST_HOST_MEMORIES]), stray_in(series.run)
     return Charts(
         series.numbers[rows],
         excess_ns(series.slowest_ns)[rows] > 0,
@@ -53,6 +54,7 @@ def charts_of(report: Report, case: Case, details: dict[int, DetailTotals], blam
         stages=_stages(main, dict(zip(series.ranks, case.stages_of(series).tolist()))),
         links=_links(case),
         idle=idle_of(case.hosts) if case.sampled_hosts else None,
+        stray_bytes={} if stray is None else dict(zip(stray.ranks, stray.sizes)),
         host_memory={each.rank: each.host_memory for each in series.records if each.rank in watched},
         medians_ns={**medians_ns, **{part: float(np.median(ns)) for part, ns in parts_ns.items() if ns}},
     )

@@ -324,6 +324,7 @@ class Charts(NamedTuple):
     stages: list[Stage]  # none without a pipeline
     links: list[Link]
     idle: Idle | None
+    stray_bytes: dict[int, int]  # what each rank holds on the devices of others, if anything
     host_memory: dict[int, list[HostMemory]]  # of some of the blamed ranks
     medians_ns: dict[str, float | None]  # over the ranks: `time`, `work`, `waiting` and each part
 

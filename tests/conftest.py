@@ -11,7 +11,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 hypothesis.settings.load_profile("seeded")
-pytest.register_assert_rewrite("cpu_loops", "harness", "records")
+pytest.register_assert_rewrite("cpu_loops", "harness", "pages", "records")
 
 ONLY_TIMING_FAILED = 75
 

@@ -65,7 +65,9 @@ def _html(page: Page, data: dict[str, Any] | None = None) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(packed=lambda text: _packed(text.encode()), line=line_text, time=time_text)
-    environment.filters.update(kind=lambda value: type(value).__name__, source=lambda name: markupsafe.Markup(_source(name)))
+    environment.filters.update(
+        kind=lambda value: type(value).__name__, source=lambda name: markupsafe.Markup(_source(name))
+    )
     return environment.get_template("page.html").render(
         page=page._replace(sections=sections),
         library=_library() if has_plots else None,

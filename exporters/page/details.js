@@ -54,7 +54,7 @@ function rankDetails(rank, ring) {
     caption([data.hosts[index], data.states[index]].filter(Boolean).join(", ")),
     ...ringSteps(rank, ring),
     ...rankTimes(rank, index),
-    ...peak === null ? [] : [element("h4", {}, `Peak memory: ${sizeText(peak)}`), caption(when ?? "")],
+    ...peak === null ? [] : [element("h4", {}, `Peak memory: ${sizeText(peak)}`), caption(when)],
   ];
 }
 

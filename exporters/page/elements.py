@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Union
 
 from rankprof.analysis.report import Call
+from rankprof.schema import Frame
 
 
 class Number(NamedTuple):
@@ -69,6 +70,7 @@ class Plot(NamedTuple):
 class Flame(NamedTuple):
     title: str  # of the root
     root: Call
+    blamed: Frame | None
 
 
 class RankGrid(NamedTuple):
@@ -169,5 +171,5 @@ def size_unit(sizes_bytes: Iterable[float | None]) -> tuple[str, int]:
 
 def first_sentence(text: str) -> tuple[str, str]:
     """And the rest."""
-    first, *rest = re.split(r"(?<=\.) (?=[A-Z])", text, maxsplit=1)
+    first, *rest = re.split(r"(?<=\.)\s(?=[A-Z])", text, maxsplit=1)
     return first, "".join(rest)

@@ -10,20 +10,20 @@ from rankprof.exporters.page import memory_figures as memory
 from rankprof.exporters.page import rank_figures as ranks
 from rankprof.exporters.page import time_figures as time
 from rankprof.exporters.page.elements import Card, Figure, Page, RankGrid, first_sentence
-from rankprof.schema import DATA, GENERATION
+from rankprof.schema import DATA, GENERATION, READ
 
 _Chart = Callable[[Report, Finding], Optional[Figure]]
-_GRID_COLOURS = {"to blame": "red", "waiting for it": "hatched", "not to blame": "grey", "no record": "empty"}
+_GRID_COLOURS = {"to blame": "red", "waiting for it": "hatched", "no record": "empty"}
 
 
 def rank_grid(report: Report | TraceReport, finding: Finding) -> Figure | None:
     if not report.world_size:
         return None
-    labels = dict.fromkeys(range(report.world_size), "not to blame" if finding.ranks else "stopped")
+    labels = dict.fromkeys(range(report.world_size), "other ranks" if finding.ranks else "no rank is named")
     labels.update(dict.fromkeys(finding.details.get("waiting_ranks", ()), "waiting for it"))
     labels.update(dict.fromkeys(report.missing_ranks, "no record"))
     labels.update(dict.fromkeys(finding.ranks, "to blame"))
-    legend = {label: _GRID_COLOURS.get(label, "grey") for label in sorted(set(labels.values()), reverse=True)}
+    legend = {label: _GRID_COLOURS.get(label, "grey") for label in sorted(set(labels.values()))}
     return Figure("The job's ranks", "Each square is one rank.", [RankGrid(labels, legend)])
 
 
@@ -49,15 +49,13 @@ def _memory_growth(report: Report, finding: Finding) -> Figure | None:
 
 def _failure(report: Report, finding: Finding) -> Figure | None:
     on_host = memory.on_host(report, finding.ranks) if finding.details.get("cause") == "host_memory" else None
-    return on_host or rank_grid(report, finding)
+    if on_host is not None or (grid := rank_grid(report, finding)) is None:
+        return on_host
+    return grid._replace(bodies=[*grid.bodies, ranks.states(report, finding.ranks)])
 
 
-def _peaks(report: Report, finding: Finding) -> Figure | None:
-    return memory.peaks(report, finding.ranks)
-
-
-def _flame(report: Report, _: Finding) -> Figure | None:
-    return time.flame(report)
+def _held(report: Report, finding: Finding) -> Figure | None:
+    return memory.held(report, finding.ranks)
 
 
 def _account(report: Report, _: Finding) -> Figure | None:
@@ -84,17 +82,17 @@ KINDS: dict[str, tuple[str, _Chart]] = {
     "data_loading": ("Slow data loading", _data_loading),
     "exposed_communication": ("Communication that is not hidden", _account),
     "extra_communication": ("Needless communication", _account),
-    "host_bound": ("The host holds up the job", _flame),
-    "device_sync": ("Reads from the device", lambda report, _: time.idle_causes(report)),
+    "host_bound": ("The host holds up the job", lambda report, finding: time.flame(report, finding.location)),
+    "device_sync": ("Reads from the device", lambda report, _: time.idle_causes(report, READ)),
     "debug_mode": ("Debugging left on", _account),
     "recompilation": ("Recompilation", _over_time),
     "spike": ("Pauses", _over_time),
     "drift": ("The job slows down", _over_time),
-    "allocator_retries": ("Allocator retries", _over_time),
+    "allocator_retries": ("Allocator retries", _held),
     "memory_growth": ("Growing memory", _memory_growth),
-    "memory_imbalance": ("Uneven memory", _peaks),
-    "stray_memory": ("Memory on another rank's device", _peaks),
-    "out_of_memory": ("Out of memory", _peaks),
+    "memory_imbalance": ("Uneven memory", lambda report, finding: memory.peaks(report, finding.ranks)),
+    "stray_memory": ("Memory on another rank's device", _held),
+    "out_of_memory": ("Out of memory", _held),
     "hang": ("A hang", _failure),
     "crash": ("A crash", _failure),
     "collective_mismatch": ("Mismatched collectives", _failure),
@@ -108,13 +106,13 @@ def chart_of(report: Report, finding: Finding) -> Figure | None:
 
 
 def with_verdict(title: str, about: str, diagnosis: Diagnosis, chart: Callable[[Finding], Figure | None]) -> Page:
-    """The verdict says the first finding's problem and cost, so its card does not repeat them."""
+    """The verdict has the first finding's problem and cost, and leaves the advice to its card."""
     verdict, cards = diagnosis.verdict, []
     for finding in diagnosis.findings:
         lines = [finding.problem, finding.cost] if finding.problem else [finding.message]
         lines = [line for line in lines if line]
         if not cards and finding.message in verdict:
-            verdict, lines = verdict.replace(finding.message, " ".join(lines)), []
+            verdict, lines = verdict.replace(finding.message, " ".join(lines)), lines[:1]
         name = KINDS[finding.kind][0] if finding.kind in KINDS else finding.kind.replace("_", " ").capitalize()
         cards.append(Card(name, lines, finding.evidence, finding.advice, chart(finding)))
     tone, badge = ("good", "No findings") if diagnosis.is_healthy else ("plain", "Verdict")

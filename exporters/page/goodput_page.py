@@ -7,7 +7,20 @@ from collections.abc import Iterator
 from rankprof.analysis.report import Goodput
 from rankprof.analysis.wording import counted, duration_text, listed
 from rankprof.exporters import sentences
-from rankprof.exporters.page.elements import Card, Code, Figure, Number, Page, Row, Section, Tile, bar, number, stacked, table
+from rankprof.exporters.page.elements import (
+    Card,
+    Code,
+    Figure,
+    Number,
+    Page,
+    Row,
+    Section,
+    Tile,
+    bar,
+    number,
+    stacked,
+    table,
+)
 from rankprof.exporters.page.time_figures import wall, wall_colour
 
 
@@ -28,7 +41,9 @@ def page_of(goodput: Goodput) -> Page:
     kept = duration_text(goodput.times_ns["training"])
     verdict = f"Goodput is {share:.0%}.", f"Of the job's {duration_text(wall_ns)}, {kept} was training that it kept."
     about = f"{counted(len(attempts), 'attempt')} of one job, up to run {attempts[-1].run_id}"
-    return Page("goodput", about, "plain", "Goodput", *verdict, tiles, list(_cards(goodput)), sections, goodput.notes)
+    return Page(
+        "goodput", about, "plain", "The whole job", *verdict, tiles, list(_cards(goodput)), sections, goodput.notes
+    )
 
 
 def _cards(goodput: Goodput) -> Iterator[Card]:
@@ -52,7 +67,9 @@ def _cards(goodput: Goodput) -> Iterator[Card]:
         figure = Figure("Time lost to checkpoints and to failures", caption, [table(titles, rows)])
         takes = f"A checkpoint takes {duration_text(advice.cost_ns)}"
         lines = [f"{takes}, and one came every {duration_text(advice.interval_ns)} of training."]
-        best = f"At this rate of failures, a checkpoint every {duration_text(advice.best_interval_ns)} would lose least."
+        best = (
+            f"At this rate of failures, a checkpoint every {duration_text(advice.best_interval_ns)} would lose least."
+        )
         yield Card("How often to save", lines, [], best, figure)
 
 

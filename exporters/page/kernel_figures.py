@@ -46,7 +46,7 @@ def _table(section: Section) -> Table:
     texts, footer = [row for row in section.rows if any(row[1:])], [row[0] for row in section.rows if not any(row[1:])]
     has_shares, rows = "share" in section.head, []
     for name, *figures in texts:
-        cells = [Code(name), *map(_cell, figures)]
+        cells = [name if section.head[0].startswith("why") else Code(name), *map(_cell, figures)]
         time = cells[1]
         rows.append(Row([*cells, bar(time.value) if has_shares and isinstance(time, Number) else None]))
     titles = [title if title == "ms" else title[:1].upper() + title[1:] for title in section.head]

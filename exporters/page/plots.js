@@ -98,14 +98,14 @@ function hostMemory(plot, { rank, seconds, own, workers }) {
 
 function peaks(plot, { marked, capacity }) {
   const most = largest(data.peaks), [unit, size] = sizeUnit(most), named = new Set(marked);
-  const showsCapacity = capacity !== null && capacity < 4 * most; // far above the bars, it would flatten them
+  const showsCapacity = capacity !== null;
   const shades = data.ranks.map(rank => colour(named.has(rank) ? "red" : "blue"));
   const form = data.ranks.length > MOST_BARS
     ? { mode: "markers", marker: { color: shades, size: data.ranks.map(rank => named.has(rank) ? 9 : 4), line: { width: 0 } } }
     : { type: "bar", width: data.ranks.length < 3 ? 0.4 : 0.7, marker: { color: shades } };
   const trace = { ...form, x: data.ranks, y: scaled(data.peaks, size), hovertemplate: `rank %{x}: %{y:,.2f} ${unit}` };
   const limit = { type: "line", xref: "paper", x0: 0, x1: 1, y0: capacity / size, y1: capacity / size, line: { color: colour("ink"), width: 1.5, dash: "dash" } };
-  const entries = [["peak allocated", "blue"], ...named.size ? [["named in the finding", "red"]] : []];
+  const entries = [["peak", "blue"], ...named.size ? [["named in the finding", "red"]] : []];
   legend(plot, showsCapacity ? [...entries, [`capacity, ${sizeText(capacity)}`, "ink"]] : entries);
   const margin = Math.max(0.6, data.ranks.length / 80), range = [data.ranks[0] - margin, data.ranks.at(-1) + margin];
   const layout = {
@@ -157,8 +157,9 @@ function ranks(plot, { first }) {
   ].join(" ");
   const placeOf = (row, column) =>
     [map.rows[row] + (isPooled && map.rankOffsets[row][column]), map.columns[column] + (isPooled && map.columnOffsets[row][column])];
-  // One long iteration must not wash out a rank that is always a little slow, so each row's upper quartile decides.
-  const deciding = known(map.ms.map(cells => known(cells).sort((a, b) => b - a)[known(cells).length >> 2] ?? null));
+  // One long iteration must not wash out a rank that is always a little slow, so each row's quartiles decide.
+  const sorted = map.ms.map(cells => known(cells).sort((a, b) => a - b)).filter(cells => cells.length);
+  const deciding = sorted.flatMap(cells => [cells[cells.length >> 2], cells.at(-1 - (cells.length >> 2))]);
   return heatMap(plot, { ...map, name, across: "iteration", placeOf, columnName: String, deciding, clicked: (...place) => place });
 }
 

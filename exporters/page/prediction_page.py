@@ -26,7 +26,8 @@ from rankprof.exporters.page.elements import (
 
 _ABOUT = "\N{ALMOST EQUAL TO}\N{NARROW NO-BREAK SPACE}"
 _MARKS = (
-    f"A figure after {_ABOUT[0]} is a prediction. Its interval, the line on its bar, should hold the true value 9 times in 10."
+    f"A figure after {_ABOUT[0]} is a prediction. "
+    "Its interval, the line on its bar, should hold the true value 9 times in 10."
 )
 _MODELS_ACCOUNT = "These parts are predictions, even where the whole was measured."
 
@@ -36,7 +37,11 @@ def page_of(prediction: Prediction, explained: Predicted | None, name: str) -> P
     explained = explained or (fitting or prediction.layouts)[0]
     unit = size_unit(each.peak_bytes.value for each in prediction.layouts)
     refused = [Row([Code(label), why]) for label, why in prediction.refused.items()]
-    left_out = Figure("Layouts with no prediction", "", [table(("Config", "Reason"), refused, 5)]) if refused else None
+    left_out = (
+        Figure("Layouts with no prediction", "", [table(("Config", "Reason"), refused)], is_folded=True)
+        if refused
+        else None
+    )
     sections = [
         Section("Layouts", [_layouts(prediction, explained, unit), left_out]),
         Section("One layout in parts", list(_parts(explained, prediction.limit_bytes, unit))),
@@ -73,14 +78,14 @@ def _tiles(prediction: Prediction, layout: Predicted, unit: tuple[str, int]) -> 
 
 
 def _cells(estimate: Estimate | None, is_measured: bool, unit: float, limit: float | None = None) -> list[Cell]:
-    """The value, its bar and its interval."""
+    """The value, its interval and its bar."""
     if estimate is None:
         return [None] * 3
     value, least, most = (f"{each / unit:,.{0 if estimate.value >= 100 * unit else 1}f}" for each in estimate)
     if is_measured:
-        return [Number(value, estimate.value), Bar([Segment("measured", "blue", estimate.value)], None, limit), None]
+        return [Number(value, estimate.value), None, Bar([Segment("measured", "blue", estimate.value)], None, limit)]
     drawn = Bar([Segment("predicted", "predicted", estimate.value)], (estimate.least, estimate.most), limit)
-    return [Number(_ABOUT + value, estimate.value), drawn, Number(f"{least} to {most}", estimate.most)]
+    return [Number(_ABOUT + value, estimate.value), Number(f"{least} to {most}", estimate.most), drawn]
 
 
 def _layouts(prediction: Prediction, explained: Predicted, unit: tuple[str, int]) -> Figure:
@@ -96,7 +101,7 @@ def _layouts(prediction: Prediction, explained: Predicted, unit: tuple[str, int]
         )
         for each in sorted(prediction.layouts, key=lambda each: each.fits is False)
     )
-    titles = "Config", "Fits", "Iteration, ms", "", "Interval", f"Peak, {unit[0]}", "", "Interval"
+    titles = "Config", "Fits", "Iteration, ms", "Interval", "", f"Peak, {unit[0]}", "Interval", ""
     limit = " The red line is the memory limit, and layouts past it come last." * (prediction.limit_bytes is not None)
     return Figure("Time and memory of each layout", _MARKS + limit, [table(titles, rows, shown=20)])
 
@@ -127,5 +132,5 @@ def _parts(layout: Predicted, limit_bytes: int | None, unit: tuple[str, int]) ->
             peak, first = Estimate(*sizes), stage * layout.ranks_per_stage
             cells = _cells(peak, peak.least == peak.most, unit[1], limit_bytes)
             rows.append(Row([Number(str(stage), stage), *cells, ranks(range(first, first + layout.ranks_per_stage))]))
-        titles = "Stage", f"Peak, {unit[0]}", "", "Interval", "Ranks"
+        titles = "Stage", f"Peak, {unit[0]}", "Interval", "", "Ranks"
         yield Figure(f"Peak memory of each stage of {layout.config}", "", [table(titles, rows, shown=16)])

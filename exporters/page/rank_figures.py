@@ -16,6 +16,7 @@ from rankprof.exporters.page.elements import (
     Number,
     Plot,
     Row,
+    Table,
     bar,
     ms,
     number,
@@ -117,6 +118,17 @@ def every_rank(report: Report, blamed: Collection[int]) -> Figure | None:
     said = [] if report.main is None else sentences.waiting(report.main)
     caption = " ".join([*said, *sentences.replay(report), "Click a rank for its details, or a heading to sort."])
     return Figure("All ranks", caption, [table(titles, rows)]) if rows else None
+
+
+def states(report: Report, blamed: list[int]) -> Table:
+    """Of some of the blamed ranks, and some others."""
+    named, times = set(blamed), {} if report.main is None else report.main.ranks
+    chosen = [rank for rank in report.ranks if rank in named][:4] + [rank for rank in report.ranks if rank not in named]
+    rows = []
+    for rank in chosen[:_BESIDE_A_FINDING]:
+        last, own = number(times[rank].last_iteration) if rank in times else None, report.ranks[rank]
+        rows.append(Row([rank_cell(rank), own.state[:120], last, Code(own.host[:60])], rank, rank in named))
+    return table(("Rank", "State", "Last iteration", "Host"), rows)
 
 
 def rings(report: Report) -> Iterator[Figure]:

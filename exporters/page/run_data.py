@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from rankprof.analysis.report import Charts, Line, Map, Phase, Report
-from rankprof.analysis.wording import memory_sentences, moment
-from rankprof.schema import MemorySnapshot
+from rankprof.analysis.report import Charts, Line, Map, Phase, Rank, Report
+from rankprof.analysis.wording import joined, memory_sentences, moment, size_text
 from rankprof.text import one_line
 
 _RING_FIELDS = "comm", "compute", "wait", "total"
@@ -23,7 +22,7 @@ def data_of(report: Report, ring_digits: int) -> dict[str, Any]:
         "hosts": [one_line(f"{each.host}, {each.device}") for each in ranks],
         "states": [one_line(each.state) for each in ranks],
         "peaks": _mib([each.peak_bytes for each in ranks]),
-        "peakText": [each.at_peak and _peak_text(each.at_peak) for each in ranks],
+        "peakText": list(map(_peak_text, ranks)),
         "rings": [],
     }
     if report.main is not None and report.charts is not None:
@@ -31,8 +30,10 @@ def data_of(report: Report, ring_digits: int) -> dict[str, Any]:
     return data
 
 
-def _peak_text(snapshot: MemorySnapshot) -> str:
-    return one_line(" ".join([f"It came {moment(snapshot)}.", *memory_sentences(snapshot)]))
+def _peak_text(rank: Rank) -> str:
+    said = [] if rank.at_peak is None else [f"It came {moment(rank.at_peak)}.", *memory_sentences(rank.at_peak)]
+    sizes = [f"{size_text(size)} on {label[:20]}" for label, size in rank.device_peaks.items()]
+    return one_line(" ".join([*said, *[f"Its devices peak at {joined(sizes)}."] * bool(sizes)]))
 
 
 def _ms(ns: Any) -> Any:

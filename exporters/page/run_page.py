@@ -58,10 +58,11 @@ def _tiles(report: Report) -> Iterator[Tile]:
         yield from _rates(main)
     if report.peak is not None:
         capacity, (name, unit) = memory.capacity_bytes(report), size_unit([report.peak.most])
-        where = f"on rank {report.peak.most_rank}"
+        where = f"on rank {report.peak.most_rank}" + ", of those recorded" * bool(report.missing_ranks)
+        label = "Peak memory" + " so far" * (not report.ranks[report.peak.most_rank].has_reached_peak)
         share = report.peak.most / capacity if capacity else None
         of = "" if not capacity else f"{share:.{0 if (share or 0) >= 0.01 else 2}%} of {capacity / 2**30:,.1f} GiB, "
-        yield Tile("Peak memory", f"{report.peak.most / unit:,.1f} {name}", of + where, share)
+        yield Tile(label, f"{report.peak.most / unit:,.1f} {name}", of + where, share)
     if main is not None and not time.is_on_cpu(report):
         yield from _device(main)
 
@@ -73,6 +74,9 @@ def _rates(main: Phase) -> Iterator[Tile]:
     if main.steps is not None and main.steps.first_ns is not None:
         each = "" if main.steps.each_ns is None else f"then {time_text(main.steps.each_ns)} for each token"
         yield Tile("First token", time_text(main.steps.first_ns), each)
+    elif main.steps is not None and main.steps.each_ns is not None:
+        steps = f"{main.steps.per_iteration:,.1f} steps per iteration"
+        yield Tile(f"{main.steps.of.capitalize()} step", time_text(main.steps.each_ns), steps)
     if main.mfu is not None:
         recomputes = main.hfu is not None and main.hfu > 1.005 * main.mfu
         note = f"HFU is {main.hfu:.1%}, with recomputation" if recomputes else "of the devices' peak FLOP/s"

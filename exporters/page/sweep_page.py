@@ -53,7 +53,9 @@ def _tiles(sweep: SweepReport, ran: list[ConfigResult]) -> Iterator[Tile]:
     count, fitting = len(sweep.results), [each for each in ran if each.layout in sweep.fitting]
     yield Tile("Configs that ran", f"{len(ran):,}", f"of {count:,}", len(ran) / max(count, 1))
     if len(fitting) < len(ran):
-        yield Tile("Within the memory limit", f"{len(fitting):,}", f"of the {len(ran):,} that ran", len(fitting) / len(ran))
+        yield Tile(
+            "Within the memory limit", f"{len(fitting):,}", f"of the {len(ran):,} that ran", len(fitting) / len(ran)
+        )
     for unit in ("tokens", "samples") if fitting else ():
         if all(_rate(each, unit) for each in fitting):
             best = max(fitting, key=lambda each: _rate(each, unit) or 0)

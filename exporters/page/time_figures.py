@@ -5,7 +5,21 @@ from __future__ import annotations
 from rankprof.analysis.report import Account, Part, Phase, Report
 from rankprof.analysis.wording import duration_text, line_text, time_text
 from rankprof.exporters import sentences
-from rankprof.exporters.page.elements import Code, Figure, Flame, Number, Plot, Row, bar, ms, number, percent, stacked, table
+from rankprof.exporters.page.elements import (
+    Code,
+    Figure,
+    Flame,
+    Number,
+    Plot,
+    Row,
+    bar,
+    ms,
+    number,
+    percent,
+    stacked,
+    table,
+)
+from rankprof.schema import Frame
 
 _WALL_COLOURS = {
     "training": "blue",
@@ -27,7 +41,7 @@ def iterations(report: Report, part: str | None = None, since: int | None = None
     """It may add the line of one part, and mark the iteration in which something began."""
     if report.charts is None or report.main is None:
         return None
-    caption = " ".join([f"{sentences.step_time(report.main)}.", *sentences.spread(report.main)])
+    caption = " ".join(sentences.spread(report.main))
     if len(report.charts.numbers) < report.main.iterations:
         caption += " Each point is the longest of its neighbours."
     options = {"part": part if part in report.charts.points else None, "since": since}
@@ -45,7 +59,7 @@ def account(report: Report) -> Figure | None:
         waiting_ns, idle_ns = accounts[name][1:] if name in accounts else (part.waiting_ns, None)
         cells = name, ms(part.ns), stacked(sizes), percent(part.ns, main.step_ns), ms(waiting_ns), ms(idle_ns)
         rows.append(Row(cells))
-    caption = f"The parts are means over the ranks, and add up to the iteration's {time_text(main.step_ns)}."
+    caption = f"{sentences.step_time(main)}. The parts are means over the ranks, and add up to that."
     titles = "Part", "ms", "", "Share", "Waiting, ms", "Idle, ms"
     return Figure("Where an iteration's time goes", caption, [table(titles, rows, shown=20)])
 
@@ -78,11 +92,22 @@ def modules(report: Report) -> Figure | None:
     rows = []
     for each in report.charts.modules:
         sizes = stacked(zip(("forward", "backward", "recompute"), ("sky", "blue", "green"), each.mean_ns))
-        cells = Code(each.name[-100:]), ms(sum(each.mean_ns)), sizes, number(each.slowest_rank, ".0f"), ms(each.slowest_ns)
+        cells = (
+            Code(each.name[-100:]),
+            ms(sum(each.mean_ns)),
+            sizes,
+            number(each.slowest_rank, ".0f"),
+            ms(each.slowest_ns),
+        )
         rows.append(Row(cells, each.slowest_rank))
     titles = "Module", "ms", "", "Slowest rank", "Its ms"
     caption = "Each time is a mean over the ranks, and includes waiting."
-    return Figure("Modules", caption, [table(titles, rows, shown=8)], is_half=all(len(each.name) < 20 for each in report.charts.modules))
+    return Figure(
+        "Modules",
+        caption,
+        [table(titles, rows, shown=8)],
+        is_half=all(len(each.name) < 20 for each in report.charts.modules),
+    )
 
 
 def wall(times_ns: dict[str, float] | None, title: str, is_half: bool = False) -> Figure | None:
@@ -111,7 +136,7 @@ def roles(report: Report) -> Figure | None:
     return Figure("Roles", "The busiest role sets the job's pace.", [table(titles, rows)]) if rows else None
 
 
-def flame(report: Report) -> Figure | None:
+def flame(report: Report, blamed: Frame | None = None) -> Figure | None:
     if report.charts is None or report.charts.idle is None:
         return None
     reading = "A wider box is more time, and the boxes below it are what it called. Click a box to zoom in."
@@ -119,7 +144,11 @@ def flame(report: Report) -> Figure | None:
         title, whole = "Where the training thread spends its time", "All sampled time"
     else:
         title, whole = "What the host runs while the device is idle", "All sampled idle time"
-    return Figure(title, f"The times are estimated from stack samples, and leave out rankprof's own. {reading}", [Flame(whole, report.charts.idle.root)])
+    return Figure(
+        title,
+        f"The times are estimated from stack samples, and leave out rankprof's own. {reading}",
+        [Flame(whole, report.charts.idle.root, blamed)],
+    )
 
 
 def idle_lines(report: Report) -> Figure | None:
@@ -129,17 +158,24 @@ def idle_lines(report: Report) -> Figure | None:
     for (location, inside), part, cause, ns in report.charts.idle.lines:
         line = "code that has no Python frame" if location is None else line_text(location)
         called = None if inside is None else Code(inside.function[:60])
-        rows.append(Row([Code(line), ms(ns), bar(ns, "orange"), called, part, sentences._CAUSE_NAMES.get(cause, cause)]))
+        rows.append(
+            Row([Code(line), ms(ns), bar(ns, "orange"), called, part, sentences._CAUSE_NAMES.get(cause, cause)])
+        )
     titles = "Line", "ms", "", "Inside", "Part", "Cause"
-    return Figure("The costliest lines", "Each time is a mean for one iteration on one rank.", [table(titles, rows, shown=6)])
+    return Figure(
+        "The costliest lines", "Each time is a mean for one iteration on one rank.", [table(titles, rows, shown=6)]
+    )
 
 
-def idle_causes(report: Report) -> Figure | None:
+def idle_causes(report: Report, marked: str | None = None) -> Figure | None:
     main = report.main
     if main is None or main.breakdown is None or not main.step_ns:
         return None
     rows = [
-        Row([sentences._CAUSE_NAMES.get(cause, cause), ms(ns), bar(ns, "red"), percent(ns, main.step_ns)])
+        Row(
+            [sentences._CAUSE_NAMES.get(cause, cause), ms(ns), bar(ns, "red"), percent(ns, main.step_ns)],
+            is_marked=cause == marked,
+        )
         for cause, ns in main.breakdown.idle_causes_ns.items()
         if ns >= 5000
     ]

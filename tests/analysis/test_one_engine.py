@@ -76,7 +76,7 @@ def test_on_random_runs_all_outputs_agree(write, seed):
     shown = {name: float(ms) for name, ms in re.findall(r"^    (\w[\w ]*?) +(-?[\d.]+) +-?\d+%", text, re.MULTILINE)}
     assert sum(shown.values()) == pytest.approx(step_ms, abs=0.06)
     assert shown["forward"] == same(train["parts_ms"]["forward"], 2)
-    assert f"forward {shown['forward']:.2f}, " in page
+    assert f"forward {shown['forward']:.2f} " in page
 
     (timings,) = (each for name, each in files.items() if name.startswith("timings"))
     each_ms = [float(ms) for ms in re.findall(r"iter_\d+\t(.*)", timings)]
@@ -105,9 +105,7 @@ def test_on_random_runs_all_outputs_agree(write, seed):
     if write is waiting_run:
         time_ms, work_ms, waiting_ms = data["whole"].values()
         assert [work + waiting for work, waiting in zip(work_ms, waiting_ms)] == [same(ms, 2) for ms in time_ms]
-        assert [sum(each) for each in zip(*(part["work"] for part in data["parts"].values()))] == [
-            same(ms, 2) for ms in work_ms
-        ]
+        assert [sum(each) for each in zip(*data["parts"].values())] == [same(ms, 2) for ms in time_ms]
         assert (max(time_ms), statistics.mean(waiting_ms)) == (same(step_ms, 3), same(train["waiting_ms"], 3))
 
 
@@ -115,11 +113,6 @@ def test_waiting_is_the_mean_of_the_tables_where_all_iterations_have_detail():
     folder = write_ddp("runs", extra=lambda rank, number: {"backward": rank * number})
     waiting_ms = [row["waiting_ms"] for row in rows(rankprof.load(folder), "iterations", warmup=False)]
     assert as_json("report", folder)["phases"]["train"]["waiting_ms"] == same(statistics.mean(waiting_ms), 4)
-
-
-def test_the_pages_bars_show_the_slow_ranks_work():
-    data = page_of(write_ddp("runs", extra=lambda rank, _: {"backward": 25 * (rank == 2)}, noise=0))[1]
-    assert (data["parts"]["backward"]["work"], data["whole"]["waiting"]) == ([60, 60, 85, 60], [26, 26, 1, 26])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -145,17 +138,17 @@ def test_the_page_and_the_report_have_the_exported_ring_times_of_every_schedule_
     steps = as_json("report", folder)["ring_steps"]
     for ring, suffix in zip(data["rings"], ("", "_2", "_3")):
         seconds = json.loads(files[f"ring_attention_profile{suffix}.json"])
-        for name, each in ring["maps"].items():
+        for name, each in ring["ms"].items():
             expected = [
-                [1e3 * seconds[f"rank_{rank}_fwd_{name}_time_step_{step:03d}(second)"] for step in each["columns"]]
+                [1e3 * seconds[f"rank_{rank}_fwd_{name}_time_step_{step:03d}(second)"] for step in range(len(each))]
                 for rank in (0, 1)
             ]
-            assert each["ms"] == [[pytest.approx(ms, abs=0.006) for ms in own] for own in expected]
+            assert each == [[pytest.approx(ms, abs=0.006) for ms in own] for own in zip(*expected)]
             assert suffix or [step[f"{name}_ms"] for step in steps] == [
                 same(sum(pair) / 2, 2) for pair in zip(*expected)
             ]
     assert (data["ranks"], data["whole"]["time"][2], data["peaks"][2]) == ([0, 1, 2], None, 1)
-    assert "Rank 2 ran no train iteration" in page and "serve: 5.00 ms per iteration" in page
+    assert "Rank 2 ran no train iteration" in page and "serve 5.00 " in page
 
 
 def test_top_gives_the_main_phases_counter_beside_its_times():

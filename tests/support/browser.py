@@ -81,7 +81,11 @@ def _emulate(driver, width):
 
 def settle(driver):
     """Waits until every plot is drawn at the width that it now has."""
-    WebDriverWait(driver, 60, 0.05).until(lambda _: driver.execute_script(_IS_SETTLED))
+    wait_for(lambda: driver.execute_script(_IS_SETTLED))
+
+
+def wait_for(found):
+    return WebDriverWait(None, 60, 0.05).until(lambda _: found())
 
 
 def overprints(driver):
@@ -102,12 +106,17 @@ def middle_of(driver, element):
 
 def touch(driver, points):
     """Puts a finger on the first point, moves it through the rest, and lifts it."""
-    for kind, touching in [("touchStart", points[:1]), *(("touchMove", [each]) for each in points[1:]), ("touchEnd", [])]:
+    for kind, touching in [
+        ("touchStart", points[:1]),
+        *(("touchMove", [each]) for each in points[1:]),
+        ("touchEnd", []),
+    ]:
         driver.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": touching})
 
 
 def swipe(driver, element):
     """Drags a finger down from the middle of an element, and gives the pixels by which the page then scrolled."""
+    driver.execute_script("document.body.style.marginTop = '100vh'")  # so that even a short page can scroll
     start = middle_of(driver, element)
     before = driver.execute_script("return scrollY")
     touch(driver, [{**start, "y": start["y"] + down} for down in (0, 40, 80, 120, 120, 120)])

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import gzip
+import html
 import io
 import json
 import re
@@ -30,7 +31,8 @@ def page_of(folder):
     printed("report", folder, "--html", "page.html")
     text = Path("page.html").read_text()
     (packed,) = re.findall(r'<script id="data" type="text/plain">(.*?)</script>', text)
-    return text, json.loads(gzip.decompress(base64.b64decode(packed)))
+    words = " ".join(html.unescape(re.sub(r"<(script|style).*?</\1>|<[^>]*>", " ", text, flags=re.DOTALL)).split())
+    return words, json.loads(gzip.decompress(base64.b64decode(packed)))
 
 
 def step_times(text):
