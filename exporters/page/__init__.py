@@ -6,6 +6,7 @@ import base64
 import functools
 import gzip
 import re
+from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
@@ -25,18 +26,25 @@ from rankprof.version import VERSION
 # How every page of ours starts.
 SIGNATURE = re.compile(rb"<!doctype html>\n.*<title>rankprof: ", re.DOTALL)
 _MOST_BYTES, _AT_RANKS = 3_000_000, 1024
-_DIGITS = 4, 3, 2  # of the ranks' ring steps: as many as there is room for
+_DIGITS = 4, 3, 2  # significant ones
 
 
 def render(report: Report | TraceReport) -> str:
     if isinstance(report, TraceReport):
         return _html(trace_page.page_of(report))
-    page = run_page.page_of(report)
-    for digits in _DIGITS:
-        html = _html(page, run_data.data_of(report, digits))
-        if not report.rings or len(html.encode()) < _MOST_BYTES * max(1, len(report.ranks) / _AT_RANKS):
+    for each, digits in _largest_first(report):
+        html = _html(run_page.page_of(each), run_data.data_of(each, digits))
+        if len(html.encode()) < _MOST_BYTES * max(1, len(report.ranks) / _AT_RANKS):
             break
     return html
+
+
+def _largest_first(report: Report) -> Iterator[tuple[Report, int]]:
+    """Only the ranks' ring steps can fill a page. They lose digits, and then the later rings go. The first stays."""
+    charts = report.charts
+    yield from ((report, digits) for digits in _DIGITS[: None if report.rings else 1])
+    if charts is not None and len(charts.rings) > 1:
+        yield report._replace(charts=charts._replace(rings=charts.rings[:1])), _DIGITS[-1]
 
 
 def render_sweep(sweep: SweepReport, name: str) -> str:

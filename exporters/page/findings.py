@@ -107,7 +107,7 @@ def chart_of(report: Report, finding: Finding) -> Figure | None:
 
 def with_verdict(title: str, about: str, diagnosis: Diagnosis, chart: Callable[[Finding], Figure | None]) -> Page:
     """The verdict has the first finding's problem and cost, and leaves the advice to its card."""
-    verdict, cards = diagnosis.verdict, []
+    verdict, cards = diagnosis.verdict, list[Card]()
     for finding in diagnosis.findings:
         lines = [finding.problem, finding.cost] if finding.problem else [finding.message]
         lines = [line for line in lines if line]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
-from rankprof.analysis.report import Part, Report, RingProfile
+from rankprof.analysis.report import Part, RankTimes, Report, RingProfile
 from rankprof.analysis.wording import ranks as ranks_text
 from rankprof.analysis.wording import size_text
 from rankprof.exporters import sentences
@@ -42,7 +42,8 @@ _PART_COLOURS = {
     "decode": "blue",
     "denoising": "green",
 }
-_BESIDE_A_FINDING = 8  # rows
+_BESIDE_A_FINDING, _IN_A_SECTION = 8, 12  # rows
+_MOST_RINGS = 12
 
 
 def rank_cell(rank: int) -> Number:
@@ -62,11 +63,15 @@ def _time_cells(whole: Part, parts: dict[str, Part]) -> list[Cell]:
     return [_work_bar(whole, parts), ms(whole.work_ns), ms(whole.waiting_ns), ms(whole.ns)]
 
 
+def _work_ns(times: RankTimes) -> float:
+    return times.whole.work_ns or times.whole.ns
+
+
 def work(report: Report, blamed: list[int]) -> Figure | None:
     """Of a large job it has some of the blamed ranks, and an even spread of the others from most work to least."""
     if report.main is None or not (times := report.main.ranks):
         return None
-    ordered = sorted(times, key=lambda rank: -(times[rank].whole.work_ns or times[rank].whole.ns))
+    ordered = sorted(times, key=lambda rank: -_work_ns(times[rank]))
     named = set(blamed)
     chosen = [rank for rank in ordered if rank in named][: _BESIDE_A_FINDING // 2]
     others = [rank for rank in ordered if rank not in named] or ordered[len(chosen) :]
@@ -94,7 +99,7 @@ def heat_map(report: Report, first: str = "work") -> Figure | None:
 
 
 def every_rank(report: Report, blamed: Collection[int]) -> Figure | None:
-    """The blamed ranks come first."""
+    """In a large job the blamed ranks come first, and then those that work longest."""
     times = {} if report.main is None else report.main.ranks
     stages = {rank: each.number for each in (report.charts.stages if report.charts else ()) for rank in each.ranks}
     name, unit = size_unit(each.peak_bytes for each in report.ranks.values())
@@ -112,27 +117,27 @@ def every_rank(report: Report, blamed: Collection[int]) -> Figure | None:
             None if is_over else each.state[:120],
         ]
         rows.append(Row(cells, rank, rank in blamed))
-    if len(rows) > 12:
-        rows.sort(key=lambda row: not row.is_marked)
+    if len(rows) > _IN_A_SECTION:
+        rows.sort(key=lambda row: (not row.is_marked, -_work_ns(times[row.rank]) if row.rank in times else 0))
     titles = "Rank", "", "Work, ms", "Waiting, ms", "Time, ms", f"Peak, {name}", "Stage", "Host", "Device", "State"
     said = [] if report.main is None else sentences.waiting(report.main)
     caption = " ".join([*said, *sentences.replay(report), "Click a rank for its details, or a heading to sort."])
-    return Figure("All ranks", caption, [table(titles, rows)]) if rows else None
+    return Figure("All ranks", caption, [table(titles, rows, _IN_A_SECTION)]) if rows else None
 
 
 def states(report: Report, blamed: list[int]) -> Table:
     """Of some of the blamed ranks, and some others."""
-    named, times = set(blamed), {} if report.main is None else report.main.ranks
+    named = set(blamed)
     chosen = [rank for rank in report.ranks if rank in named][:4] + [rank for rank in report.ranks if rank not in named]
     rows = []
     for rank in chosen[:_BESIDE_A_FINDING]:
-        last, own = number(times[rank].last_iteration) if rank in times else None, report.ranks[rank]
-        rows.append(Row([rank_cell(rank), own.state[:120], last, Code(own.host[:60])], rank, rank in named))
-    return table(("Rank", "State", "Last iteration", "Host"), rows)
+        own = report.ranks[rank]
+        rows.append(Row([rank_cell(rank), own.state[:120], Code(own.host[:60])], rank, rank in named))
+    return table(("Rank", "State", "Host"), rows)
 
 
 def rings(report: Report) -> Iterator[Figure]:
-    for place, ring in enumerate(report.rings[: len(report.charts.rings)] if report.charts else ()):
+    for place, ring in enumerate(report.rings[:_MOST_RINGS]):
         waits = [each.wait for each in ring.steps if each.wait is not None]
         rank = max(waits, key=lambda each: each.most).most_rank if waits else ring.means[0].rank
         if (figure := ring_map(report, place, "wait" if waits else "total", rank)) is not None:
@@ -143,7 +148,7 @@ def rings(report: Report) -> Iterator[Figure]:
 
 def ring_map(report: Report, place: int, first: str, rank: int | None = None) -> Figure | None:
     """It may open with one rank's steps beside it."""
-    if report.charts is None or not report.charts.rings:
+    if report.charts is None or place >= len(report.charts.rings):
         return None
     caption = "Each cell is one rank's mean over the run. Click a row for that rank's steps."
     plot = Plot("ring", {"ring": place, "first": first, "rank": rank})

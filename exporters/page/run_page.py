@@ -47,7 +47,11 @@ def page_of(report: Report) -> Page:
     ]
     about = f"{sentences.headline(report)} (run {report.id})"
     page = with_verdict(report.config, about, report.diagnosis, functools.partial(chart_of, report))
-    return page._replace(tiles=list(_tiles(report)), sections=sections, notes=report.notes)
+    notes = list(report.notes)
+    if report.charts is not None and (left_out := len(report.rings) - len(report.charts.rings)):
+        schedules = counted(left_out, "more ring schedule")
+        notes.append(f"This page has no room for each rank's steps in {schedules}. rankprof export writes them all.")
+    return page._replace(tiles=list(_tiles(report)), sections=sections, notes=notes)
 
 
 def _tiles(report: Report) -> Iterator[Tile]:

@@ -71,7 +71,8 @@ def _measured(sweep: SweepReport, ran: list[ConfigResult]) -> Figure:
     unit = next((unit for unit in ("tokens", "samples") if all(_rate(each, unit) for each in ran)), None)
     size_name, size = size_unit(each.reserved_bytes for each in ran)
     rows, fitting = [], set(sweep.fitting)
-    for each in sorted(ran, key=lambda each: -(_rate(each, unit) or 0) if unit else _step_ns(each) or 0):
+    fastest_first = sorted(ran, key=lambda each: -(_rate(each, unit) or 0) if unit else _step_ns(each) or 0)
+    for each in sorted(fastest_first, key=lambda each: each.layout not in fitting):
         colour = ("blue", "") if len(fitting) == len(ran) else ("blue", "within the memory limit")
         colour = colour if each.layout in fitting else ("grey", "over the memory limit")
         cells = [
@@ -86,7 +87,8 @@ def _measured(sweep: SweepReport, ran: list[ConfigResult]) -> Figure:
             each.reason if each.layout in fitting else "over the limit",
         ]
         rows.append(Row(cells))
-    titles = "Config", "Throughput" if unit else "Iteration time", "Tokens/s", "Samples/s", "Iteration, ms", "MFU"
+    titles = ["Config", "Throughput" if unit else "Iteration time", "Tokens/s", "Samples/s", "Iteration, ms", "MFU"]
     titles += f"Peak, {size_name}", f"Reserved, {size_name}", "Note"
-    caption = f"A {'longer' if unit else 'shorter'} bar is faster. A memory limit applies to the reserved memory."
-    return Figure("The configs that ran, fastest first", caption, [table(titles, rows, shown=20)])
+    caption = "A longer bar is faster." if unit else "A shorter bar is faster, if the configs have equal batches."
+    caption += " Configs that reserve more memory than the limit come last." * (len(fitting) < len(ran))
+    return Figure("The configs that ran", caption, [table(titles, rows, shown=20)])

@@ -42,9 +42,9 @@ def test_a_sweeps_page_has_each_config_fastest_first(driver, capsys):
     assert "dp2" in text(driver, "h1") and tiles(driver)["Best throughput"] == "2,000 tokens/s"
     ran = rows(figure(driver, "The configs that ran"))
     assert [(row["Tokens/s"], row["Reserved, GiB"], row["Note"]) for row in ran] == [
-        ("4,000", "4.00", "over the limit"),
         ("2,000", "2.00", ""),
         ("1,000", "1.00", ""),
+        ("4,000", "4.00", "over the limit"),
     ]
     assert "MFU" not in ran[0] and "Samples/s" not in ran[0]
     (failed,) = rows(figure(driver, "Configs with no result"))
@@ -58,7 +58,7 @@ def test_a_predicted_figure_is_marked_and_a_measured_one_is_not(driver):
     Path("step_time_summary.csv").write_text(f"optimization_config,iteration_time_ms\n{times}")
     Path("s.toml").write_text(predicting.FILE)
     show(
-        driver, "predict", "s.toml", "--from", "step_time_summary.csv", "--memory-limit", "8GiB", "--explain", known[1]
+        driver, "predict", "s.toml", "--from", "step_time_summary.csv", "--memory-limit", "6GiB", "--explain", known[1]
     )
     layouts = rows(figure(driver, "Time and memory of each layout"))
     assert sorted(row["Config"] for row in layouts) == sorted(predicting.LABELS)

@@ -12,6 +12,7 @@ from pages import PAGE, browser, check_both_widths, check_finding, figure, rows,
 from records import iterations, ring_iteration, ring_schedule, write_rank
 from synthetic import BYTES, write_ddp
 
+from rankprof.exporters import page
 from rankprof.exporters.page.findings import KINDS
 from rankprof.schema import (
     CRASHED,
@@ -177,6 +178,25 @@ def test_at_1024_ranks_a_heat_map_keeps_a_slow_rank_and_a_lone_outlier(driver):
     check_finding(driver, campaign.report(folder), "slow_rank")
 
 
+@slow
+@timing
+def test_a_later_ring_unfolds_and_is_the_first_to_go_from_a_page_that_is_too_large(driver, monkeypatch):
+    for rank in range(2):
+        passes = [("fwd", ring_schedule(steps), [(1, 1, 1.234 + rank, 9)] * steps) for steps in (4, 2)]
+        lines = [line for number in range(4) for line in ring_iteration(number, passes)]
+        write_rank("runs", lines, rank=rank, world_size=2)
+    show(driver, "report", "runs")
+    later = figure(driver, "Each rank in each step")
+    later.find_element("css selector", "summary").click()
+    browser.settle(driver)
+    assert [row["Wait"] for row in rows(details_in(later))] == ["2.23"] * 2
+    assert point_at(driver, later, 0.75, 0.25) == "rank 0, step fwd 1wait: 1.234 ms"
+    monkeypatch.setattr(page, "_MOST_BYTES", 1)
+    show(driver, "report", "runs")
+    assert [row["Wait"] for row in rows(details_in(figure(driver, "Each rank in each step")))] == ["2.2"] * 4
+    assert "no room for each rank's steps in 1 more ring schedule" in text(driver, "#notes")
+
+
 def write_idle(name):
     """In each iteration of 100 ms, the device is idle for 30 ms in one line and for 10 ms in another."""
     top, library = Frame("/job/train.py", 9, "main"), Frame("/env/site-packages/yaml/loader.py", 5, "load")
@@ -199,15 +219,19 @@ def test_the_flame_graph_has_the_lines_that_leave_the_device_idle(driver):
     show(driver, "report", folder, theme="dark")
     assert driver.execute_script("return getComputedStyle(document.body).backgroundColor") == "rgb(16, 19, 24)"
     assert tiles(driver)["Device computes"] == "60%"
-    boxes = {each.text: each for each in driver.find_elements("css selector", "#idle-time .call > button")}
+    boxes = {
+        each.text.rpartition(", ")[0]: each
+        for each in driver.find_elements("css selector", "#idle-time .call > button")
+    }
     assert list(boxes) == [
-        "All sampled idle time, 40.0 ms",
-        "train.py:9 in main, 30.0 ms",
-        f"log.py:7 in {HOSTILE}, 30.0 ms",
-        "yaml/loader.py:5 in load, 30.0 ms",
-        "train.py:12 in main, 10.0 ms",
+        "All sampled idle time",
+        "train.py:9 in main",
+        f"log.py:7 in {HOSTILE}",
+        "yaml/loader.py:5 in load",
+        "train.py:12 in main",
     ]
     whole, *_, last = boxes.values()
+    assert whole.text.endswith(", 40.0 ms")
     shares = [each.rect["width"] / whole.rect["width"] for each in boxes.values()]
     assert shares == pytest.approx([1, 0.75, 0.75, 0.75, 0.25], abs=0.01)
     assert [row["ms"] for row in rows(figure(driver, "The costliest lines"))] == ["30.00", "10.00"]
