@@ -64,7 +64,8 @@ def test_a_predicted_figure_is_marked_and_a_measured_one_is_not(driver):
     assert sorted(row["Config"] for row in layouts) == sorted(predicting.LABELS)
     assert {row["Config"] for row in layouts if not row["Iteration, ms"].startswith(ABOUT)} == set(known)
     assert all(row["Peak, GiB"].startswith(ABOUT) for row in layouts)
-    assert (layouts[0]["Fits"], layouts[-1]["Fits"], text(driver, ".badge")) == ("yes", "no", "Prediction")
+    misses = ["no" in row["Fits"] for row in layouts]
+    assert (misses, set(misses), text(driver, ".badge")) == (sorted(misses), {False, True}, "Prediction")
     assert list(tiles(driver))[:2] == ["Measured iteration time", "Predicted peak memory"]
     assert all(row["GiB"].startswith(ABOUT) for row in rows(figure(driver, f"Predicted peak memory of {known[1]}")))
     check_both_widths(driver)

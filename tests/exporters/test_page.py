@@ -260,15 +260,21 @@ def mishap(fault):
     return "rankprof-runs"
 
 
-def uneven(rank, number):
-    return random.Random(f"{rank} {number}").random()
+def uneven_work():
+    def more(rank, number):
+        return random.Random(f"{rank} {number}").random()
+
+    def extra(*place):
+        return {"forward": 30 * more(*place), "backward": 60 * more(*place)}
+
+    return write_ddp("runs", 8, 42, extra, tokens=lambda *place: round(1000 * (1 + more(*place))))
 
 
 RUNS = {
     "crash": crash,
     "exposed_communication": exposed_communication,
     "data_loading": lambda: write_ddp("runs", extra=lambda *_: {"data": 60}),
-    "uneven_work": lambda: write_ddp("runs", 8, extra=lambda *place: {"forward": 60 * uneven(*place)}),
+    "uneven_work": uneven_work,
     "spike": lambda: write_ddp("runs", iterations=42, extra=lambda _, number: {"gc": 80 * (number % 5 == 0)}),
     "drift": lambda: write_ddp("runs", 2, 3000, lambda _, number: {"forward": number / 50}, sampled=True),
     "memory_growth": lambda: write_ddp("runs", allocated=lambda rank, number: BYTES + (rank == 2) * number * 10**7),
