@@ -1,4 +1,4 @@
-"""The page of a run, in a real browser. `tests/devices/test_pages.py` has the findings that take a real job."""
+"""The page of a run, in a real browser. `tests/slow/test_finding_pages.py` has the findings of real jobs."""
 
 import random
 import re

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import campaign
 import pytest
 
 from rankprof.cli import main
@@ -111,7 +112,7 @@ def check_finding(driver, report, kind):
     """The open page has that report's findings, and the one of that kind stands beside its chart."""
     findings = report["findings"]
     cards = driver.find_elements("css selector", "article")
-    assert len(cards) == len(findings)
+    assert len(cards) == len(findings) and kind in campaign.kinds_found(report)
     card, finding = next(pair for pair in zip(cards, findings) if pair[1]["kind"] == kind)
     words, chart = card.find_elements("xpath", "*")
     assert all(line.strip() in words.text for line in (finding["advice"], *finding["evidence"]))

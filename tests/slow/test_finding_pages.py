@@ -1,28 +1,25 @@
-"""The page of each kind of finding that takes a real job, in a real browser."""
+"""The page of each kind of finding that takes a real job, on simulated CUDA devices and in a real browser."""
 
 import campaign
 import pages
 import pytest
-from harness import KIND, SIMULATED, run, slow, timing
+from harness import run_in, timing
 from pages import PLANTED, check_finding, show
 
-chromium, driver = pages.chromium, pages.driver
-pytestmark = [
-    slow,
-    pages.needs_browser,
-    pytest.mark.skipif(KIND != "cuda" or not SIMULATED, reason="needs simulated CUDA"),
-]
+chromium, driver, pytestmark = pages.chromium, pages.driver, pages.needs_browser
 
 BY_NAME = {case["name"]: case for case in PLANTED}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pages")
     shared = [{"iterations": 20, **case} for case in PLANTED if case["fault"] in campaign.SLOWDOWNS]
     uneven = [case for case in PLANTED if case["fault"] not in campaign.SLOWDOWNS]
-    run(campaign.command(shared), folder)
-    run(campaign.command(uneven), folder, campaign.slow_link(BY_NAME["link"]), check=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("pages"))
+        run_in("cuda", ["python", *campaign.command(shared)[1:]], "cuda")
+        with pytest.raises(AssertionError, match="OutOfMemoryError"):  # its last case runs out of memory
+            run_in("cuda", ["python", *campaign.command(uneven)[1:]], "cuda", campaign.slow_link(BY_NAME["link"]))
     return folder
 
 
