@@ -25,4 +25,6 @@ def verdict(prediction: Prediction, fitting: list[Predicted]) -> str:
         return f"{count}Predicted smallest: {smallest.config}. {learnt}."
     rivals = sum(each.iteration_ns is not None and each.iteration_ns.least < best.iteration_ns.most for each in others)
     doubt = f" Its interval overlaps that of {counted(rivals, 'other')}." if rivals else ""
-    return f"Predicted fastest{within}: {best.config}.{doubt} {learnt}, and time from {prediction.time_configs}."
+    time = "time from" if prediction.memory_configs else "time was learnt from"
+    learnt += f", and {time} {counted(prediction.time_configs, 'config')}"
+    return f"Predicted fastest{within}: {best.config}.{doubt}\n{learnt}."
