@@ -98,7 +98,7 @@ def size_text(size_bytes: float) -> str:
 
 def moment(snapshot: MemorySnapshot) -> str:
     if snapshot.iteration is None:
-        return "before, between or after the iterations"
+        return "while no iteration was running"
     part = "" if snapshot.part is None else f", during {part_name(snapshot.part)}"
     module = f" of {snapshot.module}" if snapshot.module else ""
     return f"in {snapshot.phase} iteration {snapshot.iteration}{part}{module}"
@@ -118,9 +118,9 @@ def contents(snapshot: MemorySnapshot) -> str:
     return joined([f"{size_text(size)} of {name}" for name, size in sizes if size and size >= _LEAST_SHOWN_BYTES])
 
 
-def memory_sentences(snapshot: MemorySnapshot) -> list[str]:
-    """They follow a sentence that names the rank and the moment."""
-    said = [f"It then held {held}."] if (held := contents(snapshot)) else []
+def memory_sentences(snapshot: MemorySnapshot, who: str = "It then") -> list[str]:
+    """By default, they follow a sentence that names the rank and the moment."""
+    said = [f"{who} held {held}."] if (held := contents(snapshot)) else []
     if snapshot.reserved_bytes is not None:
         allocated = "" if snapshot.allocated_bytes is None else f"allocated {size_text(snapshot.allocated_bytes)} and "
         said.append(f"PyTorch had {allocated}reserved {size_text(snapshot.reserved_bytes)}.")

@@ -25,7 +25,7 @@ _RATES = {"tokens": "{:,.0f} tokens/s", "samples": "{:,.1f} samples/s"}
 _FLOP_UNITS = (1e15, "PFLOP/s"), (1e12, "TFLOP/s"), (1e9, "GFLOP/s"), (1e6, "MFLOP/s")
 _CAUSE_NAMES = {
     "python": "Python and kernel launches",
-    "read": "reads from the device",
+    "read": "reading values back",
     "data": "data loading",
     "gc": "garbage collection",
     "allocator": "the memory allocator",

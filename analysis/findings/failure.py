@@ -188,8 +188,8 @@ class Failure(Candidate):
             yield sentence(f"{ranks(rest)} waited in other operations")
         if self.last_collective is not None and all(each.sequence is None for each in self.waiters):
             yield f"The last collective that rank {self.first} was seen to issue is {self.last_collective}."
-        if self.memory is not None and (held := memory_sentences(self.memory)):
-            yield " ".join([f"Rank {self.first}'s memory was read as it failed.", *held])
+        if self.memory is not None and (held := memory_sentences(self.memory, f"As it failed, rank {self.first}")):
+            yield " ".join(held)
         if self.change is not None:
             peak, least, most = map(size_text, self.change.peak_bytes)
             room = size_text(self.change.capacity_bytes)

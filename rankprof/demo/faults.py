@@ -308,18 +308,22 @@ def impatient_group() -> dist.ProcessGroup:
 
 
 def device_layer(device: torch.device, ms: float) -> nn.Linear:
-    """Its forward keeps an accelerator busy for about that long, given a square batch."""
+    """Given a square batch, its forward keeps rank 0's accelerator busy for at least that long."""
     width = 512
-    while True:
-        layer, x = nn.Linear(width, width, device=device), torch.ones(width, width, device=device)
-        times_s = []
-        for _ in range(4):
-            began = time.perf_counter()
-            layer(x).detach()[0, 0].item()
-            times_s.append(time.perf_counter() - began)
-        if min(times_s) * 1e3 >= ms or width >= 8192:
-            return layer
+    while width < 8192 and product_ms(torch.ones(width, width, device=device)) < ms:
         width += width // 4
+    agreed = torch.tensor(width, device=device)
+    dist.broadcast(agreed, 0)
+    return nn.Linear(int(agreed), int(agreed), device=device)
+
+
+def product_ms(x: Tensor) -> float:
+    times_s = []
+    for _ in range(5):
+        began = time.perf_counter()
+        (x @ x)[0, 0].item()
+        times_s.append(time.perf_counter() - began)
+    return min(times_s) * 1e3
 
 
 def train_on_device(layer: nn.Linear, model: nn.Module, after_step: Callable[[int], object] = bool) -> None:
@@ -332,9 +336,7 @@ def device_sync(device: torch.device, layer: nn.Linear) -> None:
         def forward(self, x: Tensor) -> Tensor:
             total = layer(x)
             for _ in range(12):
-                prepared_at = time.perf_counter() + 0.003  # the host's own work, which the device could hide
-                while time.perf_counter() < prepared_at:
-                    pass
+                time.sleep(0.002)  # the host's own work, which the device could hide
                 layer(x).sum().item()
             output: Tensor = total
             return output

@@ -10,7 +10,7 @@ from pathlib import Path
 from rankprof.analysis.diagnosis import report_of
 from rankprof.analysis.runs.folders import find_runs
 from rankprof.analysis.wording import counted
-from rankprof.commands import FAILED, unwritable
+from rankprof.commands import FAILED, BadInput, unwritable
 from rankprof.commands.reading import save, show
 from rankprof.demo.cases import CASES
 from rankprof.demo.launch import writable_root
@@ -20,7 +20,7 @@ from rankprof.schema import latest_link
 from rankprof.text import say
 
 RECORDED = Path(__file__).with_name("recorded")  # its files are named CASE.rank-00000.jsonl
-_LOG_LINES = 20
+_LOG_LINES = 200
 
 
 def show_case(name: str, output: Path | None) -> int:
@@ -69,10 +69,12 @@ def run_case(name: str, root: Path) -> Path | None:
 
 
 def _copy_recorded(name: str, root: Path) -> Path:
-    folder = root / f"simulated-{name}"
+    folder, paths = root / f"simulated-{name}", list(RECORDED.glob(f"{name}.*"))
+    if not paths:
+        raise BadInput(f"the recorded run is missing from {RECORDED}; install rankprof again")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for path in RECORDED.glob(f"{name}.*"):
+        for path in paths:
             (folder / path.name.partition(".")[2]).write_bytes(path.read_bytes())
     except OSError as error:
         raise unwritable(folder, error) from None
