@@ -184,7 +184,7 @@ def _finding(cause: Cause, case: Case | None) -> Finding:
     if slowdown is not None and case is not None:
         share, whole_ns = (1 - 1 / slowdown) / explained, candidate.whole_ns(case)
         cost = said.cost.format(share=percent_text(share), lost=time_text(share * whole_ns), whole=time_text(whole_ns))
-        cost += " That leaves out what other findings explain." * (explained > 1)
+        cost += " That leaves out what other findings explain." if explained > 1 else ""
     return Finding(
         candidate.kind,
         candidate.ranks,

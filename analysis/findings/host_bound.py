@@ -59,15 +59,16 @@ class HostBound(Candidate):
         problem = f"The job {doing} outside the model" if self.on_cpu else f"The device is idle while the host {doing}"
         if self.worst is not None:
             problem += f", {'most of all ' * self.is_spread}at {site_text(*self.worst.site)}"
+        waits = "The job waits" if self.on_cpu else "The device is idle"
         measured = (
-            f"{'The job waits' if self.on_cpu else 'The device is idle'} for {self.idle_ns / self.iteration_ns:.0%} "
+            f"{waits} for {self.idle_ns / self.iteration_ns:.0%} "
             f"of the time: {idle} of each {time_text(self.iteration_ns)} iteration."
         )
         # Where the cost is all of the idle time, this would only repeat it.
         differs = self.slowdown is not None and abs(1 - 1 / self.slowdown - self.idle_ns / self.iteration_ns) > 0.02
-        evidence = [measured] * differs
+        evidence = [measured] if differs else []
         evidence += [
-            f"{time_text(each.ns)} per iteration is lost at {site_text(*each.site)}." for each in self.functions
+            f"{waits} for {time_text(each.ns)} per iteration at {site_text(*each.site)}." for each in self.functions
         ]
         if self.busy_threads:
             evidence.append(f"Other threads may compete for Python's GIL: {listed(self.busy_threads)}.")

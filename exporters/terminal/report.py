@@ -56,7 +56,9 @@ def verdict(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     for place, finding in enumerate(diagnosis.findings[:_MOST_FINDINGS]):
         problem = finding.problem or finding.message
         yield paragraph(f"Also: {problem}", "yellow") if place else paragraph(problem, style)
-        yield from (paragraph(line, indent=2 * bool(place)) for line in (finding.cost, finding.advice) if line)
+        yield from (
+            paragraph(line, indent=2 * bool(place)) for line in (finding.cost, finding.advice) if line not in problem
+        )
         yield from (paragraph(line, indent=2) for line in finding.evidence[: 1 if place else None])
     if rest := diagnosis.findings[_MOST_FINDINGS:]:
         kinds = ", ".join(finding.kind for finding in rest)

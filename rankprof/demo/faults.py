@@ -335,8 +335,8 @@ def device_sync(device: torch.device, layer: nn.Linear) -> None:
     class Checked(nn.Sequential):
         def forward(self, x: Tensor) -> Tensor:
             total = layer(x)
-            for _ in range(12):
-                time.sleep(0.002)  # the host's own work, which the device could hide
+            for _ in range(8):
+                time.sleep(0.01)  # the host's own work, which the device could hide
                 layer(x).sum().item()
             output: Tensor = total
             return output
@@ -363,7 +363,7 @@ def main(name: str, root: str) -> None:
     arguments: tuple[object, ...] = ()
     if CASES[name].needs_accelerators:
         device = join()
-        arguments = device, device_layer(device, 3)
+        arguments = device, device_layer(device, 15)
     else:
         dist.init_process_group("gloo")
     with rankprof.profile(root):
