@@ -18,7 +18,7 @@ Filter = Callable[[str], str]
 
 # Besides Markdown's own, GitHub reads mentions, references, bare links, emoji and formulas.
 _MARKUP = re.compile(
-    r"[\\`*\[\]<>|&~$@#!]|:(?=//|[\w+-]+:)|(?<=www)\.|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|^[-+=](?![0-9])"
+    r"[\\`*\[\]<>|&~$@#!]|:(?=//|[\w+-]+:)|(?<=www)\.|(?<![a-zA-Z0-9])_|_(?![a-zA-Z0-9])|^[-+](?=[ -])"
 )
 _NUMBERED_ITEM = re.compile(r"^([0-9]+)([.)])(?= |$)")
 _MOST_PHASES, _MOST_NOTES, _KERNEL_ROWS, _MOST_CHARACTERS = 3, 12, 5, 1000

@@ -48,6 +48,8 @@ def _notes(comparison: Comparison) -> list[str]:
         base, new = (run["iterations"] for run in comparison.runs)
         counts = f"{base} {comparison.phase} iterations of the base run and {new} of the new one"
         notes.append(f"The times come from {counts}, each on its slowest rank.")
+    if comparison.places:
+        notes.append("The last rows are the parts of an iteration whose time changed by more than chance explains.")
     return notes
 
 
