@@ -68,7 +68,7 @@ function iterationDetails(number) {
 }
 
 function showDetails(inside, rank, iteration) {
-  const holder = inside.closest(".with-details"), plot = holder.querySelector(".plot");
+  const holder = inside.closest(".with-details"), plot = holder.querySelector("[data-plot]");
   const ring = plot ? JSON.parse(plot.dataset.options).ring : undefined;
   const content = element("div", { className: "content", ariaLive: "polite" });
   const input = element("input", { type: "number", min: 0, value: rank });

@@ -171,5 +171,5 @@ def size_unit(sizes_bytes: Iterable[float | None]) -> tuple[str, int]:
 
 def first_sentence(text: str) -> tuple[str, str]:
     """And the rest."""
-    first, *rest = re.split(r"(?<=\.)\s(?=[A-Z])", text, maxsplit=1)
+    first, *rest = re.split(r"(?<=\.) (?=[A-Z])", text, maxsplit=1)
     return first, "".join(rest)

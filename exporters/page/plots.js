@@ -185,17 +185,17 @@ function drawPlot(plot) {
   return PLOTS[plot.dataset.plot](plot, JSON.parse(plot.dataset.options));
 }
 
-const drawPlots = () => window.Plotly && Promise.all(all(".plot").map(drawPlot));
+const drawPlots = () => window.Plotly && Promise.all(all("[data-plot]").map(drawPlot));
 
 async function startPlots() {
-  for (const plot of all(".plot[data-plot=ring]")) {
+  for (const plot of all("[data-plot=ring]")) {
     const { rank } = JSON.parse(plot.dataset.options);
     if (rank !== null) showDetails(plot, rank);
   }
   await drawPlots();
   const redraw = plot => requestAnimationFrame(() => Number(plot.dataset.width) !== plot.clientWidth && drawPlot(plot));
   const sizes = new ResizeObserver(entries => entries.forEach(entry => redraw(entry.target)));
-  for (const plot of all(".plot")) {
+  for (const plot of all("[data-plot]")) {
     sizes.observe(plot);
     plot.closest("details")?.addEventListener("toggle", () => redraw(plot));
   }

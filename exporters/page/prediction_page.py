@@ -51,7 +51,7 @@ def page_of(prediction: Prediction, explained: Predicted | None, name: str) -> P
         f"{name}, predictions for {counted(len(prediction.layouts), 'layout')}",
         "predicted",
         "Prediction",
-        *first_sentence(sentences.verdict(prediction, fitting)),
+        *first_sentence(sentences.verdict(prediction, fitting).replace("\n", " ")),
         tiles=list(_tiles(prediction, explained, unit)),
         sections=sections,
         notes=prediction.notes,

@@ -127,7 +127,7 @@ def test_at_1024_ranks_the_page_is_small_tables_sort_and_any_rank_shows_its_ring
     assert point_at(driver, ring, 0.2, 32.5 / 64) == "rank 527, step fwd 1wait: 6.27 ms"
     ActionChains(driver).click().perform()
     browser.wait_for(lambda: ring.find_element("css selector", "input").get_attribute("value") == "527")
-    details, plot = details_in(ring), ring.find_element("css selector", ".plot")
+    details, plot = details_in(ring), ring.find_element("css selector", "[data-plot]")
     steps = [f"{direction} {step}" for direction in ("fwd", "bwd") for step in range(4)]
     times = {"Comm": "3.00", "Compute": "5.00", "Wait": "6.27", "Total": "17.00"}
     assert rows(details) == [{"Step": step, **times} for step in steps]

@@ -41,7 +41,7 @@ _OVERPRINTS = """
     return faults;
 """
 _IS_SETTLED = """
-    const plots = [...document.querySelectorAll(".plot")].filter(plot => plot.checkVisibility());
+    const plots = [...document.querySelectorAll("[data-plot]")].filter(plot => plot.checkVisibility());
     return document.body.dataset.drawn
         && plots.every(plot => plot.querySelector(".main-svg")?.width.baseVal.value === plot.clientWidth);
 """
