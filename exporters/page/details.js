@@ -31,9 +31,8 @@ function ringSteps(rank, wanted) {
   const known = rows.filter(row => row.slice(1).some(ms => ms !== null));
   const places = known.some(row => row.slice(1).some(ms => ms >= 1)) ? 2 : 3;
   const textOf = ms => decimals(ms, Math.max(0, Math.min(places, data.ringDigits - 1 - Math.floor(Math.log10(ms || 1)))));
-  const parts = detailsTable(`Steps of the ${ring.about}, in ms`, ["Step", "Comm", "Compute", "Wait", "Total"], known, textOf);
-  parts[1].classList.add("ring-steps");
-  return data.ringDigits < 4 ? [...parts, caption(`These are rounded to ${data.ringDigits} significant digits.`)] : parts;
+  const [title, table] = detailsTable(`Steps of the ${ring.about}, in ms`, ["Step", "Comm", "Compute", "Wait", "Total"], known, textOf);
+  return [title, ...data.ringDigits < 4 ? [caption(`These are rounded to ${data.ringDigits} significant digits.`)] : [], table];
 }
 
 function rankTimes(rank, index) {

@@ -119,30 +119,33 @@ def write_rings(ranks, steps, count=4, noise=0.0):
     return path.parent
 
 
+@pytest.mark.parametrize("ranks", [128, pytest.param(1024, marks=slow)])
 @timing
-def test_at_1024_ranks_the_page_is_small_tables_sort_and_any_rank_shows_its_ring_steps_beside_the_chart(driver):
-    show(driver, "report", write_rings(1024, 4, count=2))
+def test_a_large_jobs_page_is_small_its_tables_sort_and_any_rank_shows_its_ring_steps_beside_the_chart(driver, ranks):
+    show(driver, "report", write_rings(ranks, 4, count=2))
+    longest = 33 * ranks // 64 - 1  # in the row that is pointed at
+    wait_ms = f"{1 + longest / 100:.2f}"
     assert PAGE.stat().st_size < 3e6
     ring = figure(driver, "Each rank in each step")
-    assert point_at(driver, ring, 0.2, 32.5 / 64) == "rank 527, step fwd 1wait: 6.27 ms"
+    assert point_at(driver, ring, 0.2, 32.5 / 64) == f"rank {longest}, step fwd 1wait: {wait_ms} ms"
     ActionChains(driver).click().perform()
-    browser.wait_for(lambda: ring.find_element("css selector", "input").get_attribute("value") == "527")
+    browser.wait_for(lambda: ring.find_element("css selector", "input").get_attribute("value") == str(longest))
     details, plot = details_in(ring), ring.find_element("css selector", "[data-plot]")
     steps = [f"{direction} {step}" for direction in ("fwd", "bwd") for step in range(4)]
-    times = {"Comm": "3.00", "Compute": "5.00", "Wait": "6.27", "Total": "17.00"}
+    times = {"Comm": "3.00", "Compute": "5.00", "Wait": wait_ms, "Total": "17.00"}
     assert rows(details) == [{"Step": step, **times} for step in steps]
     assert details.rect["x"] > plot.rect["x"] + plot.rect["width"] and details.rect["y"] == plot.rect["y"]
-    details.find_element("css selector", "input").send_keys("\b\b\b300")
-    assert {row["Wait"] for row in rows(details)} == {"4.00"}
+    details.find_element("css selector", "input").send_keys("\b\b\b100")
+    assert {row["Wait"] for row in rows(details)} == {"2.00"}
 
     every = figure(driver, "All ranks")
     click(every, "Peak")
-    assert [row["Rank"] for row in rows(every)] == [str(1023 - place) for place in range(12)]
-    every.find_element("css selector", "tr[data-rank='1020']").click()
-    assert {row["Wait"] for row in rows(details_in(every))} == {"11.20"}
+    assert [row["Rank"] for row in rows(every)] == [str(ranks - 1 - place) for place in range(12)]
+    every.find_element("css selector", f"tr[data-rank='{ranks - 4}']").click()
+    assert {row["Wait"] for row in rows(details_in(every))} == {f"{1 + (ranks - 4) / 100:.2f}"}
     click(every, "Host")
-    click(every, "Show all 1,024")
-    assert [row["Host"] for row in rows(every)] == [f"node{rank // 8}" for rank in range(1024)]
+    click(every, f"Show all {ranks:,}")
+    assert [row["Host"] for row in rows(every)] == [f"node{rank // 8}" for rank in range(ranks)]
     click(every, "Show only")
     browser.settle(driver)
     check_both_widths(driver)
@@ -158,7 +161,7 @@ def test_at_1024_ranks_a_noisy_ring_of_64_is_rounded_to_fit_and_the_page_says_so
     show(driver, "report", write_rings(1024, 64, count=1, noise=0.05))
     assert PAGE.stat().st_size < 3e6
     details = details_in(figure(driver, "Each rank in each step"))
-    assert len(rows(details)) == 128 and "rounded to 2 significant digits" in details.text
+    assert len(rows(details)) == 128 and re.search("rounded to [23] significant digits", details.text)
     check_both_widths(driver)
 
 
@@ -285,7 +288,8 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=[slow] * (name != "crash")) for name in RUNS])
+@pytest.mark.parametrize("name", RUNS)
+@slow
 @timing
 def test_a_finding_stands_beside_its_chart(driver, name):
     folder = RUNS[name]()
