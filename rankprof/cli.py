@@ -18,6 +18,7 @@ from rankprof.commands import (
     list_runs,
     predict,
     report,
+    schema,
     sweep,
     timeline,
     top,
@@ -39,6 +40,7 @@ COMMANDS = {
     "sweep": sweep,
     "predict": predict,
     "doctor": doctor,
+    "schema": schema,
 }
 
 

@@ -6,10 +6,11 @@ import json
 from collections.abc import Iterator
 
 from rankprof.analysis.predicting.results import Predicted, Prediction
+from rankprof.exporters.json_types.prediction import LayoutFigures, PredictionBasis
 
 
 def render(prediction: Prediction) -> Iterator[str]:
-    about = {
+    about: PredictionBasis = {
         "calibrated": prediction.memory_configs > 0,
         "learnt_from": {"memory": prediction.memory_configs, "time": prediction.time_configs},
         "limit_bytes": prediction.limit_bytes,
@@ -24,15 +25,15 @@ def render(prediction: Prediction) -> Iterator[str]:
 
 def _layout(layout: Predicted) -> Iterator[str]:
     time, parts_ns = layout.iteration_ns, layout.parts_ns
-    entries = {
+    entries: LayoutFigures = {
         "config": layout.config,
         "measured": layout.memory_is_measured and (layout.time_is_measured or time is None),
         "fits": layout.fits,
         "near_limit": layout.is_near_limit,
         "ran_out": layout.ran_out,
-        "iteration_ms": time and round(time.value) / 1e6,
-        "iteration_ms_interval": time and [round(time.least) / 1e6, round(time.most) / 1e6],
-        "parts_ms": parts_ns and {name: round(ns) / 1e6 for name, ns in parts_ns.items()},
+        "iteration_ms": None if time is None else round(time.value) / 1e6,
+        "iteration_ms_interval": None if time is None else [round(time.least) / 1e6, round(time.most) / 1e6],
+        "parts_ms": None if parts_ns is None else {name: round(ns) / 1e6 for name, ns in parts_ns.items()},
         "parts_bytes": {name: round(size) for name, size in layout.parts_bytes.items()},
     }
     yield json.dumps(entries)[:-1]
