@@ -26,7 +26,9 @@ setup(
     package_data={
         "rankprof": ["py.typed"],
         "rankprof.hooks.core": ["*.txt"],
-        "rankprof.exporters.page": ["*.html", "*.css", "*.js"],
+        "rankprof.demo": ["recorded/**/*"],
+        "rankprof.exporters.page": ["**/*"],
     },
+    exclude_package_data={"": ["*.pyc"]},
     cmdclass={"build_py": BuildWithStartup},
 )

@@ -2,25 +2,39 @@
 
 from __future__ import annotations
 
+import io
 import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-import pyarrow
-import pyarrow.parquet
+from arro3.core import Array, DataType, Field, RecordBatch, RecordBatchReader, Schema, list_array
+from arro3.io import write_parquet
 
 from rankprof.analysis.api_tables import Table
 
 _ROWS_AT_ONCE = 100_000
-_TYPES = {str: pyarrow.string(), bool: pyarrow.bool_(), int: pyarrow.int64(), float: pyarrow.float64()}
-_TYPES[list] = pyarrow.list_(pyarrow.int64())
+_TYPES = {str: DataType.string(), bool: DataType.bool(), int: DataType.int64(), float: DataType.float64()}
+_TYPES[list] = DataType.list(Field("element", _TYPES[int]))
 
 
 def render(tables: list[tuple[str, str, Table]]) -> bytes:
     """Each table comes with its run's id and config."""
     columns = {"run_id": str, "config": str, **tables[0][2].columns}
-    schema = pyarrow.schema([(name, _TYPES[kind]) for name, kind in columns.items()])
+    schema = Schema([Field(name, _TYPES[kind]) for name, kind in columns.items()])
     rows = ((run_id, config, *row) for run_id, config, table in tables for row in table.rows)
-    sink = pyarrow.BufferOutputStream()
-    with pyarrow.parquet.ParquetWriter(sink, schema) as writer:
+
+    def batches() -> Iterator[RecordBatch]:
         while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            writer.write_table(pyarrow.table(list(map(list, zip(*chunk))), schema=schema))
-    return bytes(sink.getvalue())
+            yield RecordBatch(list(map(_column, zip(*chunk), columns.values())), schema=schema)
+
+    sink = io.BytesIO()
+    reader = RecordBatchReader.from_batches(schema, batches())
+    write_parquet(reader, sink, compression="snappy", max_row_group_size=_ROWS_AT_ONCE)
+    return sink.getvalue()
+
+
+def _column(values: Sequence[Any], kind: type) -> Array:
+    if kind is not list:
+        return Array(values, _TYPES[kind])
+    offsets = Array([0, *itertools.accumulate(map(len, values))], DataType.int32())
+    return list_array(offsets, _column(list(itertools.chain.from_iterable(values)), int), type=_TYPES[list])

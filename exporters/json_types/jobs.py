@@ -18,7 +18,7 @@ from rankprof.exporters.json_types.common import (
 class AttemptFacts(TypedDict):
     run_id: RunId
     status: Status
-    iterations: Annotated[int, about("The number of its training iterations.")]
+    iterations: Annotated[int, about("The number of training iterations that it finished.")]
     ended_by: Annotated[Optional[str], about("What ended it, in words, if it failed.")]
     hosts: Annotated[list[str], about("The hosts of the ranks that failed first.")]
     start_s: Start

@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib.util
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -72,8 +71,6 @@ def _of_runs(options: argparse.Namespace) -> int:
     from rankprof.exporters.files import timings
     from rankprof.job import provisional
 
-    if options.parquet and importlib.util.find_spec("pyarrow") is None:
-        raise BadInput("--parquet needs pyarrow: pip install pyarrow")
     if options.config is not None:
         raise BadInput("--config labels traces; a run has its label from RANKPROF_CONFIG")
     with long_work() as mapper:

@@ -1,9 +1,8 @@
 """`rankprof compare`. `scripts/bench_compare.py` tries it on real jobs."""
 
-import json
-
 import numpy as np
 import pytest
+from json_schemas import parsed
 from records import iterations, ring_iteration, ring_schedule, write_rank, write_run
 from synthetic import BYTES, write_ddp
 
@@ -17,7 +16,7 @@ def compare(capsys):
     def run(*options):
         status = main(["compare", "base", "new", *options])
         said = capsys.readouterr().out
-        return status, json.loads(said) if "--json" in options else said
+        return status, parsed("compare", said) if "--json" in options else said
 
     return run
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness import ROOT, SLOW
+from json_schemas import parsed
 from records import write_rank
 
 from rankprof import schema
@@ -44,7 +45,6 @@ def mutate(lines, chance):
 
 @pytest.mark.filterwarnings("error")
 def test_a_mangled_run_gives_every_command_a_result_or_a_clear_error(capsys):
-    pytest.importorskip("pyarrow")
     recorded = ROOT / "tests/recorded/format-1"
     shutil.copytree(recorded, "whole")
     originals, statuses = {path.name: path.read_bytes() for path in recorded.glob("*.jsonl")}, set()
@@ -64,7 +64,7 @@ def test_a_mangled_run_gives_every_command_a_result_or_a_clear_error(capsys):
             status, said = main(command), capsys.readouterr()
             assert status != 2 or "error: " in said.err
             if "--json" in command and status != 2:
-                json.loads(said.out.partition("\n")[2], parse_constant=pytest.fail)
+                parsed(command[0], said.out.partition("\n")[2])
             statuses.add(status)
     assert {0, 2} <= statuses
 

@@ -1,14 +1,13 @@
 """`rankprof goodput` and `list`, and what `report` says of a job's wall time and earlier attempts."""
 
 import collections
-import json
 import random
 import shutil
 from pathlib import Path
 
 import pytest
 from harness import ON_CPU, timing, torchrun
-from outputs import printed, report_json
+from outputs import as_json, printed, report_json
 from records import write_rank
 
 from rankprof.cli import main
@@ -18,7 +17,7 @@ S = 10**9
 
 
 def goodput(folder="runs"):
-    return json.loads(printed("goodput", folder, "--json"))
+    return as_json("goodput", folder)
 
 
 def seconds(found):
@@ -72,7 +71,7 @@ def test_runs_of_other_jobs_are_left_out():
     found = goodput()
     assert [each["run_id"] for each in found["attempts"]] == ["resumed from", "last"]
     assert found["notes"] == ["3 other runs in the folder did not train as part of this job"]
-    listed = json.loads(printed("list", "runs", "--json"))["runs"]
+    listed = as_json("list", "runs")["runs"]
     assert [(each["run_id"], each["status"], each["wall_s"]) for each in listed[:2]] == [
         ("finished before", "finished", 20),
         ("other script", "crashed", 20),

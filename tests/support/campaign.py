@@ -122,12 +122,14 @@ def kinds_found(report):
 
 
 def report(folder):
+    from json_schemas import parsed
+
     from rankprof.analysis.diagnosis import report_of
     from rankprof.analysis.runs.folders import find_runs
     from rankprof.exporters.files.report_json import report_object
 
     runs = find_runs([folder]).runs
-    return report_object(report_of(runs[0])) if runs else None
+    return parsed("report", json.dumps(report_object(report_of(runs[0])))) if runs else None
 
 
 def await_status(folder, status, process, timeout_s=180):

@@ -4,6 +4,8 @@ import json
 import pickle
 from pathlib import Path
 
+from json_schemas import parsed
+
 from rankprof.cli import main
 
 NCCL = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
@@ -75,7 +77,7 @@ def write_dumps(folder, entries, groups, as_json=False):
 
 def reported(capsys, *paths):
     assert main(["report", *map(str, paths), "--json"]) == 0
-    return json.loads(capsys.readouterr().out)
+    return parsed("report", capsys.readouterr().out)
 
 
 def refusal(capsys, *arguments):

@@ -8,6 +8,8 @@ import json
 import re
 from pathlib import Path
 
+from json_schemas import parsed
+
 from rankprof.cli import main
 
 
@@ -18,7 +20,7 @@ def printed(*arguments):
 
 
 def as_json(*arguments):
-    return json.loads(printed(*arguments, "--json"))
+    return parsed(arguments[0], printed(*arguments, "--json"))
 
 
 def report_json(folder):
