@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
+from numpy.lib.stride_tricks import as_strided
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+else:  # we use the job's own numpy, and 1.19 has neither `NDArray` nor `sliding_window_view`
+    Array = np.ndarray
 
 
 def lower_median(values: Array, axis: int) -> Array:
@@ -36,7 +40,8 @@ def correlation(first: Array, second: Array) -> float:
 
 def running_median(values: Array, neighbours: int) -> Array:
     """Of each value and so many on each side."""
-    windows = sliding_window_view(np.pad(values, neighbours, "reflect"), 2 * neighbours + 1)
+    padded = np.pad(values, neighbours, "reflect")
+    windows = as_strided(padded, (len(values), 2 * neighbours + 1), padded.strides * 2, writeable=False)
     return np.partition(windows, neighbours, axis=1)[:, neighbours].copy()
 
 

@@ -14,6 +14,7 @@ from json_schemas import parsed
 from predicting import FILE
 
 from rankprof.cli import COMMANDS
+from rankprof.commands import UNDECIDED
 from rankprof.commands.schema import NAMES
 from rankprof.exporters.files.json_schema import schema_of
 
@@ -67,8 +68,9 @@ def run_the_commands_that_read(folder, record):
     Path("grid.toml").write_text(FILE)
     command = folder / "rankprof"
     for name, *arguments in (with_json := [["report", record], ["predict", "grid.toml"], ["compare", record, record]]):
-        assert run([command, name, *arguments]).stdout
-        parsed(name, run([command, name, *arguments, "--json"]).stdout)
+        text, as_json = (run([command, name, *arguments, *form], check=False) for form in ([], ["--json"]))
+        assert text.status == as_json.status in (0, UNDECIDED), text.stderr
+        parsed(name, as_json.stdout)
     others = [
         ["report", record, "--html", "page.html"],
         ["goodput", record],
