@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from arro3.core import Array, DataType, Field, RecordBatch, RecordBatchReader, Schema, list_array
@@ -22,13 +22,10 @@ def render(tables: list[tuple[str, str, Table]]) -> bytes:
     columns = {"run_id": str, "config": str, **tables[0][2].columns}
     schema = Schema([Field(name, _TYPES[kind]) for name, kind in columns.items()])
     rows = ((run_id, config, *row) for run_id, config, table in tables for row in table.rows)
-
-    def batches() -> Iterator[RecordBatch]:
-        while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-            yield RecordBatch(list(map(_column, zip(*chunk), columns.values())), schema=schema)
-
-    sink = io.BytesIO()
-    reader = RecordBatchReader.from_batches(schema, batches())
+    batches, sink = [], io.BytesIO()
+    while chunk := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+        batches.append(RecordBatch(list(map(_column, zip(*chunk), columns.values())), schema=schema))
+    reader = RecordBatchReader.from_batches(schema, batches)  # before Python 3.11, arro3 takes no iterator
     write_parquet(reader, sink, compression="snappy", max_row_group_size=_ROWS_AT_ONCE)
     return sink.getvalue()
 

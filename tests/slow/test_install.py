@@ -116,6 +116,8 @@ def test_an_install_changes_none_of_a_jobs_packages_and_runs_every_command(sourc
     folder = install(environment(job) / "python", sources[source])
     python, command = folder / "python", folder / "rankprof"
     assert str(folder.parent) in run([python, "-c", "import rankprof.hooks as h; print(h.__file__)"]).stdout
+    # pip passes over a file that this Python cannot compile.
+    run([python, "-m", "compileall", "-q", *folder.parent.glob("lib/*/site-packages/rankprof")])
 
     shutil.copytree(ROOT / "examples", "examples")
     torchrun = [python, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node"]
