@@ -1,6 +1,7 @@
 """`rankprof goodput` and `list`, and what `report` says of a job's wall time and earlier attempts."""
 
 import collections
+import json
 import random
 import shutil
 from pathlib import Path
@@ -71,7 +72,7 @@ def test_runs_of_other_jobs_are_left_out():
     found = goodput()
     assert [each["run_id"] for each in found["attempts"]] == ["resumed from", "last"]
     assert found["notes"] == ["3 other runs in the folder did not train as part of this job"]
-    listed = as_json("list", "runs")["runs"]
+    listed = json.loads(printed("list", "runs", "--json"))["runs"]
     assert [(each["run_id"], each["status"], each["wall_s"]) for each in listed[:2]] == [
         ("finished before", "finished", 20),
         ("other script", "crashed", 20),
