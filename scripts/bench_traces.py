@@ -3,7 +3,8 @@
     python scripts/bench_traces.py --hta PYTHON
 
 PYTHON is the interpreter of an environment with HolisticTraceAnalysis. Memory is the largest sum of the resident sizes
-of a command's processes, sampled every 20 ms. Every run counts: nothing is repeated or discarded.
+of a command's processes, sampled every 20 ms. The targets are judged by wall time, so run this on a quiet machine; CPU
+time, summed over processes, is printed beside it. Every run counts: nothing is repeated or discarded.
 """
 
 from __future__ import annotations
@@ -11,7 +12,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import math
 import random
+import resource
 import subprocess
 import sys
 import tempfile
@@ -26,7 +29,8 @@ RANKS, RANK_MB, LARGE_MB = 8, 100, (500, 2000)
 HTA = """
 import sys
 from hta.trace_analysis import TraceAnalysis
-breakdown = TraceAnalysis(trace_dir=sys.argv[1]).get_temporal_breakdown(visualize=False)
+analysis = TraceAnalysis(trace_dir=sys.argv[1], include_last_profiler_step=True)
+breakdown = analysis.get_temporal_breakdown(visualize=False)
 print((breakdown.sort_values("rank")["compute_time(us)"] / 1000).tolist())
 """
 _OPERATORS = {
@@ -41,6 +45,7 @@ _CALLS_IN_STEP = 2000
 
 class Cost(NamedTuple):
     seconds: float
+    cpu_seconds: float
     megabytes: float
     output: str
 
@@ -85,22 +90,27 @@ def write_trace(path: Path, rank: int, megabytes: int) -> None:
         file.write("\n]}\n")
 
 
+def _children_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def measure(title: str, *command: object) -> Cost:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        began_s, most_bytes = time.monotonic(), 0
+        began_s, cpu_before_s, most_bytes = time.monotonic(), _children_cpu_s(), 0
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=errors)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
                 family = process, *process.children(recursive=True)
                 most_bytes = max(most_bytes, sum(each.memory_info().rss for each in family))
             time.sleep(0.02)
-        seconds = time.monotonic() - began_s
+        seconds, cpu_seconds = time.monotonic() - began_s, _children_cpu_s() - cpu_before_s
         output.seek(0)
         errors.seek(0)
         if process.returncode:
             raise subprocess.SubprocessError(f"{title} failed:\n{errors.read()}")
-        print(f"{title:40} {seconds:7.1f} s {most_bytes / 1e6:8.0f} MB", flush=True)
-        return Cost(seconds, most_bytes / 1e6, output.read())
+        print(f"{title:40} {seconds:7.1f} s {cpu_seconds:7.1f} s of CPU {most_bytes / 1e6:8.0f} MB", flush=True)
+        return Cost(seconds, cpu_seconds, most_bytes / 1e6, output.read())
 
 
 def main() -> int:
@@ -114,16 +124,23 @@ def main() -> int:
             ours = measure(f"rankprof, {RANKS} x {RANK_MB} MB", *report, folder)
             theirs = measure(f"HolisticTraceAnalysis, {RANKS} x {RANK_MB} MB", options.hta, "-c", HTA, folder)
         times, share = theirs.seconds / ours.seconds, ours.megabytes / theirs.megabytes
-        met[f"{times:.1f} times as fast, for a target of 5"] = times >= 5
+        by_cpu = theirs.cpu_seconds / ours.cpu_seconds
+        met[f"{times:.1f} times as fast ({by_cpu:.1f} by CPU time), for a target of 5"] = times >= 5
         met[f"{share:.0%} of its memory, for a target of a third"] = share <= 1 / 3
+        own_ms = [each["computing_ms"] for each in json.loads(ours.output)["kernels"]]
+        their_ms = json.loads(theirs.output.splitlines()[-1])
+        agree = len(own_ms) == len(their_ms) and all(math.isclose(*pair, rel_tol=1e-3) for pair in zip(own_ms, their_ms))
+        met[f"rank 0 computes for {own_ms[0]} ms, and for {their_ms[0]} ms by HTA; each rank is to be within 0.1%"] = agree
     costs = []
     for megabytes in LARGE_MB:
         with tempfile.TemporaryDirectory() as folder:
             write_trace(Path(folder, "rank-0.json"), 0, megabytes)
             costs.append(measure(f"rankprof, 1 x {megabytes} MB", *report, folder))
     growth = costs[1].seconds / costs[0].seconds / (LARGE_MB[1] / LARGE_MB[0])
+    cpu_growth = costs[1].cpu_seconds / costs[0].cpu_seconds / (LARGE_MB[1] / LARGE_MB[0])
     met[f"{costs[1].megabytes:.0f} MB for the largest, for a target of 4000"] = costs[1].megabytes < 4000
-    met[f"its time for each byte is {growth:.2f} times the smaller one's, for a target of 1.3"] = growth <= 1.3
+    per_byte = f"{growth:.2f} times the smaller one's ({cpu_growth:.2f} by CPU time)"
+    met[f"its time for each byte is {per_byte}, for a target of 1.3"] = growth <= 1.3
     for target, is_met in met.items():
         print("met:   " if is_met else "missed:", target)
     return int(not all(met.values()))
