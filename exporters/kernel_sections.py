@@ -12,10 +12,10 @@ from rankprof.analysis.wording import counted, size_text
 _NAME_WIDTH = 64
 _CAUSES = {
     "host": "the host had not launched the next kernel",
-    "device_sync": "the host had been waiting for the device, with nothing queued",
+    "device_sync": "the host had waited for the device, and had queued nothing",
     "data_loading": "the host was fetching a batch",
-    "queued": "launched, and behind a launch's latency or another stream",
-    "unknown": "the trace lacks the next kernel's launch",
+    "queued": "the next kernel was launched, but had not begun",
+    "unknown": "the trace does not say",
 }
 
 

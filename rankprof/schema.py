@@ -22,6 +22,7 @@ DIGEST_FOLDER = ".digests"
 # It has a file for each rank that has closed its record. A process may leave its exit status there, as one byte.
 CLOSED_FOLDER = ".closed"
 CAPTURE_REQUEST, CAPTURE_FOLDER = "capture-request", "captures"
+RANGE_PREFIX = "rankprof: "  # of our ranges in a capture whose profiler would file them as operators
 SHAPES, PYTHON_STACKS = CAPTURE_EXTRAS = "shapes", "stacks"  # what a capture records only on request
 
 DROPPED_LINES = "dropped_lines"  # a fact

@@ -129,8 +129,12 @@ def main() -> int:
         met[f"{share:.0%} of its memory, for a target of a third"] = share <= 1 / 3
         own_ms = [each["computing_ms"] for each in json.loads(ours.output)["kernels"]]
         their_ms = json.loads(theirs.output.splitlines()[-1])
-        agree = len(own_ms) == len(their_ms) and all(math.isclose(*pair, rel_tol=1e-3) for pair in zip(own_ms, their_ms))
-        met[f"rank 0 computes for {own_ms[0]} ms, and for {their_ms[0]} ms by HTA; each rank is to be within 0.1%"] = agree
+        agree = len(own_ms) == len(their_ms) and all(
+            math.isclose(*pair, rel_tol=1e-3) for pair in zip(own_ms, their_ms)
+        )
+        met[f"rank 0 computes for {own_ms[0]} ms, and for {their_ms[0]} ms by HTA; each rank is to be within 0.1%"] = (
+            agree
+        )
     costs = []
     for megabytes in LARGE_MB:
         with tempfile.TemporaryDirectory() as folder:

@@ -127,19 +127,21 @@ def _read_text(output: Path, draft: Draft) -> None:
 
 def _read_kernels(path: Path, draft: Draft, timeline: ChromeReader) -> set[int]:
     """Returns the kinds of kernel that it found."""
-    kinds, damaged, notes = set(), 0, draft.notes
+    kinds, devices, damaged, notes = set(), set(), 0, draft.notes
     for row in _rows(path):
         try:
             name, start_ns, step = row["name"], ns_of(row["start_time_us"]), whole_number(row.get("step_id"))
             if (label := ascend_label(name, row.get("type"), row.get("accelerator_core"))) is None:
                 continue
-            end_ns, stream = start_ns + round(float(row["duration_us"]) * 1000), row.get("stream_id", "communication")
+            end_ns, stream = start_ns + round(float(row["duration_us"]) * 1000), row.get("stream_id")
+            stream = stream or ("communication" if label.kind == model.COMMUNICATION else "")  # level 0 has no streams
             launch = timeline.launch_of(start_ns)
             place = draft.add_event(label, start_ns, end_ns, stream, launch, UNKNOWN if step is None else step)
         except (KeyError, ValueError, OverflowError):
             damaged += 1
             continue
         kinds.add(label.kind)
+        devices.add(row.get("device_id"))
         if name in timeline.collectives:
             notes.collectives[place] = timeline.collectives[name]
         elif category_of_type(label.type or "") == MATMUL:
@@ -149,4 +151,6 @@ def _read_kernels(path: Path, draft: Draft, timeline: ChromeReader) -> set[int]:
                 notes.products[place] = product
     if damaged:
         notes.warnings.append(f"{path} has {counted(damaged, 'truncated or damaged row')}, which the figures leave out")
+    if len(devices - {None}) > 1:
+        notes.warnings.append(f"{path} has {len(devices - {None})} devices, which count as busy while any one is")
     return kinds

@@ -15,7 +15,7 @@ from rankprof.analysis.traces.ascend_links import Account, Link
 from rankprof.analysis.traces.categories import MATMUL, category_of_type
 from rankprof.analysis.traces.chrome import ascend_collective, ascend_label
 from rankprof.analysis.traces.model import UNKNOWN, Draft, Label, TraceError, whole_number
-from rankprof.analysis.traces.operands import kernel_product
+from rankprof.analysis.traces.operands import MATRIX_OPERATORS, ascend_inputs, kernel_product, operator_product
 
 _OPERATOR, _PYTHON_FUNCTION = 50001, 50003  # types in PYTORCH_API
 _SHAPE_COLUMNS = "input_shapes", "input_data_types", "output_shapes", "output_data_types"
@@ -105,21 +105,21 @@ def _read_kernels(database: Database, draft: Draft) -> None:
 
 def _read_collectives(database: Database, draft: Draft) -> None:
     dtypes = dict(database.rows("ENUM_HCCL_DATA_TYPE", "id name"))
-    for key, start_ns, end_ns, launch, group, count, dtype in database.rows(
-        "COMMUNICATION_OP", "opName startNs endNs connectionId groupName count dataType"
+    for key, start_ns, end_ns, launch, group, count, dtype, ranks in database.rows(
+        "COMMUNICATION_OP", "opName startNs endNs connectionId groupName count dataType rankSize"
     ):
         name = database.text(key) or "unnamed"
         label = Label(name, model.COMMUNICATION, name)
         place = draft.add_event(label, int(start_ns), int(end_ns), "communication", _id(launch))
-        draft.notes.collectives[place] = ascend_collective(name, count, dtypes.get(dtype), database.text(group))
+        draft.notes.collectives[place] = ascend_collective(name, count, dtypes.get(dtype), ranks, database.text(group))
 
 
 def _read_host(database: Database, draft: Draft) -> None:
     launches = collections.defaultdict(list)
     for key, launch in database.rows("CONNECTION_IDS", "id connectionId"):
         launches[key].append(launch)
-    for start, end, thread, key, name_key, kind in database.rows(
-        "PYTORCH_API", "startNs endNs globalTid connectionId name type"
+    for start, end, thread, key, name_key, kind, shapes, dtypes in database.rows(
+        "PYTORCH_API", "startNs endNs globalTid connectionId name type inputShapes inputDtypes"
     ):
         name = database.text(name_key) or ""
         if kind == _PYTHON_FUNCTION:
@@ -127,7 +127,11 @@ def _read_host(database: Database, draft: Draft) -> None:
                 draft.add_range(name, model.MODULE, int(start), int(end), thread)
         elif kind in (_OPERATOR, None) and not name.startswith(("Enqueue", "Dequeue")):
             if not name.startswith("aclnn"):
-                draft.add_range(name, model.OPERATOR, int(start), int(end), thread)
+                place = draft.add_range(name, model.OPERATOR, int(start), int(end), thread)
+                if name in MATRIX_OPERATORS:
+                    inputs = ascend_inputs(database.text(shapes) or "", database.text(dtypes))
+                    if (product := operator_product(name, *inputs)) is not None:
+                        draft.notes.called_products[place] = product
             for launch in launches.get(key, ()):
                 draft.add_launch(_id(launch), int(start), thread)
     for start, end, thread, name_key in database.rows("CANN_API", "startNs endNs globalTid name"):

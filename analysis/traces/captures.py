@@ -76,8 +76,9 @@ def slices_of(record: Record, shown: Sequence[Placed], problems: list[str]) -> I
             near = (each for each in own if capture.first - 1 <= each.iteration.number <= capture.last + 1)
             shift_ns = max(starts_ns[number] - marks_ns[number] for number in both)
             shift_ns += min(each.start_ns - each.iteration.at_ns for each in near)
+            tracks = [f"kernels, {each}".removesuffix(", ") for each in work.trace.streams]
             columns = work.events.start_ns, work.events.end_ns, work.events.stream, work.sort, work.step
             for start_ns, end_ns, stream, sort, step in zip(*(each.tolist() for each in columns)):
                 if step in starts_ns:
-                    track = f"operators, thread {stream}" if work.on_host else f"kernels, {work.trace.streams[stream]}"
+                    track = f"operators, thread {stream}" if work.on_host else tracks[stream]
                     yield KernelSlice(record.rank, track, start_ns + shift_ns, end_ns + shift_ns, work.sorts[sort].name)

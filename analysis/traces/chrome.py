@@ -13,7 +13,13 @@ from rankprof.analysis.traces import model
 from rankprof.analysis.traces.categories import operation_of, short_name
 from rankprof.analysis.traces.chrome_json import Arguments, ChromeFile, Event
 from rankprof.analysis.traces.model import UNKNOWN, Collective, Draft, Label, ns_of, whole_number
-from rankprof.analysis.traces.operands import MATRIX_OPERATORS, first_input_bytes, operator_product, size_bytes
+from rankprof.analysis.traces.operands import (
+    MATRIX_OPERATORS,
+    ascend_inputs,
+    first_input_bytes,
+    operator_product,
+    size_bytes,
+)
 from rankprof.analysis.wording import counted
 
 _NO_ARGUMENTS = Arguments()
@@ -23,8 +29,8 @@ _CPU = 0  # the device type of a memory event
 
 
 def ascend_label(name: str, op_type: str | None, core: str | None) -> Label | None:
-    """None for the helper that drives a collective from the AI CPU, as the collective has an event of its own."""
-    if name.endswith("AicpuKernel"):
+    """None for a kernel that drives a collective, as the collective has an event of its own."""
+    if name.endswith(("AicpuKernel", "AivKernel")):
         return None
     if op_type is None and name.startswith("aclnn") and "_" in name:  # level 0 has no types, but these names end in one
         op_type = name.rpartition("_")[2]
@@ -32,11 +38,11 @@ def ascend_label(name: str, op_type: str | None, core: str | None) -> Label | No
     return Label(name, model.COMMUNICATION if communicates else model.COMPUTE, op_type or name, core)
 
 
-def ascend_collective(name: str, count: object, dtype: object, group: str | None = None) -> Collective:
+def ascend_collective(name: str, count: object, dtype: object, ranks: object, group: str | None = None) -> Collective:
     """The count of a reduce-scatter or an all-to-all is not that of its input."""
     operation = operation_of(name)
     is_input = operation in ("allReduce", "allGather", "broadcast", "reduce", "send", "receive")
-    return Collective(operation, group, None, size_bytes(count, dtype) if is_input else None)
+    return Collective(operation, group, whole_number(ranks), size_bytes(count, dtype) if is_input else None)
 
 
 @functools.lru_cache(1 << 14)
@@ -136,7 +142,9 @@ class ChromeReader:
         if args is not None and isinstance(args.collective, str):
             operation, group = operation_of(args.collective), None if args.group is None else str(args.group)
             size = size_bytes(args.elements_out if operation == "receive" else args.elements_in, args.dtype)
-            self._draft.notes.collectives[place] = Collective(operation, group, whole_number(args.group_size), size)
+            # The entry of a batch of sends and receives has no size.
+            known = Collective(operation, group, whole_number(args.group_size), size or None)
+            self._draft.notes.collectives[place] = known
 
     def _uncategorised(self, event: Event, start_ns: int, end_ns: int) -> None:
         args, name = event.args or _NO_ARGUMENTS, event.name
@@ -145,7 +153,10 @@ class ChromeReader:
                 self.tasks.append((label, start_ns, end_ns, event.tid))
         elif name.startswith("hcom_"):
             self.tasks.append((Label(name, model.COMMUNICATION, name), start_ns, end_ns, "communication"))
-            self.collectives[name] = ascend_collective(name, args.count, args.data_type)
+            self.collectives[name] = ascend_collective(name, args.count, args.data_type, args.rank_size)
+        elif name == "Free":
+            first_ns, last_ns = self._draft.notes.idle_edges_ns or (start_ns, end_ns)
+            self._draft.notes.idle_edges_ns = min(first_ns, start_ns), max(last_ns, end_ns)
         elif name.startswith("AscendCL@aclrtSynchronize"):
             self._draft.add_range(name, model.SYNC, start_ns, end_ns, (event.pid, event.tid))
 
@@ -171,7 +182,8 @@ class ChromeReader:
 
 def _inputs(event: Event) -> tuple[Any, Any]:
     args = event.args or _NO_ARGUMENTS
-    return msgspec.json.decode(args.dims) or msgspec.json.decode(args.old_dims), msgspec.json.decode(args.types)
+    dims, types = msgspec.json.decode(args.dims) or msgspec.json.decode(args.old_dims), msgspec.json.decode(args.types)
+    return ascend_inputs(dims, types) if isinstance(dims, str) else (dims, types)
 
 
 def read_chrome(path: Path) -> Draft:

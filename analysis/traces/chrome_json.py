@@ -53,9 +53,10 @@ class Arguments(msgspec.Struct, rename=_ARGUMENT_NAMES, gc=False, frozen=True):
     group_size: Any = None
     allocated: Any = None
     device_type: Any = None
-    task_type: Any = None  # these three are Ascend's
+    task_type: Any = None  # these four are Ascend's
     count: Any = None
     data_type: Any = None
+    rank_size: Any = None
 
 
 class Event(msgspec.Struct, gc=False):

@@ -83,7 +83,7 @@ def _matrices(work: Work) -> Iterator[Row]:
         sort = work.sorts[work.sort[event]]
         row: Row = {"name": sort.label.name, "type": sort.type, "accelerator_core": sort.label.core}
         if not work.on_host:
-            row["stream_id"] = str(work.trace.streams[work.events.stream[event]]).removeprefix("stream ")
+            row["stream_id"] = str(work.trace.streams[work.events.stream[event]]).removeprefix("stream ") or None
         if product is not None:
             a, b, c = ("x".join(map(str, shape)) for shape in product[:3])
             row.update(a_shape=a, b_shape=b, c_shape=c, shape_signature=f"{a};{b}->{c}")

@@ -6,6 +6,7 @@ from rankprof.analysis.kernel_report import Kernels
 from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.report import Diagnosis, Finding, TraceReport
 from rankprof.analysis.traces.dumps import Dump, read_dump
+from rankprof.analysis.traces.findings import finding_of
 from rankprof.analysis.traces.hangs import Job, find_hang
 from rankprof.analysis.traces.model import TraceError
 from rankprof.analysis.traces.ranks import read_ranks
@@ -31,22 +32,24 @@ def report_of_traces(sources: Sources, mapper: Mapper) -> TraceReport:
         raise nothing_read(errors)
     if traces.missing_ranks:
         notes.append(f"there is no trace of {ranks(traces.missing_ranks)}, so the slowest rank may be missing")
-    findings = _slow_rank(kernels)
     if not dumps:
-        verdict = findings[0].message if findings else _verdict(kernels)
-        diagnosis = Diagnosis(verdict, findings, False, None, None)
-        return TraceReport(name, traces.world_size, traces.missing_ranks, diagnosis, kernels, notes)
+        return TraceReport(name, traces.world_size, traces.missing_ranks, diagnose_kernels(kernels), kernels, notes)
     job = Job(dumps)
     if len(job.dumps) < len(dumps):
         folders = listed(sorted({str(each.path.parent) for each in dumped}))
         raise TraceError(f"there are several dumps of one rank in {folders}; give the dumps of one hang")
     if job.missing:
         notes.append(f"there is no dump of {ranks(job.missing)}, which may have stopped first too")
-    findings[:0] = filter(None, [find_hang(job)])
+    findings = [*filter(None, [find_hang(job)]), *_slow_rank(kernels)]
     verdict = findings[0].message if findings else f"No operation is unfinished in the {counted(len(dumps), 'dump')}."
     return TraceReport(
         name, len(job.ranks), job.missing, Diagnosis(verdict, findings, False, None, None), kernels, notes
     )
+
+
+def diagnose_kernels(kernels: Kernels) -> Diagnosis:
+    findings = _slow_rank(kernels)
+    return Diagnosis(findings[0].message if findings else _verdict(kernels), findings, False, None, None)
 
 
 def _dump(source: Source) -> Dump | str:
@@ -59,27 +62,28 @@ def _dump(source: Source) -> Dump | str:
 def _slow_rank(kernels: Kernels) -> list[Finding]:
     if (straggler := kernels.straggler) is None:
         return []
-    on_host = (straggler.idle_ns or 0) > straggler.computing_ns
-    how = f"idles {time_text(straggler.idle_ns or 0)}" if on_host else f"computes {time_text(straggler.computing_ns)}"
-    message = (
-        f"Rank {straggler.rank} is the straggler of the {len(kernels.ranks)} traced ranks: its device {how} longer."
-    )
-    waiting_ns = straggler.waiting_ns
-    evidence = (
-        [] if waiting_ns is None else [f"it waits {time_text(-waiting_ns)} less than the others in communication"]
-    )
-    advice = (
-        "See why its device idled, and what else runs on its host."
-        if on_host
-        else "If the same kernels take longer, check its device. If it runs other kernels or shapes, balance the work."
-    )
-    return [Finding("slow_rank", [straggler.rank], None, message, evidence, advice, {})]
+    (own,) = (each for each in kernels.ranks if each.rank == straggler.rank)
+    idle_ns, computing_ns = straggler.idle_ns or 0, straggler.computing_ns
+    if idle_ns > computing_ns:
+        how = f"its device idles for {time_text(idle_ns)} longer"
+        advice = "See below why its device idled, and check what else runs on its host."
+    else:
+        how = f"{'its device computes' if own.time else 'its operators run'} for {time_text(computing_ns)} longer"
+        advice = "If the same kernels take longer there, check its device; if it runs others, balance the work."
+    problem = f"Rank {own.rank} is the slowest of the {len(kernels.ranks)} traced ranks: {how} than on the others."
+    cost = ""  # without collectives in the trace, nothing shows that the others wait for it
+    if straggler.waiting_ns is not None and own.time is not None:
+        waited_ns = -straggler.waiting_ns
+        share = f"{waited_ns / own.time.span_ns:.1%} of the traced time"
+        cost = f"The others wait {time_text(waited_ns)} longer in communication, {share}."
+    return [finding_of("slow_rank", [own.rank], problem, cost, advice, [])]
 
 
 def _verdict(kernels: Kernels) -> str:
     times = [each.time for each in kernels.ranks if each.time is not None]
     if not times:
-        return "The trace has no kernels: the job ran on the CPU, or the device's activity was not recorded."
+        subject = "The trace has" if len(kernels.ranks) == 1 else "The traces have"
+        return f"{subject} no kernels: the job ran on the CPU, or the device's activity was not recorded."
     span_ns = sum(each.span_ns for each in times) or 1
     computing, exposed, idle = (
         sum(getattr(each, field) for each in times) / span_ns for field in ("computing_ns", "exposed_ns", "idle_ns")

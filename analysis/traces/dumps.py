@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import itertools
 import pickle
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Optional, Union
 
@@ -31,10 +33,22 @@ class _Entry(msgspec.Struct):
     pg_id: Optional[int] = None
     collective_seq_id: Optional[int] = None
     seq_id: int = 0  # its name before PyTorch 2.4
+    p2p_seq_id: Optional[int] = None
+    record_id: Optional[int] = None
+    timeout_ms: Optional[int] = None
     state: str = ""
     retired: bool = False
     is_p2p: bool = False
     frames: list[_Frame] = []
+
+    @property
+    def group(self) -> str:
+        given = self.process_group
+        return (given if isinstance(given, str) else "".join(given[:1])) or str(self.pg_id or 0)
+
+    @property
+    def sequence(self) -> int:
+        return self.seq_id if self.collective_seq_id is None else self.collective_seq_id
 
 
 class _Config(msgspec.Struct):
@@ -58,7 +72,11 @@ class Operation(NamedTuple):
     name: str
     peer: int | None  # its place in the group
     is_done: bool
+    is_batched: bool  # it was issued with others, as by `batch_isend_irecv`
+    may_be_done: bool  # if it was batched: the entry that would tell its state is not in the dump
+    has_started: bool  # on the device. Only a job with TORCH_NCCL_ENABLE_TIMING=1 records that
     location: Frame | None
+    timeout_ms: int | None
 
 
 class Group(NamedTuple):
@@ -98,43 +116,72 @@ def read_dump(path: Path) -> Dump:
     if (named := _RANK.search(path.name)) is None:
         raise TraceError(f"{path} does not end in its rank's number, and a dump has its rank nowhere else")
     groups = {name: Group(each.desc, _ranks(each.ranks)) for name, each in file.pg_config.items()}
-    operations = list(map(_operation, file.entries))
-    for entry, operation in zip(file.entries, operations):
+    entries = _since_restart(file)
+    for entry in entries:
         described = entry.process_group[1:2] if isinstance(entry.process_group, tuple) else ()
-        groups.setdefault(operation.group, Group("".join(described), ()))
-    return Dump(int(named[1] or named[2]), operations, groups, _issued(file, operations))
+        groups.setdefault(entry.group, Group("".join(described), ()))
+    return Dump(int(named[1] or named[2]), _operations(entries), groups, _issued(file, entries))
+
+
+def _numbered(keys: Iterable[str]) -> list[str]:
+    return sorted((each for each in keys if whole_number(each) is not None), key=int)
+
+
+def _since_restart(file: _File) -> list[_Entry]:
+    """A job that restarts in the same process makes its groups again, with the same names and higher ids."""
+    ids, count = _numbered(file.pg_status), len(_numbered(file.pg_config))
+    earlier = set(ids[:-count] if 0 < 2 * count <= len(ids) else ())
+    entries, latest = [each for each in file.entries if str(each.pg_id) not in earlier], dict[str, object]()
+    for place in reversed(range(len(entries))):
+        if latest.setdefault(entries[place].group, entries[place].pg_id) != entries[place].pg_id:
+            return entries[place + 1 :]
+    return entries
+
+
+def _operations(entries: list[_Entry]) -> list[Operation]:
+    """The entries of a batch stay `scheduled` for good. A `coalesced` one follows them, and has their state."""
+    operations, recorded = list[Operation](), {each.record_id for each in entries}
+    for _, alike in itertools.groupby(entries, lambda each: (each.group, each.sequence, each.p2p_seq_id)):
+        *members, last = run = list(alike)
+        if members and last.profiling_name.endswith("coalesced"):
+            operations += (_operation(each, last)._replace(is_batched=True) for each in members)
+            continue
+        # A dump of only the unfinished entries lacks the `coalesced` one of a batch that has finished.
+        is_cut = last.is_p2p and last.record_id is not None and last.record_id + 1 not in recorded
+        is_batched = is_cut and bool(members)
+        operations += (_operation(each, each)._replace(is_batched=is_batched, may_be_done=is_cut) for each in run)
+    return operations
 
 
 def _ranks(listed: str | list[int]) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d{1,7}", listed)) if isinstance(listed, str) else listed)
 
 
-def _operation(entry: _Entry) -> Operation:
+def _operation(entry: _Entry, status: _Entry) -> Operation:
     backend, _, name = entry.profiling_name.rpartition(":")
-    given = entry.process_group
-    group = (given if isinstance(given, str) else "".join(given[:1])) or str(entry.pg_id or 0)
     transfer = _TRANSFER.match(name)
-    sequence = entry.seq_id if entry.collective_seq_id is None else entry.collective_seq_id
     own = (each for each in entry.frames if each.filename.endswith(".py") and "/torch/" not in each.filename)
     return Operation(
-        group,
-        None if entry.is_p2p or name.startswith(("send", "recv")) else sequence,
-        transfer[1] if transfer else name.strip("_")[:80],
-        int(transfer[2]) if transfer else None,
-        entry.state == "completed" or (entry.retired and backend == "gloo"),  # Gloo has no events to tell the state
-        next((Frame(each.filename, each.line, each.name) for each in own), None),
+        group=entry.group,
+        sequence=None if entry.is_p2p or name.startswith(("send", "recv")) else entry.sequence,
+        name=transfer[1] if transfer else name.strip("_")[:80],
+        peer=int(transfer[2]) if transfer else None,
+        is_done=status.state == "completed" or (status.retired and backend == "gloo"),  # Gloo records no state
+        is_batched=False,
+        may_be_done=False,
+        has_started=status.state == "started",
+        location=next((Frame(each.filename, each.line, each.name) for each in own), None),
+        timeout_ms=entry.timeout_ms,
     )
 
 
-def _issued(file: _File, operations: list[Operation]) -> dict[str, int]:
+def _issued(file: _File, entries: list[_Entry]) -> dict[str, int]:
     """The counters go by ids that differ among ranks. Ids and numbered names both rise as groups are made."""
-    ids, names = (
-        sorted((each for each in keys if whole_number(each) is not None), key=int)
-        for keys in (file.pg_status, file.pg_config)
-    )
-    seen = {str(entry.pg_id): each.group for entry, each in zip(file.entries, operations)}
-    paired = dict(zip(ids, names)) if len(file.pg_status) == len(ids) == len(names) == len(file.pg_config) else {}
-    if any(paired.get(key, name) != name for key, name in seen.items()):
+    ids, names = _numbered(file.pg_status), _numbered(file.pg_config)
+    seen = {str(entry.pg_id): entry.group for entry in entries}
+    # Any further ids are of groups from before a restart.
+    paired = dict(zip(ids[-len(names) :], names)) if len(ids) >= len(names) == len(file.pg_config) else {}
+    if any(paired.get(key) != name for key, name in seen.items()):
         paired = {}
     known = {**paired, **seen}
     return {known[key]: each.last_enqueued_collective for key, each in file.pg_status.items() if key in known}

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from rankprof.analysis.report import Finding
 from rankprof.analysis.traces.dumps import Dump, Group, Operation
-from rankprof.analysis.wording import line_text, ranks
+from rankprof.analysis.traces.findings import finding_of
+from rankprof.analysis.wording import duration_text, line_text, ranks
 
 _MOST_LISTED = 3
-_ADVICE = "Read the log of each named rank, and look at its host and its device. The other ranks only waited."
+_CHECK_ORDER = "Check the network, and that all ranks issue the same collectives in the same order."
 
 
 class Wait(NamedTuple):
@@ -39,7 +40,7 @@ class Job:
                     )
         self.ranks = set(self.dumps).union(*(each.ranks for each in self._groups.values()))
         self.missing = sorted(self.ranks - set(self.dumps))
-        self._absent: dict[tuple[str, int | None], frozenset[int]] = {}
+        self._absent: dict[tuple[str, int | None, bool], frozenset[int]] = {}
         self.pending = self._pending()
 
     def members(self, group: str) -> Sequence[int]:
@@ -53,39 +54,58 @@ class Job:
         group = operation.group[:40] + (f" ({description})" if description not in ("", "undefined") else "")
         return f"{name} of group {group}"
 
-    def absent_from(self, operation: Operation) -> frozenset[int]:
-        """The members with a dump that never issued this collective."""
-        group, sequence = key = operation[:2]
+    def absent_from(self, operation: Operation, surely: bool = False) -> frozenset[int]:
+        """The members with a dump that never issued this collective. Unless `surely`, also those that do not say."""
+        group, sequence, _ = key = *operation[:2], surely
         if key not in self._absent:
-            present = (rank for rank in self.members(group) if rank in self.dumps)
-            self._absent[key] = frozenset(rank for rank in present if self._issued(rank, group) < (sequence or 0))
+            issued = ((rank, self._issued(rank, group)) for rank in self.members(group) if rank in self.dumps)
+            self._absent[key] = frozenset(
+                rank for rank, last in issued if (not surely if last is None else last < (sequence or 0))
+            )
         return self._absent[key]
 
-    def _issued(self, rank: int, group: str) -> int:
+    def _issued(self, rank: int, group: str) -> int | None:
         # In a group with sends and receives, the counter may be theirs.
-        counted = -1 if group in self._with_transfers else self.dumps[rank].issued.get(group, -1)
+        counted = None if group in self._with_transfers else self.dumps[rank].issued.get(group)
         return self._latest.get((rank, group), counted)
 
-    def _pending(self) -> dict[int, list[Operation]]:
-        """A rank whose device has failed sees no operation finish. It is not stuck in one that a peer finished."""
-        unfinished = {rank: [each for each in dump.operations if not each.is_done] for rank, dump in self.dumps.items()}
+    def _unfinished(self) -> dict[int, list[Operation]]:
+        """If a group batches its sends and receives, then so do the groups that have the same description."""
+        every = (each for dump in self.dumps.values() for each in dump.operations)
+        batching = {self._groups[each.group].description for each in every if each.is_batched and each.sequence is None}
+
+        def is_done(operation: Operation) -> bool:
+            return operation.is_done or (
+                operation.may_be_done and self._groups[operation.group].description in batching
+            )
+
+        unfinished = {
+            rank: [each for each in dump.operations if not is_done(each)] for rank, dump in self.dumps.items()
+        }
         for rank, dump in self.dumps.items():  # a backend may retire an operation that has timed out
             unfinished[rank] += (
                 each for each in dump.operations[-1:] if each.is_done and each.sequence and self.absent_from(each)
             )
+        return unfinished
+
+    def _pending(self) -> dict[int, list[Operation]]:
+        """A rank whose device has failed sees no operation finish. It is not stuck in one that a peer finished."""
+        unfinished = self._unfinished()
         stuck = collections.Counter(key for own in unfinished.values() for key in {each[:2] for each in own})
         sizes = {group: len(self.dumps.keys() & self.members(group)) for group in self._users}
+
+        def lacks_a_member(operation: Operation) -> bool:
+            return operation.sequence is not None and bool(self.absent_from(operation, surely=True))
+
+        def peer_has_finished(operation: Operation) -> bool:
+            if operation.sequence is None or lacks_a_member(operation):
+                return False
+            return stuck[operation[:2]] + len(self.absent_from(operation)) < sizes[operation.group]
+
         pending = {}
         for rank, own in unfinished.items():
-            passed = [
-                place
-                for place, each in enumerate(own)
-                if each.sequence is not None and not self.absent_from(each) and stuck[each[:2]] < sizes[each.group]
-            ]
-            last = max(passed, default=-1)
-            pending[rank] = [
-                each for place, each in enumerate(own) if place > last or (each.sequence and self.absent_from(each))
-            ]
+            last = max((place for place, each in enumerate(own) if peer_has_finished(each)), default=-1)
+            pending[rank] = [each for place, each in enumerate(own) if place > last or lacks_a_member(each)]
         return pending
 
     def peer_of(self, operation: Operation) -> int | None:
@@ -124,6 +144,8 @@ def find_hang(job: Job) -> Finding | None:
     if not first and 0 < len(job.missing) <= len(job.dumps):
         waits = list(job.waits_for_missing()) or waits
         first, how = sorted(set(job.missing) & set[int]().union(*{each.absent for each in waits})), "left no dump"
+    if not first and (stalled := _stalled_device(job)) is not None:
+        return stalled
     if not first and not job.missing:
         first, how = sorted(awaited - {each.rank for each in waits}), "stopped first"
     direct = [each for each in waits if each.absent.intersection(first)]
@@ -135,45 +157,70 @@ def find_hang(job: Job) -> Finding | None:
     for rank, wait in sorted(oldest.items()):
         waiters[job.describe(wait.operation), wait.absent.intersection(first)].append(rank)
     ordered = sorted(waiters.items(), key=lambda pair: (oldest[pair[1][0]].operation.sequence is None, -len(pair[1])))
-    evidence = [f"{ranks(own)} waited for {ranks(absent)} in {what}" for (what, absent), own in ordered[:_MOST_LISTED]]
+    evidence = [
+        f"{_subject(own)} waited for {ranks(absent)} in {what}." for (what, absent), own in ordered[:_MOST_LISTED]
+    ]
     shown = {rank for _, own in ordered[:_MOST_LISTED] for rank in own}
     if rest := {rank for rank in job.pending if job.pending[rank]} - shown - set(first):
-        evidence.append(f"{ranks(rest)} waited in other operations")
+        evidence.append(f"{_subject(rest)} waited in other operations.")
     operation = oldest[ordered[0][1][0]].operation
-    return _finding(
-        job,
-        first,
-        f"The job hung: {ranks(first)} {how}, and never joined {job.describe(operation)}.",
-        evidence,
-        operation,
-    )
+    problem = f"The job hung: {ranks(first)} {how}, and never joined {job.describe(operation)}."
+    return _finding(job, first, problem, evidence, operation, _look_at(first))
+
+
+def _subject(numbers: Iterable[int]) -> str:
+    return ranks(numbers).capitalize()
+
+
+def _look_at(first: list[int]) -> str:
+    whose = "its host and its device" if len(first) == 1 else "their hosts and their devices"
+    return f"Read the log of {ranks(first)}, and check {whose}."
+
+
+def _stalled_device(job: Job) -> Finding | None:
+    """All members issued a collective, but the devices of some are stuck in the work before it."""
+    oldest = {rank: own[0] for rank, own in sorted(job.pending.items()) if own and own[0].sequence is not None}
+    started = {each[:2] for each in oldest.values() if each.has_started}
+    late = [rank for rank, each in oldest.items() if each[:2] in started and not each.has_started]
+    if not (first := [rank for rank in late if not any(each.has_started for each in job.pending[rank])]):
+        return None
+    operation = oldest[first[0]]
+    waiting = [rank for rank, each in oldest.items() if each[:2] == operation[:2] and each.has_started]
+    problem = f"The job hung: the device of {ranks(first)} stopped first, and never began {job.describe(operation)}."
+    evidence = [f"{_subject(waiting)} began it, and waited."]
+    return _finding(job, first, problem, evidence, oldest[waiting[0]], _look_at(first))
 
 
 def _without_culprit(job: Job) -> Finding:
     stuck = collections.defaultdict(list)
     for rank, own in sorted(job.pending.items()):
         for each in own[:1]:
-            stuck[each._replace(location=None, peer=None)].append(rank)
-    ordered = sorted(stuck.items(), key=lambda pair: -len(pair[1]))
-    evidence = [f"{ranks(own)} waited in {job.describe(each)}" for each, own in ordered[:_MOST_LISTED]]
+            stuck[each.group, each.sequence, each.name].append(rank)
+    ordered = [(job.pending[own[0]][0], own) for own in sorted(stuck.values(), key=len, reverse=True)]
+    evidence = [f"{_subject(own)} waited in {job.describe(each)}." for each, own in ordered[:_MOST_LISTED]]
     operation, most = ordered[0]
-    odd = [rank for each, own in ordered[1:] if each.sequence and each[:2] == operation[:2] for rank in own]
+    odd = sorted(rank for each, own in ordered[1:] if each.sequence and each[:2] == operation[:2] for rank in own)
     if odd and len(odd) < len(most):
-        message = f"The job hung: {ranks(odd)} issued another collective in place of {job.describe(operation)}."
-        return _finding(job, sorted(odd), message, evidence, operation)
+        problem = f"The job hung: {ranks(odd)} issued another collective in place of {job.describe(operation)}."
+        advice = f"Find the branch of the code that only {ranks(odd)} took."
+        return _finding(job, odd, problem, evidence, operation, advice)
     why = "too many dumps are missing" if job.missing else "every rank that is waited for is itself waiting"
-    message = f"Operations had not finished when the dumps were written, but no rank can be named: {why}."
-    return _finding(job, [], message, evidence, job.pending[most[0]][0])
+    problem = f"Operations had not finished when the dumps were written, but no rank can be named: {why}."
+    return _finding(job, [], problem, evidence, operation, _CHECK_ORDER)
 
 
-def _finding(job: Job, first: list[int], message: str, evidence: list[str], operation: Operation) -> Finding:
-    if operation.location is not None:
-        evidence.append(f"the waiting ranks issued it from {line_text(operation.location)}")
+def _finding(job: Job, first: list[int], problem: str, evidence: list[str], waited: Operation, advice: str) -> Finding:
+    """A dump does not say when it was written, so the timeout is all that is known about the wait's length."""
+    if waited.location is not None:
+        evidence.append(f"The waiting ranks issued it from {line_text(waited.location)}.")
     details = {
-        "group": operation.group,
-        "group_ranks": list(job.members(operation.group)),
-        "operation": operation.name,
-        "sequence": operation.sequence,
+        "group": waited.group,
+        "group_ranks": list(job.members(waited.group)),
+        "operation": waited.name,
+        "sequence": waited.sequence,
     }
-    advice = _ADVICE if first else "Check the network, and that all ranks issue the same collectives in the same order."
-    return Finding("hang", first, None, message, evidence, advice, details, operation.location)
+    held = sum(bool(own) for rank, own in job.pending.items() if rank not in first)
+    timeout = f", for up to the timeout of {duration_text(waited.timeout_ms * 1e6)}" if waited.timeout_ms else ""
+    cost = f"That holds up {held} of the {len(job.dumps)} ranks with a dump ({held / len(job.dumps):.0%}){timeout}."
+    finding = finding_of("hang", first, problem, cost if first else "", advice, evidence)
+    return finding._replace(details=details, location=waited.location)

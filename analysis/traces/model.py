@@ -11,6 +11,7 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.kernel_report import Row
+from rankprof.schema import RANGE_PREFIX
 
 COMPUTE, COMMUNICATION, COPY = range(3)  # what a kernel does
 OPERATOR, MODULE, ANNOTATION, STEP, LOADER, SYNC, COLLECTIVE_CALL = range(7)  # what a range on the host is
@@ -96,6 +97,7 @@ class Notes:
         self.called_products: dict[int, Product] = {}  # by range
         self.called_collectives: dict[int, Collective] = {}  # by range
         self.links: list[Row] = []  # the vendor's account of each collective, in the columns of `comm_time.csv`
+        self.idle_edges_ns: tuple[int, int] | None = None  # the first and last moments that the vendor calls idle
         self.vendor_computing_ns: float | None = None
         self.warnings: list[str] = []
 
@@ -137,7 +139,9 @@ class Draft:
         """Profilers file steps and annotations under various categories, so the name can overrule the kind."""
         known = self._kinds.get((name, kind))
         if known is None:
-            known = self._kinds[name, kind] = self._names[name.removeprefix(_MODULE_PREFIX)], kind_of(name, kind)
+            bare = name.removeprefix(RANGE_PREFIX)
+            own_kind = kind_of(bare, kind if bare == name else ANNOTATION)
+            known = self._kinds[name, kind] = self._names[bare.removeprefix(_MODULE_PREFIX)], own_kind
         self._ranges.fromlist([start_ns, end_ns, self.threads[thread], *known])
         return len(self._ranges) // 5 - 1
 

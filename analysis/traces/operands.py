@@ -39,6 +39,12 @@ def first_input_bytes(dims: Any, types: Any) -> int | None:
     return None
 
 
+def ascend_inputs(dims: str, types: object) -> tuple[list[list[int]], list[str]]:
+    """Ascend's profiler writes an operator's inputs as `32,64;64,16` and `float;float`, and Kineto as lists."""
+    shapes = [[int(each) for each in re.findall(r"-?\d{1,18}", part)] for part in dims.split(";")]
+    return shapes, [each.strip() for each in types.split(";")] if isinstance(types, str) else []
+
+
 def operator_product(name: str, dims: Any, types: Any) -> Product | None:
     """From the inputs of one of the `MATRIX_OPERATORS`, whose operands are never given transposed."""
     first = MATRIX_OPERATORS[name]

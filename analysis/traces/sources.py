@@ -92,7 +92,9 @@ def _format(path: Path, is_given: bool) -> str | None:
         return ASCEND if is_given or path.match(ascend.DATABASES) else None
     if re.match(rb"\x80[\x02-\x05]", start):
         return DUMP if is_given or re.search(rb"entries|pg_config|profiling_name", start) else None
-    if start.startswith(b"{") and re.search(rb'"(traceEvents|schemaVersion|deviceProperties)"\s*:', start):
+    if start.startswith(b"{") and re.search(
+        rb'"(traceEvents|schemaVersion|deviceProperties|distributedInfo)"\s*:', start
+    ):
         return CHROME
     keys = rb"pg_status|pg_config|profiling_name|collective_seq_id" + rb"|entries" * is_given
     if start.startswith((b"{", b"[")) and re.search(rb'"(%b)"\s*:' % keys, start):

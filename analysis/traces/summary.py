@@ -52,7 +52,8 @@ def device_time(work: Work, chosen: Array) -> DeviceTime:
         union(model.COMPUTE, model.COMMUNICATION).ns,
         union(model.COMPUTE, model.COMMUNICATION, model.COPY),
     )
-    span_ns, exposed_ns = int(busy.end_ns[-1] - busy.start_ns[0]), either_ns - computing_ns
+    start_ns, end_ns = work.span_ns(chosen)
+    span_ns, exposed_ns = end_ns - start_ns, either_ns - computing_ns
     return DeviceTime(
         span_ns, computing_ns, exposed_ns, busy.ns - either_ns, span_ns - busy.ns, communicating_ns - exposed_ns
     )
@@ -84,12 +85,13 @@ def _idle(work: Work) -> tuple[dict[str, int], list[Total]]:
     host_ns = launch_ns - from_ns - loading_ns
     # The host was waiting for the device as that ran dry, so it had queued nothing more.
     after_sync = syncs.covered_ns(from_ns, from_ns + _SYNC_SLACK_NS) > 0
+    start_ns, end_ns = work.span_ns(np.ones(len(work.ns), bool))
     causes = {
         "data_loading": loading_ns,
         "device_sync": host_ns[after_sync],
         "host": host_ns[~after_sync],
         "queued": (to_ns - launch_ns)[is_known],
-        "unknown": (to_ns - from_ns)[~is_known],
+        "unknown": np.append((to_ns - from_ns)[~is_known], (busy.start_ns[0] - start_ns, end_ns - busy.end_ns[-1])),
     }
     sums = sorted(((cause, int(ns.sum())) for cause, ns in causes.items()), key=lambda pair: -pair[1])
     before = _totals(work.trace.names, work.names_of(work.operator[enders]), to_ns - from_ns)

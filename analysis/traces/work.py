@@ -95,9 +95,34 @@ class Work:
         at_ns = np.where(events.launch_ns == UNKNOWN, events.start_ns, events.launch_ns)
         numbers = np.full(len(ranges.kind) + 1, UNKNOWN)
         numbers[list(steps)] = list(steps.values())
-        return np.where(
+        own = np.where(
             events.step == UNKNOWN, numbers[innermost(ranges, ranges.kind == model.STEP, at_ns)], events.step
         )
+        # A device runs behind its host, so a kernel with no launch goes by the kernels on both sides of it.
+        is_sure = (events.launch_ns != UNKNOWN) | (events.step != UNKNOWN)
+        sure, unsure = np.flatnonzero(is_sure), np.flatnonzero(~is_sure)
+        if len(sure) and len(unsure):
+            sure = sure[np.argsort(events.start_ns[sure], kind="stable")]
+            after, around = np.searchsorted(events.start_ns[sure], events.start_ns[unsure]), own[sure]
+            earlier, later = np.append(UNKNOWN, around)[after], np.append(around, UNKNOWN)[after]
+            own[unsure] = np.where((earlier == later) & (earlier != UNKNOWN), earlier, own[unsure])
+        return own
+
+    def span_ns(self, chosen: Array) -> tuple[int, int]:
+        """From the first of these kernels to the last.
+
+        Newer Ascend profilers also count as idle the time out to the device's first and last copy or event. In their
+        sums for a step, that is only the time after the last kernel, and only if the host is then still in the step.
+        """
+        events, ranges = self.events, self.trace.ranges
+        start_ns, end_ns = int(events.start_ns[chosen].min()), int(events.end_ns[chosen].max())
+        if self.trace.notes.idle_edges_ns is None:
+            return start_ns, end_ns
+        first_ns, last_ns = self.trace.notes.idle_edges_ns
+        if not len(step_ends_ns := ranges.end_ns[ranges.kind == model.STEP]):
+            return min(start_ns, first_ns), max(end_ns, last_ns)
+        is_last = end_ns == events.end_ns.max() and end_ns < step_ends_ns.max()
+        return start_ns, max(end_ns, last_ns) if is_last else end_ns
 
     def in_order(self, chosen: Array) -> list[int]:
         places = np.flatnonzero(chosen)
@@ -123,7 +148,7 @@ class Work:
         is_matmul = np.array([each.category == categories.MATMUL for each in self.sorts], bool)
         for place in self.in_order(is_matmul[self.sort]):
             sort = self.sorts[self.sort[place]]
-            is_shared = sort.label.type is None and sort.operator in MATRIX_OPERATORS
+            is_shared = place not in notes.products and sort.operator in MATRIX_OPERATORS
             calls.setdefault(int(self.operator[place]) if is_shared else ~place, []).append(place)
         for operator, places in calls.items():
             lengths = [int(self.ns[place]) for place in places]

@@ -9,6 +9,7 @@ from typing import Callable
 import torch
 
 from rankprof.hooks.devices.base import Device
+from rankprof.schema import RANGE_PREFIX
 from rankprof.text import one_line
 
 _MOST_OPEN = 10_000
@@ -35,11 +36,12 @@ class CaptureRanges:
     def __init__(self) -> None:
         self.on = False
         self._nsight: Device | None = None  # Nsight sees only the device's own kind of range
+        self._prefix = ""
         self._open: dict[Range, None] = {}
         self._parts: dict[int, list[tuple[int, Range]]] = {}  # by thread, each with its depth
 
-    def begin(self, nsight: Device | None) -> None:
-        self.on, self._nsight = True, nsight
+    def begin(self, nsight: Device | None, needs_prefix: bool) -> None:
+        self.on, self._nsight, self._prefix = True, nsight, RANGE_PREFIX * needs_prefix
 
     def finish(self) -> None:
         """Call this before the profiler stops: a range that outlived it would end in the freed memory of its trace."""
@@ -55,7 +57,7 @@ class CaptureRanges:
         own = None
         if self.on and len(self._open) < _MOST_OPEN:
             if self._nsight is None:
-                own = _annotation(name)
+                own = _annotation(self._prefix + name)
             elif not has_device_range:
                 own = start_range(self._nsight, name)
         if own is None:

@@ -25,6 +25,7 @@ class VendorProfiler:
     """Nsight, which the job runs under. It keeps its own file."""
 
     name = "Nsight"
+    hides_annotations = False  # its trace does not tell them from operators
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -60,6 +61,7 @@ class Kineto(VendorProfiler):
 
 class AscendProfiler(VendorProfiler):
     name = "torch_npu.profiler"
+    hides_annotations = True
 
     def start(self, stem: Path, extras: Collection[str]) -> None:
         stem.mkdir(parents=True, exist_ok=True)

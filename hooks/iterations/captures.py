@@ -31,8 +31,22 @@ from rankprof.text import say
 _MAX_REQUEST_BYTES = 1 << 23
 _MOST_KEPT = 1000
 _AUTO_ITERATIONS = 3
-_AUTO_LEAD_NS = 1.5e9  # for the request to reach the peer, so that both start together
+_AUTO_LEAD_NS = 2.7e9  # for the request to be written and to reach the peer, so that both start together
 _AUTO_CLAIM = "capture-auto"  # the rank that makes this file asks for the run's one automatic capture
+
+
+def _ask(request: Request, folder: Path) -> None:
+    """Writes the request as the command would, unless another rank has asked."""
+    try:
+        (folder / _AUTO_CLAIM).touch(exist_ok=False)
+        replace(folder / CAPTURE_REQUEST, [request.encode()])
+    except FileExistsError:
+        return
+    except OSError as error:
+        say(f"no capture of the slowdown, as {folder} cannot be written: {error.strerror}")
+        return
+    whose, last = " and ".join(f"rank {rank}" for rank in request.ranks), request.first + request.iterations - 1
+    say(f"iterations have turned slower, so {whose} will capture iterations {request.first}-{last}")
 
 
 class Captures:
@@ -44,6 +58,7 @@ class Captures:
         self._profiler: VendorProfiler | None = None
         self._request_seen: tuple[int, int] | None = None
         self.disturbed: list[range] = []  # iterations that a capture on any rank was asked to cover, or borders
+        self._to_ask: Request | None = None  # for the writer's thread, as the job must not wait for the disk
         self._iteration_range = Range()
         self._watches: dict[str, SlowdownWatch] | None = {} if recorder.settings.capture == AUTO_CAPTURE else None
         if wanted := recorder.settings.capture:
@@ -60,6 +75,9 @@ class Captures:
 
     def _poll(self, folder: Path) -> None:
         """Looks for a new request. It runs on the writer's thread."""
+        if (own := self._to_ask) is not None:
+            self._to_ask = None
+            _ask(own, folder)
         path = f"{folder}/{CAPTURE_REQUEST}"
         if not os.access(path, os.F_OK):
             return
@@ -110,9 +128,9 @@ class Captures:
         self._iteration_range = capture_ranges.start(f"{phase}_iter_{number}", self._recorder.settings.markers)
 
     def _watch(self, iteration: OpenIteration, watches: dict[str, SlowdownWatch]) -> None:
-        """Asks for a capture of this rank and its neighbour, as the command would, unless another rank has asked."""
-        header, writer, phase = self._recorder.header, self._recorder.writer, iteration.phase
-        if header is None or writer is None or writer.folder is None:
+        """Asks for a capture of this rank and its neighbour, once a slowdown has lasted."""
+        header, phase = self._recorder.header, iteration.phase
+        if header is None:
             return
         watch = watches.get(phase.name) or watches.setdefault(phase.name, SlowdownWatch(phase))
         if not watch.should_ask(header.rank, self.disturbed):
@@ -121,17 +139,7 @@ class Captures:
         # A neighbour is the likeliest to share the host, and so the folder, and to do the same work.
         peer = header.rank ^ 1 if header.rank ^ 1 < header.world_size else max(0, header.rank - 1)
         first = iteration.number + 1 + math.ceil(_AUTO_LEAD_NS / watch.pace_ns)
-        request = Request(time.time_ns() // 1000, first, _AUTO_ITERATIONS, tuple(sorted({header.rank, peer})))
-        try:
-            (writer.folder / _AUTO_CLAIM).touch(exist_ok=False)
-            replace(writer.folder / CAPTURE_REQUEST, [request.encode()])
-        except FileExistsError:
-            return
-        except OSError as error:
-            say(f"no capture of the slowdown, as {writer.folder} cannot be written: {error.strerror}")
-            return
-        whose = " and ".join(f"rank {rank}" for rank in request.ranks)
-        say(f"iterations have turned slower, so {whose} will capture {first}-{first + _AUTO_ITERATIONS - 1}")
+        self._to_ask = Request(time.time_ns() // 1000, first, _AUTO_ITERATIONS, tuple(sorted({header.rank, peer})))
 
     def _start(self, request: Request, phase: str, number: int) -> None:
         capture = Capture(request.id, phase, number, number + request.iterations - 1)
@@ -147,7 +155,7 @@ class Captures:
             self._recorder.memory.capture_ended()
         else:
             self._profiler = profiler
-            capture_ranges.begin(self._recorder.device if profiler.path is None else None)
+            capture_ranges.begin(self._recorder.device if profiler.path is None else None, profiler.hides_annotations)
             self._mark(phase, number)
             if number < 2:  # the job's own peak is still rising, and could not be told from the profiler's
                 self._recorder.memory.lose_to_capture()

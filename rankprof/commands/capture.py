@@ -60,6 +60,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _show_kernels(job: Run, request: Request) -> None:
     """On standard error, which leaves the output as a list of paths for a script to read."""
+    from rankprof.analysis.traces.diagnosis import diagnose_kernels
     from rankprof.commands.long_work import long_work
     from rankprof.commands.reading import show
     from rankprof.commands.traces import analyse_ascend_captures, captured
@@ -71,6 +72,7 @@ def _show_kernels(job: Run, request: Request) -> None:
     if kernels.ranks:
         sys.stdout.flush()
         with contextlib.redirect_stdout(sys.stderr):
+            print(diagnose_kernels(kernels).verdict, end="\n\n")
             show(render_kernels(kernels))
 
 

@@ -1,12 +1,13 @@
 """Folders from `torch_npu.profiler`, held to the vendor's own sums, and LM-SimBench's tables from either vendor."""
 
 import csv
+import json
 import shutil
 import sqlite3
 from pathlib import Path
 
 import pytest
-from kernel_traces import refusal, reported, step, write_trace
+from kernel_traces import event, refusal, reported, step, write_trace
 from records import SHARED, export, needs_shared
 
 ASCEND, OUTPUT = SHARED / "traces/ascend", "ASCEND_PROFILER_OUTPUT"
@@ -35,6 +36,10 @@ def assert_matches_the_vendor(row):
     ours = [1000 * row[f"{key}_ms"] for key in ("computing", "exposed_communication", "overlapped", "idle")]
     titles = "Computing", "Communication(Not Overlapped)", "Overlapped", "Free"
     assert ours == pytest.approx([float(own[title]) for title in titles], rel=1e-4)
+
+
+def flops(row):
+    return sum(each["flops_per_s"] * each["total_ms"] / 1000 for each in row["matrices"])
 
 
 @needs_shared
@@ -77,8 +82,43 @@ def test_level_0_with_a_device_column_and_no_collectives_in_its_table(capsys):
         writer.writerows({**row, "Device_id": 5, "Type": "N/A", "Accelerator Core": "N/A"} for row in kernels)
     (row,) = reported(capsys, ".")["kernels"]
     assert_matches_the_vendor(row)
-    assert (row["rank"], row["matrices"]) == (1, [])
+    assert row["rank"] == 1
+    # With no shapes of kernels, those of their operators give the same FLOPs.
+    at_level_1 = reported(capsys, ASCEND)["kernels"][1]
+    assert flops(row) == pytest.approx(flops(at_level_1))
     assert {each["name"]: each["count"] for each in row["by_category"]}["matmul"] == 9
+
+
+def task(name, start_us, length_us, task_type="AI_CORE"):
+    return event(None, name, str(start_us), length_us, 7, **{"Task Type": task_type})
+
+
+def arrow(launch_us, start_us):
+    shared = {"cat": "async_npu", "name": "torch_to_npu", "id": start_us, "pid": 99, "tid": 1}
+    return [{**shared, "ph": "s", "ts": str(launch_us)}, {**shared, "ph": "f", "ts": str(start_us)}]
+
+
+@pytest.mark.parametrize(("step_us", "free_us"), [(None, 170), (500, 120), (100, 50)])
+def test_idle_time_at_the_edges_counts_as_in_a_newer_profilers_own_sums(step_us, free_us, capsys):
+    events = [task("a", 100, 10), *arrow(10, 100), task("b", 170, 10), *arrow(20, 170), task("xAivKernel", 140, 5)]
+    events += [event(None, "hcom_allReduce__1_0_1", "120", 10, 8, count=10**4, data_type="FP16", rank_size=4)]
+    events += [event(None, "Free", "50", 50, 9), event(None, "Free", "180", 70, 9)]
+    events += [event("cpu_op", "ProfilerStep#3", "0", step_us)] if step_us else []
+    Path("trace_view.json").write_text(json.dumps(events))
+    (row,) = reported(capsys, "trace_view.json")["kernels"]
+    assert [row["idle_ms"], sum(row["idle_by_cause_ms"].values())] == pytest.approx([free_us / 1000] * 2)
+    assert row["collectives"][0]["bus_bytes_per_s"] == pytest.approx(1.5 * 2e4 / 10e-6)
+    assert export("trace_view.json", "-o", "out") == 0
+    (own,) = table("out/step_trace_time_summary.csv")
+    assert [float(own[key]) for key in ("computing", "communication", "free")] == [20, 10, free_us]
+
+
+def test_our_own_ranges_are_told_from_operators(capsys):
+    names = "rankprof: train_iter_4", "rankprof: my span", "aten::relu"
+    events = [event("cpu_op", name, str(depth), 50 - 2 * depth) for depth, name in enumerate(names)]
+    Path("trace_view.json").write_text(json.dumps([*events, task("relu", 100, 10), *arrow(10, 100)]))
+    (row,) = reported(capsys, "trace_view.json")["kernels"]
+    assert (row["steps"], row["by_range"][0]["name"], row["by_operator"][0]["name"]) == (1, "my span", "aten::relu")
 
 
 def write_database(path, **tables):

@@ -1,5 +1,6 @@
 """Flight Recorder's dumps name the ranks that stopped first, and no rank that only waited."""
 
+import itertools
 import json
 import os
 import pickle
@@ -7,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from hung_jobs import Dumping, write_hang
 from kernel_traces import entry, refusal, reported, write_dumps
 from records import SHARED, needs_shared
 
@@ -62,6 +64,41 @@ def test_a_missing_dump_is_blamed_only_if_no_other_rank_explains_the_hang(case, 
 )
 def test_ranks_that_only_wait_are_not_blamed(entries, ranks, as_json, capsys):
     assert hang(capsys, write_dumps("dumps", entries, PAIRS, as_json))["ranks"] == ranks
+
+
+@pytest.mark.parametrize(
+    "how",
+    [Dumping(*flags) for flags in itertools.product((False, True), repeat=3)] + [Dumping(True, counters=False)],
+    ids=lambda how: " ".join(name for name in how._fields if getattr(how, name)),
+)
+def test_simulated_hangs_name_only_ranks_with_a_fault(how, capsys):
+    named = []
+    for seed in range(6):
+        faulty = write_hang(str(seed), seed + 10, how, faults=1 + seed % 2)
+        named.append(hang(capsys, str(seed))["ranks"])
+        assert set(named[-1]) <= faulty
+    assert (all if how.counters else any)(named)  # without counters, a rank with no entry tells nothing
+
+
+@pytest.mark.parametrize("how", [Dumping(batched=True), Dumping(restarted=True), Dumping(True, restarted=True)])
+def test_finished_batches_and_groups_from_before_a_restart_are_no_hang(how, capsys):
+    write_hang("dumps", 0, how, faults=0)
+    assert reported(capsys, "dumps")["findings"] == []
+
+
+def test_a_device_that_never_began_a_collective_that_all_issued_is_named(capsys):
+    entries = [[entry("1", 5, state="started")], [entry("2", 8, state="started"), entry("1", 5)], [entry("2", 8)], []]
+    finding = hang(capsys, write_dumps("dumps", entries, PAIRS))
+    assert (finding["ranks"], finding["group"], finding["sequence"]) == ([2], "2", 8)
+
+
+def test_a_hang_is_told_as_a_problem_a_cost_and_advice(capsys):
+    entries = [[{**entry("1", 5), "timeout_ms": 600_000}], [], [], []]
+    assert hang(capsys, write_dumps("dumps", entries, PAIRS))["message"] == (
+        "The job hung: rank 1 stopped first, and never joined all_reduce number 5 of group 1. "
+        "That holds up 1 of the 4 ranks with a dump (25%), for up to the timeout of 10.0 min. "
+        "Read the log of rank 1, and check its host and its device."
+    )
 
 
 def test_a_rank_that_issued_another_collective_is_named(capsys):

@@ -86,6 +86,10 @@ def test_the_straggler_is_named_with_the_kernel_in_which_it_differs(capsys):
     assert [(each["name"], each["new_ms"]) for each in report["kernel_straggler"]["kernels"]] == [
         ("ampere_bf16_gemm_128x64", 0.3)
     ]
+    assert report["findings"][0]["message"].startswith(
+        "Rank 2 is the slowest of the 4 traced ranks: its device computes for 0.20 ms longer than on the others. "
+        "The others wait 0.20 ms longer in communication, 25.0% of the traced time. "
+    )
     assert reported(capsys, "even")["findings"] == []
 
 

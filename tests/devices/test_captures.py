@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from harness import KIND, needs_simulator, python, run_folder, timing
+import pytest
+from harness import DEVICES, KIND, needs_simulator, python, run_folder, slow, timing, torchrun
+from kernel_traces import reported
 
 import rankprof
 
@@ -48,3 +50,34 @@ def test_metrics_never_wait_and_a_capture_goes_to_the_right_profiler():
         (ours,) = (run_folder("trace") / capture.path).glob("*/profiler_info.json")
         assert '"_mstx": true' in ours.read_text()
         assert len(list(Path("its own").glob("*/profiler_info.json"))) == 1
+
+
+@slow
+@timing
+@pytest.mark.skipif(KIND != "cpu" and DEVICES < 4, reason="needs 4 devices")
+def test_a_lasting_slowdown_is_captured_once_on_the_slow_rank_and_a_peer_and_changes_no_weight(capsys):
+    source = """
+        import os, planted, torch, rankprof
+        device, rank = planted.start(), int(os.environ["RANK"])
+        for name, capture, scale in (("plain", "", 0), ("auto", "auto", 1)):
+            os.environ["RANKPROF_CAPTURE"] = capture
+            torch.manual_seed(0)
+            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2).to(device))
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            with rankprof.profile(name):
+                for number in range(90):
+                    loss = model(torch.full((2,), number + rank / 4).to(device)).sum()
+                    with rankprof.span("extra"):
+                        planted.work(scale * (250 if number >= 40 and rank == 2 else 80))
+                    loss.backward()
+                    optimizer.step()
+            planted.tell(**{name: model.module.weight.cpu().tolist()})
+        planted.finish()
+    """
+    facts = torchrun(4, source).facts
+    assert [facts[rank]["auto"] for rank in range(4)] == [facts[rank]["plain"] for rank in range(4)]
+    captures = [[each.first for each in record.captures if each.done] for record in rankprof.load("auto").records]
+    assert captures == [[], [], captures[2][:1], captures[2][:1]]
+    assert captures[2][0] > 50
+    if KIND != "npu":  # Ascend's data is raw until the vendor's code has analysed it
+        assert [(each["rank"], each["steps"]) for each in reported(capsys, "auto")["kernels"]] == [(2, 3), (3, 3)]

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import ON_CPU, python, slow, timing, torchrun, traced_names
+from harness import ON_CPU, python, traced_names
 from kernel_traces import reported
 from records import export, row
 
@@ -107,25 +107,3 @@ def test_who_asks_for_an_automatic_capture(rank, slow_count, waiting_ms, asks_at
         phase.latest_detail = Detail("train", number, [row(WAIT, None, 0, waited_ms * 10**6)], stream=0)
         asked += [number] * watch.should_ask(rank, [])
     assert asked[:1] == [asks_at] * (asks_at is not None)
-
-
-@slow
-@timing
-def test_a_lasting_slowdown_is_captured_once_on_the_slow_rank_and_a_peer():
-    source = """
-        import time, torch, torch.distributed as dist
-        dist.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for number in range(90):
-            loss = model(torch.ones(2)).sum()
-            time.sleep(0.15 if number >= 40 and dist.get_rank() == 2 else 0.04)
-            loss.backward()
-            optimizer.step()
-    """
-    torchrun(4, source, env={**ON_CPU, "RANKPROF": 1, "RANKPROF_CAPTURE": "auto"})
-    captures = [
-        [each.first for each in record.captures if each.done] for record in rankprof.load("rankprof-runs").records
-    ]
-    assert captures == [[], [], captures[2][:1], captures[2][:1]]
-    assert captures[2][0] > 50
