@@ -70,6 +70,7 @@ class RankKernels(NamedTuple):
     matrices: list[MatrixRate]
     collectives: list[CollectiveRate]
     peak_bytes: int | None
+    is_whole: bool = True  # False if its file is cut short, so that it cannot be compared with another
 
 
 class KernelChange(NamedTuple):

@@ -10,7 +10,7 @@ time, summed over processes, is printed beside it. Every run counts: nothing is 
 from __future__ import annotations
 
 import argparse
-import contextlib
+import itertools
 import json
 import math
 import random
@@ -41,6 +41,7 @@ _OPERATORS = {
     "record_param_comms": "ncclKernel_AllReduce_RING_LL_Sum_float(ncclDevComm*, unsigned long, ncclWork*)",
 }
 _CALLS_IN_STEP = 2000
+_TICKS_BETWEEN_SEARCHES = 10  # for a command's processes: searching at every tick would take much of a core
 
 
 class Cost(NamedTuple):
@@ -95,14 +96,21 @@ def _children_cpu_s() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
+def _resident_bytes(process: psutil.Process) -> int:
+    try:
+        return int(process.memory_info().rss)
+    except psutil.NoSuchProcess:
+        return 0
+
+
 def measure(title: str, *command: object) -> Cost:
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began_s, cpu_before_s, most_bytes = time.monotonic(), _children_cpu_s(), 0
         process = psutil.Popen(list(map(str, command)), stdout=output, stderr=errors)
-        while process.poll() is None:
-            with contextlib.suppress(psutil.Error):
+        for tick in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
+            if tick % _TICKS_BETWEEN_SEARCHES == 0:
                 family = process, *process.children(recursive=True)
-                most_bytes = max(most_bytes, sum(each.memory_info().rss for each in family))
+            most_bytes = max(most_bytes, sum(map(_resident_bytes, family)))
             time.sleep(0.02)
         seconds, cpu_seconds = time.monotonic() - began_s, _children_cpu_s() - cpu_before_s
         output.seek(0)

@@ -150,6 +150,7 @@ def _read_kernels(path: Path, draft: Draft, timeline: ChromeReader) -> set[int]:
             if (product := kernel_product(*shapes)) is not None:
                 notes.products[place] = product
     if damaged:
+        notes.is_whole = False
         notes.warnings.append(f"{path} has {counted(damaged, 'truncated or damaged row')}, which the figures leave out")
     if len(devices - {None}) > 1:
         notes.warnings.append(f"{path} has {len(devices - {None})} devices, which count as busy while any one is")

@@ -93,6 +93,7 @@ class ChromeReader:
             notes.rank, notes.world_size = whole_number(info.get("rank")), whole_number(info.get("world_size"))
         notes.base_ns = whole_number(file.header.get("baseTimeNanoseconds")) or 0
         if not file.is_whole:
+            notes.is_whole = False
             notes.warnings.append(f"{path} is truncated, so its figures are only of the events before the cut")
         if file.damaged:
             notes.warnings.append(f"{path} has {counted(file.damaged, 'damaged event')}, which the figures leave out")

@@ -72,15 +72,18 @@ def _slow_rank(kernels: Kernels) -> list[Finding]:
         advice = "If the same kernels take longer there, check its device; if it runs others, balance the work."
     problem = f"Rank {own.rank} is the slowest of the {len(kernels.ranks)} traced ranks: {how} than on the others."
     cost = ""  # without collectives in the trace, nothing shows that the others wait for it
-    if straggler.waiting_ns is not None and own.time is not None:
+    if straggler.waiting_ns is not None:
         waited_ns = -straggler.waiting_ns
-        share = f"{waited_ns / own.time.span_ns:.1%} of the traced time"
-        cost = f"The others wait {time_text(waited_ns)} longer in communication, {share}."
+        share = "" if own.time is None else f", {waited_ns / own.time.span_ns:.1%} of the traced time"
+        cost = f"The others wait {time_text(waited_ns)} longer in communication{share}."
     return [finding_of("slow_rank", [own.rank], problem, cost, advice, [])]
 
 
 def _verdict(kernels: Kernels) -> str:
     times = [each.time for each in kernels.ranks if each.time is not None]
+    whole = [each for each in kernels.ranks if each.is_whole]
+    if not times and not whole:
+        return "No kernel comes before the point at which the trace is cut short."
     if not times:
         subject = "The trace has" if len(kernels.ranks) == 1 else "The traces have"
         return f"{subject} no kernels: the job ran on the CPU, or the device's activity was not recorded."
@@ -89,4 +92,5 @@ def _verdict(kernels: Kernels) -> str:
         sum(getattr(each, field) for each in times) / span_ns for field in ("computing_ns", "exposed_ns", "idle_ns")
     )
     shares = f"{computing:.0%} computing, {exposed:.0%} exposed communication and {idle:.0%} idle"
-    return f"{'No traced rank stands out. ' * (len(times) > 1)}The device's time is {shares}."
+    were_compared = sum(each.time is not None for each in whole) > 1
+    return f"{'No traced rank stands out. ' * were_compared}The device's time is {shares}."

@@ -28,12 +28,16 @@ def _changes(base: Side, new: Side) -> list[KernelChange]:
     return sorted(changes, key=lambda each: (-abs(each.new_ns - each.base_ns), each.name))
 
 
+def _waiting_ns(rank: RankKernels) -> int:
+    return rank.time.exposed_ns if rank.time else sum(each.ns for each in rank.kernels if each.name in rank.communication)
+
+
 def straggler_of(ranks: Sequence[RankKernels]) -> KernelStraggler | None:
     """The rank that spends longest outside communication, if the others make up for that by waiting."""
-    ranks = [each for each in ranks if each.work_ns is not None]
+    ranks = [each for each in ranks if each.work_ns is not None and each.is_whole]
     if len(ranks) < 2 or len({(each.time is None, not each.steps) for each in ranks}) > 1:
         return None
-    communicates = all(each.time is not None and each.communication for each in ranks)
+    communicates = all(each.communication for each in ranks)
 
     def own_ns(rank: RankKernels) -> int:
         return rank.time.span_ns - rank.time.exposed_ns if communicates and rank.time else rank.work_ns or 0
@@ -46,7 +50,7 @@ def straggler_of(ranks: Sequence[RankKernels]) -> KernelStraggler | None:
 
     more_ns, computing_ns = excess(own_ns), excess(lambda each: each.work_ns or 0)
     idle_ns = excess(lambda each: each.time.idle_ns if each.time else 0) if slowest.time else None
-    waiting_ns = excess(lambda each: each.time.exposed_ns if each.time else 0) if communicates else None
+    waiting_ns = excess(_waiting_ns) if communicates else None
     stands_out = more_ns > _LEAST_EXCESS * (own_ns(slowest) - more_ns) or computing_ns > _LEAST_EXCESS * (
         (slowest.work_ns or 0) - computing_ns
     )
@@ -63,7 +67,11 @@ def straggler_of(ranks: Sequence[RankKernels]) -> KernelStraggler | None:
 def compare_kernels(
     base: Sequence[RankKernels], new: Sequence[RankKernels], threshold: float
 ) -> KernelComparison | None:
-    """Means over the ranks that both have, and over steps if all mark them. None if only some have kernels."""
+    """Means over the ranks that both have, and over steps if all mark them. Truncated traces are left out.
+
+    None if only some have kernels.
+    """
+    base, new = ([each for each in side if each.is_whole] for side in (base, new))
     if not base or not new or len({each.time is None for each in (*base, *new)}) > 1:
         return None
     if common := {each.rank for each in base} & {each.rank for each in new}:  # a pipeline's stages run other kernels

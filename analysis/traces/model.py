@@ -99,6 +99,7 @@ class Notes:
         self.links: list[Row] = []  # the vendor's account of each collective, in the columns of `comm_time.csv`
         self.idle_edges_ns: tuple[int, int] | None = None  # the first and last moments that the vendor calls idle
         self.vendor_computing_ns: float | None = None
+        self.is_whole = True
         self.warnings: list[str] = []
 
 

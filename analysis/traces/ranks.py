@@ -48,7 +48,8 @@ def _read(source: Source, with_tables: bool) -> _Read | str:
     ours_ns, theirs_ns = kernels.work_ns, notes.vendor_computing_ns
     if ours_ns and theirs_ns and abs(ours_ns - theirs_ns) > _VENDOR_TOLERANCE * theirs_ns:
         both = f"{time_text(ours_ns)} by its kernels, and {time_text(theirs_ns)} by its step_trace_time.csv"
-        notes.warnings.append(f"{source.path} computes for {both}, which counts only what is inside steps")
+        why = "some kernels are missing" if ours_ns < theirs_ns else "that file counts only what is inside steps"
+        notes.warnings.append(f"{source.path} computes for {both}; {why}")
     start_ns = notes.base_ns + int((trace.ranges if work.on_host else trace.events).start_ns.min())
     tables = tables_of(work, source.on_cpu) if with_tables else None
     return _Read(notes.rank, notes.world_size, start_ns, kernels, tables, notes.warnings)
@@ -65,6 +66,8 @@ def read_ranks(sources: Sequence[Source], mapper: Mapper, with_tables: bool = Fa
         )
     chosen, notes = _by_rank(traces)
     notes = [*(warning for each in chosen.values() for warning in each.warnings), *notes]
+    if len(chosen) > 1 and (cut := [rank for rank, each in chosen.items() if not each.kernels.is_whole]):
+        notes.append(f"the trace of {ranks(cut)} is not whole, so it is not compared with any other")
     world_size = sizes[0] if sizes else None
     expected = range(world_size or 0) if world_size else range(min(chosen, default=0), max(chosen, default=0))
     missing = [rank for rank in expected[:MOST_RANKS] if rank not in chosen]

@@ -88,6 +88,10 @@ def sources_in(path: Path, problems: list[str], config: str | None = None, depth
 
 def _format(path: Path, is_given: bool) -> str | None:
     start = start_of(path, _START_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip()
+    if start.startswith(b"PK\x03\x04") or start[257:262] == b"ustar":
+        if is_given:
+            raise TraceError(f"{path} is a zip or tar archive; unpack it, and give the folder")
+        return None
     if start.startswith(b"SQLite format 3\0"):
         return ASCEND if is_given or path.match(ascend.DATABASES) else None
     if re.match(rb"\x80[\x02-\x05]", start):

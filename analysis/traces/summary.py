@@ -39,6 +39,7 @@ def summarise(work: Work, path: str, on_cpu: bool) -> RankKernels:
         matrices=_matrices(work) if on_cpu or not work.on_host else [],  # else the host's time is only the launch's
         collectives=_collectives(work),
         peak_bytes=work.trace.notes.peak_bytes,
+        is_whole=work.trace.notes.is_whole,
     )
 
 

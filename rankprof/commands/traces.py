@@ -63,6 +63,8 @@ def kernels_in(sources: Sources, mapper: Mapper) -> list[RankKernels]:
         if not traces.kernels.ranks:
             raise nothing_read([*sources.problems, *traces.errors])
     _say_notes(traces._replace(notes=[*sources.problems, *traces.errors, *traces.notes]))
+    if not any(each.is_whole for each in traces.kernels.ranks):
+        raise BadInput(f"{traces.kernels.ranks[0].path} is truncated, so it cannot be compared with another trace")
     return traces.kernels.ranks
 
 

@@ -102,6 +102,17 @@ def test_a_truncated_trace_gives_what_came_before_the_cut(pack, capsys):
     assert "cut.json is truncated" in report["notes"][0]
 
 
+def test_a_truncated_trace_is_no_straggler_and_no_regression(capsys):
+    write_trace("job/0.json", step(0))
+    path = write_trace("job/1.json", step(0, 300), rank=1)
+    assert reported(capsys, "job")["findings"][0]["ranks"] == [1]
+    path.write_text(path.read_text()[:-50])
+    report = reported(capsys, "job")
+    assert (report["findings"], "stands out" in report["verdict"]) == ([], False)
+    assert main(["compare", "job/0.json", "job/1.json"]) == 2
+    assert "1.json is truncated, so it cannot be compared" in capsys.readouterr().err
+
+
 def test_a_damaged_event_and_an_unreadable_rank_are_noted_and_the_rest_is_read(capsys):
     path = write_trace("job/0.json", step(0))
     path.write_text(path.read_text().replace('"encoder"', '"en"coder"'))
@@ -127,6 +138,7 @@ def test_of_a_ranks_several_traces_the_latest_is_read_and_two_jobs_are_refused(c
         (b"", "is empty"),
         (b'{"traceEvents": []}', "no kernels and no PyTorch operators"),
         (b"\x1f\x8b\x08\x00" + b"\xff" * 50, "damaged gzip file"),
+        (b"PK\x03\x04", "archive; unpack it"),
         (b"SQLite format 3\0" + b"\1" * 200, "damaged or truncated database"),
     ],
 )
