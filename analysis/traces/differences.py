@@ -29,7 +29,9 @@ def _changes(base: Side, new: Side) -> list[KernelChange]:
 
 
 def _waiting_ns(rank: RankKernels) -> int:
-    return rank.time.exposed_ns if rank.time else sum(each.ns for each in rank.kernels if each.name in rank.communication)
+    return (
+        rank.time.exposed_ns if rank.time else sum(each.ns for each in rank.kernels if each.name in rank.communication)
+    )
 
 
 def straggler_of(ranks: Sequence[RankKernels]) -> KernelStraggler | None:

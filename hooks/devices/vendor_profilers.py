@@ -96,8 +96,10 @@ def _options(extras: Collection[str]) -> dict[str, Any]:
 
 
 def _check_written(path: Path | None) -> None:
-    """Both profilers only log their failures."""
-    if path is None or not (path.is_file() or any(each.is_file() for each in path.rglob("*"))):
+    """Both profilers only log their failures. Ascend's writes its settings, as JSON, even if it never started."""
+    if path is None or not (
+        path.is_file() or any(each.is_file() and each.suffix != ".json" for each in path.rglob("*"))
+    ):
         raise OSError("the profiler wrote nothing")
 
 

@@ -1,4 +1,4 @@
-"""Captures and `metrics()` on a device. A simulator runs no vendor's profiler, so there a trace holds only the host."""
+"""Captures and `metrics()` on a device. On a simulator, a trace holds only the host's operators."""
 
 from pathlib import Path
 
@@ -7,6 +7,9 @@ from harness import DEVICES, KIND, needs_simulator, python, run_folder, slow, ti
 from kernel_traces import reported
 
 import rankprof
+from rankprof.analysis.mapping import one_by_one
+from rankprof.analysis.runs.folders import find_runs
+from rankprof.commands.traces import analyse_ascend_captures
 
 SOURCE = """
     import os, planted, torch, rankprof
@@ -49,6 +52,7 @@ def test_metrics_never_wait_and_a_capture_goes_to_the_right_profiler():
     else:
         (ours,) = (run_folder("trace") / capture.path).glob("*/profiler_info.json")
         assert '"_mstx": true' in ours.read_text()
+        assert (ours.parent / "FRAMEWORK/torch.op_range").stat().st_size
         assert len(list(Path("its own").glob("*/profiler_info.json"))) == 1
 
 
@@ -79,5 +83,7 @@ def test_a_lasting_slowdown_is_captured_once_on_the_slow_rank_and_a_peer_and_cha
     captures = [[each.first for each in record.captures if each.done] for record in rankprof.load("auto").records]
     assert captures == [[], [], captures[2][:1], captures[2][:1]]
     assert captures[2][0] > 50
-    if KIND != "npu":  # Ascend's data is raw until the vendor's code has analysed it
-        assert [(each["rank"], each["steps"]) for each in reported(capsys, "auto")["kernels"]] == [(2, 3), (3, 3)]
+    analyse_ascend_captures(find_runs(["auto"], one_by_one).runs[0])
+    traces = reported(capsys, "auto")["kernels"]
+    assert [(each["rank"], each["steps"]) for each in traces] == [(2, 3), (3, 3)]
+    assert {each["name"] for each in traces[0]["by_range"]} >= {"backward", "optimizer"}

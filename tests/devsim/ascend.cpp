@@ -295,4 +295,16 @@ int HcclReduceScatter(void* from, void* to, uint64_t count, int type, int op, Gr
   return issue(stream, reduce_scatter(group, from, to, count, element_of(type), Reduce(op)));
 }
 
+// CANN's profiler collects nothing, but lets torch_npu.profiler record the host's operators.
+int aclprofInit(const char*, size_t) { return 0; }
+void* aclprofCreateConfig() {
+  static int config;
+  return &config;
+}
+int aclprofSetConfig() { return 0; }
+int aclprofStart(void*) { return 0; }
+int aclprofStop(void*) { return 0; }
+int aclprofDestroyConfig(void*) { return 0; }
+int aclprofFinalize() { return 0; }
+
 }  // extern "C"
