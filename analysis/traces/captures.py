@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from rankprof.analysis.kernel_report import Kernels, KernelSlice
@@ -53,6 +53,11 @@ def with_captures(report: Report, run: Run, mapper: Mapper) -> Report:
     return report._replace(kernels=traces.kernels if traces.kernels.ranks else None, notes=notes)
 
 
+def _track_name(stream: Hashable) -> str:
+    name = str(stream).removeprefix("stream ")  # as older traces call it
+    return f"kernels, stream {name}" if name else "kernels"
+
+
 def slices_of(record: Record, shown: Sequence[Placed], problems: list[str]) -> Iterator[KernelSlice]:
     """The captured kernels of the iterations that are shown, on the timeline's clock."""
     own = [each for each in shown if each.rank == record.rank]
@@ -76,7 +81,7 @@ def slices_of(record: Record, shown: Sequence[Placed], problems: list[str]) -> I
             near = (each for each in own if capture.first - 1 <= each.iteration.number <= capture.last + 1)
             shift_ns = max(starts_ns[number] - marks_ns[number] for number in both)
             shift_ns += min(each.start_ns - each.iteration.at_ns for each in near)
-            tracks = [f"kernels, {each}".removesuffix(", ") for each in work.trace.streams]
+            tracks = list(map(_track_name, work.trace.streams))
             columns = work.events.start_ns, work.events.end_ns, work.events.stream, work.sort, work.step
             for start_ns, end_ns, stream, sort, step in zip(*(each.tolist() for each in columns)):
                 if step in starts_ns:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from harness import ON_CPU, python, traced_names
-from kernel_traces import reported
+from kernel_traces import event, launched, reported, write_trace
 from records import export, row
 
 import rankprof
@@ -61,6 +61,23 @@ def test_a_capture_is_marked_and_joins_the_report_page_timeline_export_and_compa
     path.unlink()
     report = reported(capsys, "base")
     assert (report["kernels"], "is missing" in report["notes"][-1]) == ([], True)
+
+
+def test_a_devices_kernels_get_a_track_for_each_stream_on_the_timeline(monkeypatch):
+    monkeypatch.setenv("RANKPROF_CAPTURE", "4")
+    train("runs")
+    (path,) = Path("runs/rankprof-latest/captures").iterdir()
+    kernels = [*launched("product", 5, 10, 30), *launched("ncclKernel_AllReduce", 8, 20, 40, stream=20)]
+    write_trace(path, [event("user_annotation", "train_iter_4", 0, 100), *kernels], world_size=1)
+    assert main(["timeline", "runs", "-o", "line.json"]) == 0
+    events = json.loads(Path("line.json").read_text())["traceEvents"]
+    tracks = {each["tid"]: each["args"]["name"] for each in events if each["name"] == "thread_name"}
+    first, second = (each for each in events if each.get("cat") == "kernel")
+    assert {each["name"]: (tracks[each["tid"]], each["dur"]) for each in (first, second)} == {
+        "product": ("kernels, stream 7", 30),
+        "ncclKernel_AllReduce": ("kernels, stream 20", 40),
+    }
+    assert abs(second["ts"] - first["ts"]) == pytest.approx(10)
 
 
 def test_the_jobs_own_profiler_can_record_stacks():
