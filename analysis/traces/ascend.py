@@ -22,6 +22,7 @@ OUTPUT, KERNELS, TIMELINE = "ASCEND_PROFILER_OUTPUT", "kernel_details.csv", "tra
 DATABASES = "ascend_pytorch_profiler*.db"
 _RENAMED = {"op_name": "name", "op_type": "type", "task_type": "accelerator_core", "block_num": "block_dim"}
 _RENAMED.update(task_start_time_us="start_time_us", task_duration_us="duration_us", step="step_id")
+_ROUNDED = re.compile(r"\d[.,]\d{1,10}E\+\d\d", re.IGNORECASE)
 
 
 def is_rank_folder(folder: Path) -> bool:
@@ -129,6 +130,8 @@ def _read_kernels(path: Path, draft: Draft, timeline: ChromeReader) -> set[int]:
     """Returns the kinds of kernel that it found."""
     kinds, devices, damaged, notes = set(), set(), 0, draft.notes
     for row in _rows(path):
+        if _ROUNDED.fullmatch(start := row.get("start_time_us", "")):
+            raise TraceError(f"{path} has the start time {start}, rounded as by a spreadsheet; use the original file")
         try:
             name, start_ns, step = row["name"], ns_of(row["start_time_us"]), whole_number(row.get("step_id"))
             if (label := ascend_label(name, row.get("type"), row.get("accelerator_core"))) is None:
@@ -149,7 +152,9 @@ def _read_kernels(path: Path, draft: Draft, timeline: ChromeReader) -> set[int]:
             shapes = (row.get(column, "") for column in ("input_shapes", "output_shapes", "input_data_types"))
             if (product := kernel_product(*shapes)) is not None:
                 notes.products[place] = product
-    if damaged:
+    if damaged and not kinds:
+        notes.warnings.append(f"{path} has no row with a Name, and numbers in Start Time(us) and Duration(us)")
+    elif damaged:
         notes.is_whole = False
         notes.warnings.append(f"{path} has {counted(damaged, 'truncated or damaged row')}, which the figures leave out")
     if len(devices - {None}) > 1:

@@ -159,6 +159,18 @@ def test_a_folder_with_only_databases(capsys):
     assert list(table("out/step_trace_time_summary.csv")[0].values())[-3:] == ["3.0", "4.0", "0.0"]
 
 
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("Name,Start Time(us),Duration(us)\na,1.73641E+15,2\n", "rounded as by a spreadsheet"),
+        ("Name,Duration(us)\na,2\n", "no row with a Name, and numbers in Start Time(us)"),
+    ],
+)
+def test_a_table_without_usable_times_is_refused_with_the_cause(text, cause, capsys):
+    Path("kernel_details.csv").write_text(text)
+    assert cause in refusal(capsys, "report", ".")
+
+
 def test_raw_data_gets_the_way_to_analyse_it(capsys):
     Path("host_ascend_pt/PROF_000001").mkdir(parents=True)
     assert "run torch_npu.profiler.profiler.analyse on it" in refusal(capsys, "report", ".")
