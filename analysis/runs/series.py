@@ -41,7 +41,7 @@ class Series:
         return self._gathered(lambda table: table[name])
 
     def input_count(self, name: str) -> Array:
-        """`tokens` or `samples`. A call of `generate` is given its prompts, though its tokens are those that it makes."""
+        """`tokens` or `samples`. The input of `generate` is its prompts, and not the tokens that it makes."""
         counts = self.column(name)
         if name == "tokens" and self.phase == INFERENCE:
             return np.where(np.isnan(self.column("generated_tokens")), counts, self.column("prompt_tokens"))
