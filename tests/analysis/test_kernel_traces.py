@@ -86,6 +86,10 @@ def test_the_straggler_is_named_with_the_kernel_in_which_it_differs(capsys):
     assert [(each["name"], each["new_ms"]) for each in report["kernel_straggler"]["kernels"]] == [
         ("ampere_bf16_gemm_128x64", 0.3)
     ]
+    assert report["findings"][0]["message"].startswith(
+        "Rank 2 is the slowest of the 4 traced ranks: its device computes for 0.20 ms longer than on the others. "
+        "The others wait 0.20 ms longer in communication, 25.0% of the traced time. "
+    )
     assert reported(capsys, "even")["findings"] == []
 
 
@@ -96,6 +100,17 @@ def test_a_truncated_trace_gives_what_came_before_the_cut(pack, capsys):
     report = reported(capsys, "cut.json")
     assert 100 < report["kernels"][0]["steps"] < 200
     assert "cut.json is truncated" in report["notes"][0]
+
+
+def test_a_truncated_trace_is_no_straggler_and_no_regression(capsys):
+    write_trace("job/0.json", step(0))
+    path = write_trace("job/1.json", step(0, 300), rank=1)
+    assert reported(capsys, "job")["findings"][0]["ranks"] == [1]
+    path.write_text(path.read_text()[:-50])
+    report = reported(capsys, "job")
+    assert (report["findings"], "stands out" in report["verdict"]) == ([], False)
+    assert main(["compare", "job/0.json", "job/1.json"]) == 2
+    assert "1.json is truncated, so it cannot be compared" in capsys.readouterr().err
 
 
 def test_a_damaged_event_and_an_unreadable_rank_are_noted_and_the_rest_is_read(capsys):
@@ -123,6 +138,7 @@ def test_of_a_ranks_several_traces_the_latest_is_read_and_two_jobs_are_refused(c
         (b"", "is empty"),
         (b'{"traceEvents": []}', "no kernels and no PyTorch operators"),
         (b"\x1f\x8b\x08\x00" + b"\xff" * 50, "damaged gzip file"),
+        (b"PK\x03\x04", "archive; unpack it"),
         (b"SQLite format 3\0" + b"\1" * 200, "damaged or truncated database"),
     ],
 )
