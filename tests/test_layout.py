@@ -111,11 +111,11 @@ def test_the_package_imports_only_the_standard_library_and_a_job_loads_nothing_h
         before = set(sys.modules)
         with rankprof.profile("runs"):
             list(rankprof.iterate(range(5)))
-        print(first, [name for name in installed() if name not in ("torch", "packaging")])
+        print(first, [name for name in installed() if name not in ("torch", "numpy", "packaging")])
         """
     )
     assert (job.stdout.splitlines()[-1], "ms per iteration" in job.stderr) == (
-        "[] ['msgspec', 'numpy', 'psutil']",
+        "[] ['msgspec', 'psutil']",
         True,
     )
 
