@@ -25,7 +25,7 @@ def updated(shown: str, real: str, figures_vary: bool) -> str:
 
 
 def update(page: Path, folder: str) -> None:
-    manual.prepare(folder)
+    manual.prepare(page, folder)
     text, changes = page.read_text(), []
     for block in manual.blocks(page):
         if name := block.note("saved as"):

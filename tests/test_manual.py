@@ -20,7 +20,9 @@ def page_with_marks(page):
 
 @pytest.mark.parametrize("page", [page_with_marks(page) for page in manual.PAGES if manual.blocks(page)])
 def test_the_examples_of_a_page_work_in_their_order(page):
-    manual.prepare(".")
+    if not all(path.exists() for path in manual.public_data(page)):
+        pytest.skip("the public data in ../shared is absent")
+    manual.prepare(page, ".")
     for block in manual.blocks(page):
         if test := block.note("run by"):
             assert (ROOT / test).exists()

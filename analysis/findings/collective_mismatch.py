@@ -69,7 +69,8 @@ def _in_heartbeats(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
     groups = {}
     for one in every:
         for issued in () if one.position is None else one.position.operations:
-            groups[key := (issued.group.name, issued.group.ranks[:2])] = issued.group
+            key = issued.group.name, issued.group.ranks[:2]
+            groups[key] = issued.group
             for sequence, call in enumerate(issued.calls, issued.total - len(issued.calls)):
                 if call is not None:
                     calls[key][sequence][one.rank] = call

@@ -12,6 +12,7 @@ A comment on the line before a block may hold these, with `; ` between them:
     figures vary    the numbers in the output need not match
     status N        the commands exit with this status
     while COMMAND   this job runs meanwhile
+    reads PATH      the page needs this public data from `../shared`, under its last name
     saved as NAME   the block is a file, which later commands use
     part of PATH    the block is an excerpt of a file in the repository
     run by PATH     that test runs it
@@ -63,9 +64,13 @@ def blocks(page):
     return [Block((each[1] or "").split("; "), each[2], each[3], each.span(3)) for each in found]
 
 
-def prepare(folder):
-    """It gets what a reader has in a clone. The examples are copied, since commands write beside them."""
-    subprocess.run(["cp", "-r", ROOT / "examples", folder], check=True)
+def public_data(page):
+    return [ROOT.parent / "shared" / block.note("reads") for block in blocks(page) if block.note("reads")]
+
+
+def prepare(page, folder):
+    """The folder gets what a reader of the page has. Those are copies, since commands write beside them."""
+    subprocess.run(["cp", "-r", ROOT / "examples", *public_data(page), folder], check=True)
 
 
 def _shell(command, folder, **options):
