@@ -25,6 +25,7 @@ class VendorProfiler:
     """Nsight, which the job runs under. It keeps its own file."""
 
     name = "Nsight"
+    hides_annotations = False  # its trace does not tell them from operators
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -60,6 +61,7 @@ class Kineto(VendorProfiler):
 
 class AscendProfiler(VendorProfiler):
     name = "torch_npu.profiler"
+    hides_annotations = True
 
     def start(self, stem: Path, extras: Collection[str]) -> None:
         stem.mkdir(parents=True, exist_ok=True)
@@ -94,8 +96,10 @@ def _options(extras: Collection[str]) -> dict[str, Any]:
 
 
 def _check_written(path: Path | None) -> None:
-    """Both profilers only log their failures."""
-    if path is None or not (path.is_file() or any(each.is_file() for each in path.rglob("*"))):
+    """Both profilers only log their failures. Ascend's writes its settings, as JSON, even if it never started."""
+    if path is None or not (
+        path.is_file() or any(each.is_file() and each.suffix != ".json" for each in path.rglob("*"))
+    ):
         raise OSError("the profiler wrote nothing")
 
 

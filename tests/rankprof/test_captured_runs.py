@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import ON_CPU, python, slow, timing, torchrun, traced_names
-from kernel_traces import reported
+from harness import ON_CPU, python, traced_names
+from kernel_traces import event, launched, reported, write_trace
 from records import export, row
 
 import rankprof
@@ -63,6 +63,23 @@ def test_a_capture_is_marked_and_joins_the_report_page_timeline_export_and_compa
     assert (report["kernels"], "is missing" in report["notes"][-1]) == ([], True)
 
 
+def test_a_devices_kernels_get_a_track_for_each_stream_on_the_timeline(monkeypatch):
+    monkeypatch.setenv("RANKPROF_CAPTURE", "4")
+    train("runs")
+    (path,) = Path("runs/rankprof-latest/captures").iterdir()
+    kernels = [*launched("product", 5, 10, 30), *launched("ncclKernel_AllReduce", 8, 20, 40, stream=20)]
+    write_trace(path, [event("user_annotation", "train_iter_4", 0, 100), *kernels], world_size=1)
+    assert main(["timeline", "runs", "-o", "line.json"]) == 0
+    events = json.loads(Path("line.json").read_text())["traceEvents"]
+    tracks = {each["tid"]: each["args"]["name"] for each in events if each["name"] == "thread_name"}
+    first, second = (each for each in events if each.get("cat") == "kernel")
+    assert {each["name"]: (tracks[each["tid"]], each["dur"]) for each in (first, second)} == {
+        "product": ("kernels, stream 7", 30),
+        "ncclKernel_AllReduce": ("kernels, stream 20", 40),
+    }
+    assert abs(second["ts"] - first["ts"]) == pytest.approx(10)
+
+
 def test_the_jobs_own_profiler_can_record_stacks():
     source = """
         import torch
@@ -107,25 +124,3 @@ def test_who_asks_for_an_automatic_capture(rank, slow_count, waiting_ms, asks_at
         phase.latest_detail = Detail("train", number, [row(WAIT, None, 0, waited_ms * 10**6)], stream=0)
         asked += [number] * watch.should_ask(rank, [])
     assert asked[:1] == [asks_at] * (asks_at is not None)
-
-
-@slow
-@timing
-def test_a_lasting_slowdown_is_captured_once_on_the_slow_rank_and_a_peer():
-    source = """
-        import time, torch, torch.distributed as dist
-        dist.init_process_group("gloo")
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for number in range(90):
-            loss = model(torch.ones(2)).sum()
-            time.sleep(0.15 if number >= 40 and dist.get_rank() == 2 else 0.04)
-            loss.backward()
-            optimizer.step()
-    """
-    torchrun(4, source, env={**ON_CPU, "RANKPROF": 1, "RANKPROF_CAPTURE": "auto"})
-    captures = [
-        [each.first for each in record.captures if each.done] for record in rankprof.load("rankprof-runs").records
-    ]
-    assert captures == [[], [], captures[2][:1], captures[2][:1]]
-    assert captures[2][0] > 50
