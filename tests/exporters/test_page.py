@@ -148,11 +148,12 @@ def test_a_large_jobs_page_is_small_its_tables_sort_and_any_rank_shows_its_ring_
     assert [row["Host"] for row in rows(every)] == [f"node{rank // 8}" for rank in range(ranks)]
     click(every, "Show only")
     browser.settle(driver)
-    check_both_widths(driver)
 
+    browser.resize(driver, browser.PHONE)
     peaks = figure(driver, "Peak memory of each rank")
-    browser.touch(driver, [browser.middle_of(driver, peaks.find_element("css selector", ".points path:last-child"))])
+    browser.tap(driver, peaks.find_element("css selector", ".points path:last-child"))
     assert len(rows(details_in(peaks))) == len(steps)
+    check_both_widths(driver)
 
 
 @slow

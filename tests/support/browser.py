@@ -104,13 +104,15 @@ def middle_of(driver, element):
     return {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
 
 
-def touch(driver, points):
+def tap(driver, element):
+    """The browser makes the whole gesture, so that a busy machine cannot turn it into a long press."""
+    driver.execute_cdp_cmd("Input.synthesizeTapGesture", {**middle_of(driver, element), "gestureSourceType": "touch"})
+
+
+def _drag(driver, points):
     """Puts a finger on the first point, moves it through the rest, and lifts it."""
-    for kind, touching in [
-        ("touchStart", points[:1]),
-        *(("touchMove", [each]) for each in points[1:]),
-        ("touchEnd", []),
-    ]:
+    moves = [("touchMove", [each]) for each in points[1:]]
+    for kind, touching in [("touchStart", points[:1]), *moves, ("touchEnd", [])]:
         driver.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": touching})
 
 
@@ -119,5 +121,5 @@ def swipe(driver, element):
     driver.execute_script("document.body.style.marginTop = '100vh'")  # so that even a short page can scroll
     start = middle_of(driver, element)
     before = driver.execute_script("return scrollY")
-    touch(driver, [{**start, "y": start["y"] + down} for down in (0, 40, 80, 120, 120, 120)])
+    _drag(driver, [{**start, "y": start["y"] + down} for down in (0, 40, 80, 120, 120, 120)])
     return before - driver.execute_async_script("requestAnimationFrame(() => arguments[0](scrollY))")
