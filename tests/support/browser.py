@@ -110,9 +110,9 @@ def tap(driver, element):
 
 
 def _drag(driver, points):
-    """Puts a finger on the first point, moves it through the rest, and lifts it."""
+    """Moves a finger through the points. Lifting it would fling the page, which would scroll on into the next test."""
     moves = [("touchMove", [each]) for each in points[1:]]
-    for kind, touching in [("touchStart", points[:1]), *moves, ("touchEnd", [])]:
+    for kind, touching in [("touchStart", points[:1]), *moves, ("touchCancel", [])]:
         driver.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": touching})
 
 
