@@ -72,7 +72,7 @@ def judge(results: list[ConfigResult], limit_bytes: int | None) -> SweepReport:
         )
     caveat = "" if unit else " Neither tokens nor samples were counted, so this assumes equal batches."
     if left_out := sum(each.status == NOT_RUN for each in results):
-        caveat += f" The budget left out {left_out} of the {len(results)} configs, going by their predictions."
+        caveat += f" The budget left out {left_out} of the {len(results)} configs, which were not measured."
     return SweepReport(results, fitting, [best, *close] if close else [], verdict + caveat)
 
 

@@ -32,6 +32,7 @@ class Cases:
         # From here on, everything is one tensor-parallel rank's share.
         self.query_width, self.kv_width = heads * head_size / self.tp, kv_heads * head_size / self.tp
         self.scores = self.tokens * self.sequence * heads / self.tp
+        self.rotary = self.sequence / self.cp * head_size  # a table of cosines or sines, which all heads share
         self.logits = self.tokens * vocabulary / self.tp
         self.embedding = vocabulary * self.hidden / self.tp
         self.mlp_width = (2 + gated) * (ffn + self.experts_per_token * expert_ffn) / self.tp  # for one token

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import statistics
 from typing import Any
 
@@ -106,6 +107,9 @@ def _described(run: Run, choice: Choice) -> dict[str, Any]:
     described.update({key: value for key, value in fact.items() if is_valid(key, value)})
     if isinstance(fact.get("uncovered"), str):
         described["uncovered"] = fact["uncovered"][:100]
+    hosts = collections.Counter(record.header.host for record in run.records)
+    if len(hosts) > 1 and not run.missing_ranks:
+        described["ranks_per_node"] = max(hosts.values())
     if choice.micro_batch is not None:
         described.pop("micro_batch", None)
     return described
@@ -115,7 +119,7 @@ def _add_batch(measured: Measurement, phase: Phase) -> None:
     described, samples, tokens = measured.described, phase.counts.get("samples"), phase.counts.get("tokens")
     if samples and tokens and "sequence" in described and abs(tokens / samples / described["sequence"] - 1) > 0.01:
         described.setdefault("uncovered", "sequences whose length varies")
-    if samples and described and is_valid("global_batch", round(samples)):
+    if samples and "layers" in described and is_valid("global_batch", round(samples)):
         described.setdefault("global_batch", round(samples))
     at_once = measured.choice.ranks(("dp", "ep")) * (measured.choice.micro_batch or described.get("micro_batch", 0))
     if at_once and described.get("global_batch", 0) >= at_once:

@@ -19,6 +19,8 @@ PRIORS = {
     "saved_outer": about(1, 1.15),
     "saved_scores": about(1, 1.15),
     "saved_for_context": about(1, 1.6),
+    # Unless it is fused, Megatron's rotary embedding keeps new cosines and sines for each layer's queries and keys.
+    "saved_rotary": between(-0.5, 1.5),
     # Factors on the gradients of activations that are alive together in one layer's backward.
     "working": about(1, 1.6),
     "working_scores": about(1, 1.5),
@@ -63,6 +65,7 @@ class Memory:
             "inner": inner,
             "scores": scores,
             "context": (cases.cp > 1) * element * cases.tokens * cases.query_width,  # attention's output, twice
+            "rotary": 4 * element * cases.rotary,
             "checkpoint": cases.residual_bytes / cases.sp * np.maximum(1, cases.weight_bytes / element),
             "casts": casts,
             "recomputes": cases.recomputes,
@@ -88,7 +91,7 @@ class Memory:
         """For each: the gradients, the activations, and the logits or scratch space that are alive then."""
         t = self._terms
         layer = k["saved"] * (k["saved_outer"] * t["outer"] + t["inner"]) + k["saved_scores"] * t["scores"]
-        layer = layer + k["saved_for_context"] * t["context"]
+        layer = layer + k["saved_for_context"] * t["context"] + np.clip(k["saved_rotary"], 0, 1) * t["rotary"]
         one = t["layers"] * np.where(t["recomputes"] > 0, t["checkpoint"], layer)  # micro-batch
         held = t["in_flight"] * one + (t["casts"] + t["head_input"])
         working = t["recomputes"] * layer + k["working"] * t["working"] + k["working_scores"] * t["working_scores"]

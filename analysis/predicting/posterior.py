@@ -15,9 +15,8 @@ import numpy as np
 from rankprof.analysis.arrays import Array
 
 Prior = Callable[[Array], Array]
-Constants = Mapping[
-    str, Array
-]  # each has a value for each draw, and two more axes that broadcast over cases and stages
+# Each has a value for each draw, and two more axes that broadcast over cases and stages.
+Constants = Mapping[str, Array]
 
 DRAWS = 256
 _PARTICLES, _MOVES, _LAST_MOVES, _MOST_ROUNDS = 512, 8, 24, 60
@@ -54,23 +53,26 @@ def errors() -> Array:
 
 
 def draw(priors: Mapping[str, Prior], log_likelihood: Callable[[Constants], Array] | None) -> Constants:
-    """The same measurements always give the same draws."""
+    """The same measurements always give the same draws.
+
+    The fit is in float64. In float32, processors may round differently enough to accept other moves.
+    """
     random = np.random.default_rng(0)
 
     def constants(points: Array) -> Constants:
-        columns = np.ascontiguousarray(points.T, np.float32)[:, :, None, None]
-        return {name: prior(each).astype(np.float32) for (name, prior), each in zip(priors.items(), columns)}
+        columns = np.ascontiguousarray(points.T)[:, :, None, None]
+        return {name: prior(each) for (name, prior), each in zip(priors.items(), columns)}
 
     points = random.standard_normal((_PARTICLES, len(priors)))
     if log_likelihood is not None:
         with np.errstate(all="ignore"):
             points = _temper(points, lambda each: np.nan_to_num(log_likelihood(constants(each)), nan=-1e30), random)
-    return constants(random.permutation(points)[:DRAWS])
+    return {name: each.astype(np.float32) for name, each in constants(random.permutation(points)[:DRAWS]).items()}
 
 
 def _temper(points: Array, fit_of: Callable[[Array], Array], random: np.random.Generator) -> Array:
     """Gives the measurements more weight in each round. The points are resampled by it, and then moved apart again."""
-    fits, weight, stride = fit_of(points).astype(float), 0.0, 0.5
+    fits, weight, stride = fit_of(points), 0.0, 0.5
     for number in range(1, _MOST_ROUNDS + 1):
         more = 1 - weight if number == _MOST_ROUNDS else _largest_step(fits, 1 - weight)
         is_last, weight = more == 1 - weight, weight + more

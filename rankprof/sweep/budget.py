@@ -31,7 +31,11 @@ class Budget:
         """The caller runs each, and adds its trial, before it asks for the next."""
         while (left := min(most, len(self._configs)) - len(self._trials)) > 0:
             tried = {choice for choice in self._configs if choice.label in self._trials}
-            predictor = self._predictor()
+            try:
+                predictor = self._predictor()
+            except Refusal as error:
+                kept = "; the sweep goes on from the configs that ran, with a budget or without" * bool(tried)
+                raise BadInput(f"--budget cannot choose a config, as {error}{kept}") from None
             if predictor is None:
                 pick = smallest_by_layout([choice for choice in self._configs if choice not in tried])
             elif (found := next_pick(predictor, self._grid.choices, tried, left)) is not None:
@@ -45,7 +49,12 @@ class Budget:
     def reasons(self) -> dict[str, str]:
         """For each config that was not run, what is predicted of it."""
         left: list[Choice] = [choice for choice in self._configs if choice.label not in self._trials]
-        if not left or (predictor := self._predictor()) is None:
+        try:
+            predictor = self._predictor() if left else None
+        except Refusal as error:  # the budget is spent, and what it measured still stands
+            say(f"nothing is predicted of the other configs, as {error}")
+            return {}
+        if predictor is None:
             return {}
         reasons = {choice.label: reason for choice in left if (reason := predictor.why_not(choice))}
         possible = [choice for choice in left if choice.label not in reasons]
@@ -67,10 +76,7 @@ class Budget:
         has_trained = any(trial.status == OK for trial in self._trials.values())
         if not has_trained and not said.union(given).issuperset(NEEDED):
             return None
-        try:
-            return Predictor(given, measurements, self._limit_bytes)
-        except Refusal as error:
-            raise BadInput(f"--budget cannot choose a config: {error}") from None
+        return Predictor(given, measurements, self._limit_bytes)
 
     def _measurement(self, label: str, trial: Trial) -> Measurement | None:
         is_of_use = trial.run is not None and trial.status in (OK, OUT_OF_MEMORY)
