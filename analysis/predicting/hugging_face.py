@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,9 +41,12 @@ def shape_in(config: Mapping[str, Any]) -> dict[str, Any]:
     """By the keys of `[model]`. It has the key `uncovered` if the model is of another kind."""
     shape: dict[str, Any] = {}
     for key, names in _NAMES.items():
-        if values := [config[name] for name in names if is_valid(key, config.get(name))]:
-            shape[key] = values[0]
-    family = str(config.get("model_type"))[:100]
+        for name in names:
+            if is_valid(key, value := _as_meant(config.get(name))):
+                shape.setdefault(key, value)
+            elif value not in (None, 0):  # such as a list with a size for each layer
+                shape["uncovered"] = f"{name} = {config[name]!r:.40} in its config"
+    family = str(config.get("model_type")).strip().lower()[:100]
     if uncovered := _uncovered(config, family):
         return {**shape, "uncovered": uncovered}
     shape["gated_mlp"] = family in _GATED.split()
@@ -51,6 +55,12 @@ def shape_in(config: Mapping[str, Any]) -> dict[str, Any]:
         shape.setdefault("ffn", 4 * shape["hidden"])
     shape["dropout"] = any(config.get(name) for name in ("attention_dropout", "attn_pdrop"))
     return shape
+
+
+def _as_meant(value: Any) -> Any:
+    """A config that was edited may have 8.0 or "8" for 8."""
+    found = re.fullmatch(r"\s*([0-9]{1,10})(\.0*)?\s*", str(value))
+    return value if found is None else int(found[1])
 
 
 def _uncovered(config: Mapping[str, Any], family: str) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from rankprof.analysis.runs.layout import AXES, Layout
@@ -111,6 +111,14 @@ def is_valid(key: str, value: object) -> bool:
     return key in Job._fields and type(value) is int and 1 <= value <= 10**9
 
 
+def contradictions(given: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each with the key to blame. Any key may still be missing."""
+    if given.get("heads", 0) % given.get("kv_heads", 1):
+        yield "kv_heads", f"kv_heads = {given['kv_heads']} does not divide heads = {given['heads']}"
+    if given.get("experts_per_token", 0) > given.get("experts", math.inf):
+        yield "experts_per_token", f"experts_per_token is more than experts = {given['experts']}"
+
+
 def job_from(given: Mapping[str, Any]) -> Job:
     if "uncovered" in given:
         raise Refusal(f"the job has {given['uncovered']}, which the prediction does not cover")
@@ -126,12 +134,11 @@ def job_from(given: Mapping[str, Any]) -> Job:
     values.setdefault("kv_heads", values["heads"])
     values.setdefault("expert_ffn", values["ffn"])
     values.setdefault("gradient_buffer", values["precision"].startswith("mixed"))
-    job = Job(**values)
-    if job.heads % job.kv_heads:
-        raise Refusal(f"kv_heads = {job.kv_heads} does not divide heads = {job.heads}")
-    if (job.experts or job.experts_per_token) and not 1 <= job.experts_per_token <= job.experts:
-        raise Refusal("a mixture of experts needs experts, and experts_per_token from 1 up to that")
-    return job
+    for _, cause in contradictions(values):
+        raise Refusal(cause)
+    if ("experts" in values) != ("experts_per_token" in values):
+        raise Refusal("a mixture of experts needs both experts and experts_per_token")
+    return Job(**values)
 
 
 def uses_ulysses(job: Job, choice: Choice) -> bool:

@@ -100,7 +100,8 @@ class Predictor:
         order = sorted(range(len(layouts)), key=lambda place: (not layouts[place].iteration_ns, costs[place]))
         limit_bytes = min(filter(None, (self._limit_bytes, self._capacity_bytes)), default=None)
         learnt = len(self.fit.with_memory), len(self.fit.with_time)
-        return Prediction([layouts[place] for place in order], refused, *learnt, limit_bytes, list(self._notes()))
+        notes = list(self._notes(varies_micro_batch=all(choice.micro_batch for choice in possible)))
+        return Prediction([layouts[place] for place in order], refused, *learnt, limit_bytes, notes)
 
     def _rows(self, cases: Cases) -> Iterator[tuple[Any, ...]]:
         peaks, parts = _estimates(self.fit.peaks_bytes(cases), of_memory=True), self.fit.parts_bytes(cases)
@@ -140,7 +141,7 @@ class Predictor:
             parts_ns=parts_ns and dict(zip(timing.PARTS, parts_ns)),
         )
 
-    def _notes(self) -> Iterator[str]:
+    def _notes(self, varies_micro_batch: bool) -> Iterator[str]:
         if not self.fit.with_memory:
             yield "memory is uncalibrated: it follows from the model's shape, with no measurement"
         if not (self.job.global_batch or self.job.micro_batches):
@@ -149,7 +150,8 @@ class Predictor:
             yield "no time is predicted, as none was measured and the speed of the machine is not known"
         elif not self.job.global_batch:
             yield "the batch grows with the replicas, so layouts are ranked by their time for one sample"
-        if assumed := [f"{key} = {str(value).lower()}" for key, value in USUAL.items() if key not in self._described]:
+        known = {*self._described, *["micro_batch"] * varies_micro_batch}
+        if assumed := [f"{key} = {str(value).lower()}" for key, value in USUAL.items() if key not in known]:
             yield f"it is assumed that {', '.join(assumed)}; say otherwise under [model]"
         for name, (miss, label) in self._misses.items():
             if miss > _POOR_FIT[name]:

@@ -33,7 +33,7 @@ def render(prediction: Prediction, explained: Predicted | None) -> list[str]:
         [
             table(_HEAD, rows, left=(0, 1, 6)),
             "",
-            text(_verdict(prediction, fitting), "bold"),
+            *(text(line, "bold") for line in _verdict(prediction, fitting).splitlines()),
             *map(text, _explanation(explained)),
             *(text(f"note: {note}", "dim") for note in notes),
         ]
@@ -72,7 +72,9 @@ def _verdict(prediction: Prediction, fitting: list[Predicted]) -> str:
         return f"{count}Predicted smallest: {smallest.config}. {learnt}."
     rivals = sum(each.iteration_ns is not None and each.iteration_ns.least < best.iteration_ns.most for each in others)
     doubt = f" Its interval overlaps that of {counted(rivals, 'other')}." if rivals else ""
-    return f"Predicted fastest{within}: {best.config}.{doubt} {learnt}, and time from {prediction.time_configs}."
+    time = "time from" if prediction.memory_configs else "time was learnt from"
+    learnt += f", and {time} {counted(prediction.time_configs, 'config')}"
+    return f"Predicted fastest{within}: {best.config}.{doubt}\n{learnt}."
 
 
 def _explanation(layout: Predicted) -> Iterator[str]:

@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> int:
     grid = read_grid(options.file)
     limit_bytes, configs = (
         limit_of(grid, options.memory_limit),
-        [each for each in options.sources if each.suffix == ".json"],
+        [each for each in options.sources if each.suffix.lower() == ".json"],
     )
     model = {key: value for each in (*map(read_config, configs), grid.model) for key, value in each.items()}
     try:

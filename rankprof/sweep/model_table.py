@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rankprof.analysis.predicting.hugging_face import shape_in
-from rankprof.analysis.predicting.job import BATCHES, SWITCHES, WORDS, Job
+from rankprof.analysis.predicting.job import BATCHES, SWITCHES, WORDS, Job, contradictions
 from rankprof.commands import BadInput
 from rankprof.sweep.toml_file import TomlFile
 
@@ -21,6 +21,8 @@ def read_model(file: TomlFile, table: dict[str, Any]) -> dict[str, Any]:
     model = {key: _value(file, key, value) for key, value in table.items() if key != "config"}
     if all(key in model for key in BATCHES):
         raise file.error("micro_batches", "give global_batch or micro_batches, not both")
+    for key, cause in contradictions(model):
+        raise file.error(key, cause)
     if "config" not in table:
         return model
     if not isinstance(table["config"], str) or "\0" in table["config"]:

@@ -78,6 +78,18 @@ def test_a_plain_gpt_layer_saves_what_the_paper_on_sequence_parallelism_counts()
         assert saved.item() == expected * 4096 * 2048
 
 
+def test_rotary_tables_are_saved_in_each_layer_and_are_not_split_by_tp():
+    def saved(label):
+        model = memory_of(label, sequence=32768)
+        fused, plain = (model.peak_bytes(constants(memory.PRIORS, saved_rotary=each)).item() for each in (0, 1))
+        return plain - fused
+
+    tables_bytes = 16 * 4 * 2 * 32768 * 128
+    assert [*map(saved, ("dp1-noRC", "dp1-tp4-noRC", "dp1-cp2-noRC"))] == pytest.approx(
+        [tables_bytes, tables_bytes, tables_bytes / 2], rel=1e-4
+    )
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_memory_and_time_move_the_right_way_in_any_layout(seed):
     sizes, model = random_case(seed)

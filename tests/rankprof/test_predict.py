@@ -39,7 +39,7 @@ def predict(capsys):
     return call
 
 
-def write_record(root, label, shape=MODEL, held=None):
+def write_record(root, label, shape=MODEL, held=None, per_host=8):
     """With `held`, every rank ran out of memory."""
     true = measured(label)
     for rank in range(8):
@@ -50,7 +50,8 @@ def write_record(root, label, shape=MODEL, held=None):
         else:
             lines.append(Fact(OUT_OF_MEMORY, held._asdict()))
             ending = {"status": OUT_OF_MEMORY}
-        path = write_rank(root, lines, rank=rank, world_size=8, run_id=label, config=label, **ending)
+        host = f"node{rank // per_host}"
+        path = write_rank(root, lines, rank=rank, world_size=8, run_id=label, config=label, host=host, **ending)
     return path.parent
 
 
@@ -100,6 +101,8 @@ def test_the_shape_may_come_from_a_config_or_a_record(predict):
     batch, expected = "[model]\nsequence = 4096\nglobal_batch = 32\n", predict("--json")["layouts"]
     assert predict("--json", file=f'{GRID}{batch}config = "config.json"')["layouts"] == expected
     assert predict("--from", "config.json", "--json", file=GRID + batch)["layouts"] == expected
+    Path("edited.JSON").write_text(json.dumps({**LLAMA, "num_key_value_heads": 8.0, "vocab_size": "32000"}))
+    assert predict("--from", "edited.JSON", "--json", file=GRID + batch)["layouts"] == expected
     write_record("runs", LABELS[3])
     assert predict("--from", "runs", "--json", file=GRID)["layouts"] == predict("--from", "runs", "--json")["layouts"]
 
@@ -113,8 +116,19 @@ def test_a_run_of_another_shape_calibrates_and_is_not_shown_as_measured(predict)
     assert deeper["iteration_ms"] == pytest.approx(measured(LABELS[3], layers=32).iteration_ns / 1e6, rel=0.1)
 
 
+def test_a_run_on_several_hosts_tells_how_many_ranks_a_node_has(predict):
+    write_record("one", LABELS[3])
+    write_record("four", LABELS[3], per_host=2)
+    told = predict("--from", "one", "--json", file=FILE + "ranks_per_node = 2")
+    assert "another ranks_per_node" not in str(told["notes"])
+    assert predict("--from", "four", "--json") == told != predict("--from", "one", "--json")
+
+
 def test_a_grid_may_vary_the_micro_batch(predict):
-    said = predict("--json", file=FILE.replace("[grid]", "[grid]\nmicro_batch = [1, 8]"))
+    said = predict(
+        "--json", file=FILE.replace("micro_batch = 1\n", "").replace("[grid]", "[grid]\nmicro_batch = [1, 8]")
+    )
+    assert "micro_batch =" not in str(said["notes"])
     peaks = {each["config"]: each["peak_bytes"][0] for each in said["layouts"]}
     assert peaks["dp4-tp2-pp1-cp1-mb8-noRC"] > 2 * peaks["dp4-tp2-pp1-cp1-mb1-noRC"]
     assert said["refused"]["dp8-tp1-pp1-cp1-mb8-RC"] == "replicas x micro_batch does not divide global_batch = 32"
@@ -173,12 +187,16 @@ def test_a_wrong_table_gets_one_line_with_the_cause(predict, content, message):
         (FILE + 'config = "lost.json"', "line 18: lost.json cannot be read"),
         (FILE + 'config = "latent.json"', "the job has latent attention, which the prediction does not cover"),
         (FILE.replace("ffn = 8192", ""), "the model's shape lacks ffn"),
-        (FILE + "experts = 8", "needs experts, and experts_per_token"),
+        (FILE + "experts = 8", "needs both experts and experts_per_token"),
+        (FILE.replace("kv_heads = 8", "kv_heads = 5"), "line 12: kv_heads = 5 does not divide heads = 16"),
+        (FILE + "experts = 2\nexperts_per_token = 4", "line 19: experts_per_token is more than experts = 2"),
+        (FILE + 'config = "uneven.json"', "the job has intermediate_size = [8192, 4096] in its config"),
         (FILE.replace("pp = [1, ", "pp = [") + 'sharding = "fsdp"', "a pipeline with fsdp is not covered"),
     ],
 )
 def test_a_wrong_or_uncovered_model_is_refused_with_the_reason(predict, file, message):
     Path("latent.json").write_text(json.dumps({**LLAMA, "kv_lora_rank": 512}))
+    Path("uneven.json").write_text(json.dumps({**LLAMA, "intermediate_size": [8192, 4096]}))
     assert message in predict(file=file)
 
 
@@ -229,12 +247,27 @@ JOB = """
 """
 
 
-def test_a_sweep_keeps_to_its_budget_also_when_resumed_and_writes_no_prediction_as_a_measurement(predict, capsys):
+def sweep_of_records(shape):
+    """Returns the true figures, and the sweep file."""
     truths = {label: measured(label, 1) for label in LABELS}
     figures = {label: ([*each.peaks_bytes.values()], each.iteration_ns) for label, each in truths.items()}
-    Path("figures.json").write_text(json.dumps([MODEL, figures]))
+    Path("figures.json").write_text(json.dumps([shape, figures]))
     file = f"command = {[sys.executable, str(script(JOB)), '--{config}']!r}\nmemory_limit = '9 GiB'\n{GRID}"
     Path("s.toml").write_text(file)
+    return truths, file
+
+
+def test_a_budget_for_a_model_that_is_not_covered_says_why_and_keeps_what_it_measured(capsys):
+    sweep_of_records({**MODEL, "uncovered": "fp8"})
+    assert main(["sweep", "s.toml", "-o", "out", "--budget", "2"]) == 2
+    assert "--budget cannot choose a config, as the job has fp8" in capsys.readouterr().err
+    assert main(["sweep", "s.toml", "-o", "out", "--budget", "1"]) == 0
+    (label,) = Path("started").read_text().split()
+    assert f"Fastest within 9216.0 MiB: {label}" in capsys.readouterr().out
+
+
+def test_a_sweep_keeps_to_its_budget_also_when_resumed_and_writes_no_prediction_as_a_measurement(predict, capsys):
+    truths, file = sweep_of_records(MODEL)
     for _ in range(2):
         assert main(["sweep", "s.toml", "-o", "out", "--budget", "3"]) == 0
     assert "The budget left out 13 of the 16 configs" in capsys.readouterr().out
@@ -264,7 +297,7 @@ def test_random_subsets_of_the_published_layouts_predict_the_rest():
     figures = {
         (int(size), name): [float(each) for each in rest]
         for size, name, *rest in re.findall(
-            r"(\d) of 20 configs, (\w+): mean error (.*?)%.* (\d+)% inside.* is (.*)%", said
+            r"(\d) of 20 configs, ([\w ]+): mean error (.*?)%.* (\d+)% inside.* is (.*)%", said
         )
     }
     for key, (most_error, widest) in {(4, "memory"): (2, 5), (8, "time"): (10, 25)}.items():
