@@ -46,7 +46,11 @@ class Predictor:
         self.has_times = bool(self.fit.with_time) and bool(self.job.global_batch or self.job.micro_batches)
         # The highest allocated peak that fits the device. If no record gives its size, the user's limit may be that.
         capacity_bytes = self._capacity_bytes and self._capacity_bytes / _FRAGMENTATION
-        self.device_room_bytes = capacity_bytes or (limit_bytes or np.inf) / (self._reserving or 1)
+        room_bytes = capacity_bytes or (limit_bytes or np.inf) / (self._reserving or 1)
+        # Nor does anything fit that is higher than what a run needed when it ran out.
+        self.device_room_bytes = min(
+            [room_bytes, *(size for one in measurements for size in one.needed_bytes.values())]
+        )
         self._room_bytes = Estimate(*self.rooms_bytes(np.array([0, 1.645, -1.645])).tolist())
 
     def rooms_bytes(self, normal: Array) -> Array:

@@ -10,7 +10,7 @@ from rankprof.analysis.predicting import memory, posterior, timing
 from rankprof.analysis.predicting.budget import next_pick
 from rankprof.analysis.predicting.hugging_face import shape_in
 from rankprof.analysis.predicting.job import PRECISIONS, Refusal
-from rankprof.analysis.predicting.measurement import choice_named
+from rankprof.analysis.predicting.measurement import Measurement, choice_named
 from rankprof.analysis.predicting.predictor import Predictor
 
 LLAMA_3_8B = {
@@ -171,6 +171,16 @@ def test_a_budget_starts_safely_skips_what_cannot_fit_and_finds_the_best():
     assert all(highest[each] <= limit_bytes for each in tried)
     best_ns = min(each.iteration_ns for choice, each in truths.items() if highest[choice] <= limit_bytes)
     assert min(truths[each].iteration_ns for each in tried) <= 1.03 * best_ns
+
+
+def test_no_layout_fits_whose_peak_is_over_what_a_run_needed_when_it_ran_out():
+    """The device has room by its size, so the allocator's free memory must have been in pieces."""
+    known = [measured(label) for label in LABELS[1::4]]
+    needed_bytes = 0.6 * peaks(LABELS[0]).item()
+    failed = Measurement(CHOICES[0], "", ran_out=True, needed_bytes={0: needed_bytes}, capacity_bytes=80 << 30)
+    layouts = Predictor(MODEL, [*known, failed], None).predict(CHOICES[1:]).layouts
+    assert {each.fits for each in layouts} == {True, False}
+    assert all(each.fits == (each.peak_bytes.value <= needed_bytes) for each in layouts)
 
 
 def test_measurements_in_another_unit_are_refused():
