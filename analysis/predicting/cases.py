@@ -19,14 +19,17 @@ class Cases:
         layouts = np.array([_sizes(job, choice) for job, choice in pairs], float).T[:, :, None]
         self.dp, self.tp, self.ep, self.pp, self.cp, self.recomputes, micro_batch, self.ulysses, count = layouts
         layers, self.hidden, heads, kv_heads, head_size, vocabulary, self.sequence = jobs[:7]
-        ffn, expert_ffn, experts, self.experts_per_token, gated, self.tied = jobs[7:13]
+        ffn, expert_ffn, experts, self.experts_per_token, self.gated, self.tied = jobs[7:13]
         self.weight_bytes, self.gradient_bytes, self.optimizer_bytes, self.element_bytes = jobs[13:17]
-        self.zero, splits_sequence, self.flash, self.dropout, self.gradient_buffer, self.ranks_per_node = jobs[17:]
+        self.zero, splits_sequence, self.flash, self.dropout, self.gradient_buffer = jobs[17:22]
+        self.ranks_per_node, self.unfused = jobs[22:]
 
         self.micro_batches: Array = count + (count == 0) * np.maximum(self.pp, 2)  # if unknown, the pipeline is full
         self.layers = layers / self.pp  # on one stage
         self.tokens = micro_batch * self.sequence / self.cp  # of one micro-batch, on one rank
         self.sp = np.where(splits_sequence > 0, self.tp, 1)
+        # FSDP casts the weights as it gathers them, and the model then computes wholly in their type.
+        self.autocasts = (self.weight_bytes > self.element_bytes) & (self.zero < 3)
         self.replicas = self.dp * self.ep * self.cp  # ranks that hold the same dense parameters
 
         # From here on, everything is one tensor-parallel rank's share.
@@ -35,10 +38,10 @@ class Cases:
         self.rotary = self.sequence / self.cp * head_size  # a table of cosines or sines, which all heads share
         self.logits = self.tokens * vocabulary / self.tp
         self.embedding = vocabulary * self.hidden / self.tp
-        self.mlp_width = (2 + gated) * (ffn + self.experts_per_token * expert_ffn) / self.tp  # for one token
+        self.mlp_width = (2 + self.gated) * (ffn + self.experts_per_token * expert_ffn) / self.tp  # for one token
         attention = 2 * self.hidden * (self.query_width + self.kv_width) + self.hidden * experts
-        self.dense_in_layer = attention + (2 + gated) * self.hidden * ffn / self.tp + 2 * self.hidden
-        self.experts_in_layer = (2 + gated) * self.hidden * expert_ffn * experts / (self.tp * self.ep)
+        self.dense_in_layer = attention + (2 + self.gated) * self.hidden * ffn / self.tp + 2 * self.hidden
+        self.experts_in_layer = (2 + self.gated) * self.hidden * expert_ffn * experts / (self.tp * self.ep)
         self.in_layer = self.dense_in_layer + self.experts_in_layer
         self.active_in_layer = attention + self.hidden * self.mlp_width  # parameters that one token meets
         self.residual_bytes = self.element_bytes * self.tokens * self.hidden  # before sequence parallelism splits it
@@ -55,12 +58,18 @@ class Cases:
 
     def saved_bytes(self) -> tuple[Array, Array, Array]:
         """What one layer keeps of one micro-batch for backward: as wide as the model, inside its blocks, and scores."""
-        element, routed = self.element_bytes, self.experts_per_token
+        element, routed, autocasts = self.element_bytes, self.experts_per_token, self.autocasts
         # The inputs of two norms and two blocks, and two dropout masks. Under autocast, a norm's input has 4 bytes.
-        outer = (2 * np.maximum(element, self.weight_bytes) + 2 * element + 2 * self.dropout) / self.sp
+        norm = np.where(autocasts, self.weight_bytes, element)
+        # A gated model's RMSNorm, if it is not fused, keeps its input in 4 bytes and also what it has normalized.
+        norm = np.where(self.unfused * self.gated > 0, 4 + norm, norm)
+        # Autocast makes a copy of a block's input for each of its projections, where those are separate.
+        inputs = 2 + self.unfused * self.gated * autocasts * 3
+        outer = (2 * norm + inputs * element + 2 * self.dropout) / self.sp
         outer += element * routed * (1 + 1 / self.sp)  # an expert's input and output, for each copy of a token
         # Queries, keys, values and attention's output. Without flash attention, keys and values are repeated.
         inner = 2 * self.query_width + 2 * np.where(self.flash > 0, self.kv_width, self.query_width) + self.mlp_width
+        inner += self.unfused * self.gated * self.mlp_width / 3  # the activation's output
         # Softmax keeps 4 bytes. The product keeps a copy of them if they were cast or dropped out.
         score = 4 + np.where((element < 4) | (self.dropout > 0), element, 0) + self.dropout
         scores = (1 - self.flash) * self.scores * score
@@ -74,7 +83,7 @@ def _numbers(job: Job) -> tuple[int, ...]:
         *(job.expert_ffn, job.experts, job.experts_per_token, job.gated_mlp, job.tied_embeddings),
         *PRECISIONS[job.precision],
         *(ZERO_STAGES[job.sharding], job.sequence_parallel, job.flash_attention, job.dropout, job.gradient_buffer),
-        job.ranks_per_node,
+        *(job.ranks_per_node, not job.fused_kernels),
     )
 
 

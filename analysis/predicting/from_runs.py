@@ -97,7 +97,7 @@ def _described(run: Run, choice: Choice) -> dict[str, Any]:
     fact = {key: value for each in reversed(facts) for key, value in each.items()}
     config, described = fact.get("hugging_face"), {}
     if isinstance(config, dict):
-        described = {**shape_in(config), "sequence_parallel": False}
+        described = {**shape_in(config), "sequence_parallel": False, "fused_kernels": False}
     shapes = run.workload["batch"]
     tokens = shapes.get("input_ids") if isinstance(shapes, dict) and fact else None
     if isinstance(tokens, list) and len(tokens) == 2 and all(is_valid("sequence", each) for each in tokens):

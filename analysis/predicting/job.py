@@ -31,7 +31,10 @@ PRECISIONS = {
 }
 ZERO_STAGES = {"none": 0, "zero1": 1, "zero2": 2, "zero3": 3, "fsdp": 3}
 WORDS = {"precision": tuple(PRECISIONS), "sharding": tuple(ZERO_STAGES), "context_parallel": ("ulysses", "ring")}
-SWITCHES = ("tied_embeddings", "gated_mlp", "sequence_parallel", "flash_attention", "dropout", "gradient_buffer")
+SWITCHES = (
+    *("tied_embeddings", "gated_mlp", "dropout"),
+    *("sequence_parallel", "flash_attention", "fused_kernels", "gradient_buffer"),
+)
 NEEDED = ("layers", "hidden", "heads", "ffn", "vocabulary", "sequence")
 BATCHES = ("global_batch", "micro_batches")
 # What a large Megatron job usually has. A prediction lists those that it had to assume.
@@ -41,6 +44,7 @@ USUAL = {
     "sharding": "zero1",
     "sequence_parallel": True,
     "flash_attention": True,
+    "fused_kernels": True,
     "gated_mlp": True,
     "tied_embeddings": False,
 }
@@ -63,6 +67,7 @@ class Job(NamedTuple):
     sharding: str
     sequence_parallel: bool
     flash_attention: bool
+    fused_kernels: bool  # otherwise RMSNorm, SwiGLU and the loss are plain operators, as in Hugging Face's models
     gated_mlp: bool
     tied_embeddings: bool
     gradient_buffer: bool  # gradients stay allocated between iterations

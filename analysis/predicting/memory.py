@@ -24,7 +24,7 @@ PRIORS = {
     # Factors on the gradients of activations that are alive together in one layer's backward.
     "working": about(1, 1.6),
     "working_scores": about(1, 1.5),
-    # A logit has 2 bytes and a copy of 4, and a loss that is not fused makes one or two more copies.
+    # A logit has 2 bytes and a copy of 4, and some losses make another. PyTorch's own has 4 more, for a gradient.
     "bytes_per_logit": about(8, 1.4),
     # A weight's new gradient, before it is added to the kept one. Some devices first make a copy of 4 bytes.
     "gradient_copies": between(-0.5, 1.5),
@@ -49,7 +49,7 @@ class Memory:
         gradients = cases.gradient_bytes * reduced
         # PyTorch's DDP copies gradients into buckets of its own.
         buckets = gradients * (1 - cases.gradient_buffer) * (cases.zero < 2) * is_sharded
-        casts = (cases.weight_bytes > element) * (cases.zero < 3) * element * own  # that autocast keeps
+        casts = cases.autocasts * element * own  # that autocast keeps
         terms = {
             "weights": cases.weight_bytes * stored,
             # Under ZeRO 3, the layer that runs and the next one are whole, and so are the embeddings.
@@ -66,7 +66,7 @@ class Memory:
             "scores": scores,
             "context": (cases.cp > 1) * element * cases.tokens * cases.query_width,  # attention's output, twice
             "rotary": 4 * element * cases.rotary,
-            "checkpoint": cases.residual_bytes / cases.sp * np.maximum(1, cases.weight_bytes / element),
+            "checkpoint": cases.residual_bytes / cases.sp * np.where(cases.autocasts, cases.weight_bytes / element, 1),
             "casts": casts,
             "recomputes": cases.recomputes,
             "layers": cases.layers,
@@ -75,6 +75,7 @@ class Memory:
             "working_scores": (1 - cases.flash) * 8 * cases.scores,
             "head_input": is_last * 2 * cases.residual_bytes / cases.sp,
             "logits": is_last * cases.logits,
+            "unfused": cases.unfused,
             "output_layer": is_last * cases.embedding,
             "embedding": is_first * cases.embedding,
             "element": element,
@@ -100,7 +101,7 @@ class Memory:
         new = t["element"] + np.clip(k["gradient_copies"], 0, 1) * t["copy"]  # bytes for each parameter
         in_head = np.maximum(new * t["output_layer"], t["element"] * (t["output_layer"] + t["logits"]))
         return [
-            (early, held, k["bytes_per_logit"] * t["logits"]),  # the loss
+            (early, held, (k["bytes_per_logit"] + 4 * t["unfused"]) * t["logits"]),  # the loss
             (early + in_head, held, 0),  # the output layer's backward
             (early + t["unreduced"], held + working, 0),  # the last layer's backward
             (kept + new * t["embedding"], held - one, 0),  # the embedding's backward

@@ -1,4 +1,4 @@
-"""What a sweep file asks for. `docs/deciding.md` gives its keys."""
+"""What a sweep file asks for. `docs/sweep.md` gives its keys."""
 
 from __future__ import annotations
 

@@ -78,6 +78,16 @@ def test_a_plain_gpt_layer_saves_what_the_paper_on_sequence_parallelism_counts()
         assert saved.item() == expected * 4096 * 2048
 
 
+@pytest.mark.parametrize(
+    "model, outer",
+    [({"precision": "half"}, 16), ({"precision": "autocast"}, 26), ({"precision": "autocast", "sharding": "fsdp"}, 16)],
+)
+def test_a_llama_layer_of_plain_operators_saves_more_than_a_fused_one(model, outer):
+    """Two norms keep their input in 4 bytes and its normalized copy. Autocast copies the input of five projections."""
+    saved = sum(cases("dp1-noRC", fused_kernels=False, **model).saved_bytes())
+    assert saved.item() / 4096 == outer * 2048 + 2 * (2 * 2048 + 2 * 1024 + 4 * 8192)
+
+
 def test_rotary_tables_are_saved_in_each_layer_and_are_not_split_by_tp():
     def saved(label):
         model = memory_of(label, sequence=32768)
