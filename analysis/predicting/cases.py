@@ -60,7 +60,7 @@ class Cases:
         """What one layer keeps of one micro-batch for backward: as wide as the model, inside its blocks, and scores."""
         element, routed, autocasts = self.element_bytes, self.experts_per_token, self.autocasts
         # The inputs of two norms and two blocks, and two dropout masks. Under autocast, a norm's input has 4 bytes.
-        norm = np.where(autocasts, self.weight_bytes, element)
+        norm: Array = np.asarray(np.where(autocasts, self.weight_bytes, element))
         # A gated model's RMSNorm, if it is not fused, keeps its input in 4 bytes and also what it has normalized.
         norm = np.where(self.unfused * self.gated > 0, 4 + norm, norm)
         # Autocast makes a copy of a block's input for each of its projections, where those are separate.
