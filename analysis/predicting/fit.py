@@ -129,7 +129,7 @@ class _TimeFit:
     def __call__(self, k: Constants) -> Array:
         times, floor = self._model.times(k), _NEGLIGIBLE * self._whole
         density = log_density(times.whole, self._whole, k["spread"])
-        for predicted, measured in zip(times[2:], self._parts) if self._has_parts else ():
+        for predicted, measured in zip(times.rank_means(), self._parts) if self._has_parts else ():
             density += log_density(predicted + floor, measured + floor, _PART_SPREAD)
         return np.asarray((density * self._weights).sum((1, 2)))
 

@@ -110,7 +110,9 @@ class Memory:
 
     def peak_bytes(self, k: Constants) -> Array:
         """By draw, case and stage."""
-        t, most = self._terms, functools.reduce(np.maximum, map(sum, self._moments(k)))
+        # Adding a plain 0 would take a pass over every draw of every layout.
+        arrays = ([each for each in moment if np.ndim(each)] for moment in self._moments(k))
+        t, most = self._terms, functools.reduce(np.maximum, (functools.reduce(np.add, each) for each in arrays))
         always = k["weights"] * t["weights"] + k["optimizer"] * t["optimizer"] + k["other_bytes"]
         return np.asarray(always + (t["gathered"] + t["buckets"]) + most)
 

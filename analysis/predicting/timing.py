@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 import numpy as np
 
@@ -52,10 +52,8 @@ class Times(NamedTuple):
 
     whole: Array
     parts: tuple[Array, Array, Array, Array]  # the slowest stage's, by the names in `PARTS`
-    # A record has the rest, as means over the ranks.
-    working: Array
-    optimizer: Array
-    on_wire: Array
+    # Gives the times working, in the optimizer and on the wire, as a record has them. Only a fit needs those.
+    rank_means: Callable[[], list[Array]]
 
 
 class Timing:
@@ -166,10 +164,13 @@ class Timing:
             np.maximum(_total(stage * count) - slowest, 0),
             micro_batches * np.maximum(slowest - own_compute - own_exposed, 0) + k["other_s"],
         )
-        shares = count / count.sum(-1, keepdims=True)
-        on_wire = micro_batches * (sum(wires.values()) + ring + sharded) + reduction + tied
-        means = (_total(each * shares) for each in (micro_batches * (stage - exposed) + update, update, on_wire))
-        return Times(parts[0] + parts[1] + parts[2] + parts[3], parts, *means)
+
+        def rank_means() -> list[Array]:
+            shares = count / count.sum(-1, keepdims=True)
+            on_wire = micro_batches * (sum(wires.values()) + ring + sharded) + reduction + tied
+            return [_total(each * shares) for each in (micro_batches * (stage - exposed) + update, update, on_wire)]
+
+        return Times(parts[0] + parts[1] + parts[2] + parts[3], parts, rank_means)
 
 
 def _left_over(transfer: Array, beside: Array) -> Array:
