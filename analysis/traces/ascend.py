@@ -22,6 +22,7 @@ OUTPUT, KERNELS, TIMELINE = "ASCEND_PROFILER_OUTPUT", "kernel_details.csv", "tra
 DATABASES = "ascend_pytorch_profiler*.db"
 _RENAMED = {"op_name": "name", "op_type": "type", "task_type": "accelerator_core", "block_num": "block_dim"}
 _RENAMED.update(task_start_time_us="start_time_us", task_duration_us="duration_us", step="step_id")
+_ROUNDED = re.compile(r"\d[.,]\d{1,10}E\+\d\d", re.IGNORECASE)
 
 
 def is_rank_folder(folder: Path) -> bool:
@@ -127,19 +128,23 @@ def _read_text(output: Path, draft: Draft) -> None:
 
 def _read_kernels(path: Path, draft: Draft, timeline: ChromeReader) -> set[int]:
     """Returns the kinds of kernel that it found."""
-    kinds, damaged, notes = set(), 0, draft.notes
+    kinds, devices, damaged, notes = set(), set(), 0, draft.notes
     for row in _rows(path):
+        if _ROUNDED.fullmatch(start := row.get("start_time_us", "")):
+            raise TraceError(f"{path} has the start time {start}, rounded as by a spreadsheet; use the original file")
         try:
             name, start_ns, step = row["name"], ns_of(row["start_time_us"]), whole_number(row.get("step_id"))
             if (label := ascend_label(name, row.get("type"), row.get("accelerator_core"))) is None:
                 continue
-            end_ns, stream = start_ns + round(float(row["duration_us"]) * 1000), row.get("stream_id", "communication")
+            end_ns, stream = start_ns + round(float(row["duration_us"]) * 1000), row.get("stream_id")
+            stream = stream or ("communication" if label.kind == model.COMMUNICATION else "")  # level 0 has no streams
             launch = timeline.launch_of(start_ns)
             place = draft.add_event(label, start_ns, end_ns, stream, launch, UNKNOWN if step is None else step)
         except (KeyError, ValueError, OverflowError):
             damaged += 1
             continue
         kinds.add(label.kind)
+        devices.add(row.get("device_id"))
         if name in timeline.collectives:
             notes.collectives[place] = timeline.collectives[name]
         elif category_of_type(label.type or "") == MATMUL:
@@ -147,6 +152,11 @@ def _read_kernels(path: Path, draft: Draft, timeline: ChromeReader) -> set[int]:
             shapes = (row.get(column, "") for column in ("input_shapes", "output_shapes", "input_data_types"))
             if (product := kernel_product(*shapes)) is not None:
                 notes.products[place] = product
-    if damaged:
+    if damaged and not kinds:
+        notes.warnings.append(f"{path} has no row with a Name, and numbers in Start Time(us) and Duration(us)")
+    elif damaged:
+        notes.is_whole = False
         notes.warnings.append(f"{path} has {counted(damaged, 'truncated or damaged row')}, which the figures leave out")
+    if len(devices - {None}) > 1:
+        notes.warnings.append(f"{path} has {len(devices - {None})} devices, which count as busy while any one is")
     return kinds
