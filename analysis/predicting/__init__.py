@@ -1,1 +1,1 @@
-"""Predicts memory and time for layouts that were never run. `docs/predicting.md` explains the model."""
+"""Predicts memory and time for layouts that were never run. `docs/will-it-fit.md` explains the model."""
