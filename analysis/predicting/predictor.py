@@ -46,7 +46,11 @@ class Predictor:
         self.has_times = bool(self.fit.with_time) and bool(self.job.global_batch or self.job.micro_batches)
         # The highest allocated peak that fits the device. If no record gives its size, the user's limit may be that.
         capacity_bytes = self._capacity_bytes and self._capacity_bytes / _FRAGMENTATION
-        self.device_room_bytes = capacity_bytes or (limit_bytes or np.inf) / (self._reserving or 1)
+        room_bytes = capacity_bytes or (limit_bytes or np.inf) / (self._reserving or 1)
+        # Nor does anything fit that is higher than what a run needed when it ran out.
+        self.device_room_bytes = min(
+            [room_bytes, *(size for one in measurements for size in one.needed_bytes.values())]
+        )
         self._room_bytes = Estimate(*self.rooms_bytes(np.array([0, 1.645, -1.645])).tolist())
 
     def rooms_bytes(self, normal: Array) -> Array:
@@ -100,7 +104,8 @@ class Predictor:
         order = sorted(range(len(layouts)), key=lambda place: (not layouts[place].iteration_ns, costs[place]))
         limit_bytes = min(filter(None, (self._limit_bytes, self._capacity_bytes)), default=None)
         learnt = len(self.fit.with_memory), len(self.fit.with_time)
-        return Prediction([layouts[place] for place in order], refused, *learnt, limit_bytes, list(self._notes()))
+        notes = list(self._notes(varies_micro_batch=all(choice.micro_batch for choice in possible)))
+        return Prediction([layouts[place] for place in order], refused, *learnt, limit_bytes, notes)
 
     def _rows(self, cases: Cases) -> Iterator[tuple[Any, ...]]:
         peaks, parts = _estimates(self.fit.peaks_bytes(cases), of_memory=True), self.fit.parts_bytes(cases)
@@ -140,7 +145,7 @@ class Predictor:
             parts_ns=parts_ns and dict(zip(timing.PARTS, parts_ns)),
         )
 
-    def _notes(self) -> Iterator[str]:
+    def _notes(self, varies_micro_batch: bool) -> Iterator[str]:
         if not self.fit.with_memory:
             yield "memory is uncalibrated: it follows from the model's shape, with no measurement"
         if not (self.job.global_batch or self.job.micro_batches):
@@ -149,7 +154,8 @@ class Predictor:
             yield "no time is predicted, as none was measured and the speed of the machine is not known"
         elif not self.job.global_batch:
             yield "the batch grows with the replicas, so layouts are ranked by their time for one sample"
-        if assumed := [f"{key} = {str(value).lower()}" for key, value in USUAL.items() if key not in self._described]:
+        known = {*self._described, *["micro_batch"] * varies_micro_batch}
+        if assumed := [f"{key} = {str(value).lower()}" for key, value in USUAL.items() if key not in known]:
             yield f"it is assumed that {', '.join(assumed)}; say otherwise under [model]"
         for name, (miss, label) in self._misses.items():
             if miss > _POOR_FIT[name]:

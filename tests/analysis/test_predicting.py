@@ -10,7 +10,7 @@ from rankprof.analysis.predicting import memory, posterior, timing
 from rankprof.analysis.predicting.budget import next_pick
 from rankprof.analysis.predicting.hugging_face import shape_in
 from rankprof.analysis.predicting.job import PRECISIONS, Refusal
-from rankprof.analysis.predicting.measurement import choice_named
+from rankprof.analysis.predicting.measurement import Measurement, choice_named
 from rankprof.analysis.predicting.predictor import Predictor
 
 LLAMA_3_8B = {
@@ -76,6 +76,28 @@ def test_a_plain_gpt_layer_saves_what_the_paper_on_sequence_parallelism_counts()
     for splits, expected in ((True, 34 / 4), (False, 10 + 24 / 4)):
         saved = sum(cases("dp1-tp4-noRC", sequence_parallel=splits, **gpt).saved_bytes())
         assert saved.item() == expected * 4096 * 2048
+
+
+@pytest.mark.parametrize(
+    "model, outer",
+    [({"precision": "half"}, 16), ({"precision": "autocast"}, 26), ({"precision": "autocast", "sharding": "fsdp"}, 16)],
+)
+def test_a_llama_layer_of_plain_operators_saves_more_than_a_fused_one(model, outer):
+    """Two norms keep their input in 4 bytes and its normalized copy. Autocast copies the input of five projections."""
+    saved = sum(cases("dp1-noRC", fused_kernels=False, **model).saved_bytes())
+    assert saved.item() / 4096 == outer * 2048 + 2 * (2 * 2048 + 2 * 1024 + 4 * 8192)
+
+
+def test_rotary_tables_are_saved_in_each_layer_and_are_not_split_by_tp():
+    def saved(label):
+        model = memory_of(label, sequence=32768)
+        fused, plain = (model.peak_bytes(constants(memory.PRIORS, saved_rotary=each)).item() for each in (0, 1))
+        return plain - fused
+
+    tables_bytes = 16 * 4 * 2 * 32768 * 128
+    assert [*map(saved, ("dp1-noRC", "dp1-tp4-noRC", "dp1-cp2-noRC"))] == pytest.approx(
+        [tables_bytes, tables_bytes, tables_bytes / 2], rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -159,6 +181,16 @@ def test_a_budget_starts_safely_skips_what_cannot_fit_and_finds_the_best():
     assert all(highest[each] <= limit_bytes for each in tried)
     best_ns = min(each.iteration_ns for choice, each in truths.items() if highest[choice] <= limit_bytes)
     assert min(truths[each].iteration_ns for each in tried) <= 1.03 * best_ns
+
+
+def test_no_layout_fits_whose_peak_is_over_what_a_run_needed_when_it_ran_out():
+    """The device has room by its size, so the allocator's free memory must have been in pieces."""
+    known = [measured(label) for label in LABELS[1::4]]
+    needed_bytes = 0.6 * peaks(LABELS[0]).item()
+    failed = Measurement(CHOICES[0], "", ran_out=True, needed_bytes={0: needed_bytes}, capacity_bytes=80 << 30)
+    layouts = Predictor(MODEL, [*known, failed], None).predict(CHOICES[1:]).layouts
+    assert {each.fits for each in layouts} == {True, False}
+    assert all(each.fits == (each.peak_bytes.value <= needed_bytes) for each in layouts)
 
 
 def test_measurements_in_another_unit_are_refused():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import ON_CPU, timing, torchrun
-from outputs import printed, report_json
+from outputs import as_json, printed, report_json
 from records import write_rank
 
 from rankprof.cli import main
@@ -18,7 +18,7 @@ S = 10**9
 
 
 def goodput(folder="runs"):
-    return json.loads(printed("goodput", folder, "--json"))
+    return as_json("goodput", folder)
 
 
 def seconds(found):
