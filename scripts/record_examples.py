@@ -1,6 +1,6 @@
 """Records the runs in `examples/runs`, which the manual shows, on simulated CUDA devices.
 
-    PATH=$(scripts/environment cuda):$PATH tests/devsim/run cuda python scripts/record_examples.py [NAME...]
+    PATH=$(scripts/environment frameworks-cuda):$PATH tests/devsim/run cuda python scripts/record_examples.py [NAME...]
 
 It needs the machine to itself. Afterwards, `scripts/update_manual.py` puts the new reports into the manual.
 """
@@ -17,7 +17,7 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "support"))
 
 import campaign
-from harness import JOBS, ON_CPU, ROOT, torchrun
+from harness import JOBS, ON_CPU, ROOT, python, torchrun
 
 RUNS = ROOT / "examples" / "runs"
 FAULTS: dict[str, dict[str, Any]] = {
@@ -26,7 +26,6 @@ FAULTS: dict[str, dict[str, Any]] = {
     "idle-device": {"fault": "reads_back", "iterations": 20},
     "causal-ring": {"fault": "causal", "layout": "ring", "iterations": 8},
     "hang": {"fault": "hang", "rank": 1, "since": 6},
-    "out-of-memory": {"fault": "oom", "rank": 3, "since": 6},
 }
 # A record names its host and its source files. The examples get those of an imaginary machine.
 PLACES = {JOBS: "/srv/job", ROOT: "/opt/venv/site-packages", sys.prefix: "/opt/venv", sys.base_prefix: "/opt/python"}
@@ -36,6 +35,9 @@ def record(name: str, folder: Path) -> None:
     if name == "restarts":
         variables = {**ON_CPU, "RANKPROF": 1, "RANKPROF_DIR": folder}
         torchrun(2, "restarts.py", folder=folder.parent, env=variables, options=("--max-restarts", "2"))
+    elif name == "out-of-memory":
+        variables = {"RANKPROF": 1, "RANKPROF_DIR": folder, "DEVSIM_MEMORY_MIB": 2048, "DEVSIM_TFLOPS": 20}
+        python("frameworks/hugging_face_layouts.py", 16, 0, folder=folder.parent, env=variables, check=False)
     elif name == "generation":
         torchrun(2, "serving.py", "slow", folder=folder.parent, env={"RANKPROF_DIR": folder})
     else:
@@ -59,7 +61,7 @@ def keep(name: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:] or (*FAULTS, "generation", "restarts"):
+    for each in sys.argv[1:] or (*FAULTS, "out-of-memory", "generation", "restarts"):
         with tempfile.TemporaryDirectory() as scratch:
             record(each, Path(scratch, "runs"))
             keep(each, Path(scratch, "runs"))

@@ -81,7 +81,7 @@ def _about_memory(run: Run, report: Report, own: OwnTotals) -> Iterator[str]:
     yield from _by_ranks(_running_out(run), "{} {}")
     if unreached := [rank for rank, each in report.ranks.items() if each.peak_bytes and not each.has_reached_peak]:
         cause = "ran out of memory" if run.status == OUT_OF_MEMORY else "has not run two iterations"
-        yield f"on {ranks(unreached)}, peak memory is left out, as the job {cause} and so has not reached its peak"
+        yield f"the exports give no peak for {ranks(unreached)}, as the job {cause} and so has not reached it"
     if retries := {record.rank: count for record in run.records if (count := record.fact("allocator_retries", int))}:
         times = counted(max(retries.values()), "time")
         yield f"on {ranks(retries)}, the allocator ran out of room and emptied its cache, up to {times}"

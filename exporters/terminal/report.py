@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import textwrap
 from collections.abc import Iterable, Iterator
 
 from rich.console import Console, RenderableType
@@ -123,6 +124,7 @@ def _ring(rings: list[RingProfile]) -> Iterator[RenderableType]:
 
 
 def _notes(notes: list[str]) -> Iterator[RenderableType]:
-    yield from (paragraph(f"note: {note[: 3 * PIPE_WIDTH - 30]}", "dim") for note in notes[:_MOST_NOTES])
+    for note in notes[:_MOST_NOTES]:
+        yield paragraph(f"note: {textwrap.shorten(note, 3 * PIPE_WIDTH - 30, placeholder=' ...')}", "dim")
     if len(notes) > _MOST_NOTES:
         yield paragraph(f"note: --json gives {counted(len(notes) - _MOST_NOTES, 'more note')}.", "dim")

@@ -49,7 +49,7 @@ def test_the_change_that_is_advised_after_running_out_of_memory_does_fit():
     failing = f"import subprocess, sys\nassert subprocess.call([sys.executable, {str(LLAMA)!r}, '16', '0'])"
     train("failed", ["python", script(failing)], **small)
     (finding, *_) = answer("report", "failed")["findings"]
-    advice = re.search("try micro-batch ([48]) in place of 16, which is predicted to fit", finding["message"])
+    advice = re.search("Try micro-batch ([48]) in place of 16, which is predicted to fit", finding["message"])
     assert advice, finding["message"]
     train("advised", ["python", LLAMA, advice[1], 0], **small)
     assert answer("report", "advised")["status"] == "finished"
