@@ -119,6 +119,8 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
     findings = [*failures, *(_finding(each, case) for each in causes)]
     blamed = [rank for each in findings for rank in each.ranks]
     totals = with_details(totals, affordable(run, blamed, with_charts), mapper, keeps_samples=with_charts)
+    if with_charts and len(totals.details) < len(run.records) and any(own.rings for own in totals.details.values()):
+        totals = with_details(totals, run.records, mapper, keeps_samples=True)  # a page has every rank's ring steps
     report = _with_breakdowns(report_from(totals), run, case)
     diagnosis = Diagnosis(
         failures[0].message

@@ -23,7 +23,7 @@ from rankprof.schema import DENOISING
 _MOST_RANKS = 8
 _RATES = {"tokens": "{:,.0f} tokens/s", "samples": "{:,.1f} samples/s"}
 _FLOP_UNITS = (1e15, "PFLOP/s"), (1e12, "TFLOP/s"), (1e9, "GFLOP/s"), (1e6, "MFLOP/s")
-_CAUSE_NAMES = {
+CAUSE_NAMES = {
     "python": "Python and kernel launches",
     "read": "reading values back",
     "data": "data loading",
@@ -133,7 +133,7 @@ def breakdown(phase: Phase) -> Iterator[str]:
     whole, _, causes_ns, functions = phase.breakdown
     least_ns = _LEAST_SHOWN * (phase.step_ns or 0)
     if causes := [
-        f"{time_text(ns)} from {_CAUSE_NAMES.get(cause, cause)}" for cause, ns in causes_ns.items() if ns >= least_ns
+        f"{time_text(ns)} from {CAUSE_NAMES.get(cause, cause)}" for cause, ns in causes_ns.items() if ns >= least_ns
     ]:
         yield f"The device is idle for {time_text(whole.idle_ns)} per iteration: {joined(causes)}."
     for each in functions[:_MOST_FUNCTIONS]:

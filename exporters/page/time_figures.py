@@ -159,7 +159,7 @@ def idle_lines(report: Report) -> Figure | None:
         line = "code that has no Python frame" if location is None else line_text(location)
         called = None if inside is None else Code(inside.function[:60])
         rows.append(
-            Row([Code(line), ms(ns), bar(ns, "orange"), called, part, sentences._CAUSE_NAMES.get(cause, cause)])
+            Row([Code(line), ms(ns), bar(ns, "orange"), called, part, sentences.CAUSE_NAMES.get(cause, cause)])
         )
     titles = "Line", "ms", "", "Inside", "Part", "Cause"
     return Figure(
@@ -173,7 +173,7 @@ def idle_causes(report: Report, marked: str | None = None) -> Figure | None:
         return None
     rows = [
         Row(
-            [sentences._CAUSE_NAMES.get(cause, cause), ms(ns), bar(ns, "red"), percent(ns, main.step_ns)],
+            [sentences.CAUSE_NAMES.get(cause, cause), ms(ns), bar(ns, "red"), percent(ns, main.step_ns)],
             is_marked=cause == marked,
         )
         for cause, ns in main.breakdown.idle_causes_ns.items()

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rankprof.analysis.predicting.results import Estimate, Predicted, Prediction
-from rankprof.analysis.wording import counted, ranks, size_text, time_text
+from rankprof.analysis.wording import counted, ranks, time_text
+from rankprof.exporters.prediction_sentences import fits, verdict
 from rankprof.exporters.terminal.console import lines_of, table, text
 
 _HEAD = ["config", "", "iteration ms", "90% interval", "peak MiB", "90% interval", "fits"]
@@ -18,7 +19,7 @@ def render(prediction: Prediction, explained: Predicted | None) -> list[str]:
     # Where not all can be shown, those that do not fit are the first to go.
     chosen = {each.config for each in [*fitting, *(each for each in layouts if each.fits is False)][:_MOST_ROWS]}
     rows = (
-        [each.config, _origin(each), *_cells(each.iteration_ns, 1e6), *_cells(each.peak_bytes, 2**20), _fits(each)]
+        [each.config, _origin(each), *_cells(each.iteration_ns, 1e6), *_cells(each.peak_bytes, 2**20), fits(each)]
         for each in layouts
         if each.config in chosen
     )
@@ -33,7 +34,7 @@ def render(prediction: Prediction, explained: Predicted | None) -> list[str]:
         [
             table(_HEAD, rows, left=(0, 1, 6)),
             "",
-            *(text(line, "bold") for line in _verdict(prediction, fitting).splitlines()),
+            *(text(line, "bold") for line in verdict(prediction, fitting).splitlines()),
             *map(text, _explanation(explained)),
             *(text(f"note: {note}", "dim") for note in notes),
         ]
@@ -51,30 +52,6 @@ def _cells(estimate: Estimate | None, unit: float) -> list[str]:
         return ["-", ""]
     value, least, most = (f"{each / unit:,.{0 if estimate.value >= 100 * unit else 1}f}" for each in estimate)
     return [value, "" if estimate.least == estimate.most else f"{least} to {most}"]
-
-
-def _fits(layout: Predicted) -> str:
-    if layout.fits is None or layout.ran_out:
-        return "no, it ran out" if layout.ran_out else "-"
-    return (("no", "yes"), ("probably not", "probably"))[layout.is_near_limit][layout.fits]
-
-
-def _verdict(prediction: Prediction, fitting: list[Predicted]) -> str:
-    within = "" if prediction.limit_bytes is None else f" within {size_text(prediction.limit_bytes)}"
-    learnt = f"Memory was learnt from {counted(prediction.memory_configs, 'config')}"
-    learnt = learnt if prediction.memory_configs else "Memory is uncalibrated"
-    if not fitting:
-        return f"No layout is predicted to fit{within}. {learnt}."
-    best, *others = fitting
-    if best.iteration_ns is None or not prediction.time_configs:
-        smallest = min(fitting, key=lambda each: each.peak_bytes.value)
-        count = f"{counted(len(fitting), 'layout')} should fit{within}. " if within else ""
-        return f"{count}Predicted smallest: {smallest.config}. {learnt}."
-    rivals = sum(each.iteration_ns is not None and each.iteration_ns.least < best.iteration_ns.most for each in others)
-    doubt = f" Its interval overlaps that of {counted(rivals, 'other')}." if rivals else ""
-    time = "time from" if prediction.memory_configs else "time was learnt from"
-    learnt += f", and {time} {counted(prediction.time_configs, 'config')}"
-    return f"Predicted fastest{within}: {best.config}.{doubt}\n{learnt}."
 
 
 def _explanation(layout: Predicted) -> Iterator[str]:

@@ -171,3 +171,5 @@ def test_a_rings_median_is_left_out_where_only_some_ranks_detail_is_read(monkeyp
     monkeypatch.setattr(diagnosis, "_SOME_BYTES", 10)
     assert [step["wait_ms"] for step in as_json("report", "runs")["ring_steps"]] == [None, None]
     assert "longest wait" not in printed("report", "runs")
+    monkeypatch.setattr(diagnosis, "_MOST_FOR_CHARTS", 10)
+    assert page_of("runs")[1]["rings"][0]["ranks"] == list(range(32))
