@@ -2,7 +2,8 @@
 
     PATH=$(scripts/environment frameworks-cuda):$PATH tests/devsim/run cuda python scripts/record_examples.py [NAME...]
 
-It needs the machine to itself. Afterwards, `scripts/update_manual.py` puts the new reports into the manual.
+Record `restarts`, which is a job on the CPU, by itself and with no simulator. All need the machine to themselves.
+Afterwards, `scripts/update_manual.py` puts the new reports into the manual.
 """
 
 from __future__ import annotations
@@ -61,7 +62,7 @@ def keep(name: str, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:] or (*FAULTS, "out-of-memory", "generation", "restarts"):
+    for each in sys.argv[1:] or (*FAULTS, "out-of-memory", "generation"):
         with tempfile.TemporaryDirectory() as scratch:
             record(each, Path(scratch, "runs"))
             keep(each, Path(scratch, "runs"))

@@ -113,7 +113,7 @@ def _in_own_functions(case: Case) -> tuple[float, float]:
 
 def find(case: Case) -> Iterator[Candidate]:
     series = case.everyone
-    if len(series) < FEWEST_ITERATIONS:
+    if len(series) < FEWEST_ITERATIONS or not case.mean_ns:
         return
     (slowdown, data_ns, named), (own_ns, saved_ns) = _in_loaders(case), _in_own_functions(case)
     slowdown = case.slowdown_by(min(case.mean_ns * (1 - 1 / slowdown) + saved_ns, case.mean_ns * _MOST_SHARE))

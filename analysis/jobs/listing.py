@@ -13,7 +13,7 @@ from rankprof.analysis.readers.record import Record, read_header
 from rankprof.analysis.report import RunEntry
 from rankprof.analysis.runs.folders import find_runs
 from rankprof.analysis.runs.run import Run
-from rankprof.schema import RECORD_PATTERN, SIGTERM_SUFFIX, TRAIN, Header
+from rankprof.schema import RECORD_PATTERN, SIGTERM_SUFFIX, TRAIN, UNFINISHED, Header
 
 _LAST_WRITE_NS = 3 * 10**9  # a live rank says what time it is more often than this
 
@@ -85,7 +85,8 @@ def role_of(run: Run) -> str | None:
 
 def entry_of(run: Run) -> RunEntry:
     phase = TRAIN if TRAIN in run.phases else next(iter(run.phases), None)
-    iterations = max((len(each.phases[phase]) for each in run.records if phase in each.phases), default=0)
+    tables = (each.phases[phase] for each in run.records if phase in each.phases)
+    iterations = max((int((table["flags"] & UNFINISHED == 0).sum()) for table in tables), default=0)
     times = start_ns(run), end_ns(run) - start_ns(run)
     return RunEntry(
         run.id, run.status, *times, run.world_size, run.config, run.workload["script"], role_of(run), phase, iterations

@@ -53,7 +53,7 @@ class ListedRun(TypedDict):
     script: Annotated[Optional[str], about("The script or module that the job ran.")]
     role: Annotated[Optional[str], about("The roles of its processes, joined by commas.")]
     phase: Annotated[Optional[str], about("`train` if the run has that phase, and otherwise its first phase.")]
-    iterations: Annotated[int, about("The most iterations of that phase on any rank, with warm-up.")]
+    iterations: Annotated[int, about("The most iterations of that phase that any rank finished, with warm-up.")]
     start_s: Start
     wall_s: Annotated[float, about("The time from then to its last sign of life, in s.")]
 

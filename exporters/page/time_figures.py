@@ -158,9 +158,7 @@ def idle_lines(report: Report) -> Figure | None:
     for (location, inside), part, cause, ns in report.charts.idle.lines:
         line = "code that has no Python frame" if location is None else line_text(location)
         called = None if inside is None else Code(inside.function[:60])
-        rows.append(
-            Row([Code(line), ms(ns), bar(ns, "orange"), called, part, sentences.CAUSE_NAMES.get(cause, cause)])
-        )
+        rows.append(Row([Code(line), ms(ns), bar(ns, "orange"), called, part, sentences.CAUSE_NAMES.get(cause, cause)]))
     titles = "Line", "ms", "", "Inside", "Part", "Cause"
     return Figure(
         "The costliest lines", "Each time is a mean for one iteration on one rank.", [table(titles, rows, shown=6)]

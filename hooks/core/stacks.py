@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import itertools
 import os
 import sys
@@ -11,7 +12,7 @@ import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from operator import attrgetter, methodcaller
-from types import FrameType, TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import Any, Callable
 
 _MAX_FRAMES = 48
@@ -20,6 +21,7 @@ FRAME_FIELDS = "f_code", "f_lineno", "f_lasti", "f_globals"
 _fields_of = attrgetter(*FRAME_FIELDS)
 # In these versions, a collection that starts inside `sys._current_frames` can deadlock the interpreter.
 _COLLECTION_CAN_DEADLOCK = (3, 11) <= sys.version_info < (3, 11, 10)
+_qualified_names: dict[CodeType, str] = {}
 
 
 def frame_text(file: str, line: int | None, function: str) -> str:
@@ -124,3 +126,16 @@ def stack_of_thread(ident: int | None) -> tuple[str, ...]:
     frames = zip(*[fields] * len(FRAME_FIELDS))
     lines = [frame_text(code.co_filename, line, code.co_name) for code, line, _, scope in frames if not is_ours(scope)]
     return tuple(reversed(lines[:_MAX_FRAMES]))
+
+
+def qualified_name(frame: FrameType) -> str:
+    """A method's name has its class. Before Python 3.11 code does not know that, so we search its module's classes."""
+    code = frame.f_code
+    if sys.version_info >= (3, 11):
+        return code.co_qualname
+    if code not in _qualified_names:
+        classes = (each for each in list(frame.f_globals.values()) if issubclass(type(each), type))
+        methods = (inspect.unwrap(each) for kind in classes if inspect.isfunction(each := vars(kind).get(code.co_name)))
+        names = (each.__qualname__ for each in methods if getattr(each, "__code__", None) is code)
+        _qualified_names[code] = next(names, code.co_name)
+    return _qualified_names[code]

@@ -9,11 +9,10 @@ from __future__ import annotations
 import functools
 import itertools
 from time import perf_counter_ns
-from types import CodeType
 
 from rankprof.hooks.comms.thread_state import CommThread
 from rankprof.hooks.core.guard import guarded
-from rankprof.hooks.core.stacks import calling_frames, on_return
+from rankprof.hooks.core.stacks import calling_frames, on_return, qualified_name
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.rings import steps
 from rankprof.hooks.rings.call import AttentionCall, AttentionFunction, suggests_attention
@@ -59,7 +58,7 @@ class LoopFinder:
                 if not str(each.f_globals.get("__name__")).startswith(("rankprof.hooks", "torch."))
             )
             for frame in itertools.islice(frames, _MAX_FRAMES):
-                call.returns.append(on_return(frame, functools.partial(self._returned, call, frame.f_code)))
+                call.returns.append(on_return(frame, functools.partial(self._returned, call, qualified_name(frame))))
         return call
 
     def forget(self) -> None:
@@ -68,9 +67,9 @@ class LoopFinder:
             call.returns.clear()
 
     @guarded
-    def _returned(self, call: LoopCall, code: CodeType, _: object) -> None:
+    def _returned(self, call: LoopCall, name: str, _: object) -> None:
         if call is self._thread.loop_call and call.is_open:
-            self._finish(call, named=suggests_attention(getattr(code, "co_qualname", code.co_name), code.co_name))
+            self._finish(call, named=suggests_attention(name, name.rpartition(".")[2]))
 
     def _finish_if_over(self) -> None:
         """The loop's function has gone on to other work, so we do not know when its last step ended."""

@@ -33,7 +33,8 @@ def test_a_capture_is_marked_and_joins_the_report_page_timeline_export_and_compa
     train("base")
     (path,) = Path("base/rankprof-latest/captures").iterdir()
     ours = "train_iter_4", "train_iter_5", "data", "forward", "backward", "optimizer", "my 'span'"
-    assert [traced_names(path).count(name) for name in ours[:2] + ours[3:]] == [1, 1, 2, 2, 2, 2]
+    steps = 4 if torch.__version__ < "2.3" else 2  # there, our wrapper of the step lies round our hooks
+    assert [traced_names(path).count(name) for name in ours[:2] + ours[3:]] == [1, 1, 2, 2, steps, 2]
     assert "data" in traced_names(path)
     capsys.readouterr()
     (kernels,) = reported(capsys, "base")["kernels"]
@@ -80,6 +81,7 @@ def test_a_devices_kernels_get_a_track_for_each_stream_on_the_timeline(monkeypat
     assert abs(second["ts"] - first["ts"]) == pytest.approx(10)
 
 
+@pytest.mark.skipif(not torch.profiler.kineto_available(), reason="this PyTorch records no Python calls")
 def test_the_jobs_own_profiler_can_record_stacks():
     source = """
         import torch
