@@ -7,24 +7,21 @@ from pathlib import Path
 
 import manual
 import pytest
-from harness import JOBS, ON_CPU, ROOT, python, slow, timing
+from harness import JOBS, ON_CPU, ROOT, SLOW, python, timing
 
 from rankprof import cli
 
 
-def page_with_marks(page):
-    starts_jobs = any(block.starts_jobs for block in manual.blocks(page))
-    marks = [timing] * starts_jobs + [slow] * (starts_jobs and page.stem != "tutorial")
-    return pytest.param(page, id=page.stem, marks=marks)
-
-
-@pytest.mark.parametrize("page", [page_with_marks(page) for page in manual.PAGES if manual.blocks(page)])
+@pytest.mark.parametrize("page", [page for page in manual.PAGES if manual.blocks(page)], ids=lambda page: page.stem)
+@timing
 def test_the_examples_of_a_page_work_in_their_order(page):
     if not all(path.exists() for path in manual.public_data(page)):
         pytest.skip("the public data in ../shared is absent")
     manual.prepare(page, ".")
     for block in manual.blocks(page):
-        if test := block.note("run by"):
+        if block.starts_jobs and not SLOW:
+            pytest.skip("the rest of the page starts jobs, which is slow; scripts/check-all runs it")
+        elif test := block.note("run by"):
             assert (ROOT / test).exists()
         elif name := block.note("saved as"):
             Path(name).write_text(block.text)

@@ -58,9 +58,15 @@ def _typical(values: Array, classes: Array) -> Array:
 
 def _for_own_steps(typical_ns: Array, own_ns: Array, steps: Array, stages: Array) -> Array:
     """A rank that generates a longer answer is compared with its peers' time for as many tokens."""
-    if not np.isnan(steps).all():
-        kinds, counts = numbers_of(GENERATING), np.fmax(steps, 1)[:, :, None]
-        typical_ns[:, :, kinds] = _typical(own_ns[:, :, kinds] / counts, stages) * counts
+    if np.isnan(steps).all():
+        return typical_ns
+    for part, counts in ((GENERATION, np.fmax(steps, 1)), (DECODE, np.fmax(steps - 1, 1))):  # prefill makes one token
+        kind = KINDS.index(part)
+        scaled_ns = _typical(own_ns[:, :, kind] / counts, stages) * counts
+        # Some of the time does not grow with the tokens, so a shorter answer may take up to as long as a typical one.
+        most_ns = np.maximum(scaled_ns, -_typical(-own_ns[:, :, kind], stages))
+        is_shorter = counts < -_typical(-counts, stages)
+        typical_ns[:, :, kind] = np.where(is_shorter, np.clip(own_ns[:, :, kind], scaled_ns, most_ns), scaled_ns)
     return typical_ns
 
 

@@ -14,7 +14,7 @@ from harness import (
     python,
     rows,
     same_peak,
-    slow_but_on_cuda,
+    slow,
     slow_on_ascend,
     timing,
     torchrun,
@@ -177,8 +177,8 @@ def test_a_replayed_graph_is_timed_whole_and_its_capture_is_not_spoilt():
 @pytest.mark.parametrize(
     ("name", "iterations", "config"), [("ddp", 6, "dp2-tp1-pp1-cp1-noRC"), ("pipeline", 4, "dp1-tp1-pp2-cp1-noRC")]
 )
-@slow_but_on_cuda
 @timing
+@slow
 def test_the_shared_jobs_run_unmodified(name, iterations, config):
     if name == "pipeline" and importlib.util.find_spec("torch.distributed.pipelining") is None:
         pytest.skip("this PyTorch has no pipelining")

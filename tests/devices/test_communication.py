@@ -12,7 +12,9 @@ from harness import (
     planted,
     rows,
     same_peak,
+    slow,
     slow_but_on_cuda,
+    slow_on_ascend,
     timing,
     torchrun,
 )
@@ -177,6 +179,7 @@ def test_all_to_all_attention_gets_comm_compute_and_wait(job):
 
 @needs_accelerator
 @timing
+@slow_on_ascend
 def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job):
     for rank, bare in torchrun(2, "communication.py", *SCENARIOS, env={"RANKPROF": 0}).facts.items():
         syncs, peak_bytes = bare["slow_backward"]
@@ -190,6 +193,7 @@ def test_no_tensor_is_freed_earlier_or_later_and_no_synchronisation_is_added(job
 @needs_simulator
 @slow_but_on_cuda
 @timing
+@slow
 def test_the_shared_ring_runs_unmodified_and_gives_the_worked_case():
     job = torchrun(4, SHARED / "jobs/ring.py", "--iterations=12", env={"RANKPROF": 1})
     run = rankprof.load("rankprof-runs")
@@ -209,6 +213,7 @@ def test_the_shared_ring_runs_unmodified_and_gives_the_worked_case():
 @needs_shared
 @slow_but_on_cuda
 @timing
+@slow
 def test_the_shared_ddp_job_shows_the_rank_that_is_slow_in_backward():
     torchrun(2, SHARED / "jobs/ddp.py", "--iterations=10", "--slow-rank=1", env={"RANKPROF": 1})
     run = rankprof.load("rankprof-runs")

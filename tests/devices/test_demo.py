@@ -24,6 +24,6 @@ def test_the_demo_trains_on_accelerators_if_there_are_four_and_leaves_every_file
     folder = Path("demo runs/rankprof-latest")
     assert len(json.loads((folder / "ring_attention_profile.json").read_text())) == 4 * 2 * (1 + 4 * 4)
     assert len((folder / "peak_memory.csv").read_text().split()) == 1 + 4
-    assert "Each rank in each ring step" in (folder / "report.html").read_text()
+    assert "Each rank in each step of the" in (folder / "report.html").read_text()
     assert "iter_17\t" in (folder / "timings_pp1_world4_summary.txt").read_text()
     assert min(rankprof.load(folder).table("modules")["backward_ms"]) > 0

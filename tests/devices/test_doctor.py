@@ -1,7 +1,7 @@
 import re
 import sys
 
-from harness import DEVICES, KIND, SIMULATED, python, run, slow_but_on_cuda, slow_on_ascend, timing
+from harness import DEVICES, KIND, SIMULATED, python, run, slow, slow_but_on_cuda, slow_on_ascend, timing
 
 WRONG_TIMER = """
     import os, sys, torch
@@ -42,6 +42,7 @@ def test_the_doctor_passes_here_whatever_the_jobs_settings():
 
 @slow_but_on_cuda
 @timing
+@slow
 def test_the_doctor_fails_when_a_timer_is_wrong():
     job = python(WRONG_TIMER, check=False)
     assert (job.status, results(job)["iteration"], results(job)["peak memory"]) == (1, "FAIL", "pass")

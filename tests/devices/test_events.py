@@ -68,7 +68,7 @@ def test_a_host_that_runs_too_far_ahead_loses_device_times_and_never_waits(job):
     times = rankprof.load(job.folder / "far-ahead").table("iterations")["time_ms"]
     assert [ms is None for ms in times] == [True] * 6 + [False] * 4
     assert not job.facts[0]["far_ahead_syncs"]
-    assert "left out 6 iterations whose device time could not be read" in job.stderr
+    assert "leave out 6 iterations whose device time could not be read" in job.stderr
 
 
 @needs_simulator

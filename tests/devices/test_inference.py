@@ -2,11 +2,13 @@
 
 import pytest
 from campaign import report
-from harness import KIND, exported, median, planted, rows, timing, torchrun
+from harness import KIND, exported, median, planted, rows, slow_but_on_cuda, timing, torchrun
 from tiny_gpt import flops_in_training
 
 import rankprof
 from rankprof.hooks.flops.operators import Operators
+
+pytestmark = slow_but_on_cuda
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +23,7 @@ def test_prefill_and_decode_have_their_planted_times(folder):
     run = rankprof.load(folder / "slow")
     prefill_ms, decode_ms = (median(run, "iterations", f"{part}_ms", rank=0) for part in ("prefill", "decode"))
     # The prompt's launches come after its planted work, and so do not all hide behind it.
-    assert (prefill_ms, decode_ms) == (pytest.approx(21, abs=2), planted(42 if KIND == "cpu" else 40.5))
+    assert (prefill_ms, decode_ms) == (pytest.approx(41, abs=3), planted(122 if KIND == "cpu" else 120.5))
 
 
 @timing

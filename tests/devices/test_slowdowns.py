@@ -11,11 +11,10 @@ from rankprof.cli import main
 
 pytestmark = slow_but_on_cuda
 
-FAULTS = [fault for fault, (_, on_cpu) in campaign.SLOWDOWNS.items() if on_cpu or KIND != "cpu"]
-# Without its fault, any other job is the plain one that `slow_logger` is.
-OWN_TWINS = "host_bound", "slow_backward_hook", "reads_back", "tests_a_tensor", "recompiles", "no_sync_missing"
-OWN_TWINS += "hot_expert", "few_microbatches", "slow_logger", "rollout"
-CURED = [fault for fault in FAULTS if SLOW or fault in OWN_TWINS]
+QUICK = "host_bound", "reads_back", "own_loader", "loads_onto_device_0"  # the rest run only with the slow tests
+FAULTS = [
+    fault for fault, (_, on_cpu) in campaign.SLOWDOWNS.items() if (on_cpu or KIND != "cpu") and (SLOW or fault in QUICK)
+]
 WITHOUT_GAIN = "debugging_left_on", "keeps_tensors", "crowded_allocator", "loads_onto_device_0"
 ITERATIONS = {"tidies_up": 10, "rollout": 10, "epoch_start": 30, "rare_pause": 30, "drift": 30}
 
@@ -29,11 +28,13 @@ def case_of(fault, cured=False):
 def job(tmp_path_factory):
     if KIND != "cpu" and DEVICES < campaign.SHARED_RANKS:
         pytest.skip("needs 2 devices")
-    cases = [case_of(fault, cured) for fault in FAULTS for cured in (False, True) if not cured or fault in CURED]
+    cases = [case_of(fault, cured) for fault in FAULTS for cured in (False, True)]
     return run(campaign.command([*cases, case_of("hidden_work"), case_of("closure")]), tmp_path_factory.mktemp("slow"))
 
 
 def report(job, name):
+    if name in campaign.SLOWDOWNS and name not in FAULTS:
+        pytest.skip("slow, or needs an accelerator")
     return campaign.report(job.folder / name)
 
 
@@ -43,7 +44,7 @@ def test_the_first_finding_is_the_planted_fault_at_its_line(job, fault):
     assert campaign.first_finding(report(job, fault), case_of(fault)) == campaign.expected(case_of(fault))
 
 
-@pytest.mark.parametrize("fault", CURED)
+@pytest.mark.parametrize("fault", FAULTS)
 @timing
 def test_without_the_fault_there_is_no_finding_of_its_kind(job, fault):
     assert campaign.SLOWDOWNS[fault][0] not in campaign.kinds_found(report(job, f"{fault} cured"))
@@ -53,7 +54,7 @@ def test_without_the_fault_there_is_no_finding_of_its_kind(job, fault):
 @timing
 def test_the_predicted_gain_is_that_of_removing_the_fault(job, fault):
     times_ms = job.facts[0]
-    real = times_ms[fault] / times_ms[f"{fault if fault in CURED else 'slow_logger'} cured"]
+    real = times_ms[fault] / times_ms[f"{fault} cured"]
     predicted = report(job, fault)["findings"][0]["slowdown"]
     if fault == "tidies_up":  # so little is left that the cold caches after each collection weigh much in the ratio
         predicted, real = 1 - 1 / predicted, 1 - 1 / real
@@ -120,8 +121,6 @@ def test_idle_time_has_its_cause(job, name, cause):
 )
 @timing
 def test_a_finding_says_how_much_and_what_to_do(job, name, words):
-    if name not in FAULTS:
-        pytest.skip("needs an accelerator, real or simulated")
     assert re.search(words, report(job, name)["verdict"])
 
 

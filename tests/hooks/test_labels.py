@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ON_CPU, csv_values, python, torchrun
+from harness import ON_CPU, csv_values, python, slow, torchrun
 
 import rankprof
 from rankprof.cli import main
@@ -58,6 +58,7 @@ def test_a_sweep_fails_a_config_that_the_job_does_not_follow():
     assert "tp2" not in Path("out/peak_memory.csv").read_text()
 
 
+@slow
 def test_recomputation_is_seen_in_compiled_code_and_never_denied_where_it_could_hide():
     source = """
         import planted, torch, torch.utils.checkpoint, rankprof

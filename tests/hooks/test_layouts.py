@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import ON_CPU, median, rows, torchrun
+from harness import ON_CPU, median, rows, slow, torchrun
 
 import rankprof
 
@@ -76,6 +76,7 @@ def test_the_layout_is_detected_and_losses_are_bit_identical(job, name, config, 
     assert run.throughput["train"]["tokens_per_s"] == pytest.approx(2 * 8 * int(config[2]) / seconds)
 
 
+@slow
 def test_collectives_still_compile_into_one_graph_under_ddp():
     job = torchrun(
         2,

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ON_CPU, finish, free_port, rows, run_folder, script, start, timing, torchrun, torchrun_command
+from harness import ON_CPU, finish, free_port, rows, run_folder, script, slow, start, timing, torchrun, torchrun_command
 from records import export
 
 import rankprof
@@ -103,6 +103,7 @@ def test_nodes_with_no_shared_disk_merge_offline_though_both_have_a_local_rank_0
     ]
 
 
+@slow
 def test_two_jobs_that_share_a_folder_are_kept_apart():
     job = script(TRAIN)
     run_together([*torchrun_command(2), job, "runs"] for _ in range(2))
@@ -111,6 +112,7 @@ def test_two_jobs_that_share_a_folder_are_kept_apart():
     assert [len({record.fact("meta", dict)["port"] for record in run.records}) for run in runs] == [1, 1]
 
 
+@slow
 def test_each_restart_is_a_run_of_its_own_even_if_a_rank_missed_the_last():
     source = """
         import os, time, torch.distributed as dist, rankprof
@@ -143,6 +145,7 @@ def test_each_restart_is_a_run_of_its_own_even_if_a_rank_missed_the_last():
     assert rankprof.load("runs").meta == {"attempt": 2}
 
 
+@slow
 def test_ranks_with_no_store_agree_on_an_id_and_a_repeated_id_overwrites_nothing():
     job = script("import rankprof\nwith rankprof.profile('runs'): list(rankprof.iterate(range(3)))")
     slurm = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_TASKS": 2, **ON_CPU}

@@ -24,7 +24,7 @@ device, rank = planted.start(), int(os.getenv("RANK", "0"))
 link, attention = planted.Link(device, 20), RingAttention(16, 16).to(device)
 prompts = torch.ones(2, 8, dtype=torch.long, device=device)
 for name in sys.argv[1:]:
-    model = Gpt(prompt_ms=20, token_ms=15 if name == "slow" and rank == 1 else 10).to(device)
+    model = Gpt(prompt_ms=40, token_ms=45 if name == "slow" and rank == 1 else 30).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with rankprof.profile(name), torch.set_grad_enabled(name == "training"):
         for index in range(8):

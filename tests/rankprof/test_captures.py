@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import ON_CPU, planted, python, timing, traced_names
+from harness import ON_CPU, planted, python, slow, timing, traced_names
 
 import rankprof
 
@@ -137,6 +137,7 @@ def test_a_metrics_folder_that_cannot_be_written_gets_one_warning(monkeypatch, c
     assert rankprof.load("runs").status == "finished"
 
 
+@slow
 def test_on_the_cpu_a_captures_own_memory_is_not_in_the_peak():
     source = """
         import torch

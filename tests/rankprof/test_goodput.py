@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import ON_CPU, timing, torchrun
+from harness import ON_CPU, slow, timing, torchrun
 from outputs import as_json, printed, report_json
 from records import write_rank
 
@@ -103,6 +103,7 @@ def test_a_folder_without_runs_gets_the_cause(name, capsys):
 
 
 @timing
+@slow
 def test_a_job_that_is_killed_twice_has_the_shares_of_its_own_log():
     torchrun(2, "restarts.py", env={**ON_CPU, "RANKPROF": 1}, options=("--max-restarts", "2"))
     log = [line.split(maxsplit=1) for line in Path("log.txt").read_text().splitlines()]

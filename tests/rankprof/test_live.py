@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from campaign import await_status, report
-from harness import JOBS, ON_CPU, finish, rows, run, start, timing, torchrun, torchrun_command, traced_names
+from harness import JOBS, ON_CPU, finish, rows, run, slow, start, timing, torchrun, torchrun_command, traced_names
 
 import rankprof
 from rankprof.analysis.runs.folders import Follower, find_runs
@@ -104,6 +104,7 @@ def test_top_names_a_rank_that_turns_slow(live, tmp_path):
 
 
 @timing
+@slow
 def test_a_capture_traces_the_chosen_ranks_is_left_out_of_the_timings_and_changes_no_loss(live, capsys):
     folder, process = live
     capture_ranks_1_and_3(folder)

@@ -18,14 +18,26 @@ def report_of(fault, ranks, *arguments):
     ("fault", "ranks", "words"),
     [
         ("uneven_batches", 3, "rank 1 ran out of data after 19 batches and went on to mishaps.py"),
-        ("never_starts", 2, "rank 1 never reached the collective in which others wait, and is still at mishaps.py"),
+        pytest.param(
+            "never_starts",
+            2,
+            "rank 1 never reached the collective in which others wait, and is still at mishaps.py",
+            marks=slow,
+        ),
         (
             "other_collective",
             2,
             r"called broadcast of 4 float32 values at .*\. Rank 0 called all_reduce .* in after\.",
         ),
-        ("other_size", 2, r"all_reduce of 4,096 float32 values at .* all_reduce of 4 float32 values at .* in after\."),
-        ("workers_leak", 2, r"rank 1's DataLoader workers grew to .* by [789]\.\d MiB per iteration"),
+        pytest.param(
+            "other_size",
+            2,
+            r"all_reduce of 4,096 float32 values at .* all_reduce of 4 float32 values at .* in after\.",
+            marks=slow,
+        ),
+        pytest.param(
+            "workers_leak", 2, r"rank 1's DataLoader workers grew to .* by [789]\.\d MiB per iteration", marks=slow
+        ),
         pytest.param("uneven_batches_in_one_group", 2, "after 19 batches", marks=slow),
         pytest.param("never_reduces", 3, "rank 1 never reached", marks=slow),
         pytest.param("other_size", 3, "4,096 float32", marks=slow),
@@ -47,6 +59,7 @@ def test_without_the_fault_the_job_has_no_finding(fault):
     assert (report["status"], report["findings"]) == ("finished", [])
 
 
+@slow
 def test_a_rank_that_is_only_late_leaves_one_run_and_nothing_else(tmp_path):
     report = report_of("starts_late", 2)
     assert (report["status"], report["phases"]["train"]["iterations"]) == ("finished", 18)

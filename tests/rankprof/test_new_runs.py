@@ -4,7 +4,7 @@ import time
 
 import pytest
 import torch
-from harness import csv_values, median, planted, python, timing
+from harness import csv_values, median, planted, python, slow, timing
 from torch import nn
 
 import rankprof
@@ -105,8 +105,8 @@ def test_in_a_notebook_a_run_ends_with_its_cell(tmp_path):
     ("ending", "code", "status"),
     [
         ("raise SystemExit(1)", 1, "crashed"),
-        ("raise SystemExit(143)", 143, "stopped"),
-        ("raise SystemExit", 0, "finished"),
+        pytest.param("raise SystemExit(143)", 143, "stopped", marks=slow),
+        pytest.param("raise SystemExit", 0, "finished", marks=slow),
     ],
 )
 def test_a_bare_system_exit_gives_the_run_its_status(ending, code, status, capsys):

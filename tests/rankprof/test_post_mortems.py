@@ -82,7 +82,7 @@ def test_the_rank_that_stopped_first_is_named_with_who_waited(what, kind, verdic
     assert "Only rank 0 ran the span logging." in result["notes"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=slow)])
 @timing
 def test_a_signal_to_the_whole_job_stops_it(number, tmp_path):
     with job("nothing", tmp_path) as process:

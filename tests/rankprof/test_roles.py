@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import ON_CPU, exported, finish, python, rows, script, start, timing
+from harness import ON_CPU, exported, finish, python, rows, script, slow, start, timing
 from outputs import printed, report_json
 from records import write_rank
 
@@ -60,6 +60,7 @@ def test_roles_that_take_turns_form_one_job():
     assert 0 < rollout["ts"] - turn["ts"] < 20_000  # it begins once the last update is over
 
 
+@slow
 def test_a_script_that_leaves_gradients_on_is_inference_and_its_loaders_workers_write_nothing():
     job = python(
         """
@@ -84,6 +85,7 @@ def test_a_script_that_leaves_gradients_on_is_inference_and_its_loaders_workers_
     assert "  iter_5\t" in exported("rankprof-runs")["timings_pp1_world1_summary.txt"]
 
 
+@slow
 def test_a_launcher_that_tries_its_model_writes_nothing():
     python(
         """

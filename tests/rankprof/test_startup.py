@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import ON_CPU, finish, free_port, python, rows, run, script, start
+from harness import ON_CPU, finish, free_port, python, rows, run, script, slow, start
 
 import rankprof
 
@@ -74,6 +74,7 @@ def test_ranks_from_multiprocessing_make_one_run(method):
     assert (iterations_by_run(), job.said) == ([[4, 4]], ["rankprof: dp2-tp1-pp1-cp1-noRC, 2 ranks on cpu, finished"])
 
 
+@slow
 def test_two_process_groups_with_one_parent_give_two_runs():
     job, ports = script(program("train(*map(int, sys.argv[1:]))")), (free_port(), free_port())
     for process in [start([sys.executable, job, rank, 2, port], ".", ON) for port in ports for rank in (0, 1)]:

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import textwrap
+import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -160,9 +161,13 @@ def csv_values(root, name):
     return [float(line.rpartition(",")[2]) for line in exported(root)[name].splitlines()[1:]]
 
 
+_tables = weakref.WeakKeyDictionary()  # by run, as a test may ask for one table a hundred times
+
+
 def rows(run, table, **where):
     """A table's rows as dicts, less those that differ from `where`."""
-    columns = run.table(table)
+    tables = _tables.setdefault(run, {})
+    columns = tables[table] = tables.get(table) or run.table(table)
     every = (dict(zip(columns, values)) for values in zip(*columns.values()))
     return [row for row in every if all(row[name] == value for name, value in where.items())]
 
