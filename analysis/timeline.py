@@ -12,7 +12,7 @@ from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.alignment import align, clocks_of
 from rankprof.analysis.replay.operations import matched
 from rankprof.analysis.replay.tracks import Track
-from rankprof.schema import Detail, Iteration
+from rankprof.schema import WARMUP, Detail, Iteration
 
 _REACH = 4  # how far a drift is followed past the stretch that showed it, in lengths of that stretch
 
@@ -60,14 +60,30 @@ def timeline_of(records: list[Record], wanted: dict[str, set[int]]) -> Timeline:
     iterations = []
     for rank, pairs in own.items():
         known = sorted(shifts[rank]) or [(0, guessed[rank][0])]
-        free_ns: dict[str, int] = {}
-        for placed, _ in pairs:
-            start_ns = placed.start_ns + _shift_ns(known, placed.start_ns)
-            # Each iteration is aligned on its own, which must not make it overlap the one before.
-            start_ns = max(start_ns, free_ns.get(placed.iteration.phase, start_ns))
-            free_ns[placed.iteration.phase] = start_ns + (placed.iteration.device_ns or 0)
-            iterations.append(placed._replace(start_ns=start_ns))
+        iterations += _apart(
+            [each._replace(start_ns=each.start_ns + _shift_ns(known, each.start_ns)) for each, _ in pairs]
+        )
     return Timeline(iterations, sorted(rank for rank in own if rank not in tied and not guessed[rank][1]))
+
+
+def _apart(own: list[Placed]) -> list[Placed]:
+    """Each iteration is aligned on its own, which must not make it overlap the next.
+
+    Those of the warm-up are aligned worst. They give way, or a rank that never rests would keep their error for good.
+    """
+    ends_ns: dict[str, int] = {}
+    for place, (_, start_ns, iteration, _) in enumerate(own):
+        if not iteration.flags & WARMUP:
+            own[place] = own[place]._replace(start_ns=max(start_ns, ends_ns.get(iteration.phase, start_ns)))
+            ends_ns[iteration.phase] = own[place].start_ns + (iteration.device_ns or 0)
+    starts_ns: dict[str, int] = {}
+    for place, (_, start_ns, iteration, _) in reversed(list(enumerate(own))):
+        if iteration.phase in starts_ns:
+            own[place] = own[place]._replace(
+                start_ns=min(start_ns, starts_ns[iteration.phase] - (iteration.device_ns or 0))
+            )
+        starts_ns[iteration.phase] = own[place].start_ns
+    return own
 
 
 def _shift_ns(known: list[tuple[int, int]], at_ns: int) -> int:

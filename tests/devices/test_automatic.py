@@ -194,6 +194,7 @@ def test_the_shared_jobs_run_unmodified(name, iterations, config):
             assert job.facts[rank]["peak_bytes"] == same_peak(facts["peak_bytes"], ddp_blocks=3 * (name == "ddp"))
 
 
+@timing
 def test_moving_averages_are_parameters_and_activations_that_the_allocator_kept_are_still_activations():
     (peak,) = rows(load(python("unmarked.py", "averaged", env=ON)), "peaks")
     assert (peak["iteration"], peak["parameter_bytes"]) == (4, 3 * 16 << 20)

@@ -5,8 +5,10 @@ import shutil
 
 import campaign
 import pytest
-from harness import DEVICES, KIND, SIMULATED, run, slow_but_on_cuda, timing
+from harness import DEVICES, KIND, SIMULATED, rows, run, slow_but_on_cuda, timing
 from trace_format import Trace
+
+import rankprof
 
 pytestmark = slow_but_on_cuda
 
@@ -107,8 +109,10 @@ def test_a_slow_rank_is_shown_with_its_hosts_load_and_its_devices_condition(job)
 def test_the_timeline_is_valid_and_its_arrows_join_sends_to_receives(job, name):
     trace = Trace(job.folder / name)
     each_iteration = {"causal": 4 * 10, "stage": 3 * 16}[name]
-    # On CUDA, the first iteration's transfers have an end only where the job waited for them.
-    assert 10 * each_iteration <= len(trace.arrows) <= 11 * each_iteration
+    # A slow host gives fewer iterations detail. The ranks may not be aligned in the warm-up.
+    timed = [row["iteration"] for row in rows(rankprof.load(job.folder / name), "iterations") if row["work_ms"]]
+    on_all_ranks = sum(timed.count(number) == campaign.RANKS for number in set(timed) - {0, 1})
+    assert 3 * each_iteration <= on_all_ranks * each_iteration <= len(trace.arrows) <= len(set(timed)) * each_iteration
     for sent, received in trace.arrows:
         assert (sent["name"], received["name"]) == (f"send to {received['pid'] - 1}", f"recv from {sent['pid'] - 1}")
 

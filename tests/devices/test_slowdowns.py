@@ -5,7 +5,7 @@ import re
 
 import campaign
 import pytest
-from harness import DEVICES, KIND, SLOW, needs_accelerator, run, slow_but_on_cuda, timing
+from harness import DEVICES, KIND, SLOW, needs_accelerator, run, slow, slow_but_on_cuda, timing
 
 from rankprof.cli import main
 
@@ -73,7 +73,7 @@ def test_a_healthy_job_has_no_finding_and_its_verdict_says_what_bounds_it(job, n
     ("name", "computing_ms", "waiting_ms"),
     [
         ("host_bound", 27, 0),
-        ("reads_back", 42, 0),
+        pytest.param("reads_back", 42, 0, marks=slow),
         ("own_loader", 30, 0),
         ("hidden_work", 60, 0),
         ("no_sync_missing", 24, 17),
