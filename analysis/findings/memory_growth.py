@@ -35,8 +35,9 @@ class MemoryGrowth(Candidate):
         return {MEMORY}
 
     def may_cause(self, other: Candidate) -> bool:
-        """Taking new memory takes a host time."""
+        """Taking new memory takes a host time. That does not explain a slow loader or an uneven batch."""
         is_theirs = isinstance(other, SlowRank) and other.ranks == self.ranks and other.held_up_by != "device"
+        is_theirs = is_theirs and other.kind == "slow_rank"
         return is_theirs or (isinstance(other, HostBound) and other.is_spread) or other.kind == "allocator_retries"
 
     def words(self) -> Words:
