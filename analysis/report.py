@@ -217,9 +217,9 @@ class Finding(NamedTuple):
     evidence: list[str]
     advice: str
     details: dict[str, Any]  # further keys of the JSON
+    problem: str  # the message's first part: what is wrong
+    cost: str  # its second: what that costs, or empty if that is not known. The advice is its third
     location: Frame | None = None
-    problem: str = ""  # the message's first part: what is wrong
-    cost: str = ""  # its second: what that costs, where that is known. The advice is its third
 
 
 class Replay(NamedTuple):

@@ -31,10 +31,7 @@ class Timeline(NamedTuple):
 
 def clock_shift_ns(record: Record, first: Record) -> int:
     """How far the clock of another run's record is ahead of this one's."""
-    own, theirs = (clocks_of([each]).get(each.rank) for each in (record, first))
-    if own is not None and theirs is not None and own[0] == theirs[0]:
-        return own[1] - theirs[1]
-    return record.header.wall_ns - first.header.wall_ns
+    return _guess_ns(record, first)[0]
 
 
 def timeline_of(records: list[Record], wanted: dict[str, set[int]]) -> Timeline:
@@ -48,7 +45,7 @@ def timeline_of(records: list[Record], wanted: dict[str, set[int]]) -> Timeline:
     # For each rank: moments on its own clock, and by how much the common clock was ahead of that.
     shifts: dict[int, list[tuple[int, int]]] = {rank: [] for rank in own}
     by_rank = {record.rank: record for record in records}
-    guessed = {rank: _guess_ns(record, first, clock_of) for rank, record in by_rank.items()}
+    guessed = {rank: _guess_ns(record, first) for rank, record in by_rank.items()}
     tied = {first.rank}
     for together in by_iteration.values():
         for lead, placed, ahead_ns in _aligned(together, clock_of):
@@ -96,9 +93,9 @@ def _shift_ns(known: list[tuple[int, int]], at_ns: int) -> int:
     return first + round((last - first) * share)
 
 
-def _guess_ns(record: Record, first: Record, clock_of: dict[int, tuple[str, int]]) -> tuple[int, bool]:
+def _guess_ns(record: Record, first: Record) -> tuple[int, bool]:
     """How far the first record's clock is ahead of this one's, and whether that is certain."""
-    own, theirs = clock_of.get(record.rank), clock_of.get(first.rank)
+    own, theirs = (clocks_of([each]).get(each.rank) for each in (record, first))
     if own is not None and theirs is not None and own[0] == theirs[0]:
         return own[1] - theirs[1], True
     return record.header.wall_ns - first.header.wall_ns, record is first

@@ -65,7 +65,7 @@ def _findings(diagnosis: Diagnosis, escape: Filter) -> Iterator[list[str]]:
         yield [f"**{escape(lead)}**"]
     for finding in diagnosis.findings:
         yield [f"### Finding: {plain(finding.kind)}"]
-        problem = finding.problem or finding.message
+        problem = finding.problem
         rest = (escape(each) for each in (finding.cost, finding.advice) if each not in problem)
         yield [" ".join([f"**{escape(problem)}**", *rest])]
         yield _bullets(finding.evidence, escape)

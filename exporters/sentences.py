@@ -68,6 +68,11 @@ def parts(phase: Phase) -> Iterator[tuple[str, Part]]:
     return (("gap to slowest rank" if name == GAP_TO_SLOWEST else name, part) for name, part in shown)
 
 
+def recomputes(phase: Phase) -> bool:
+    """Whether HFU is far enough above MFU to be worth showing."""
+    return phase.mfu is not None and phase.hfu is not None and phase.hfu > 1.005 * phase.mfu
+
+
 def rates(phase: Phase) -> Iterator[str]:
     known = [form.format(rate) for name, form in _RATES.items() if (rate := phase.rates[name]) is not None]
     if flops := phase.rates["flops"]:
@@ -76,8 +81,7 @@ def rates(phase: Phase) -> Iterator[str]:
     if known:
         yield f"The job's throughput is {joined(known)}."
     if phase.mfu is not None:
-        recomputes = phase.hfu is not None and phase.hfu > 1.005 * phase.mfu
-        with_recomputation = f" With recomputation, HFU is {phase.hfu:.1%}." if recomputes else ""
+        with_recomputation = f" With recomputation, HFU is {phase.hfu:.1%}." if recomputes(phase) else ""
         yield f"MFU is {phase.mfu:.1%} of the devices' peak FLOP/s.{with_recomputation}"
     if phase.steps is not None:
         yield _steps(phase.steps)

@@ -122,10 +122,6 @@ class Draft:
         self._kinds: dict[tuple[str, int], tuple[int, int]] = {}
         self._events, self._ranges, self._launches = array("q"), array("q"), array("q")
 
-    @property
-    def event_count(self) -> int:
-        return len(self._events) // 6
-
     def add_event(
         self, label: Label, start_ns: int, end_ns: int, stream: Hashable, launch: int = UNKNOWN, step: int = UNKNOWN
     ) -> int:

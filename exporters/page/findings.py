@@ -109,8 +109,7 @@ def with_verdict(title: str, about: str, diagnosis: Diagnosis, chart: Callable[[
     """The verdict has the first finding's problem and cost, and leaves the advice to its card."""
     verdict, cards = diagnosis.verdict, list[Card]()
     for finding in diagnosis.findings:
-        lines = [finding.problem, finding.cost] if finding.problem else [finding.message]
-        lines = [line for line in lines if line]
+        lines = [line for line in (finding.problem, finding.cost) if line]
         if not cards and finding.message in verdict:
             verdict, lines = verdict.replace(finding.message, " ".join(lines)), lines[:1]
         name = KINDS[finding.kind][0] if finding.kind in KINDS else finding.kind.replace("_", " ").capitalize()

@@ -82,7 +82,7 @@ def _rates(main: Phase) -> Iterator[Tile]:
         steps = f"{main.steps.per_iteration:,.1f} steps per iteration"
         yield Tile(f"{main.steps.of.capitalize()} step", time_text(main.steps.each_ns), steps)
     if main.mfu is not None:
-        recomputes = main.hfu is not None and main.hfu > 1.005 * main.mfu
+        recomputes = sentences.recomputes(main)
         note = f"HFU is {main.hfu:.1%}, with recomputation" if recomputes else "of the devices' peak FLOP/s"
         yield Tile("MFU", f"{main.mfu:.1%}" if main.mfu >= 0.001 else "<0.1%", note, main.mfu)
 

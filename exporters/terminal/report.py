@@ -55,7 +55,7 @@ def verdict(diagnosis: Diagnosis) -> Iterator[RenderableType]:
     lead = sentences.lead(diagnosis)
     yield from [paragraph(lead, style)] if lead else []
     for place, finding in enumerate(diagnosis.findings[:_MOST_FINDINGS]):
-        problem = finding.problem or finding.message
+        problem = finding.problem
         yield paragraph(f"Also: {problem}", "yellow") if place else paragraph(problem, style)
         yield from (
             paragraph(line, indent=2 * bool(place)) for line in (finding.cost, finding.advice) if line not in problem
