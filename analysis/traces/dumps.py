@@ -89,6 +89,7 @@ class Dump(NamedTuple):
     operations: list[Operation]  # oldest first. Some dumps have only those that had not finished
     groups: dict[str, Group]
     issued: dict[str, int]  # by group, the number of the rank's last operation
+    has_unmarked_restart: bool  # its process made its groups again, and no counter tells the old entries from the new
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -120,7 +121,11 @@ def read_dump(path: Path) -> Dump:
     for entry in entries:
         described = entry.process_group[1:2] if isinstance(entry.process_group, tuple) else ()
         groups.setdefault(entry.group, Group("".join(described), ()))
-    return Dump(int(named[1] or named[2]), _operations(entries), groups, _issued(file, entries))
+    last_id, count = max((each.pg_id or 0 for each in file.entries), default=0), len(file.pg_config)
+    # Finished entries show which id a group has now, and `_since_restart` goes by that.
+    has_finished = any(each.state == "completed" for each in file.entries)
+    is_unmarked = not file.pg_status and not has_finished and 0 < count <= last_id
+    return Dump(int(named[1] or named[2]), _operations(entries), groups, _issued(file, entries), is_unmarked)
 
 
 def _numbered(keys: Iterable[str]) -> list[str]:

@@ -12,6 +12,7 @@ from rankprof.analysis.traces.findings import finding_of
 from rankprof.analysis.wording import duration_text, line_text, ranks
 
 _MOST_LISTED = 3
+_UNNAMED = "Operations had not finished when the dumps were written, but no rank can be named: {}."
 _CHECK_ORDER = "Check the network, and that all ranks issue the same collectives in the same order."
 
 
@@ -137,6 +138,10 @@ class Job:
 def find_hang(job: Job) -> Finding | None:
     if not any(job.pending.values()):
         return None
+    if any(each.has_unmarked_restart for each in job.dumps.values()):
+        why = "the job seems to have restarted, and without pg_status its old operations look like new ones"
+        unfinished = next(own[0] for _, own in sorted(job.pending.items()) if own)
+        return _finding(job, [], _UNNAMED.format(why), [], unfinished, _CHECK_ORDER)
     waits = list(job.waits())
     awaited = set[int]().union(*{each.absent for each in waits})
     # A rank that is inside an operation is held up by something, even if its peers have all issued that one.
@@ -205,7 +210,7 @@ def _without_culprit(job: Job) -> Finding:
         advice = f"Find the branch of the code that only {ranks(odd)} took."
         return _finding(job, odd, problem, evidence, operation, advice)
     why = "too many dumps are missing" if job.missing else "every rank that is waited for is itself waiting"
-    problem = f"Operations had not finished when the dumps were written, but no rank can be named: {why}."
+    problem = _UNNAMED.format(why)
     return _finding(job, [], problem, evidence, operation, _CHECK_ORDER)
 
 

@@ -86,6 +86,15 @@ def test_finished_batches_and_groups_from_before_a_restart_are_no_hang(how, caps
     assert reported(capsys, "dumps")["findings"] == []
 
 
+def test_after_a_restart_with_no_counters_a_rank_is_named_only_from_whole_dumps(capsys):
+    for seed in range(6):
+        write_hang(f"active-{seed}", seed, Dumping(only_active=True, restarted=True, counters=False), faults=1)
+        finding = hang(capsys, f"active-{seed}")
+        assert finding["ranks"] == [] and "seems to have restarted" in finding["problem"]
+    faulty = write_hang("whole", 10, Dumping(restarted=True, counters=False), faults=1)
+    assert set(hang(capsys, "whole")["ranks"]) == faulty
+
+
 def test_a_device_that_never_began_a_collective_that_all_issued_is_named(capsys):
     entries = [[entry("1", 5, state="started")], [entry("2", 8, state="started"), entry("1", 5)], [entry("2", 8)], []]
     finding = hang(capsys, write_dumps("dumps", entries, PAIRS))
