@@ -70,7 +70,7 @@ COUNTS = (  # the last fields of an `Iteration`
     *("tokens", "flops", "samples", "decoder_tokens", "real_tokens"),
     *("hardware_flops", "generated_tokens", "prompt_tokens", "steps"),
 )
-PAUSED = "paused"  # in place of a part: the time belongs to another iteration inside this one
+PAUSED = "paused"  # in place of a part: the time belongs to another iteration inside this one, or to rankprof
 
 # What a sampled stack shows the host to be doing, besides `DATA` and `GC`. It is `PYTHON` if nothing more is known.
 PYTHON, READ, COMPILATION, ALLOCATOR, LOCK, IO = "python", "read", "compilation", "allocator", "lock", "io"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-from types import FrameType
+import collections
+from sys import _getframe
+from types import CodeType, FrameType
 from typing import Any, Callable
 
 import torch
@@ -12,47 +13,70 @@ from rankprof.hooks.core.guard import guarded, skip_dynamo
 from rankprof.hooks.core.stacks import HOOKS_FOLDER, frame_text
 from rankprof.schema import Call
 
+# A host can run this many collectives ahead of the one in which its device is stuck, and we still know that one.
+CALLS_KEPT = 64
 _MAX_KNOWN = 1024
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 # In these, all ranks give a first tensor of one size. For the rest that holds only if it is not in a list.
 _SAME_IN_A_LIST = ("all_reduce", "broadcast", "reduce")
 _INNER_FOLDERS = f"{torch.__path__[0]}/", f"{torch.__path__[0]}_npu/", HOOKS_FOLDER
-_is_inner: dict[str, bool] = {}  # by file: whether it is torch's or ours
 
 
 class Calls:
-    """One group's. A job makes the same few calls again and again, so each is described once."""
+    """One group's collectives. A job makes the same few calls again and again, so each is described once.
+
+    Walking the stack to a call's site is slow. So we first look at the depth where the last such call had its site.
+    """
 
     def __init__(self, on_first: Callable[[Call], None]) -> None:
+        self.count = 0
+        self.latest: collections.deque[Call] = collections.deque(maxlen=CALLS_KEPT)
         self._known: dict[object, Call] = {}
+        self._codes: list[CodeType] = []  # they are held so that their ids stay their own
+        self._depths: dict[str, int] = {}  # by the operation's name
         self._on_first = on_first
 
     def forget(self) -> None:
-        self._known.clear()
+        self._known, self._codes = {}, []
+
+    def add_unseen(self, call: Call) -> None:
+        self.latest.append(call)
+        self.count += 1
 
     @skip_dynamo
-    def describe(self, name: str, data: Any, sequence: int) -> Call:
+    def add(self, name: str, data: Any) -> None:
         """This runs for every collective and outside the guard, so nothing in it can fail."""
         if type(data) is list and data and name in _SAME_IN_A_LIST:
             data = data[0]
-        elements, dtype = (data.numel(), data.dtype) if type(data) in _PLAIN and name != "all_to_all" else (None, None)
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            is_inner = _is_inner.get(file := frame.f_code.co_filename)
-            if is_inner is None:
-                is_inner = _is_inner[file] = file.startswith(_INNER_FOLDERS)
-            if not is_inner:
-                break
-            frame = frame.f_back
-        key = name, elements, dtype, frame and file, frame and frame.f_lineno
-        return self._known.get(key) or self._first(key, frame, sequence) or Call(name)
+        if type(data) in _PLAIN and name != "all_to_all":
+            elements, dtype = data.numel(), data.dtype
+        else:
+            elements = dtype = None
+        try:
+            frame = _getframe(self._depths[name])
+            call = self._known[name, elements, dtype, id(frame.f_code), frame.f_lasti]
+        except (KeyError, ValueError):
+            call = self._find_site(name, elements, dtype)
+        self.latest.append(call)
+        self.count += 1
+
+    @skip_dynamo
+    def _find_site(self, name: str, elements: int | None, dtype: object) -> Call:
+        """On autograd's thread there may be no frame outside torch. The outermost then stands for the call."""
+        frame, depth = _getframe(2), 1
+        while (is_inner := frame.f_code.co_filename.startswith(_INNER_FOLDERS)) and frame.f_back is not None:
+            frame, depth = frame.f_back, depth + 1
+        self._depths[name] = depth
+        key = name, elements, dtype, id(frame.f_code), frame.f_lasti
+        return self._known.get(key) or self._first(key, frame, is_inner) or Call(name)
 
     @guarded
-    def _first(self, key: tuple[Any, ...], frame: FrameType | None, sequence: int) -> Call:
+    def _first(self, key: tuple[Any, ...], frame: FrameType, is_inner: bool) -> Call:
         if len(self._known) >= _MAX_KNOWN:
             self.forget()
-        name, elements, dtype, file, line = key
-        site = None if frame is None else frame_text(file, line, frame.f_code.co_name)
-        call = self._known[key] = Call(name, elements, dtype and str(dtype).removeprefix("torch."), site, sequence)
+        (name, elements, dtype, _, _), code = key, frame.f_code
+        site = None if is_inner else frame_text(code.co_filename, frame.f_lineno, code.co_name)
+        call = self._known[key] = Call(name, elements, dtype and str(dtype).removeprefix("torch."), site, self.count)
+        self._codes.append(code)
         self._on_first(call)
         return call

@@ -96,7 +96,8 @@ class Ddp:
             return None
         tensors, group = list(args[0]), dist.ProcessGroup.unbox(args[1])
         known = self._transfers.groups.get(group)
-        sequence = known.add(REDUCTION)
+        sequence = known.calls.count
+        known.calls.add_unseen(REDUCTION)
         # Outside a backward we do not read the group's counter, so only the hook can see this reduction.
         self.reductions.pinned |= known.baseline is None
         if self._tracker.detail is None or not in_backward() or not self._has_timed:

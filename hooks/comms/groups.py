@@ -11,12 +11,10 @@ from typing import Any, Callable, NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankprof.hooks.comms.calls import Calls
+from rankprof.hooks.comms.calls import CALLS_KEPT, Calls
 from rankprof.hooks.record.recorder import Recorder
 from rankprof.schema import COLLECTIVE, MAX_FIRST_CALLS, Call, FirstCall, Group, Issued
 
-# A host can run this many collectives ahead of the one in which its device is stuck, and we still know that one.
-_CALLS_KEPT = 64
 REDUCTION = Call("all_reduce")  # one that DDP issues from C++
 
 
@@ -35,20 +33,12 @@ class KnownGroup:
         ranks = sorted(world.pg_group_ranks.get(group, {}).items(), key=lambda pair: pair[1])
         self.group = Group(str(world.pg_names.get(group, "")), tuple(rank for rank, _ in ranks))
         self.position: int = group.rank()
-        self.collectives = 0
-        self.latest: collections.deque[Call] = collections.deque(maxlen=_CALLS_KEPT)
         self.calls = Calls(lambda call: on_first_call(self, call))
         self.first_calls = 0  # that have been written
         self.uses_gloo = "gloo" in str(world.pg_map.get(group, [""])[0])
-        self.counts: dict[tuple[str, int | None], int] = {}  # of sends to and receives from each peer
+        self.counts = collections.defaultdict[tuple[str, Any], int](int)  # of sends to and receives from each peer
         self.baseline: CounterBaseline | None = None
         self._reference = weakref.ref(group)
-
-    def add(self, call: Call) -> int:
-        """Returns a collective's place among the group's, which the other ranks give their halves of it too."""
-        self.latest.append(call)
-        self.collectives += 1
-        return self.collectives - 1
 
     def has_counter(self) -> bool:
         try:
@@ -61,16 +51,16 @@ class KnownGroup:
             interrupted()
         elif (group := self._reference()) is not None:
             self.baseline = CounterBaseline(
-                group, group._get_sequence_number_for_group(), self.collectives, interrupted
+                group, group._get_sequence_number_for_group(), self.calls.count, interrupted
             )
 
     def end_baseline(self, add: bool) -> tuple[int, int]:
         """Returns how many reductions the backward had, by the backend's counter and by ours."""
         assert self.baseline is not None
         group, began, collectives, _ = self.baseline
-        by_counter, by_us = group._get_sequence_number_for_group() - began, self.collectives - collectives
+        by_counter, by_us = group._get_sequence_number_for_group() - began, self.calls.count - collectives
         for _ in range(by_counter if add else 0):
-            self.add(REDUCTION)
+            self.calls.add_unseen(REDUCTION)
         self.baseline = None
         return by_counter, by_us
 
@@ -79,12 +69,12 @@ class KnownGroup:
 
     def issued(self, names: int) -> Iterator[Issued]:
         baseline = self.baseline
-        total = named = self.collectives
+        total = named = self.calls.count
         if baseline is not None:
             total = max(
                 named, baseline.collectives + baseline.group._get_sequence_number_for_group() - baseline.by_counter
             )
-        latest = (*self.latest.copy(), *[REDUCTION] * (total - named))[-min(names, _CALLS_KEPT) :]
+        latest = (*self.calls.latest.copy(), *[REDUCTION] * (total - named))[-min(names, CALLS_KEPT) :]
         yield Issued(self.group, COLLECTIVE, None, total, tuple(each.name for each in latest), latest * (names > 1))
         for (kind, peer), count in list(self.counts.items()):
             yield Issued(self.group, kind, self.global_rank(None if peer is None else int(peer)), count)
@@ -133,14 +123,18 @@ class Groups:
         return known
 
     def count_collective(self, group: Any, name: str, data: Any = None) -> int:
-        """`data` is the operation's first tensor, or list of tensors."""
-        known = self._before_issue(group)
-        return known.add(known.calls.describe(name, data, known.collectives))
+        """Returns its place among the group's, which the other ranks give their halves of it too.
+
+        `data` is the operation's first tensor, or list of tensors.
+        """
+        calls = self._before_issue(group).calls
+        calls.add(name, data)
+        return calls.count - 1
 
     def count(self, group: Any, key: tuple[str, int | None]) -> int:
         """Returns the place of a send or receive among those with the same peer."""
         counts = self._before_issue(group).counts
-        counts[key] = counts.get(key, 0) + 1
+        counts[key] += 1
         return counts[key] - 1
 
     def issued(self, names: int) -> tuple[Issued, ...]:

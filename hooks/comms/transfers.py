@@ -109,7 +109,7 @@ class Transfers:
             if _runs_on_device(issue.backend):
                 issue.lane = device.lane(group, issue.backend, issue.lone_peer)
                 self._lane_numbers.setdefault(issue.lane, len(self._lane_numbers))
-            if device.allows_early_waits and first.name not in ("send", "recv"):
+            if device.allows_early_waits and not issue.synchronous and first.name not in ("send", "recv"):
                 issue.allocations = device.allocations()
             if device.one_queue:
                 self._join_queue(issue)

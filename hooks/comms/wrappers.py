@@ -124,7 +124,7 @@ def _single(transfers: Transfers, name: str, has_peer: bool, original: Function)
             if tracker.detail is not None:
                 return _followed(transfers, pending, original(group, *args, **kwargs))
         else:  # between samples, this count is all that a transfer costs
-            known.counts[name, peer] = known.counts.get((name, peer), 0) + 1
+            known.counts[name, peer] += 1
         transfers.unsampled_issue_ns = perf_counter_ns()
         return original(group, *args, **kwargs)
 
@@ -181,8 +181,7 @@ def _collective(transfers: Transfers, name: str, original: Function, sized: bool
         if tracker.observing or known is None or known.baseline is not None:
             pending = before(group, (*args, *kwargs.values()))
         else:  # between samples, this is all that a collective costs
-            known.latest.append(known.calls.describe(name, args[0] if args and sized else None, known.collectives))
-            known.collectives += 1
+            known.calls.add(name, args[0] if args and sized else None)
             if not transfers.dispatcher_is_hooked:
                 return original(group, *args, **kwargs)
         transfers.issuing_threads.add(get_ident())

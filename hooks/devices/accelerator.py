@@ -93,7 +93,6 @@ class Accelerator(Device):
         self._streams: dict[int, tuple[Any, int]] = {}
         self._free: list[Any] = []
         self._made = 0
-        self.companions: list[Accelerator] = []  # the model's other devices; set this before any event is recorded
 
     def memory(self, fresh: bool = False) -> Memory:
         return self.memory_of(self.index)

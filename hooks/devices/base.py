@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import sys
+from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
 
@@ -18,6 +19,7 @@ class Device(abc.ABC):
     label: str  # as torch spells it
     asynchronous = False  # work is queued, so it must be timed by events
     one_queue = False  # work starts in the host's order across all streams
+    companions: Sequence[Any] = ()  # the model's other devices; set this before any event is recorded
 
     @property
     def indices(self) -> tuple[int, ...]:

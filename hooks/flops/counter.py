@@ -41,8 +41,8 @@ class _Tally:
         self.iteration, self.is_counted = iteration, False
         self.features: Features = {}
         self.models: dict[int, Model] = {}
-        self.by_part = collections.defaultdict[str, float](float)
-        self.by_kind = collections.defaultdict[tuple[str, Any], float](float)  # and dtype
+        self.by_part: dict[str, float] = collections.defaultdict(float)
+        self.by_kind: dict[tuple[str, Any], float] = collections.defaultdict(float)  # and dtype
 
 
 class _PhaseFlops:
@@ -75,20 +75,20 @@ class FlopCounter:
         if iteration.phase.name == INFERENCE and any(arguments.get(name) is not None for name in _CACHES):
             self._give_up(None)  # it decodes by hand
             return
-        source, target = tokens.source, tokens.target
+        source, target, _ = tokens
         if source is None:
-            source = next(tensors_in(list(arguments.values())), None)
-        shapes = [() if each is None or each.is_nested else each.shape for each in (source, target)]
+            source = next(iter(arguments.values()), None)
+            source = source if type(source) is torch.Tensor else next(tensors_in(list(arguments.values())), None)
+        shape = () if source is None or source.is_nested else tuple(source.shape)
+        target_shape = () if target is None or target.is_nested else tuple(target.shape)
         if tally is None or tally.iteration is not iteration:
             tally = self._tally = _Tally(iteration)
-            self._decide(state, tally, (shapes[0][1:], shapes[1][1:]))
+            self._decide(state, tally, (shape[1:], target_shape[1:]))
         tally.models[id(model)] = model
-        rows, first, second = max(shapes[0][:1] or (1,)) or 1, math.prod(shapes[0]), math.prod(shapes[1] or (0,))
-        sizes = (
-            first,
-            first * first / rows,
-            *((second, second * second / rows, first * second / rows) if second else ()),
-        )
+        rows, first = (shape and shape[0]) or 1, math.prod(shape)
+        sizes = [first, first * first / rows]
+        if target_shape and (second := math.prod(target_shape)):
+            sizes += second, second * second / rows, first * second / rows
         features, key = tally.features, (id(caller), torch.is_grad_enabled())
         for place, size in enumerate(sizes):
             features[key, place] = features.get((key, place), 0) + size

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import collections
 import weakref
+from threading import get_ident
 from typing import Any, Callable
 
 import torch
 
-from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.guard import guarded, skip_dynamo
 from rankprof.hooks.core.stacks import on_return
 from rankprof.hooks.iterations.detection import Detection
 from rankprof.hooks.iterations.model_calls import Calls
@@ -29,11 +30,24 @@ class GenerateCall:
     first: Mark | None = None  # at which it began, if that was before its first forward
     iteration: OpenIteration | None = None  # it is set once the call has a part
     frame: weakref.ref[object] | None = None
-    with_gradients = is_decoding = False
+    with_gradients = is_decoding = has_ended = False
     rows = prompt_tokens = 0
 
-    def __init__(self) -> None:
-        self.forwards = collections.Counter[int]()  # by the id of the module
+    def __init__(self, tracker: IterationTracker) -> None:
+        self._tracker = tracker
+        self.forwards: dict[int, int] = collections.defaultdict(int)  # by the id of the module
+
+    @skip_dynamo
+    def count_forward(self, module: object) -> bool:
+        """Returns False if the forward is no part of this call. It runs for every token, and cannot fail."""
+        timeline = self._tracker.timeline
+        if self.has_ended or self.iteration is None or timeline is not self.iteration.timeline:
+            return False
+        if timeline.thread != get_ident() or torch.is_grad_enabled() > self.with_gradients:
+            return False
+        self.forwards[id(module)] += 1
+        self._tracker.note_progress()
+        return True
 
 
 class _Loop:
@@ -71,12 +85,16 @@ class Generation:
         call = self._call
         return call is not None and call.iteration is not None and call.iteration.timeline.on_own_thread()
 
+    @property
+    def decoding_call(self) -> GenerateCall | None:
+        return self._call if self._call is not None and self._call.is_decoding else None
+
     # A call of `generate`
 
     @guarded
     def call_begins(self) -> GenerateCall | None:
         """For a framework whose `generate` is wrapped. Any other is found on the stack, at its first forward."""
-        tracker, call = self._tracker, GenerateCall()
+        tracker, call = self._tracker, GenerateCall(self._tracker)
         if tracker.threads.mine().parts or tracker.threads.mine().background:
             return None
         self._detection.inference.wrapped_call_begins(call)
@@ -92,7 +110,7 @@ class Generation:
     def call_ended(self, call: GenerateCall, failed: bool, generated_tokens: int | None = None) -> None:
         if call is not self._call:
             return
-        self._call, iteration = None, call.iteration
+        self._call, iteration, call.has_ended = None, call.iteration, True
         if iteration is not None:
             counts, steps = iteration.counts, max(call.forwards.values())
             generated_tokens = steps * call.rows if generated_tokens is None else generated_tokens
@@ -112,11 +130,9 @@ class Generation:
         """Call this for an outermost forward while a call is running here. False if the forward is no part of it."""
         call = self._call
         assert call is not None and call.iteration is not None
-        if torch.is_grad_enabled() > call.with_gradients or call.iteration is not self._own_iteration():
+        if not call.count_forward(module):
             self.call_ended(call, failed=False)
             return False
-        call.forwards[id(module)] += 1
-        self._tracker.note_progress()
         if not call.is_decoding and call.forwards[id(module)] > 1:
             call.is_decoding = True
             if call.iteration.phase.name == INFERENCE:
@@ -132,7 +148,7 @@ class Generation:
         if call is None:
             if is_inference and tokens is None:  # such a function may make images in one forward
                 return False
-            call = GenerateCall()
+            call = GenerateCall(self._tracker)
             call.frame = on_return(calls.generate, lambda _: self.call_ended(call, False))
             if call.frame is None:
                 return False

@@ -32,14 +32,17 @@ class Calls(NamedTuple):
 
 class ModelCalls:
     def __init__(self) -> None:
-        self._kinds: dict[CodeType, int] = {}
+        self._kinds: dict[int, int] = {}  # by the id of the code, which is slow to hash
+        self._codes: list[CodeType] = []  # they are held so that their ids stay their own
 
     def on_the_stack(self) -> Calls:
         outermost = generate = None
         part, in_pipeline = None, False
         for frame in calling_frames():
             code = frame.f_code
-            kind = self._kinds[code] if code in self._kinds else self._learn(code, frame.f_globals)
+            kind = self._kinds.get(id(code))
+            if kind is None:
+                kind = self._learn(code, frame.f_globals)
             if generate is None and code.co_name == "generate":
                 outermost = generate = frame
             if kind != _NEITHER:
@@ -50,21 +53,25 @@ class ModelCalls:
         return Calls(outermost, generate, part or (DENOISING if in_pipeline else FORWARD), in_pipeline)
 
     def is_a_method(self, code: CodeType) -> bool:
-        return self._kinds.get(code, _NEITHER) != _NEITHER
+        return self._kinds.get(id(code), _NEITHER) != _NEITHER
 
     def is_a_loop(self, code: CodeType) -> None:
         """A method that fetches batches is the job's loop, and no single call."""
-        self._kinds[code] = _NEITHER
+        self._remember(code, _NEITHER)
 
     def _learn(self, code: CodeType, scope: dict[str, Any]) -> int:
-        if len(self._kinds) > _MOST_KNOWN:
-            self._kinds.clear()
         kind = _NEITHER
         if code.co_varnames[:1] == ("self",) and code.co_name != "__init__" and not is_ours(scope):
             pipeline = loaded("diffusers.pipelines.pipeline_utils", "DiffusionPipeline")
             kind = _PIPELINE if _is_method(code, pipeline) else _METHOD if _is_method(code, nn.Module) else _NEITHER
-        self._kinds[code] = kind
+        self._remember(code, kind)
         return kind
+
+    def _remember(self, code: CodeType, kind: int) -> None:
+        if len(self._codes) > _MOST_KNOWN:
+            self._kinds, self._codes = {}, []
+        self._kinds[id(code)] = kind
+        self._codes.append(code)
 
 
 def _is_method(code: CodeType, base: type | None) -> bool:

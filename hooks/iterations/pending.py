@@ -71,7 +71,7 @@ class Pending:
         if iteration.on_wrong_device:
             device_ns, timeline.detailed = None, False
         iteration.device_ns, self._last_device_ns = device_ns, device_ns or self._last_device_ns
-        has_parts = device_ns is not None and len(timeline.device.indices) < 2 and not phase.in_background
+        has_parts = device_ns is not None and not timeline.device.companions and not phase.in_background
         parts_ns = timeline.parts.totals_ns() if has_parts else None
         if timeline.parts.has_data and not phase.loads_data:
             phase.loads_data = True
@@ -80,7 +80,7 @@ class Pending:
         recorder.write(line)
         if not iteration.flags & UNFINISHED and device_ns is not None:
             phase.latest = line
-            phase.sampler.watch(device_ns, phase.count)
+            phase.sampler.watch(device_ns, iteration.number, phase.count)
         if timeline.sampled or timeline.samples:
             samples = finished(timeline.samples, timeline.parts.least_lag_ns)
             recorder.write(Stacks(phase.name, iteration.number, timeline.sampled, samples, timeline.parts.host_ns))

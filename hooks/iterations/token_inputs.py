@@ -25,7 +25,10 @@ def is_integers(value: Any, dims: tuple[int, ...] = (1, 2)) -> bool:
 
 
 def named_integers(arguments: Mapping[Any, Any], names: tuple[str, ...]) -> torch.Tensor | None:
-    return next((arguments[name] for name in names if is_integers(arguments.get(name))), None)
+    for name in names:
+        if name in arguments and is_integers(tokens := arguments[name]):
+            return tokens  # type: ignore[no-any-return]
+    return None
 
 
 def token_inputs(model: Model, arguments: Mapping[Any, Any]) -> TokenInputs:

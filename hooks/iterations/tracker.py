@@ -21,7 +21,7 @@ from rankprof.hooks.timing.marks import Mark
 from rankprof.hooks.timing.sampling import EARLY_ITERATIONS
 from rankprof.hooks.timing.threads import Threads, ThreadState
 from rankprof.hooks.timing.timeline import Timeline
-from rankprof.schema import GATED, NEW_PASS, TRAIN, UNFINISHED, WARMUP
+from rankprof.schema import GATED, NEW_PASS, PAUSED, TRAIN, UNFINISHED, WARMUP
 
 
 class IterationTracker:
@@ -148,10 +148,16 @@ class IterationTracker:
     def split(self) -> None:
         """Ends the iteration at its boundary, if it has one, and goes on with the next."""
         if (boundary := self.boundary) is not None:
-            ended = self.open[-1]
+            ended, following = self.open[-1], boundary.following
+            # The next iteration's clock is running, and early on our own work here takes long enough to show in it.
+            part = following.part if ended.number < EARLY_ITERATIONS and following.reaches_device() else None
+            if part is not None:
+                following.switch(PAUSED)
             self._end(ended.owner, finished=True, goes_on=True)
             self.pending.collect(only_quick=True)
             self._begin(ended.owner, ended.phase, None, detected=True, after=boundary)
+            if part is not None and following is self.timeline:
+                following.switch(part)
 
     def close(self, patience_s: float, failed: bool) -> None:
         if self.open:
@@ -182,7 +188,7 @@ class IterationTracker:
         # Ranks need not all evaluate, so detected evaluation has no barriers.
         if self.barrier.on and not own_rules and after is None:
             iteration.uses_barrier = not detected or phase.name == TRAIN
-        if len(device.indices) < 2 and not (after is not None and after.work_followed):
+        if not device.companions and not (after is not None and after.work_followed):
             iteration.detailed = own_rules or iteration.uses_barrier or phase.sampler.wants(number)
         for action in self.on_begin:
             action(iteration)

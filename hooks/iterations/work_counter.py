@@ -81,7 +81,8 @@ class WorkCounter:
     @guarded
     def add(self, tokens: int | None, flops: float | None) -> None:
         """A script may count before its update or after it. If it has counted already, this is for the next."""
-        tracker, given = self._tracker, Counts(tokens, flops)
+        tracker, given = self._tracker, Counts()
+        given.given_tokens, given.flops = tokens, flops
         if background := tracker.threads.mine().background:
             background[-1].counts.add(given)
         elif not tracker.open:
@@ -161,7 +162,7 @@ class WorkCounter:
         if tokens is not None:
             return tokens.shape[0] if tokens.dim() == 2 else 0
         for name in _FEATURES:
-            if type(arguments.get(name)) is torch.Tensor and arguments[name].dim() > 1:
+            if name in arguments and type(arguments[name]) is torch.Tensor and arguments[name].dim() > 1:
                 return int(arguments[name].shape[0])
         first = next(iter(arguments.values()), None)
         if type(first) is not torch.Tensor or first.dim() < 2:

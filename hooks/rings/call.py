@@ -29,6 +29,7 @@ _ONE_EXCHANGE = re.compile(r"send|recv|exchange|shift|rotat|comm|swap|permute|ne
 _MAX_SITE_FRAMES = 32
 
 
+@functools.lru_cache(maxsize=1024)
 def suggests_attention(name: str, own_name: str) -> bool:
     """`own_name` is the last part of a method's name. A helper that moves one block is no pass, whatever its class."""
     is_helper = _ONE_EXCHANGE.search(own_name) and not _ATTENTION.search(own_name)

@@ -21,7 +21,7 @@ from rankprof.hooks.core.guard import compiling, guarded, skip_dynamo, toleratin
 from rankprof.hooks.core.patches import Function, Patches, subclasses
 from rankprof.hooks.core.stacks import calling_frames
 from rankprof.hooks.iterations.tracker import IterationTracker
-from rankprof.hooks.rings.call import AttentionCall, AttentionFunction
+from rankprof.hooks.rings.call import AttentionCall, AttentionFunction, suggests_attention
 from rankprof.hooks.rings.libraries import LIBRARIES
 from rankprof.hooks.rings.loops import LoopFinder
 from rankprof.hooks.timing.timeline import in_backward
@@ -63,11 +63,11 @@ class AttentionFinder:
         if function is None:
             if point_to_point:
                 self._plain_loops.follow(issue.timeline, len(issue.timeline.intervals) - len(issue.rows))
-        elif function not in self._followed:
-            kind = AttentionFunction(function.__module__, function.__name__)
-            if point_to_point or kind.attends:
-                self._plain_loops.forget()
-                self._follow(function, kind)
+        elif function not in self._followed and (
+            point_to_point or suggests_attention(function.__name__, function.__name__)
+        ):
+            self._plain_loops.forget()
+            self._follow(function, AttentionFunction(function.__module__, function.__name__))
 
     def _owner(self, code: CodeType) -> type | None:
         if code not in self._owners:

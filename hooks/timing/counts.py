@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 
-
-@dataclasses.dataclass
 class Counts:
-    """Tokens that the script counts win over its framework's, and those win over the tokens in the model's inputs."""
+    """Tokens that the script counts win over its framework's, and those win over the tokens in the model's inputs.
+
+    Two are made for every iteration, so an object holds only the counts that differ from the class's.
+    """
 
     given_tokens: int | None = None
     flops: float | None = None

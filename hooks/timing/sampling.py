@@ -81,10 +81,12 @@ class Sampler:
     def is_overdue(self, age_ns: int) -> bool:
         return 0 < self._usual_ns * _OVERDUE < age_ns - _OVERDUE_NS
 
-    def watch(self, iteration_ns: int, next_number: int) -> None:
+    def watch(self, iteration_ns: int, number: int, next_number: int) -> None:
         """When iterations turn slower, the next few get detail. Every rank sees that at once, without talking."""
         if self._early_rate < 1:  # an iteration with detail, or a first one, takes longer than the rest
             self._early_rate = min(self._early_rate, _EARLY_TIME_BUDGET * iteration_ns / self._delay_ns)
+        if number < self._burst_until:  # detail may be what slowed it, and one burst would then start the next
+            return
         usual_ns = self._usual_ns
         if iteration_ns < usual_ns * _SLOWER + _SLOWER_NS:
             self._usual_ns, self._slower_in_a_row = min(0.8 * usual_ns + 0.2 * iteration_ns, 2.0 * iteration_ns), 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from threading import get_ident
 from time import perf_counter_ns
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -54,6 +54,7 @@ class Timeline:
     def __init__(self, device: Device, part: str = OTHER, tentative: bool = False) -> None:
         """A `tentative` timeline may yet be absorbed by the one before it, so its events must stay unread."""
         self.device, self.tentative, self.thread = device, tentative, get_ident()
+        self._accelerator: Accelerator = device  # type: ignore[assignment]  # it is used only if it is asynchronous
         self.intervals: list[Interval] = []
         self.span_log: list[Any] = []  # see `SpanLog`
         self.samples: list[TakenSample] = []  # the sampling thread appends to this
@@ -77,7 +78,7 @@ class Timeline:
 
     def mark(self, number: int | None = None, checked: bool = False) -> Mark:
         """Marks the current stream, or the one with that number. Pass `checked` just after `reaches_device`."""
-        now, device = perf_counter_ns(), cast(Accelerator, self.device)
+        now, device = perf_counter_ns(), self._accelerator
         if not device.asynchronous:
             return Mark(now, now)
         mark = Mark(now)
@@ -219,7 +220,7 @@ class Timeline:
             if not end.event.query():
                 return
             passed_stream = end.stream
-        start, release, count = self.start, cast(Accelerator, self.device).release, 0
+        start, release, count = self.start, self._accelerator.release, 0
         for mark in self._unread:
             # A stream passes its events in order. For one that it has not, `elapsed_time` raises or blocks.
             if not (end and mark.stream == passed_stream and mark.host_ns <= end.host_ns) and not mark.event.query():
@@ -251,7 +252,7 @@ class Timeline:
         if self.device.asynchronous:
             for mark in (self.start, *self._unread):
                 if mark.event is not None:
-                    cast(Accelerator, self.device).release(mark.event)
+                    self._accelerator.release(mark.event)
                     mark.event = None
             self._unread.clear()
             while self.held:

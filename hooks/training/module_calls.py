@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from threading import get_ident
-from typing import Any, Callable, Protocol
+from typing import Any, Callable, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -19,14 +19,19 @@ from rankprof.hooks.core.models import Model
 from rankprof.hooks.core.patches import Function, Patches
 from rankprof.hooks.core.stacks import calling_frames
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.iterations.generation import GenerateCall
 from rankprof.hooks.timing.timeline import in_backward
+from rankprof.hooks.training.backward import ModuleCall
+
+# Torch's own `Module.__call__` reads only these, to choose which of them to call.
+_CHOICES = "_compiled_call_impl", "_call_impl"
 
 
 class Listener(Protocol):
     outermost: tuple[int, str | None] | None  # the thread and the name of the outermost call that is running
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-    def leave(self, entered: Any, output: Any, error: BaseException | None) -> None: ...
+    def leave(self, entered: Entered, output: Any, error: BaseException | None) -> None: ...
 
 
 class ModuleInfo:
@@ -36,6 +41,14 @@ class ModuleInfo:
     called_directly = in_a_model = False
     model: Model | None = None  # that it is or wraps
     observer: Callable[[nn.Module, tuple[Any, ...]], None] | None = None  # it is shown the next call
+    decodes_in: GenerateCall | None = None  # while that call lasts, the module's forwards need only be counted
+
+
+class Entered(NamedTuple):
+    info: ModuleInfo
+    outermost: bool
+    timed: bool
+    call: ModuleCall | None
 
 
 class ModuleCallWrapper:
@@ -54,23 +67,30 @@ class ModuleCallWrapper:
     @skip_dynamo
     def wrap(self, original: Function) -> Function:
         listener, infos, errors = self._listener, self.infos, self._errors
+        only_chooses = getattr(getattr(original, "__code__", None), "co_names", None) == _CHOICES
 
-        # With `with_stack`, torch.profiler reads the local `self` of `Module.__call__`, and crashes if there is none.
-        def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            # Inside the outermost call, a module that has no name of its own has nothing to add. Most calls end here.
-            if tracing() or (listener.outermost and id(self) not in infos):
-                return original(self, *args, **kwargs)
-            info, outermost = infos.get(id(self)), listener.outermost
+        @skip_dynamo
+        def observe(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            info, outermost = infos.get(id(module)), listener.outermost
+            if info and info.decodes_in and not outermost and info.decodes_in.count_forward(module):
+                listener.outermost = get_ident(), info.name
+                try:
+                    return original(module, *args, **kwargs)
+                except BaseException as error:
+                    listener.leave(Entered(info, True, False, None), None, error)
+                    raise
+                finally:
+                    listener.outermost = None
             is_inside = info and outermost and outermost[0] == get_ident() and info.name in (outermost[1], None)
             if info and is_inside and info.observer is None:
-                return original(self, *args, **kwargs)
+                return original(module, *args, **kwargs)
             if (info is None and in_backward()) or compiling() or torch.jit.is_tracing():
-                return original(self, *args, **kwargs)
-            entered = listener.enter(self, args, kwargs)
+                return original(module, *args, **kwargs)
+            entered = listener.enter(module, args, kwargs)
             if type(entered) is ModuleCallWrapper:  # this call has begun a new run, which has hooks of its own
-                return entered.wrap(original)(self, *args, **kwargs)
+                return entered.wrap(original)(module, *args, **kwargs)
             try:
-                output = original(self, *args, **kwargs)
+                output = original(module, *args, **kwargs)
             except BaseException as error:
                 if entered is not None:
                     listener.leave(entered, None, error)
@@ -80,6 +100,18 @@ class ModuleCallWrapper:
             if entered is not None:
                 listener.leave(entered, output, None)
             return output
+
+        # With `with_stack`, torch.profiler reads the local `self` of `Module.__call__`, and crashes if there is none.
+        def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if tracing():
+                return original(self, *args, **kwargs)
+            if not listener.outermost or id(self) in infos:
+                return observe(self, args, kwargs)
+            # Inside the outermost call, a module that has no name of its own has nothing to add. Most calls end here,
+            # so we make torch's choice for it, and the job runs no more frames than it would without us.
+            if only_chooses and self._compiled_call_impl is None:
+                return self._call_impl(*args, **kwargs)
+            return original(self, *args, **kwargs)
 
         return call
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from threading import get_ident
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 from torch import nn
 
@@ -20,24 +20,18 @@ from rankprof.hooks.core.models import (
 )
 from rankprof.hooks.core.tensors import tensors_in
 from rankprof.hooks.devices.choice import choose_devices
+from rankprof.hooks.devices.ranges import capture_ranges
 from rankprof.hooks.flops.counter import FlopCounter
 from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.iterations.new_runs import NewRuns
 from rankprof.hooks.timing.timeline import in_backward
-from rankprof.hooks.training.backward import Backward, ModuleCall
+from rankprof.hooks.training.backward import Backward
 from rankprof.hooks.training.forwards import Forwards
-from rankprof.hooks.training.module_calls import ModuleCallWrapper, ModuleInfo, running_module
+from rankprof.hooks.training.module_calls import Entered, ModuleCallWrapper, ModuleInfo, running_module
 from rankprof.hooks.training.watching import Watching, to_depth
 from rankprof.schema import FORWARD, OPTIMIZER, RECOMPUTE, TRAIN
 
 _ANY_DEPTH = 64
-
-
-class Entered(NamedTuple):
-    info: ModuleInfo
-    outermost: bool
-    timed: bool
-    call: ModuleCall | None
 
 
 class Modules:
@@ -125,6 +119,7 @@ class Modules:
         model = info.model or self.calls.owners.get(id(module))
         info.called_directly, info.in_a_model = True, model is not None
         is_generating = context.generation.is_running_here and context.generation.goes_on_with(module)
+        info.decodes_in = context.generation.decoding_call if is_generating and self._is_only_counted(info) else None
         if model is None or is_generating or context.recorder.device.capturing():
             if model is not None and is_new:
                 self._meet(module)
@@ -148,6 +143,11 @@ class Modules:
             self._look_for_dtype(info.model, module)
         self.outermost = get_ident(), info.name
         return None
+
+    def _is_only_counted(self, info: ModuleInfo) -> bool:
+        """Whether nothing in this iteration needs the start or the end of the module's calls."""
+        needs_edges = self._tracker.detail is not None or self._context.peaks.following or capture_ranges.on
+        return not (needs_edges or self._context.recorder.settings.markers or info.observer)
 
     def _adopt(self, info: ModuleInfo, module: nn.Module) -> None:
         if next(parameters(module), None) is None:

@@ -31,8 +31,18 @@ def test_iterations_that_turn_slower_get_a_burst_of_detail(slow, bursts):
     sampler.rate = 0
     for number in range(1000):
         detailed += [number] * sampler.wants(number)
-        sampler.watch(10**8 + 10**7 * (number in slow) + number % 3 * 10**6, number + 1)
+        sampler.watch(10**8 + 10**7 * (number in slow) + number % 3 * 10**6, number, number + 1)
     assert detailed[32:] == list(range(503, 513)) * bursts
+
+
+def test_a_burst_that_slows_the_job_starts_no_other():
+    sampler, detailed = Sampler(), []
+    sampler.learn(1000, 10**8, with_events=True)
+    sampler.rate = 0
+    for number in range(1000):
+        detailed += [number] * sampler.wants(number)
+        sampler.watch(10**8 * (1 + (number >= 500) + 2 * sampler.wants(number)), number, number + 1)
+    assert [number for number in detailed if number >= 32] == [503, 504, 505]
 
 
 def test_bursts_are_bounded_however_the_pace_swings():
@@ -40,7 +50,7 @@ def test_bursts_are_bounded_however_the_pace_swings():
     sampler.rate, detailed = 0, 0
     for number in range(5000):
         detailed += sampler.wants(number)
-        sampler.watch(10**8 * (1 + number // 20 % 2), number + 1)
+        sampler.watch(10**8 * (1 + number // 20 % 2), number, number + 1)
     assert detailed <= 32 + 30
 
 
