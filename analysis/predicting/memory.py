@@ -10,12 +10,13 @@ from rankprof.analysis.arrays import Array
 from rankprof.analysis.predicting.cases import Cases
 from rankprof.analysis.predicting.posterior import Constants, about, between, nearly_one
 
+_BYTES_PER_LOGIT = 8
 PRIORS = {
     "weights": nearly_one,
     "gradients": nearly_one,
     "optimizer": nearly_one,
-    # Factors on the tensors that `Cases.saved_bytes` counts. Kernels that are not fused keep more.
-    "saved": about(1.1, 1.2),
+    # Factors on the tensors that `Cases.saved_bytes` counts.
+    "saved": about(1, 1.2),
     "saved_outer": about(1, 1.15),
     "saved_scores": about(1, 1.15),
     "saved_for_context": about(1, 1.6),
@@ -25,13 +26,14 @@ PRIORS = {
     "working": about(1, 1.6),
     "working_scores": about(1, 1.5),
     # A logit has 2 bytes and a copy of 4, and some losses make another. PyTorch's own has 4 more, for a gradient.
-    "bytes_per_logit": about(8, 1.4),
+    "bytes_per_logit": about(_BYTES_PER_LOGIT, 1.4),
     # A weight's new gradient, before it is added to the kept one. Some devices first make a copy of 4 bytes.
     "gradient_copies": between(-0.5, 1.5),
     "optimizer_scratch": between(0, 1.1),  # a fused Adam needs none, and PyTorch's a tensor for each parameter
     "other_bytes": about(64 << 20, 3),  # the libraries' workspaces, masks, rotary tables and the batch
     "spread": lambda normal: 0.003 + about(0.012, 2.2)(normal),  # what the structure misses, as a share
 }
+_MORE_IF_UNFUSED = 0.1  # plain operators keep some tensors beyond those that are counted
 PARTS = ("weights", "gradients", "optimizer", "activations", "logits", "other")
 
 
@@ -61,8 +63,8 @@ class Memory:
             "optimizer": cases.optimizer_bytes * updated,
             "scratch": np.minimum(4, cases.optimizer_bytes / 2) * updated,
             "master_gradients": 4 * updated * (cases.optimizer_bytes == 12) * (cases.gradient_bytes < 4),
-            "outer": outer,
-            "inner": inner,
+            "outer": outer * (1 + _MORE_IF_UNFUSED * cases.unfused),
+            "inner": inner * (1 + _MORE_IF_UNFUSED * cases.unfused),
             "scores": scores,
             "context": (cases.cp > 1) * element * cases.tokens * cases.query_width,  # attention's output, twice
             "rotary": 4 * element * cases.rotary,
@@ -98,7 +100,9 @@ class Memory:
         working = t["recomputes"] * layer + k["working"] * t["working"] + k["working_scores"] * t["working_scores"]
         kept = k["gradients"] * t["gradients"]
         early = kept * t["has_gradients"]
-        new = t["element"] + np.clip(k["gradient_copies"], 0, 1) * t["copy"]  # bytes for each parameter
+        # Kernels that cannot cast as they go make both kinds of copy, so the logits tell something of the gradients.
+        copies = np.clip(k["gradient_copies"] + (k["bytes_per_logit"] - _BYTES_PER_LOGIT) / 4, 0, 1)
+        new = t["element"] + copies * t["copy"]  # bytes for each parameter
         in_head = np.maximum(new * t["output_layer"], t["element"] * (t["output_layer"] + t["logits"]))
         return [
             (early, held, (k["bytes_per_logit"] + 4 * t["unfused"]) * t["logits"]),  # the loss

@@ -50,6 +50,8 @@ class Peaks:
         self._tracker, self._recorder, self._models, self._optimizers = tracker, tracker.recorder, models, optimizers
         self.backward_module: str | None = None  # the innermost module whose backward is running
         self.following = False  # the counter is read at the edges of this iteration's parts and modules
+        self._readings = self._last_readings = 0  # at those edges: in this iteration, and in the last that had any
+        self._breakdowns: dict[str, tuple[int | None, MemoryBreakdown]] = {}  # by moment, with the allocated bytes
         self._peak_bytes = 0
         self._snapshot: MemorySnapshot | None = None
         self._written: MemorySnapshot | None = None
@@ -82,8 +84,12 @@ class Peaks:
 
     def _iteration_begins(self, iteration: OpenIteration) -> None:
         # On the CPU a reading is slow, and cannot say how much memory a module keeps.
-        on_device = self._recorder.device.asynchronous
-        self.following = self._rose or (iteration.detailed and (on_device or iteration.number < EARLY_ITERATIONS))
+        is_affordable = iteration.number < EARLY_ITERATIONS
+        if self.following:
+            self._last_readings, self._readings = self._readings, 0
+        if iteration.detailed and self._recorder.device.asynchronous:
+            is_affordable = iteration.phase.sampler.can_read_memory(iteration.number, self._last_readings)
+        self.following = self._rose or (iteration.detailed and is_affordable)
         # Asking the C allocator what it has cached can take milliseconds, so we ask only while the peak is moving.
         self._asks_cache = self._rose or iteration.number < 2
         self._rose = False
@@ -94,7 +100,7 @@ class Peaks:
             if self._asks_cache:
                 self._cached_at_rest = self._device.cached_bytes()
             reading = self._recorder.memory.read(self._recorder.device, fresh=True)
-            breakdown = self._breakdown()
+            breakdown = self._breakdown_at("rest", reading)
             self._resting_bytes = max(0, (reading.allocated_bytes or 0) - sum(breakdown))
             if self._note(reading, None, None, None):  # the peak came before the first iteration, or between two
                 self._complete(breakdown)
@@ -104,6 +110,7 @@ class Peaks:
             return
         without_bytes = self._breakdown().parameter_bytes
         self._copies = find_copies(self._models, self._optimizers, self._device.label)
+        self._breakdowns.clear()
         # Until now they were counted as other memory.
         moved_bytes = min(self._resting_bytes, self._breakdown().parameter_bytes - without_bytes)
         self._resting_bytes -= moved_bytes
@@ -116,26 +123,29 @@ class Peaks:
         timeline = self._tracker.timeline
         if not self.following or timeline is None or not timeline.reaches_device():
             return None
-        reading = self._recorder.memory.read(self._recorder.device, fresh=True)
-        self._note(reading, self._tracker.open[-1], timeline.part, self._module())
+        reading = self._read_at_edge(timeline.part)
         return reading.allocated_bytes if self._recorder.device.asynchronous else None
 
     def leave_part(self, part: str, following: str) -> None:
         """Call this only while `following`."""
         if not self._tracker.open:
             return
-        reading = self._recorder.memory.read(self._recorder.device, fresh=True)
-        self._note(reading, self._tracker.open[-1], part, self._module())
+        reading = self._read_at_edge(part)
         allocated_bytes, before = reading.allocated_bytes or 0, self._before_backward
         if self._incomplete:
             # Gradients grow all through a backward. The peak is nearer to whichever end of it held more.
             self._complete(before[1] if before is not None and before[0] > allocated_bytes else None)
         if following == BACKWARD and before is None:
-            self._before_backward = allocated_bytes, self._breakdown()
+            self._before_backward = allocated_bytes, self._breakdown_at(BACKWARD, reading)
             if self._asks_cache:
                 self._cached_before_backward = self._device.cached_bytes()
         elif part == BACKWARD and not in_backward():
             self._before_backward = None
+
+    def _read_at_edge(self, part: str) -> Memory:
+        reading, self._readings = self._recorder.memory.read(self._recorder.device, fresh=True), self._readings + 1
+        self._note(reading, self._tracker.open[-1], part, self._module())
+        return reading
 
     def _iteration_ended(self, iteration: OpenIteration) -> None:
         reading = iteration.memory
@@ -162,6 +172,13 @@ class Peaks:
         return measure_breakdown(
             self._models, self._optimizers, self._copies or [], (device or self._device).label, set()
         )
+
+    def _breakdown_at(self, moment: str, reading: Memory) -> MemoryBreakdown:
+        """It visits every parameter, so it is kept while an allocator counts the same bytes at that moment."""
+        known = self._breakdowns.get(moment)
+        if known is None or known[0] != reading.allocated_bytes or not self._recorder.device.asynchronous:
+            known = self._breakdowns[moment] = reading.allocated_bytes, self._breakdown()
+        return known[1]
 
     def _stays(self, reading: Memory) -> bool:
         """Whether the peak is still where it was."""

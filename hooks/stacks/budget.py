@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-_BUDGET = 0.01  # of a sampled iteration's time
 _DELAY_PER_CPU = 1.5  # the training thread waits for all of our time, and then to be woken
 _MEMORY = 16  # samples
 
@@ -19,6 +18,6 @@ class Budget:
         # Describing a new stack takes far longer than the usual sample does, and is done once.
         self._cpu_ns += (min(cpu_ns, 2 * self._cpu_ns) - self._cpu_ns) / _MEMORY
 
-    @property
-    def least_period_ns(self) -> int:
-        return int(_DELAY_PER_CPU * self._cpu_ns * self._exposed_share / _BUDGET)
+    def least_period_ns(self, share: float) -> int:
+        """At which samples delay the job by that share of its time."""
+        return int(_DELAY_PER_CPU * self._cpu_ns * self._exposed_share / share)

@@ -154,11 +154,14 @@ class StackSampler:
         return self._tracker.sampled if overdue is None else [overdue] * (self._tracker.newest is overdue)
 
     def _period_ns(self, timeline: Timeline, is_overdue: bool) -> int:
-        usual_ns = max(
-            (each.phase.sampler.stack_period_ns for each in self._tracker.open[-1:]), default=_SHORT_BEFORE_NS
-        )
+        usual_ns = _SHORT_BEFORE_NS
+        for iteration in self._tracker.open[-1:]:
+            sampler = iteration.phase.sampler
+            usual_ns = max(
+                sampler.stack_period_ns, self._budget.least_period_ns(sampler.stack_budget(iteration.number))
+            )
         age_ns = perf_counter_ns() - timeline.start.host_ns
-        return max(usual_ns, self._budget.least_period_ns, age_ns // (_GROWTH_IF_OVERDUE if is_overdue else _GROWTH))
+        return max(usual_ns, age_ns // (_GROWTH_IF_OVERDUE if is_overdue else _GROWTH))
 
     def _sample_while_wanted(self, overdue: Timeline | None) -> None:
         now_ns, cpu_ns = perf_counter_ns(), self._cpu_ns()
