@@ -1,7 +1,7 @@
 """What a rank loses by reading from its device while work is queued there.
 
 The host waits in the read, and the device then idles until the host has caught up. Without the read the host would be
-ahead by the time that it waited. So the loss is that time or the idle time that follows, whichever is less.
+ahead by the time that it spent there. So the loss is that time or the idle time that follows, whichever is less.
 """
 
 from __future__ import annotations
@@ -63,5 +63,8 @@ def reads_of(host: HostTime) -> Reads:
     for (part, site), ns in following_ns.items():
         # Samples miss many reads. Where a line reads again and again, only what precedes its first is spared.
         lost_ns[part] += max(ns, idle_ns[part, site] * (1 - 1 / repeats[part])) if ns else 0
-    share = min(1, sum(blocked_ns.values()) / max(sum(lost_ns.values()), 1))
+    # A read returns some time after the device has run dry, and the host would be spared that too.
+    lines = {site.location for site in blocked_ns} - {None}
+    returning_ns = sum(ns for (_, site), ns in idle_ns.items() if site.location in lines)
+    share = min(1, (sum(blocked_ns.values()) + returning_ns) / max(sum(lost_ns.values()), 1))
     return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()})

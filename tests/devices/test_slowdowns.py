@@ -21,7 +21,8 @@ ITERATIONS = {"tidies_up": 10, "rollout": 10, "epoch_start": 30, "rare_pause": 3
 
 def case_of(fault, cured=False):
     name = f"{fault} cured" if cured else fault
-    return {"name": name, "fault": fault, "cured": cured, "rank": 1, "iterations": ITERATIONS.get(fault, 20)}
+    iterations, tries = ITERATIONS.get(fault, 20), 5 if SLOW else 2
+    return {"name": name, "fault": fault, "cured": cured, "rank": 1, "iterations": iterations, "tries": tries}
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +117,7 @@ def test_idle_time_has_its_cause(job, name, cause):
         ("turns_slow", r"at iteration (9|10|11)\. Most of the rise is in backward"),
         ("hot_expert", r"In Sequential.1, they get 1,800 tokens per iteration, against 600 on its peers"),
         ("rollout", r"\(45 tokens against 15 on a typical rank\)\. Generation takes [78]\d% of the time"),
-        ("loads_onto_device_0", "Rank 1 holds 64.0 MiB on the device of rank 0"),
+        ("loads_onto_device_0", "Rank 1 holds 6[46].0 MiB on the device of rank 0"),  # torch-npu pads a block
     ],
 )
 @timing

@@ -1,7 +1,8 @@
 """Slowdowns that all ranks share, and healthy jobs that look like them. It is given a JSON list of cases.
 
 Each case gets a profile of its own, named after it, unless `RANKPROF` is set. A line marked `# culprit` is the one to
-name. A case's `size` scales its fault, and a `cured` case runs without it.
+name. A case's `size` scales its fault, and a `cured` case runs without it. A case with several `tries` runs again if
+the machine's hypervisor took its cores away meanwhile.
 """
 
 import contextlib
@@ -14,12 +15,15 @@ import time
 from typing import NamedTuple
 
 import planted
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.nn.functional import all_to_all_single
 from torch.nn.parallel import DistributedDataParallel
 
 import rankprof
+
+MOST_STOLEN_S = 0.06
 
 
 class Case(NamedTuple):
@@ -29,6 +33,7 @@ class Case(NamedTuple):
     cured: bool = False
     iterations: int = 30
     rank: int = 1
+    tries: int = 1
 
     def ms(self, ms):
         return 0 if self.cured else ms * self.size
@@ -348,11 +353,22 @@ def run(case):
     dist.barrier()
     with contextlib.nullcontext() if "RANKPROF" in os.environ else rankprof.profile(case.name):
         job(case)
-    planted.tell(**{case.name: (ends[-1] - ends[1]) / (len(ends) - 2) * 1e3})
+    return (ends[-1] - ends[1]) / (len(ends) - 2) * 1e3
+
+
+def run_undisturbed(case):
+    for _ in range(case.tries):
+        stolen_s, time_ms = psutil.cpu_times().steal, run(case)
+        stolen_s = torch.tensor(psutil.cpu_times().steal - stolen_s)
+        dist.broadcast(stolen_s, 0, hosts)
+        if stolen_s < MOST_STOLEN_S:
+            break
+    planted.tell(**{case.name: time_ms})
 
 
 device = planted.start()
 rank, world, ends = dist.get_rank(), dist.get_world_size(), []
+hosts = dist.new_group(backend="gloo")
 for fields in json.loads(sys.argv[1]):
-    run(Case(**fields))
+    run_undisturbed(Case(**fields))
 planted.finish()
