@@ -107,7 +107,7 @@ def find(case: Case) -> Iterator[Candidate]:
     series = case.everyone
     if len(series) < 2 * _SHORTEST or (change := _change_in(without_pauses_ns(series))) is None:
         return
-    if change.is_gradual and change.row < len(series) / 10:  # it has been growing from the start, warm-up included
+    if change.is_gradual and change.row < max(len(series) / 10, _SHORTEST):  # it has grown from the start
         earlier_ns = (change.now_ns - change.before_ns) * series.numbers[change.row] / (len(series) - change.row)
         before_ns = max(change.before_ns - earlier_ns, 0.8 * change.before_ns)
         change = change._replace(row=0, before_ns=before_ns, mean_ns=change.mean_ns + change.before_ns - before_ns)

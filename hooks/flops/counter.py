@@ -114,8 +114,9 @@ class FlopCounter:
         """Its many small products would be slow to pass on."""
         if is_generating:
             self._operators.unhook()
-            if self._tracker.open[-1].phase.name == INFERENCE:
-                self._state = _PhaseFlops(self._tracker.open[-1].phase)
+            phase, state = self._tracker.open[-1].phase, self._state
+            if phase.name == INFERENCE:
+                self._state = state if state is not None and state.phase is phase else _PhaseFlops(phase)
                 self._give_up(None)
         elif self._tally is not None and self._tally.is_counted:
             self._tally.is_counted = self._hook()
