@@ -85,8 +85,8 @@ class Functional:
 
         def issue(*args: Any, **kwargs: Any) -> Any:
             data = args[place] if len(args) > place else None
-            first = data[0] if type(data) is list and data else data
-            if type(first) not in _REAL or compiling() or thread.in_wrapper:
+            first: Any = data[0] if type(data) is list and data else data
+            if type(first) not in _REAL or first.is_meta or compiling() or thread.in_wrapper:
                 return original(*args, **kwargs)
             pending = self._before(kind, data, (*args, *kwargs.values()), kwargs.get("group_name", args[-1]))
             thread.in_wrapper = True
@@ -106,7 +106,7 @@ class Functional:
     def _before(self, kind: str, data: Any, args: tuple[Any, ...], group: Any) -> PendingWork | None:
         if isinstance(group, str):
             group = torch._C._distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
-        if not isinstance(group, dist.ProcessGroup) or next(tensors_in(data)).is_meta:
+        if not isinstance(group, dist.ProcessGroup):
             return None
         if kind in (_BATCH, "send", "recv"):
             return self._before_transfers(group, kind, data, args)

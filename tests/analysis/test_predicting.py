@@ -163,6 +163,20 @@ def test_six_configs_give_the_rest_of_a_machine_that_follows_the_model(seed):
         assert ((least <= true) & (true <= most)).mean() >= 0.8
 
 
+def test_a_device_that_copies_its_logits_is_expected_to_copy_its_gradients_too():
+    """Only the first stage of a pipeline with recomputation shows the second, and none is measured here."""
+
+    def first_stage_bytes(bytes_per_logit):
+        machine = constants(memory.PRIORS, bytes_per_logit=bytes_per_logit)
+        peaks = {label: memory_of(label, **model).peak_bytes(machine).item() for label in LABELS if "pp1" in label}
+        known = [Measurement(choice_named(label, None), label, {0: size}) for label, size in peaks.items()]
+        predicted = Predictor({**MODEL, **model}, known, None).predict([choice_named("dp2-tp1-pp4-cp1-RC", None)])
+        return predicted.layouts[0].stages_bytes[0][0]
+
+    model = {"vocabulary": 150_000}
+    assert first_stage_bytes(10) - first_stage_bytes(6) > 150_000 * 2048
+
+
 def test_every_stage_of_a_deep_pipeline_has_the_peak_of_its_micro_batches_in_flight():
     predictor = Predictor({**MODEL, "global_batch": 5}, [], None)
     (layout,) = predictor.predict([choice_named("dp1-pp8-noRC", None)]).layouts

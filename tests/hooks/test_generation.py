@@ -1,5 +1,6 @@
 """Inference with no markers, and generation inside training."""
 
+import itertools
 import threading
 import time
 
@@ -12,6 +13,7 @@ from tiny_gpt import Gpt
 from torch import nn
 
 import rankprof
+from rankprof.hooks.timing.sampling import Sampler
 
 PROMPTS = torch.ones(3, 7, dtype=torch.long)
 
@@ -31,6 +33,22 @@ def test_a_call_of_generate_is_one_iteration_with_prefill_and_decode_apart():
     phase = report_json(run.folder)["phases"]["inference"]
     assert (phase["time_to_first_token_ms"], phase["ms_per_step"]) == (planted(31), planted(11))
     assert phase["tokens_per_s"] == pytest.approx(15e3 / phase["step_time_ms"], rel=1e-3)
+
+
+def test_between_samples_every_token_is_counted_and_a_failure_in_a_late_one_is_seen(monkeypatch):
+    monkeypatch.setattr(Sampler, "wants", lambda sampler, number: number < 2)
+    model, lengths = Gpt(), [3, 3, 3, 3, 9, 1, 2, 12]
+    with rankprof.profile() as run:
+        for length in lengths:
+            model.generate(PROMPTS, length)
+        calls = itertools.count()
+        failing = model.head.register_forward_hook(lambda *_: {}["missing"] if next(calls) == 6 else None)
+        with pytest.raises(KeyError):
+            model.generate(PROMPTS, 10)
+        failing.remove()
+        model.generate(PROMPTS, 5)
+    expected = [*((length, True) for length in lengths), (7, False), (5, True)]
+    assert [(row["steps"], row["finished"]) for row in rows(run, "iterations")] == expected
 
 
 @timing

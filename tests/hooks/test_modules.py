@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import gc
+import inspect
 import pickle
 import types
 import warnings
@@ -119,6 +120,23 @@ def test_a_watched_model_saves_copies_and_pickles_without_rankprof():
         """,
         env=ON_CPU,
     )
+
+
+def test_inner_modules_add_no_frame_to_the_stack():
+    class Depth(nn.Linear):
+        def forward(self, x):
+            depths.append(len(inspect.stack(0)))
+            return x
+
+    def rise():
+        for _ in range(2):  # in the first call, one layer is looked at for its dtype
+            model(torch.ones(1))
+        return depths.pop() - depths.pop()
+
+    model, depths = nn.Sequential(Depth(1, 1), nn.Sequential(nn.Sequential(Depth(1, 1)))), []
+    without = rise()
+    with rankprof.profile():
+        assert rise() == without
 
 
 def test_a_deleted_model_is_freed_at_once():

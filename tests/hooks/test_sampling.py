@@ -2,11 +2,14 @@ import time
 from pathlib import Path
 
 import pytest
+from cpu_loops import Sleepy, X, sgd
+from harness import timing
 from hypothesis import given
 from hypothesis import strategies as st
 
 import rankprof
 from rankprof.hooks.devices.cpu import Cpu
+from rankprof.hooks.frameworks.layout import Layout
 from rankprof.hooks.timing.sampling import Sampler
 
 
@@ -61,6 +64,25 @@ def test_early_iterations_have_detail_only_where_it_does_not_delay_them(exposed_
     assert [number for number in range(32) if sampler.wants(number)] == early
     sampler.has_ring = True  # its means are exported, so one timed iteration must have it
     assert sampler.wants(2)
+
+
+@pytest.mark.parametrize(("readings", "exposed_share", "reading"), [(10, 1, 32), (200, 1, 7), (200, 0.01, 32)])
+def test_early_iterations_read_memory_at_every_edge_only_where_that_is_harmless(readings, exposed_share, reading):
+    sampler = Sampler()
+    sampler.learn(10, 25_000_000, with_events=True, exposed_share=exposed_share)
+    assert sum(sampler.can_read_memory(number, readings) for number in range(32)) == reading
+
+
+@timing
+def test_our_own_work_between_early_iterations_is_in_neither(monkeypatch):
+    monkeypatch.setattr(Layout, "describe", lambda layout: time.sleep(0.05))
+    model = Sleepy(10)
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for _ in range(10):
+            model(X).sum().backward()
+            optimizer.step()
+    assert all(10 <= ms < 40 for ms in run.table("iterations")["time_ms"][2:])
 
 
 def test_fast_iterations_all_get_a_summary_and_few_get_detail():
