@@ -11,7 +11,7 @@ from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.wording import time_text
-from rankprof.schema import OPTIMIZER, SEND
+from rankprof.schema import CHECKPOINT, OPTIMIZER, OTHER, SEND
 
 _LEAST_SHARE = 0.35  # every pipeline has a bubble. With twice as many micro-batches as stages, it is under this
 _FOR_EACH_STAGE = 8  # micro-batches, at which the bubble is about a tenth
@@ -58,7 +58,8 @@ def find(case: Case) -> Iterator[Candidate]:
     # Stages that wait for another cause, such as a late rank, idle for longer than the schedule makes them.
     bubble_ns = min(bubble_ns, case.measured_ns * (stages - 1) / (microbatches + stages - 1))
     if (share := bubble_ns / case.measured_ns) >= _LEAST_SHARE:
-        # The optimizer's step also comes once in an iteration, so more micro-batches would share that too.
-        once_ns = bubble_ns + float(work.own_ns[:, :, KINDS.index(OPTIMIZER)].mean())
+        # More micro-batches would also share what comes once. Other code runs after each of them, and once more.
+        mean_ns = dict(zip(KINDS, work.own_ns.mean(axis=(0, 1)).tolist()))
+        once_ns = bubble_ns + mean_ns[OPTIMIZER] + mean_ns[CHECKPOINT] + mean_ns[OTHER] / (microbatches + 1)
         slowdown = 1 / (1 - once_ns / case.measured_ns * (1 - microbatches / (_FOR_EACH_STAGE * stages)))
         yield PipelineBubble([], slowdown, round(share, 4), bubble_ns, stages, microbatches)

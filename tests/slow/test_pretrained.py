@@ -37,7 +37,10 @@ def test_a_trainer_that_generates_has_one_evaluation_iteration_for_each_batch():
 
 def test_generating_under_peft_is_evaluation():
     run, facts = recorded("lora")
-    assert [row["time_ms"] for row in rows(run, "iterations", phase="eval")] == pytest.approx(facts["eval_ms"], rel=0.1)
+    # The first call's stopwatch also holds our one search for copies of the weights, which is in no iteration's time.
+    times_ms = [row["time_ms"] for row in rows(run, "iterations", phase="eval")]
+    assert times_ms[1:] == pytest.approx(facts["eval_ms"][1:], rel=0.1)
+    assert facts["eval_ms"][0] / 2 < times_ms[0] < facts["eval_ms"][0]
     assert median(run, "iterations", "time_ms", phase="train") == pytest.approx(
         statistics.median(facts["train_ms"][2:]), rel=0.1
     )
