@@ -23,6 +23,7 @@ from rankprof.hooks.monitors.heartbeat import HeartbeatMonitor
 from rankprof.hooks.monitors.memory_lines import MemoryLines
 from rankprof.hooks.monitors.setup_facts import SetupFacts
 from rankprof.hooks.monitors.startup import StartupWatcher
+from rankprof.hooks.monitors.steal import StealMonitor
 from rankprof.hooks.record.identity import find_rank_info, trains_under_the_variable
 from rankprof.hooks.record.recorder import Recorder
 from rankprof.hooks.rings.marked import RingMarkers
@@ -54,6 +55,7 @@ class Session(Context):
     def __init__(self, settings: Settings, span: type, patches: Patches) -> None:
         super().__init__(Recorder(settings, patches, self._heartbeat), patches)
         watch_health(self.recorder, patches)
+        self._steal = StealMonitor(self.recorder)
         self.spans.take_over(span, patches)
         flops = FlopCounter(self)
         self.modules, job, thread = Modules(self, flops), Job(self), CommThread()
@@ -131,7 +133,11 @@ class Session(Context):
 
     @guarded_cleanup
     def _heartbeat(self) -> Heartbeat | None:
-        return None if guard.disabled else self._heartbeats.beat()
+        if guard.disabled:
+            return None
+        if (steal := self._steal.read()) is not None and self.recorder.writer is not None:
+            self.recorder.writer.write_from_another_thread(steal)
+        return self._heartbeats.beat()
 
     def failed(self, cause: str) -> None:
         self.recorder.incident(PROFILER_ERROR, f"recording stopped early, after {cause}")
@@ -196,6 +202,8 @@ class Session(Context):
         peak_bytes = self._final_peak(superseded)
         if (position := self._heartbeats.last_beat(None if status == FINISHED else error)) is not None:
             recorder.write(position)
+        if (steal := self._steal.read()) is not None:
+            recorder.write(steal)
         if status != FINISHED:
             recorder.incident(EXCEPTION, f"{type(error).__name__}: {error}")
         if recorder.outside_iterations:

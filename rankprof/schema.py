@@ -340,6 +340,14 @@ class HostMemory(NamedTuple):
     workers_bytes: int  # private to its child processes, such as a DataLoader's workers
 
 
+class Steal(NamedTuple):
+    """A stretch in which the hypervisor kept some of a virtual machine's cores from running."""
+
+    at_ns: int
+    ns: int
+    stolen_ns: int  # summed over the cores that lost much
+
+
 class Save(NamedTuple):
     """A checkpoint, or one of its files. It may come outside any iteration."""
 
@@ -372,6 +380,7 @@ Line = Union[
     Heartbeat,
     Health,
     HostMemory,
+    Steal,
     Save,
     Incident,
     End,

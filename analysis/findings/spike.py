@@ -17,6 +17,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
 from rankprof.analysis.findings.pauses import without_pauses_ns
+from rankprof.analysis.findings.steal import stolen_pauses
 from rankprof.analysis.readers.facts import CountedStack
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import OCCASIONAL
@@ -24,7 +25,9 @@ from rankprof.analysis.report import Site
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import counts_by_site
 from rankprof.analysis.wording import (
+    listed,
     part_name,
+    percent_text,
     ranks,
     site_text,
     time_text,
@@ -123,17 +126,34 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
             yield spike
     if not (lost_ns := excess_ns(rest_ns)).any():
         return
+    is_stolen, hosts = stolen_pauses(series, lost_ns)
+    if _is_worth_naming(series, stolen_ns := lost_ns * is_stolen):
+        pause = time_text(float(np.median(lost_ns[is_stolen])))
+        often = f"{is_stolen.sum()} of {len(series)} iterations paused for about {pause}"
+        share = percent_text(stolen_ns.sum() / series.slowest_ns.sum())
+        why = f"while the hypervisor took cores away from {listed(hosts)}"
+        yield Doubt(f"{often} {why}. That is {share} of the time, and dedicated cores would avoid it.", is_minor=True)
+    if not (lost_ns := lost_ns - stolen_ns).any():
+        return
     spike = _spike(case, _cause(case, lost_ns), lost_ns)
-    glaring_ns = lost_ns[lost_ns > max(_GLARING_NS, 2 * np.median(series.slowest_ns))]
-    # A busy host stretches the odd iteration of any job, so it takes several, or very long ones.
-    is_glaring = len(glaring_ns) > 1 or glaring_ns.sum() > _LONE_NS
-    if spike.weight >= (_LEAST_GLARING_SLOWDOWN if is_glaring else LEAST_SLOWDOWN) and (
-        is_glaring or np.count_nonzero(lost_ns) > 2
-    ):
+    if _is_worth_naming(series, lost_ns):
         yield spike
-    elif len(glaring_ns):
+    elif len(_glaring_ns(series, lost_ns)):
         said = spike.words()
         yield Doubt(f"{said.problem} That is {1 - 1 / spike.weight:.1%} of the time. {said.evidence[0]}", is_minor=True)
+
+
+def _glaring_ns(series: Series, lost_ns: Array) -> Array:
+    return np.asarray(lost_ns[lost_ns > max(_GLARING_NS, 2 * np.median(series.slowest_ns))])
+
+
+def _is_worth_naming(series: Series, lost_ns: Array) -> bool:
+    """A busy host stretches the odd iteration of any job, so it takes several, or very long ones."""
+    total_ns, glaring_ns = series.slowest_ns.sum(), _glaring_ns(series, lost_ns)
+    slowdown = total_ns / max(total_ns - lost_ns.sum(), 1)
+    if len(glaring_ns) > 1 or glaring_ns.sum() > _LONE_NS:
+        return bool(slowdown >= _LEAST_GLARING_SLOWDOWN)
+    return bool(slowdown >= LEAST_SLOWDOWN and np.count_nonzero(lost_ns) > 2)
 
 
 def _ranks_in(series: Series, paused: Array) -> list[tuple[int, ...]]:

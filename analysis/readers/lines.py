@@ -125,6 +125,12 @@ class HostMemory(Struct, tag="host_memory"):
     workers_bytes: Count
 
 
+class Steal(Struct, tag="steal"):
+    at_ns: Count
+    ns: Count
+    stolen_ns: Count
+
+
 class Save(Struct, tag="save"):
     at_ns: Count
     ns: Count
@@ -259,5 +265,5 @@ def line_decoder(parts: int, counts: tuple[str, ...]) -> tuple["json.Decoder[Any
     values = defstruct("Values", fields, array_like=True, gc=False)
     iteration: Any = defstruct("Iteration", [("v", values)], tag="iteration", gc=False)
     every: Any = Union[iteration, AnotherHeader, Define, DetailPlace, StacksPlace, Compilation, FirstCall]
-    states: Any = Union[Heartbeat, Health, HostMemory, Save, Incident, End]
+    states: Any = Union[Heartbeat, Health, HostMemory, Steal, Save, Incident, End]
     return json.Decoder(Union[every, states]), iteration

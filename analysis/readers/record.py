@@ -39,6 +39,7 @@ from rankprof.schema import (
     MemorySnapshot,
     Save,
     Stacks,
+    Steal,
 )
 
 T = TypeVar("T")
@@ -56,10 +57,12 @@ _KNOWN_TYPES = (
     "compilation",
     "first_call",
     "host_memory",
+    "steal",
     "save",
 )
 _ANOTHER_RECORD = "another record begins"
 _HEALTH_KEPT = 30
+_STEALS_KEPT = 4096
 _HOST_MEMORY_KEPT = 512  # readings, which are thinned evenly
 _EVENTS_KEPT = 10_000  # compilations, or first calls
 _SAVES_KEPT = 1_000_000
@@ -95,6 +98,7 @@ class Record:
         self.first_calls: collections.deque[FirstCall] = collections.deque(maxlen=_EVENTS_KEPT)
         self.first_call_line = 0  # of the latest
         self.host_memory: list[HostMemory] = []
+        self.steals: collections.deque[Steal] = collections.deque(maxlen=_STEALS_KEPT)
         self.saves: collections.deque[Save] = collections.deque(maxlen=_SAVES_KEPT)
         self.incidents: list[Incident] = []
         self.heartbeat: Heartbeat | None = None  # the last, unless an iteration followed it
@@ -197,6 +201,8 @@ class Record:
             if len(self.host_memory) >= _HOST_MEMORY_KEPT:
                 del self.host_memory[1::2]
             self.host_memory.append(HostMemory(*astuple(line)))
+        elif isinstance(line, lines.Steal):
+            self.steals.append(Steal(*astuple(line)))
         elif isinstance(line, lines.Save):
             self.saves.append(Save(*astuple(line)))
         elif isinstance(line, lines.Define) and line.of == "fact":

@@ -155,14 +155,14 @@ class Writer:
         if (dropped := self._refused + self._lost) != self._dropped_written:
             self._dropped_written = dropped
             file.add(Fact(DROPPED_LINES, dropped))
+        while self._from_other_threads and self._end is None:
+            file.add(self._from_other_threads.popleft())
         for _ in range(len(lines)):
             line = lines.popleft()
             self._taken += 1 + line.size if type(line) is Detail else 1
             if type(line) is End:
                 self._end = line
             file.add(line)
-        while self._from_other_threads and self._end is None:
-            file.add(self._from_other_threads.popleft())
         if not self._closing and not lines and (beat := self._heartbeat()) is not None:
             file.add(beat)
         file.flush()

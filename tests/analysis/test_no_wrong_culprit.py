@@ -12,7 +12,7 @@ from rankprof.analysis import diagnosis
 from rankprof.analysis.replay import sample
 from rankprof.cli import main
 from rankprof.commands import long_work
-from rankprof.schema import FORWARD, GRAPH, PART, WAIT, Detail, Iteration
+from rankprof.schema import FORWARD, GRAPH, PART, WAIT, Detail, Iteration, Steal
 
 MS = 10**6
 
@@ -131,6 +131,22 @@ def test_a_run_that_slows_on_all_ranks_is_not_called_healthy():
         "forward",
     )
     assert result["findings"][0]["slowdown"] == pytest.approx(1 + 0.5 * 30 / 98, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("stolen_ms", "late_s", "paused", "stolen"),
+    [((100,) * 6, 0, 0, 6), ((100, 100, 100), 0, 3, 3), ((30,) * 6, 0, 6, 0), ((100,) * 6, 0.4, 6, 0)],
+)
+def test_pauses_in_which_the_hypervisor_took_the_cores_are_not_the_jobs(stolen_ms, late_s, paused, stolen):
+    times_ms = [160 if number % 14 == 7 else 60 for number in range(84)]
+    starts_ns = [sum(times_ms[:number]) * 10**6 for number in range(84)]
+    lines = [each._replace(at_ns=at_ns) for each, at_ns in zip(iterations(times_ms), starts_ns)]
+    steals = zip(starts_ns[7::14], stolen_ms)
+    lines += [Steal(at_ns + round((late_s - 0.1) * 1e9), 3 * 10**8, ms * 10**6) for at_ns, ms in steals]
+    result = report(write_rank("runs", lines))
+    assert [each["problem"].split()[0] for each in result["findings"]] == [str(paused)] * bool(paused)
+    said = f"{stolen} of 84 iterations paused for about 100.0 ms while the hypervisor took cores away from elsewhere"
+    assert (said in " ".join([result["verdict"], *result["notes"]])) == bool(stolen)
 
 
 @pytest.mark.parametrize(("count", "is_finding"), [(60, True), (400, True), (4000, False)])
