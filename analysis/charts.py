@@ -12,7 +12,7 @@ from rankprof.analysis.figures.details import WAITING, DetailTotals, PhaseDetail
 from rankprof.analysis.figures.flame import idle_of
 from rankprof.analysis.figures.rings import step_times
 from rankprof.analysis.findings.case import Case
-from rankprof.analysis.findings.spike import excess_ns
+from rankprof.analysis.findings.pauses import excess_ns
 from rankprof.analysis.findings.stray_memory import stray_in
 from rankprof.analysis.report import Charts, Line, Link, Map, Module, Part, Phase, Report, RingTimes, Stage
 from rankprof.schema import ALL_PARTS

@@ -13,6 +13,8 @@ from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
 from rankprof.analysis.figures.experts import RoundTrip, round_trips
 from rankprof.analysis.figures.host_time import Hosts, HostTime
 from rankprof.analysis.figures.totals import PhaseTotals
+from rankprof.analysis.findings.pauses import excess_ns, without_pauses_ns
+from rankprof.analysis.findings.steal import stolen_pauses
 from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.replay.sample import KINDS, Sample
 from rankprof.analysis.replay.stages import declared_stages
@@ -72,10 +74,18 @@ class Case:
     def hosts(self) -> Hosts:
         return Hosts(self.everyone)
 
-    @property
+    @functools.cached_property
     def sampled_hosts(self) -> dict[int, HostTime]:
-        """By rank. It is empty if there are too few samples or iterations to blame anything."""
-        hosts, count = self.hosts, sum(each.count for each in self.hosts.by_rank.values())
+        """By rank. It is empty if there are too few samples or iterations to blame anything.
+
+        A host whose cores are taken away seems to stay at whatever line it is on, so such iterations are left out.
+        """
+        series, hosts = self.everyone, self.hosts
+        if any(record.steals for record in series.records):
+            is_stolen, _ = stolen_pauses(series, excess_ns(without_pauses_ns(series)))
+            if is_stolen.any():
+                hosts = Hosts(Series(series.run, series.phase, series.records, series.numbers[~is_stolen]))
+        count = sum(each.count for each in hosts.by_rank.values())
         return (
             hosts.by_rank
             if hosts.is_complete and count >= FEWEST_SAMPLES and len(self.everyone) >= FEWEST_ITERATIONS

@@ -1,13 +1,15 @@
-"""Time that each iteration loses to causes which the record marks. The finders of spikes and drift leave it out."""
+"""Time that each iteration loses to causes which the record marks, and by how much it stands out apart from those."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array
+from rankprof.analysis.arrays import Array, running_median, spread
 from rankprof.analysis.runs.series import Series
 from rankprof.schema import DATA, DECODE, DENOISING, GENERATION, INFERENCE, NEW_PASS
 
+NEIGHBOURS = 4  # on each side. A longer stretch is a change of pace
+LEAST_PAUSE_NS = 20e6
 _LARGER = 1.2
 _SIDE_COSTS = 3  # a compilation also slows what follows it, such as the first backward, by up to this multiple
 
@@ -62,3 +64,12 @@ def without_pauses_ns(series: Series) -> Array:
         sizes = np.nan_to_num([series.input_count(name) for name in ("tokens", "samples", "flops")]).max(axis=2)
         rest_ns[(sizes > _LARGER * np.median(sizes, axis=1, keepdims=True)).any(axis=0)] = np.median(rest_ns)
     return rest_ns
+
+
+def excess_ns(time_ns: Array) -> Array:
+    """By how much each iteration stands out from its neighbours. Zero for all but spikes."""
+    if len(time_ns) <= NEIGHBOURS:
+        return np.zeros(len(time_ns))
+    usual_ns = running_median(time_ns, NEIGHBOURS)
+    more_ns = time_ns - usual_ns
+    return np.where(more_ns > np.maximum(usual_ns / 2, max(6 * spread(more_ns), LEAST_PAUSE_NS)), more_ns, 0)

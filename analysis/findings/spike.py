@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, running_median, spread
+from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
 from rankprof.analysis.findings.candidate import HOST, LEAST_SLOWDOWN, MEAN_COST, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
-from rankprof.analysis.findings.pauses import without_pauses_ns
+from rankprof.analysis.findings.pauses import LEAST_PAUSE_NS, NEIGHBOURS, excess_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stolen_pauses
 from rankprof.analysis.readers.facts import CountedStack
 from rankprof.analysis.replay.sample import KINDS
@@ -34,8 +34,7 @@ from rankprof.analysis.wording import (
 )
 from rankprof.schema import CHECKPOINT, DATA, GC, OTHER
 
-_NEIGHBOURS = 4  # on each side. A longer stretch is a change of pace
-_LEAST_NS, _GLARING_NS, _LONE_NS = 20e6, 100e6, 250e6
+_GLARING_NS, _LONE_NS = 100e6, 250e6
 _LEAST_GLARING_SLOWDOWN = 1.02
 _MOST_EXAMINED = 200
 _MOST_RANKS = 4  # whose stacks are read
@@ -106,18 +105,9 @@ class Spike(Candidate):
         return Words(f"{problem}.", evidence, advice, MEAN_COST, self.site and self.site.location)
 
 
-def excess_ns(time_ns: Array) -> Array:
-    """By how much each iteration stands out from its neighbours. Zero for all but spikes."""
-    if len(time_ns) <= _NEIGHBOURS:
-        return np.zeros(len(time_ns))
-    usual_ns = running_median(time_ns, _NEIGHBOURS)
-    more_ns = time_ns - usual_ns
-    return np.where(more_ns > np.maximum(usual_ns / 2, max(6 * spread(more_ns), _LEAST_NS)), more_ns, 0)
-
-
 def find(case: Case) -> Iterator[Candidate | Doubt]:
     series = case.everyone
-    if len(series) <= _NEIGHBOURS:
+    if len(series) <= NEIGHBOURS:
         return
     rest_ns = without_pauses_ns(series)
     for lost_ns, cause in itertools.chain(_occasional(case), _other_phases(series)):
@@ -131,7 +121,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         pause = time_text(float(np.median(lost_ns[is_stolen])))
         often = f"{is_stolen.sum()} of {len(series)} iterations paused for about {pause}"
         share = percent_text(stolen_ns.sum() / series.slowest_ns.sum())
-        why = f"while the hypervisor took cores away from {listed(hosts)}"
+        why = f"while the hypervisor took cores away from the host{'s' * (len(hosts) > 1)} {listed(hosts)}"
         yield Doubt(f"{often} {why}. That is {share} of the time, and dedicated cores would avoid it.", is_minor=True)
     if not (lost_ns := lost_ns - stolen_ns).any():
         return
@@ -175,7 +165,7 @@ def _other_phases(series: Series) -> Iterator[tuple[Array, _Cause]]:
     """A rank's evaluation is taken out of its own iterations. The others wait for it, in that iteration or the next."""
     for phase in (each for each in series.run.phases if each != series.phase):
         spent_ns = series.time_in_ns(phase)
-        rows = np.flatnonzero(np.ptp(spent_ns, axis=1) > _LEAST_NS)
+        rows = np.flatnonzero(np.ptp(spent_ns, axis=1) > LEAST_PAUSE_NS)
         ahead_ns = spent_ns[rows] - spent_ns[rows].min(axis=1, keepdims=True)
         pairs, busiest = np.minimum([rows, rows + 1], len(series) - 1), ahead_ns.argmax(axis=1)
         gaps_ns = series.slowest_ns[pairs] - series.time_ns[pairs, busiest]

@@ -145,7 +145,7 @@ def test_pauses_in_which_the_hypervisor_took_the_cores_are_not_the_jobs(stolen_m
     lines += [Steal(at_ns + round((late_s - 0.1) * 1e9), 3 * 10**8, ms * 10**6) for at_ns, ms in steals]
     result = report(write_rank("runs", lines))
     assert [each["problem"].split()[0] for each in result["findings"]] == [str(paused)] * bool(paused)
-    said = f"{stolen} of 84 iterations paused for about 100.0 ms while the hypervisor took cores away from elsewhere"
+    said = f"{stolen} of 84 iterations paused for about 100.0 ms while the hypervisor took cores away from the host"
     assert (said in " ".join([result["verdict"], *result["notes"]])) == bool(stolen)
 
 
