@@ -67,7 +67,8 @@ def _without_overlaps(candidates: list[Candidate]) -> list[Cause]:
     kept: list[Cause] = []
     for each in sorted(candidates, key=lambda each: each.generality):
         narrower = [other for other, _ in kept if other.generality < each.generality and _overlap(each, other)]
-        explained = math.prod(other.weight for other in narrower)
+        # A slowdown that began late ranks by how bad it has become, but explains only what it has cost so far.
+        explained = math.prod(min(other.weight, other.slowdown or math.inf) for other in narrower)
         if not narrower:
             kept.append(Cause(each))
         elif each.slowdown is None:

@@ -10,6 +10,10 @@ from campaign import report
 from records import iterations, write_rank, write_run
 from synthetic import BYTES, write_ddp
 
+from rankprof.analysis.findings.drift import Drift, _Change
+from rankprof.analysis.findings.host_bound import HostBound
+from rankprof.analysis.findings.resolver import _without_overlaps
+from rankprof.analysis.report import Function, Site
 from rankprof.cli import main
 
 
@@ -189,3 +193,9 @@ def test_the_command_prints_json_without_torch_and_refuses_bad_input(capsys):
     assert (train["parts_ms"]["forward"], train["tokens_per_s"]) == pytest.approx((30, 4000 / 0.13), rel=0.01)
     assert main(["report", "nowhere"]) == 2
     assert capsys.readouterr().err == "rankprof: error: nowhere does not exist\n"
+
+
+def test_a_late_rise_takes_from_a_lasting_cause_only_what_it_has_cost_so_far():
+    rise = Drift([], 1.05, _Change(90, False, 50e6, 75e6, 2.5e6), 90, 10, "forward", Function(Site(None, None), 25e6))
+    lasting = HostBound([], 2.1, 26e6, 52e6, "python", None, [], False, False, [])
+    assert [each.candidate.slowdown for each in _without_overlaps([lasting, rise])] == [1.05, pytest.approx(2)]
