@@ -50,7 +50,6 @@ class Peaks:
         self._tracker, self._recorder, self._models, self._optimizers = tracker, tracker.recorder, models, optimizers
         self.backward_module: str | None = None  # the innermost module whose backward is running
         self.following = False  # the counter is read at the edges of this iteration's parts and modules
-        self._readings = self._last_readings = 0  # at those edges: in this iteration, and in the last that had any
         self._breakdowns: dict[str, tuple[int | None, MemoryBreakdown]] = {}  # by moment, with the allocated bytes
         self._peak_bytes = 0
         self._snapshot: MemorySnapshot | None = None
@@ -84,12 +83,8 @@ class Peaks:
 
     def _iteration_begins(self, iteration: OpenIteration) -> None:
         # On the CPU a reading is slow, and cannot say how much memory a module keeps.
-        is_affordable = iteration.number < EARLY_ITERATIONS
-        if self.following:
-            self._last_readings, self._readings = self._readings, 0
-        if iteration.detailed and self._recorder.device.asynchronous:
-            is_affordable = iteration.phase.sampler.can_read_memory(iteration.number, self._last_readings)
-        self.following = self._rose or (iteration.detailed and is_affordable)
+        on_device = self._recorder.device.asynchronous
+        self.following = self._rose or (iteration.detailed and (on_device or iteration.number < EARLY_ITERATIONS))
         # Asking the C allocator what it has cached can take milliseconds, so we ask only while the peak is moving.
         self._asks_cache = self._rose or iteration.number < 2
         self._rose = False
@@ -143,7 +138,7 @@ class Peaks:
             self._before_backward = None
 
     def _read_at_edge(self, part: str) -> Memory:
-        reading, self._readings = self._recorder.memory.read(self._recorder.device, fresh=True), self._readings + 1
+        reading = self._recorder.memory.read(self._recorder.device, fresh=True)
         self._note(reading, self._tracker.open[-1], part, self._module())
         return reading
 

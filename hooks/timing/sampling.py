@@ -23,7 +23,6 @@ _RING_SAMPLES = 8
 _MARK_NS = {False: 10_000, True: 30_000}
 _ROW_NS = {False: 30_000, True: 50_000}
 _ROW_BYTES = 72
-_READING_NS, _READING_SHARE = 50_000, 0.125  # of memory; and the early iterations that read it whatever that costs
 _DETAIL_NS = 5_000_000  # for hooking DDP's reductions, and for running code that has long left the caches
 _DETAIL_ROWS = 2  # a detail line's own cost, in rows
 
@@ -45,10 +44,6 @@ def position(number: int) -> float:
     A rank samples the iterations below its rate, so a lower rate's sample lies within a higher one's.
     """
     return (number * 0x9E3779B97F4A7C15 & (1 << 64) - 1) / 2**64
-
-
-def _is_harmless(delay_ns: float, iteration_ns: float) -> bool:
-    return delay_ns <= max(_HARMLESS_NS, _HARMLESS_SHARE * iteration_ns)
 
 
 class Sampler:
@@ -89,12 +84,6 @@ class Sampler:
     def stack_budget(self, number: int) -> float:
         return _EARLY_STACK_BUDGET if _FIRST_FEW <= number < _STACKS_IN_FIRST else _STACK_BUDGET
 
-    def can_read_memory(self, number: int, readings: int) -> bool:
-        """Whether an iteration with detail may read memory so often. Late ones are too rare to show."""
-        if number <= self._first_timed or number >= EARLY_ITERATIONS or position(number) < _READING_SHARE:
-            return True
-        return _is_harmless(readings * _READING_NS * self._exposed_share, self._usual_ns)
-
     def is_overdue(self, age_ns: int) -> bool:
         return 0 < self._usual_ns * _OVERDUE < age_ns - _OVERDUE_NS
 
@@ -118,7 +107,8 @@ class Sampler:
     def estimate_distortion(self, rows: int, iteration_ns: int, with_events: bool) -> None:
         """Sets the early rate. Marking delays an iteration only where the device is waiting for the host."""
         delay_ns = self._delay_ns = rows * _MARK_NS[with_events] * self._exposed_share
-        self._early_rate = 1.0 if _is_harmless(delay_ns, iteration_ns) else _EARLY_TIME_BUDGET * iteration_ns / delay_ns
+        harmless = delay_ns <= max(_HARMLESS_NS, _HARMLESS_SHARE * iteration_ns)
+        self._early_rate = 1.0 if harmless else _EARLY_TIME_BUDGET * iteration_ns / delay_ns
 
     def learn(self, rows: int, iteration_ns: int, with_events: bool, exposed_share: float = 1.0) -> None:
         """`exposed_share` is the share of the iteration's events at which the device had nothing queued."""

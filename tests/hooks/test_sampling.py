@@ -66,13 +66,6 @@ def test_early_iterations_have_detail_only_where_it_does_not_delay_them(exposed_
     assert sampler.wants(2)
 
 
-@pytest.mark.parametrize(("readings", "exposed_share", "reading"), [(10, 1, 32), (200, 1, 7), (200, 0.01, 32)])
-def test_early_iterations_read_memory_at_every_edge_only_where_that_is_harmless(readings, exposed_share, reading):
-    sampler = Sampler()
-    sampler.learn(10, 25_000_000, with_events=True, exposed_share=exposed_share)
-    assert sum(sampler.can_read_memory(number, readings) for number in range(32)) == reading
-
-
 @timing
 def test_our_own_work_between_early_iterations_is_in_neither(monkeypatch):
     monkeypatch.setattr(Layout, "describe", lambda layout: time.sleep(0.05))
