@@ -65,11 +65,10 @@ class FlopCounter:
 
     def saw_forward(self, caller: object, model: Model, arguments: Mapping[Any, Any], tokens: TokenInputs) -> None:
         """Call this in an iteration of the calling thread. `caller` stands for the module that is called."""
-        iteration, state, tally = self._tracker.open[-1], self._state, self._tally
+        iteration, tally = self._tracker.open[-1], self._tally
         if iteration.phase.name not in (TRAIN, INFERENCE):
             return
-        if state is None or state.phase is not iteration.phase:
-            state = self._state = _PhaseFlops(iteration.phase)
+        state = self._follow(iteration.phase)
         if state.has_given_up:
             return
         if iteration.phase.name == INFERENCE and any(arguments.get(name) is not None for name in _CACHES):
@@ -93,6 +92,11 @@ class FlopCounter:
         for place, size in enumerate(sizes):
             features[key, place] = features.get((key, place), 0) + size
 
+    def _follow(self, phase: Phase) -> _PhaseFlops:
+        if self._state is None or self._state.phase is not phase:
+            self._state = _PhaseFlops(phase)
+        return self._state
+
     def _decide(self, state: _PhaseFlops, tally: _Tally, shape: Hashable) -> None:
         is_new = shape not in state.shapes and len(state.shapes) < _SHAPES_COUNTED
         is_check = tally.iteration.number >= state.next_check
@@ -114,9 +118,8 @@ class FlopCounter:
         """Its many small products would be slow to pass on."""
         if is_generating:
             self._operators.unhook()
-            phase, state = self._tracker.open[-1].phase, self._state
-            if phase.name == INFERENCE:
-                self._state = state if state is not None and state.phase is phase else _PhaseFlops(phase)
+            if (phase := self._tracker.open[-1].phase).name == INFERENCE:
+                self._follow(phase)
                 self._give_up(None)
         elif self._tally is not None and self._tally.is_counted:
             self._tally.is_counted = self._hook()
