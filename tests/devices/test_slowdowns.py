@@ -16,6 +16,7 @@ FAULTS = [
     fault for fault, (_, on_cpu) in campaign.SLOWDOWNS.items() if (on_cpu or KIND != "cpu") and (SLOW or fault in QUICK)
 ]
 WITHOUT_GAIN = "debugging_left_on", "keeps_tensors", "crowded_allocator", "loads_onto_device_0"
+STRAY_MIB = 66 if KIND == "npu" else 64  # torch-npu pads a block
 ITERATIONS = {"tidies_up": 10, "rollout": 10, "epoch_start": 30, "rare_pause": 30, "drift": 30}
 
 
@@ -117,7 +118,7 @@ def test_idle_time_has_its_cause(job, name, cause):
         ("turns_slow", r"at iteration (9|10|11)\. Most of the rise is in backward"),
         ("hot_expert", r"In Sequential.1, they get 1,800 tokens per iteration, against 600 on its peers"),
         ("rollout", r"\(45 tokens against 15 on a typical rank\)\. Generation takes [78]\d% of the time"),
-        ("loads_onto_device_0", "Rank 1 holds 6[46].0 MiB on the device of rank 0"),  # torch-npu pads a block
+        ("loads_onto_device_0", f"Rank 1 holds {STRAY_MIB}.0 MiB on the device of rank 0"),
     ],
 )
 @timing
