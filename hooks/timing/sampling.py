@@ -5,6 +5,8 @@ from __future__ import annotations
 _ALWAYS_DETAILED = 2  # by default these are the warm-up, which is left out of the timings
 EARLY_ITERATIONS = 32  # a short run is timed on these alone, so they get detail only as far as that is harmless
 _HARMLESS_NS, _HARMLESS_SHARE = 1_000_000, 0.01
+_SHOWING_SHARE = 0.05  # in an accelerator's iteration of a few ms, even a delay under `_HARMLESS_NS` shows
+_SPARSE_RATE = 1 / 8  # of the early iterations, where that is so or the job has a ring
 _EARLY_TIME_BUDGET = 0.002  # of the early iterations' time, if detail in all of them would not be harmless
 _FIRST_FEW, _AFTER_THE_FIRST_FEW = 10, 5  # from then on one sample weighs less, so that budget is multiplied
 TIME_BUDGET = 0.0005  # of the later iterations' time
@@ -23,6 +25,7 @@ _RING_SAMPLES = 8
 _MARK_NS = {False: 10_000, True: 30_000}
 _ROW_NS = {False: 30_000, True: 50_000}
 _ROW_BYTES = 72
+_READINGS_NS = 500_000  # for the allocator's statistics, at the edges of one iteration's parts and modules
 _DETAIL_NS = 5_000_000  # for hooking DDP's reductions, and for running code that has long left the caches
 _DETAIL_ROWS = 2  # a detail line's own cost, in rows
 
@@ -50,6 +53,7 @@ class Sampler:
     def __init__(self, warmup: int = _ALWAYS_DETAILED) -> None:
         self.rate = self._early_rate = 1.0
         self.has_ring = False
+        self._small_delay_shows = False
         self._first_timed = warmup
         self._exposed_share = 1.0
         self._delay_ns = 0.0  # that detail adds to an iteration
@@ -59,12 +63,13 @@ class Sampler:
         self._bursts = float(_BURSTS_SAVED)
 
     def wants(self, number: int) -> bool:
-        if number < _ALWAYS_DETAILED or number < self._burst_until or (self.has_ring and number == self._first_timed):
+        needs_some = self.has_ring or self._small_delay_shows
+        if number < _ALWAYS_DETAILED or number < self._burst_until or (needs_some and number == self._first_timed):
             return True
         if number < _FIRST_FEW:
             return position(number) < self._early_rate
         if number < EARLY_ITERATIONS:
-            return position(number) < max(self._early_rate * _AFTER_THE_FIRST_FEW, self.has_ring / _RING_SAMPLES)
+            return position(number) < max(self._early_rate * _AFTER_THE_FIRST_FEW, needs_some * _SPARSE_RATE)
         return position(number) < (max(self.rate, _RING_SAMPLES / number) if self.has_ring else self.rate)
 
     def wants_stacks(self, number: int) -> bool:
@@ -114,6 +119,11 @@ class Sampler:
         """`exposed_share` is the share of the iteration's events at which the device had nothing queued."""
         self._exposed_share = exposed_share
         self.estimate_distortion(rows, iteration_ns, with_events)
+        if with_events and self._early_rate >= 1:
+            self._delay_ns += _READINGS_NS * exposed_share
+            self._small_delay_shows = self._delay_ns > _SHOWING_SHARE * iteration_ns
+            if self._small_delay_shows:
+                self._early_rate = _EARLY_TIME_BUDGET * iteration_ns / self._delay_ns
         rows += _DETAIL_ROWS
         by_time = TIME_BUDGET * iteration_ns / (_DETAIL_NS + rows * _ROW_NS[with_events])
         by_bytes = BYTE_BUDGET_PER_S * iteration_ns / 1e9 / (rows * _ROW_BYTES)

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import rankprof
 from rankprof.hooks.devices.cpu import Cpu
 from rankprof.hooks.frameworks.layout import Layout
+from rankprof.hooks.stacks.budget import Budget
 from rankprof.hooks.timing.sampling import Sampler
 
 
@@ -64,6 +65,31 @@ def test_early_iterations_have_detail_only_where_it_does_not_delay_them(exposed_
     assert [number for number in range(32) if sampler.wants(number)] == early
     sampler.has_ring = True  # its means are exported, so one timed iteration must have it
     assert sampler.wants(2)
+
+
+@pytest.mark.parametrize(
+    ("iteration_ms", "exposed_share", "with_events", "early"),
+    [
+        (3, 1, True, [0, 1, 2, 13, 18, 26]),
+        (3, 0.1, True, list(range(32))),
+        (50, 1, True, list(range(32))),
+        (3, 1, False, list(range(32))),
+    ],
+)
+def test_short_iterations_that_the_host_bounds_get_detail_in_only_a_few(
+    iteration_ms, exposed_share, with_events, early
+):
+    sampler = Sampler()
+    sampler.learn(8, iteration_ms * 10**6, with_events, exposed_share)
+    assert [number for number in range(32) if sampler.wants(number)] == early
+
+
+@pytest.mark.parametrize(("is_idle", "period_ms"), [(True, 37.5), (False, 7.5)])
+def test_the_period_of_stack_samples_follows_their_cost_from_the_first_few_on(is_idle, period_ms):
+    budget = Budget()
+    for _ in range(4):
+        budget.note(250_000, is_idle, running_share=1)
+    assert budget.least_period_ns(0.01) == pytest.approx(period_ms * 1e6, rel=0.1)
 
 
 @timing

@@ -35,7 +35,7 @@ def keep_early_detail():
     """For a job whose tests count rows. Where its host is busy, its early iterations would only be sampled."""
     from rankprof.hooks.timing import sampling
 
-    sampling._HARMLESS_NS = float("inf")
+    sampling._HARMLESS_NS = sampling._SHOWING_SHARE = float("inf")
 
 
 def finish():
