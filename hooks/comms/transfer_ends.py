@@ -35,7 +35,7 @@ class TransferEnds:
         self._always_waited: dict[Hashable, bool] = {}
 
     def follow(self, issue: PendingWork, work: Any, backend: Any, device: Accelerator, dry_run: bool) -> None:
-        """In a `rehearsal`, which is left out of the timings, we only learn the job's streams and habits."""
+        """In a `dry_run`, which is left out of the timings, we only learn the job's streams and habits."""
         timeline, name = issue.timeline, type(backend).__name__
         if name != device.backend:
             self._leave_to_the_wait(issue, f"rankprof cannot follow {name}, so {_ONLY_IF_WAITED}")
