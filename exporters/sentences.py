@@ -93,7 +93,9 @@ def _steps(steps: Steps) -> str:
         return f"A call runs {steps.per_iteration:,.0f} denoising steps{each}."
     if steps.first_ns is None:
         return f"A rank generates for {steps.per_iteration:,.1f} steps per iteration{each}."
-    return f"The first token takes {time_text(steps.first_ns)}, and {steps.per_iteration - 1:,.1f} more follow{each}."
+    more = f"{steps.per_iteration - 1:,.1f}".removesuffix(".0")
+    following = "1 more step follows" if more == "1" else f"{more} more steps follow"
+    return f"The first token takes {time_text(steps.first_ns)}, and {following}{each}."
 
 
 def wall_shares(times_ns: dict[str, float]) -> Iterator[tuple[str, float, float]]:

@@ -76,7 +76,7 @@ def _rates(main: Phase) -> Iterator[Tile]:
     if rates := [form.format(rate) for name, form in forms if (rate := main.rates[name]) is not None]:
         yield Tile("Throughput", rates[0], "".join(f"{each}, " for each in rates[1:]) + "for the whole job")
     if main.steps is not None and main.steps.first_ns is not None:
-        each = "" if main.steps.each_ns is None else f"then {time_text(main.steps.each_ns)} for each token"
+        each = "" if main.steps.each_ns is None else f"then {time_text(main.steps.each_ns)} for each step"
         yield Tile("First token", time_text(main.steps.first_ns), each)
     elif main.steps is not None and main.steps.each_ns is not None:
         steps = f"{main.steps.per_iteration:,.1f} steps per iteration"

@@ -21,19 +21,25 @@ def attach(job: Job) -> None:
         job.hooks.saving(loaded("transformers.trainer", "Trainer"), method)
 
     @guarded
-    def begin(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> tuple[GenerateCall, int] | None:
+    def begin(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> tuple[GenerateCall, int | None] | None:
+        if (outer := job.generation.draft_begins()) is not None:
+            return outer, None
         call = job.generation.call_begins()
         if call is None:
             return None
+        call.has_assistant = any(kwargs.get(name) is not None for name in ("assistant_model", "assistant_early_exit"))
         prompts = next(tensors_in([inputs, *map(kwargs.get, _PROMPTS)]), None)
         if prompts is not None and prompts.dim():
             call.rows, call.prompt_tokens = prompts.shape[0], 0 if prompts.is_floating_point() else prompts.numel()
         return call, _given_length(model, inputs, kwargs)
 
     @guarded
-    def end(begun: tuple[GenerateCall, int], error: BaseException | None, result: Any) -> None:
+    def end(begun: tuple[GenerateCall, int | None], error: BaseException | None, result: Any) -> None:
         """Beams and drafts make more forwards than tokens, so the tokens are counted in the result."""
         (call, given_length), sequences = begun, getattr(result, "sequences", result)
+        if given_length is None:
+            call.is_drafting = False
+            return
         is_known = isinstance(sequences, torch.Tensor) and sequences.dim() == 2
         generated = sequences.shape[0] * max(0, sequences.shape[1] - given_length) if is_known else None
         job.generation.call_ended(call, error is not None, generated)

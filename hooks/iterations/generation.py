@@ -1,7 +1,8 @@
 """Generation: a model that is called again and again, each time for one more token.
 
-In training it is one part. In inference it is prefill until a module runs for the second time, and then decode. Inside
-a call of `generate`, a token costs no event. A loop that is written out in the script is recognised by its inputs.
+In training it is one part. In inference it is prefill until the first token is there, which shows when a module runs
+for the second time, and then decode. Inside a call of `generate`, a token costs no event. A loop that is written out in
+the script is recognised by its inputs.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ from rankprof.hooks.iterations.parts import Parts
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.timing.marks import Mark
-from rankprof.schema import DECODE, GENERATION, INFERENCE, NO_GRAD, PREFILL, TRAIN
+from rankprof.schema import DECODE, FORWARD, GENERATION, INFERENCE, NO_GRAD, PREFILL, TRAIN
 
 _LEAST_IN_A_LOOP = 3  # forwards
 
@@ -30,8 +31,8 @@ class GenerateCall:
     first: Mark | None = None  # at which it began, if that was before its first forward
     iteration: OpenIteration | None = None  # it is set once the call has a part
     frame: weakref.ref[object] | None = None
-    with_gradients = is_decoding = has_ended = False
-    rows = prompt_tokens = 0
+    has_assistant = with_gradients = is_decoding = is_drafting = has_ended = False
+    rows = prompt_tokens = drafts = 0
 
     def __init__(self, tracker: IterationTracker) -> None:
         self._tracker = tracker
@@ -45,7 +46,7 @@ class GenerateCall:
             return False
         if timeline.thread != get_ident() or torch.is_grad_enabled() > self.with_gradients:
             return False
-        self.forwards[id(module)] += 1
+        self.forwards[id(module)] += not self.is_drafting
         self._tracker.note_progress()
         return True
 
@@ -106,6 +107,14 @@ class Generation:
         self._call = call
         return call
 
+    def draft_begins(self) -> GenerateCall | None:
+        """For an assistant's `generate` inside the main model's. It guesses tokens, which the main model checks."""
+        call = self._call
+        if call is None or not call.has_assistant or call.is_drafting or self._own_iteration() is None:
+            return None
+        call.is_drafting, call.drafts = True, call.drafts + 1
+        return call
+
     @guarded
     def call_ended(self, call: GenerateCall, failed: bool, generated_tokens: int | None = None) -> None:
         if call is not self._call:
@@ -133,7 +142,7 @@ class Generation:
         if not call.count_forward(module):
             self.call_ended(call, failed=False)
             return False
-        if not call.is_decoding and call.forwards[id(module)] > 1:
+        if not call.is_decoding and (call.forwards[id(module)] > 1 or call.drafts > 1):
             call.is_decoding = True
             if call.iteration.phase.name == INFERENCE:
                 self._parts.push(object(), DECODE)
@@ -153,13 +162,19 @@ class Generation:
             if call.frame is None:
                 return False
         self._call, call.iteration, call.with_gradients = call, iteration, torch.is_grad_enabled()
-        call.forwards[id(module)] = 1
+        call.forwards[id(module)] = int(not call.is_drafting)
         if tokens is not None and not call.rows:
             call.rows, call.prompt_tokens = tokens.shape[0] if tokens.dim() == 2 else 0, tokens.numel()
-        iteration.counts.samples += call.rows * is_inference
         self.on_change(True)
-        iteration.timeline.parts.relabel_since(call.first, PREFILL if is_inference else GENERATION)
-        self._parts.push(call, PREFILL if is_inference else GENERATION)
+        # One inference call may run an encoder before it generates, and may generate several times.
+        part = GENERATION if not is_inference else DECODE if iteration.counts.steps else PREFILL
+        if part == PREFILL and not calls.in_pipeline:
+            iteration.counts.forget_inputs()
+            iteration.timeline.parts.relabel_since(iteration.timeline.start, part, also=FORWARD)
+        else:
+            iteration.timeline.parts.relabel_since(call.first, part)
+        iteration.counts.samples += call.rows * is_inference
+        self._parts.push(call, part)
         return True
 
     # A loop in a training script

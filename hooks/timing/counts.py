@@ -30,6 +30,9 @@ class Counts:
             if amount is not None:
                 setattr(self, name, (getattr(self, name) or 0) + amount)
 
+    def forget_inputs(self) -> None:
+        self.input_tokens = self.samples = self.decoder_tokens = self.real_tokens = self.tokens_with_mask = 0
+
     @property
     def were_given(self) -> bool:
         return self.given_tokens is not None or self.flops is not None

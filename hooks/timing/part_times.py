@@ -31,11 +31,11 @@ class PartTimes:
             for edge in self.edges[self.edges.index(first) :]:
                 edge.part = PAUSED
 
-    def relabel_since(self, first: Mark | None, part: str) -> None:
-        """Gives a part the time since an edge, as far as that was in forwards without gradients or in no part."""
+    def relabel_since(self, first: Mark | None, part: str, also: str = NO_GRAD) -> None:
+        """Gives a part the time since an edge, as far as that was in no part or in the part `also`."""
         if first is not None and first in self.edges:
             for edge in self.edges[self.edges.index(first) :]:
-                edge.part = part if edge.part in (OTHER, NO_GRAD) else edge.part
+                edge.part = part if edge.part in (OTHER, also) else edge.part
 
     def add_up(self, detailed: bool, has_samples: bool) -> None:
         edges, sums_ns, count = self.edges, self._sums_ns, 0

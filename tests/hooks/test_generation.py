@@ -35,6 +35,27 @@ def test_a_call_of_generate_is_one_iteration_with_prefill_and_decode_apart():
     assert phase["tokens_per_s"] == pytest.approx(15e3 / phase["step_time_ms"], rel=1e-3)
 
 
+@timing
+def test_the_first_token_of_a_call_comes_after_its_encoder_and_is_not_that_of_a_second_answer():
+    class Captioner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.text = Sleepy(40), Gpt(prompt_ms=20, token_ms=10)
+
+        @torch.no_grad()
+        def describe(self):
+            self.encoder(X)
+            return [self.text.generate(PROMPTS, 3) for _ in range(2)]
+
+    model = Captioner()
+    with rankprof.profile() as run:
+        for _ in range(5):
+            model.describe()
+    phase = report_json(run.folder)["phases"]["inference"]
+    assert (phase["time_to_first_token_ms"], phase["ms_per_step"]) == (planted(61), planted(13))
+    assert [median(run, "iterations", column) for column in ("tokens", "steps", "samples")] == [18, 6, 6]
+
+
 def test_between_samples_every_token_is_counted_and_a_failure_in_a_late_one_is_seen(monkeypatch):
     monkeypatch.setattr(Sampler, "wants", lambda sampler, number: number < 2)
     model, lengths = Gpt(), [3, 3, 3, 3, 9, 1, 2, 12]

@@ -37,6 +37,15 @@ def test_generate_with_beams():
     assert phase["tokens_per_s"] == pytest.approx(24e3 / statistics.mean(facts["times_ms"][2:]), rel=0.03)
 
 
+@pytest.mark.parametrize(("name", "tokens"), [("transcribe", 8), ("assisted", 12)])
+def test_the_first_token_comes_after_detecting_the_language_and_after_checking_a_draft(name, tokens):
+    run, found, facts = on_and_off(name)
+    assert_times_match(run, facts)
+    assert [median(run, "iterations", column) for column in ("tokens", "samples")] == [tokens, 1]
+    first_ms = statistics.mean(facts["first_ms"][2:])
+    assert found["phases"]["inference"]["time_to_first_token_ms"] == pytest.approx(first_ms, rel=0.05, abs=5)
+
+
 def test_a_diffusers_pipeline_on_two_ranks():
     run, found, facts = on_and_off("pipeline", ranks=2)
     assert_times_match(run, facts)

@@ -16,13 +16,13 @@ def digest(tensors):
     return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in tensors)).hexdigest()
 
 
-def timed(function, count):
+def timed(function, count, **facts):
     results, times_ms = [], []
     for _ in range(count):
         began = time.perf_counter()
         results.append(function())
         times_ms.append((time.perf_counter() - began) * 1e3)
-    planted.tell(results=digest(results), times_ms=times_ms)
+    planted.tell(results=digest(results), times_ms=times_ms, **facts)
 
 
 def generate():
@@ -33,6 +33,40 @@ def generate():
         AutoTokenizer.from_pretrained(NAME)(["Once upon a time"] * 2, return_tensors="pt"),
     )
     timed(lambda: model.generate(**prompt, max_new_tokens=12, min_new_tokens=12, num_beams=2, pad_token_id=0), 6)
+
+
+def with_first_token(model, generate):
+    """Times each call, and how long it takes until the main model's scores for its first token are there."""
+    forwards, scored, first_ms = [], [], []
+
+    def note(tokens, scores):
+        scored.append(time.perf_counter())
+        return scores
+
+    def call():
+        scored.clear()
+        began, result = time.perf_counter(), generate(logits_processor=[note])
+        first_ms.append((min(at for at in scored if at > forwards[0]) - began) * 1e3)
+        forwards.clear()
+        return result
+
+    model.register_forward_hook(lambda *_: forwards.append(time.perf_counter()))
+    timed(call, 6, first_ms=first_ms)
+
+
+def transcribe():
+    from transformers import WhisperForConditionalGeneration
+
+    model, sound = WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny"), torch.randn(1, 80, 3000)
+    with_first_token(model, lambda **more: model.generate(sound, max_new_tokens=8, min_new_tokens=8, **more))
+
+
+def assisted():
+    from transformers import AutoModelForCausalLM
+
+    model, assistant = (AutoModelForCausalLM.from_pretrained(each) for each in ("openai-community/gpt2", NAME))
+    options = {"assistant_model": assistant, "max_new_tokens": 12, "min_new_tokens": 12, "pad_token_id": 0}
+    with_first_token(model, lambda **more: model.generate(torch.tensor([[464, 3797, 3332]]), **options, **more))
 
 
 def autoencoder():
