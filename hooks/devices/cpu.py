@@ -71,7 +71,8 @@ def _read() -> Memory:
         status = os.pread(_status_file(), 1 << 16, 0)
     except OSError:
         status = b""
-    return Memory(_size(status, b"\nVmHWM:"), _size(status, b"\nVmRSS:"), None)
+    mapped_bytes = _size(status, b"\nRssFile:") or 0
+    return Memory(_size(status, b"\nVmHWM:"), _size(status, b"\nVmRSS:"), None, mapped_bytes=mapped_bytes)
 
 
 def _size(status: bytes, field: bytes) -> int | None:

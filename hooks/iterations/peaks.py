@@ -20,7 +20,7 @@ from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.timing.sampling import EARLY_ITERATIONS
 from rankprof.hooks.timing.timeline import in_backward
-from rankprof.schema import BACKWARD, RETRIED, SPAN, TRAIN, MemorySnapshot
+from rankprof.schema import BACKWARD, DECODE, GENERATION, RETRIED, SPAN, TRAIN, MemorySnapshot
 
 _WRITE_EVERY_NS = 10**9
 _MAX_FAILURES_WRITTEN = 20
@@ -57,7 +57,8 @@ class Peaks:
         self._incomplete = self._rose = False
         self._before_backward: tuple[int, MemoryBreakdown] | None = None
         self._resting_bytes = 0  # allocated between iterations, beyond what the breakdown counts
-        self._asks_cache, self._cached_at_rest, self._cached_before_backward = False, 0, 0
+        self._mapped_at_rest = self._mapped_at_peak = 0
+        self._peak_is_moving, self._cached_at_rest, self._cached_before_backward = False, 0, 0
         self._written_ns = -_WRITE_EVERY_NS
         self._copies: Copies | None = None  # None until we have searched for them
         self.on_failure: list[Callable[[], None]] = []  # they run before a failed request is written
@@ -86,17 +87,22 @@ class Peaks:
         on_device = self._recorder.device.asynchronous
         self.following = self._rose or (iteration.detailed and (on_device or iteration.number < EARLY_ITERATIONS))
         # Asking the C allocator what it has cached can take milliseconds, so we ask only while the peak is moving.
-        self._asks_cache = self._rose or iteration.number < 2
+        self._peak_is_moving = self._rose or iteration.number < 2
         self._rose = False
         self.backward_module = self._last_error = None
         if iteration.number == 1 and iteration.phase.name == TRAIN:
             self._search_for_copies()
         if self.following and not self._tracker.open:
-            if self._asks_cache:
+            if self._peak_is_moving:
                 self._cached_at_rest = self._device.cached_bytes()
             reading = self._recorder.memory.read(self._recorder.device, fresh=True)
             breakdown = self._breakdown_at("rest", reading)
-            self._resting_bytes = max(0, (reading.allocated_bytes or 0) - sum(breakdown))
+            beyond_bytes = (reading.allocated_bytes or 0) - sum(breakdown)
+            # It is negative while weights that are mapped from a file have yet to be read. They are counted already.
+            self._resting_bytes, self._mapped_at_rest = (
+                max(0, beyond_bytes),
+                reading.mapped_bytes - min(0, beyond_bytes),
+            )
             if self._note(reading, None, None, None):  # the peak came before the first iteration, or between two
                 self._complete(breakdown)
 
@@ -118,6 +124,8 @@ class Peaks:
         timeline = self._tracker.timeline
         if not self.following or timeline is None or not timeline.reaches_device():
             return None
+        if timeline.part in (DECODE, GENERATION) and not self._peak_is_moving:  # or it is read twice for each token
+            return None
         reading = self._read_at_edge(timeline.part)
         return reading.allocated_bytes if self._recorder.device.asynchronous else None
 
@@ -132,7 +140,7 @@ class Peaks:
             self._complete(before[1] if before is not None and before[0] > allocated_bytes else None)
         if following == BACKWARD and before is None:
             self._before_backward = allocated_bytes, self._breakdown_at(BACKWARD, reading)
-            if self._asks_cache:
+            if self._peak_is_moving:
                 self._cached_before_backward = self._device.cached_bytes()
         elif part == BACKWARD and not in_backward():
             self._before_backward = None
@@ -188,22 +196,25 @@ class Peaks:
     def _note(self, reading: Memory, iteration: OpenIteration | None, part: str | None, module: str | None) -> bool:
         if reading.peak_bytes is None or self._stays(reading):
             return False
-        self._peak_bytes = reading.peak_bytes
+        self._peak_bytes, self._mapped_at_peak = reading.peak_bytes, reading.mapped_bytes
         self._snapshot = _snapshot_at(iteration, part, module, reading.peak_bytes, reading)
         self._incomplete = self._rose = True
         return True
 
     def _complete(self, breakdown: MemoryBreakdown | None) -> None:
         assert self._snapshot is not None
-        self._snapshot = self._divided(self._snapshot, breakdown or self._breakdown())
+        self._snapshot = self._divided(self._snapshot, breakdown or self._breakdown(), self._mapped_at_peak)
         self._incomplete = False
 
-    def _divided(self, snapshot: MemorySnapshot, breakdown: MemoryBreakdown) -> MemorySnapshot:
+    def _divided(self, snapshot: MemorySnapshot, breakdown: MemoryBreakdown, mapped_bytes: int) -> MemorySnapshot:
         rest = max(0, (snapshot.allocated_bytes or 0) - sum(breakdown))
         # Activations reuse memory that the allocator had cached, and by the end of backward it is cached again.
         cached_bytes = self._cached_before_backward if snapshot.part == BACKWARD else self._device.cached_bytes()
         reused_bytes = min(self._resting_bytes, max(0, self._cached_at_rest - cached_bytes))
-        other = min(rest, self._resting_bytes - reused_bytes) if snapshot.iteration is not None else rest
+        read_in_bytes = max(0, mapped_bytes - self._mapped_at_rest)  # weights, code or data, and no activations
+        other = (
+            min(rest, self._resting_bytes - reused_bytes + read_in_bytes) if snapshot.iteration is not None else rest
+        )
         return snapshot._replace(**breakdown._asdict(), activation_bytes=rest - other, other_bytes=other)
 
     def _write(self, reading: Memory) -> None:
@@ -252,7 +263,7 @@ class Peaks:
         iteration = tracker.open[-1] if tracker.open else None
         part = None if iteration is None else tracker.threads.mine().part
         snapshot = _snapshot_at(iteration, part, self._module(), reading.allocated_bytes, reading)
-        snapshot = self._with_device(self._divided(snapshot, self._breakdown(device)), device)
+        snapshot = self._with_device(self._divided(snapshot, self._breakdown(device), reading.mapped_bytes), device)
         self.failure = snapshot._replace(iteration=tracker.current_number, request_bytes=request_bytes)
         self._failures += 1
         if self._failures <= _MAX_FAILURES_WRITTEN and (iteration is not None or recorder.header is not None):

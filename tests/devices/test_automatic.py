@@ -117,6 +117,12 @@ def test_where_freed_blocks_are_returned_at_once_the_cpus_activations_are_the_pl
     assert peak["activation_bytes"] / MIB == pytest.approx(4 + 40 + 200, abs=3)
 
 
+@pytest.mark.skipif(KIND != "cpu", reason="is about resident memory")
+def test_weights_that_are_read_in_from_a_mapped_file_are_no_activations():
+    (peak,) = rows(load(python("unmarked.py", "mapped", env=ON)), "peaks")
+    assert (peak["parameter_bytes"] / MIB, peak["activation_bytes"] / MIB) == (256, pytest.approx(0, abs=20))
+
+
 def failure(job):
     (row,) = rows(load(job), "peaks", kind="out_of_memory")
     return row

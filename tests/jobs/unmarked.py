@@ -93,6 +93,17 @@ def memory():
     planted.tell(readings=readings)
 
 
+def mapped():
+    """Its 256 MiB of weights are mapped from a file, so the first forward reads them in."""
+    with open("weights", "wb") as file:
+        file.writelines(bytes(MIB) for _ in range(256))
+    model = nn.Linear(8192, 8192, bias=False, device="meta")
+    model.weight = nn.Parameter(torch.from_file("weights", size=64 * MIB).view(8192, 8192))
+    with torch.no_grad():
+        for _ in range(4):
+            model(torch.ones(1, 8192))
+
+
 def averaged():
     """It keeps two moving averages of its 16 MiB of weights, and many small activations."""
     model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512, bias=False), nn.Tanh()) for _ in range(16))).to(device)
