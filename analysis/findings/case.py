@@ -26,6 +26,7 @@ from rankprof.schema import ALL_PARTS, CHECKPOINT, DATA, GC
 # Past this, the replay lacks some of what the job did.
 _MOST_REPLAY_ERROR = 0.15
 _SHARED = 1.3  # a rank's loss counts as shared up to this multiple of its stage's median
+_FEWEST_FOR_WAITING = 8  # replayed iterations
 _ITERATIONS_FOR_EXPERTS, _DETAILS_FOR_EXPERTS = 16, 256
 
 
@@ -110,12 +111,26 @@ class Case:
             kept = np.minimum(1, _SHARED * lower_median(totals_ns, axis=0) / np.maximum(totals_ns, 1))
             shared_ns[stage] = (own_ns[stages == stage] * kept[:, None]).mean(axis=0)
         mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
-        if self.work is None or len(shared_ns) == 1 or not mean_ns:
+        if self.work is None or not mean_ns:
             return mean_ns, mean_ns
+        if len(shared_ns) == 1:
+            return mean_ns, mean_ns * self._with_waiting(self.work, *shared_ns.values())
         # In a pipeline, one stage's loss may be hidden, or be passed on to all the others.
         by_rank_ns = np.array([shared_ns.get(stage, 0 * own_ns[0]) for stage in self.sample.stages.tolist()])
         left_ns = np.maximum(self.work.own_ns - by_rank_ns, 0)
         return mean_ns, self.mean_ns * (1 - 1 / self.slowdown(self.work.scaled_to(left_ns)))
+
+    def _with_waiting(self, work: Work, lost_ns: Array) -> float:
+        """Where a loss varies, each iteration waits for the rank that loses most. This is that over the mean loss."""
+        if len(self.sample) < _FEWEST_FOR_WAITING:
+            return 1
+        means_ns = np.average(work.own_ns, 0, self.sample.weights)  # by rank and kind
+        typical_ns = np.maximum(lower_median(means_ns, axis=0), 1)
+        # A rank that is always much slower keeps what it has beyond the others.
+        shared_ns = np.minimum(means_ns, _SHARED * typical_ns)
+        shares = np.minimum(1, lost_ns / np.maximum(shared_ns.mean(axis=0), 1)) * shared_ns / np.maximum(means_ns, 1)
+        removed_ns = float((means_ns * shares).sum(axis=1).mean())
+        return max(1, self.saved_ns(work.scaled_to(work.own_ns * (1 - shares))) / max(removed_ns, 1))
 
     def slowdown_by(self, saved_ns: float) -> float:
         return self.mean_ns / max(self.mean_ns - saved_ns, 1)

@@ -70,7 +70,9 @@ class Causes:
                 cause = COMPILATION if compiles else PROFILER if raw.code is GUARD_CODE else GC
                 break
         if cause is None:
-            cause = _by_innermost(frames[-1]) if frames else PYTHON
+            # A wrapper of ours may stand between the job's line and the C function that it calls.
+            innermost = next((each for each in reversed(frames) if not _is_a_wrapper(each)), None)
+            cause = PYTHON if innermost is None else _by_innermost(innermost)
             if part == OTHER and cause != TRANSFER and self._feeds_the_model(frames):
                 cause = DATA
         return tuple(stack[-_MAX_DEPTH:]), cause
@@ -95,6 +97,10 @@ class Causes:
         raw, line, offset = parting
         is_an_argument = raw.offset < offset and (raw.line or 0) >= line
         return is_an_argument or (raw.line != line and flows(raw.code, raw.line, line, offset))
+
+
+def _is_a_wrapper(frame: _Raw) -> bool:
+    return is_ours(frame.scope) and not _TRANSFERS.match(frame.scope["__name__"])
 
 
 def _by_innermost(frame: _Raw) -> str:

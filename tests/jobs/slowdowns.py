@@ -144,6 +144,27 @@ def tests_a_tensor(case):
     train(case, torch.nn.Sequential(*(Checked(4 * case.size, 4) for _ in range(6))))
 
 
+def times_its_layers(case):
+    class Timed(planted.Block):
+        def forward(self, x):
+            x = super().forward(x)
+            if not case.cured:
+                planted.accelerator.synchronize()  # culprit
+            spin(3 * case.size)
+            return x
+
+    train(case, torch.nn.Sequential(*(Timed(3.5 * case.size, 4) for _ in range(6))))
+
+
+def waits_unevenly(case):
+    """The ranks take turns at the longer wait, so the job loses half as much again as any one of them."""
+
+    def after(index):
+        time.sleep(case.ms(30 if (index + rank) % 2 else 10) / 1e3)  # culprit
+
+    train(case, after=after)
+
+
 def recompiles(case):
     torch._dynamo.reset()
     torch._dynamo.config.cache_size_limit = 1000

@@ -21,6 +21,8 @@ SLOWDOWNS = {
     "waits_for_lock": ("host_bound", True),
     "reads_back": ("device_sync", False),
     "tests_a_tensor": ("device_sync", False),
+    "times_its_layers": ("device_sync", False),
+    "waits_unevenly": ("host_bound", True),
     "recompiles": ("recompilation", True),
     "no_sync_missing": ("extra_communication", True),
     "epoch_start": ("data_loading", True),
