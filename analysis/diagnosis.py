@@ -121,7 +121,7 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
     totals = with_details(totals, affordable(run, blamed, with_charts), mapper, keeps_samples=with_charts)
     if with_charts and len(totals.details) < len(run.records) and any(own.rings for own in totals.details.values()):
         totals = with_details(totals, run.records, mapper, keeps_samples=True)  # a page has every rank's ring steps
-    report = _with_breakdowns(report_from(totals), run, case)
+    report = _with_breakdowns(report_from(totals, findings), run, case)
     diagnosis = Diagnosis(
         failures[0].message
         if failures

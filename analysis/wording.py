@@ -69,9 +69,10 @@ def part_name(part: str) -> str:
 
 
 def line_text(frame: Frame) -> str:
-    """A library's file goes by its path inside the package, and any other by its name."""
+    """A library's file goes by its path inside the package, and any other by its name, if that says what it is."""
     _, is_installed, inside = frame.file.rpartition("-packages/")
-    return f"{(inside if is_installed else frame.file.rpartition('/')[2])[-80:]}:{frame.line} in {frame.function[:60]}"
+    name = "/".join(frame.file.split("/")[-2 if frame.file.endswith(("/__init__.py", "/__main__.py")) else -1 :])
+    return f"{(inside if is_installed else name)[-80:]}:{frame.line} in {frame.function[:60]}"
 
 
 def site_text(location: Frame | None, inside: Frame | None) -> str:

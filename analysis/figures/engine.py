@@ -15,7 +15,7 @@ from rankprof.analysis.figures.timings import Timings, timings_of
 from rankprof.analysis.figures.totals import PhaseTotals
 from rankprof.analysis.mapping import Mapper, one_by_one
 from rankprof.analysis.readers.record import Record
-from rankprof.analysis.report import Rank, Report
+from rankprof.analysis.report import Finding, Rank, Report
 from rankprof.analysis.runs.rank_status import ALIVE, RankStatus
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
@@ -68,7 +68,7 @@ def figures_of(run: Run, mapper: Mapper = one_by_one) -> Report:
     return report_from(with_details(totals_of(run), run.records, mapper))
 
 
-def report_from(totals: Totals) -> Report:
+def report_from(totals: Totals, findings: Iterable[Finding] = ()) -> Report:
     run, phases = totals.run, {}
     for name, measured in totals.phases.items():
         details = {rank: each.phases[name] for rank, each in totals.details.items() if name in each.phases}
@@ -94,7 +94,7 @@ def report_from(totals: Totals) -> Report:
         ),
         notes=[],
     )
-    return report._replace(notes=list(notes_of(run, report, totals.own, totals.details)))
+    return report._replace(notes=list(notes_of(run, report, totals.own, totals.details, findings)))
 
 
 def _rank(status: RankStatus, totals: Iterable[PhaseTotals], ran_out: bool) -> Rank:

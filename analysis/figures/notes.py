@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from rankprof.analysis.figures.details import DetailTotals
 from rankprof.analysis.figures.peak_flops import dtype_of
 from rankprof.analysis.figures.totals import PhaseTotals, growth_of
-from rankprof.analysis.report import Phase, Report, StepTimes
+from rankprof.analysis.report import Finding, Phase, Report, StepTimes
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.wording import counted, failed_request, listed, numbered, ranks, sentence, size_text
 from rankprof.schema import DROPPED_LINES, FINISHED, INCOMPLETE, INFERENCE, OTHER_PHASES, OUT_OF_MEMORY, RING, TRAIN
@@ -20,10 +20,13 @@ _MOST_ALIKE = 6
 OwnTotals = dict[int, dict[str, PhaseTotals]]
 
 
-def notes_of(run: Run, report: Report, own: OwnTotals, details: dict[int, DetailTotals]) -> Iterator[str]:
-    """Each is one or more whole sentences. None begins with a name of the user's."""
+def notes_of(
+    run: Run, report: Report, own: OwnTotals, details: dict[int, DetailTotals], findings: Iterable[Finding]
+) -> Iterator[str]:
+    """Each is one or more whole sentences. None begins with a name of the user's, or repeats a finding."""
+    said = {(each.kind, rank) for each in findings for rank in each.ranks}
     yield from map(sentence, _about_records(run))
-    yield from map(sentence, _about_memory(run, report, own))
+    yield from map(sentence, _about_memory(run, report, own, said))
     yield from map(sentence, _about_iterations(run, report, own))
     yield from map(sentence, _about_detail(run, details))
     yield from map(sentence, _about_rings(report, own, details))
@@ -74,18 +77,19 @@ def _running_out(run: Run) -> Iterator[tuple[int, str]]:
             )
 
 
-def _about_memory(run: Run, report: Report, own: OwnTotals) -> Iterator[str]:
+def _about_memory(run: Run, report: Report, own: OwnTotals, said: set[tuple[str, int]]) -> Iterator[str]:
     yield from _by_ranks(
         (rank, "peak memory is unknown") for rank, each in report.ranks.items() if each.peak_bytes is None
     )
-    yield from _by_ranks(_running_out(run), "{} {}")
+    yield from _by_ranks((each for each in _running_out(run) if (OUT_OF_MEMORY, each[0]) not in said), "{} {}")
     if unreached := [rank for rank, each in report.ranks.items() if each.peak_bytes and not each.has_reached_peak]:
         cause = "ran out of memory" if run.status == OUT_OF_MEMORY else "has not run two iterations"
         yield f"the exports give no peak for {ranks(unreached)}, as the job {cause} and so has not reached it"
-    if retries := {record.rank: count for record in run.records if (count := record.fact("allocator_retries", int))}:
+    unsaid = (record for record in run.records if ("allocator_retries", record.rank) not in said)
+    if retries := {record.rank: count for record in unsaid if (count := record.fact("allocator_retries", int))}:
         times = counted(max(retries.values()), "time")
         yield f"on {ranks(retries)}, the allocator ran out of room and emptied its cache, up to {times}"
-    growths = {rank: growth_of(phases) for rank, phases in own.items()}
+    growths = {rank: growth_of(phases) for rank, phases in own.items() if ("memory_growth", rank) not in said}
     if sizes := {rank: each.per_iteration_bytes for rank, each in growths.items() if each and each.is_steady}:
         yield f"on {ranks(sizes)}, memory grows with each iteration, by up to {size_text(max(sizes.values()))}"
 

@@ -24,6 +24,7 @@ from rankprof.analysis.wording import (
 from rankprof.schema import DATA, OTHER
 
 MORE_WORKERS = "Give the DataLoader more workers (num_workers, prefetch_factor), or keep the data on a local disk."
+_QUEUES = "/queue.py", "/multiprocessing/queues.py"
 _MOST_RANKS = 8  # whose stacks are read
 _MOST_SHARE = 0.999
 _LEAST_OWN_LOADER_NS = 2e6
@@ -52,6 +53,8 @@ class DataLoading(Candidate):
         if self.is_own_function:
             evidence.append("That code counts as data loading because its result is passed to the model.")
             advice = "Move that code into a DataLoader with workers, or fetch the next batch on another thread."
+            if self.line is not None and (inside := self.line.site.inside) and inside.file.endswith(_QUEUES):
+                advice = "Make whatever fills that queue faster, or give it more threads or processes."
         return Words(
             sentence(f"{who} for data loading{at}"), evidence, advice, location=self.line and self.line.site.location
         )

@@ -10,9 +10,10 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array, spread
 from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
-from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Words
+from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import without_pauses_ns
+from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.report import Function
 from rankprof.analysis.wording import part_name, site_text, subject, time_text
 from rankprof.schema import ALL_PARTS, BACKWARD, FORWARDS, OTHER
@@ -103,14 +104,34 @@ def _change_in(time_ns: Array) -> _Change | None:
     return _Change(row, best >= len(steps), before_ns, before_ns + rise_ns, rise_ns * float(shape.mean()))
 
 
-def find(case: Case) -> Iterator[Candidate]:
-    series = case.everyone
-    if len(series) < 2 * _SHORTEST or (change := _change_in(without_pauses_ns(series))) is None:
-        return
-    if change.is_gradual and change.row < max(len(series) / 10, _SHORTEST):  # it has grown from the start
-        earlier_ns = (change.now_ns - change.before_ns) * series.numbers[change.row] / (len(series) - change.row)
+def _from_the_start(change: _Change, time_ns: Array, numbers: Array) -> _Change | None:
+    """The same rise, if it has gone on from the start. One that speeds up is fitted best by a ramp that begins late."""
+    rise_ns = change.now_ns - change.before_ns
+    if change.row < max(len(time_ns) / 10, _SHORTEST):
+        earlier_ns = rise_ns * numbers[change.row] / (len(time_ns) - change.row)
         before_ns = max(change.before_ns - earlier_ns, 0.8 * change.before_ns)
-        change = change._replace(row=0, before_ns=before_ns, mean_ns=change.mean_ns + change.before_ns - before_ns)
+    else:
+        thirds = np.array_split(time_ns[: change.row], 3)
+        first_ns, middle_ns, last_ns = (float(np.median(each)) for each in thirds)
+        error_ns = spread(np.diff(time_ns[: change.row])) / np.sqrt(len(thirds[0]))
+        if not first_ns < middle_ns < last_ns or last_ns - first_ns < max(rise_ns / 20, 4 * error_ns):
+            return None
+        before_ns = min(change.before_ns, first_ns - (middle_ns - first_ns) / 2)
+    return change._replace(row=0, before_ns=before_ns, mean_ns=change.mean_ns + change.before_ns - before_ns)
+
+
+def find(case: Case) -> Iterator[Candidate | Doubt]:
+    series = case.everyone
+    if len(series) < 2 * _SHORTEST or (change := _change_in(time_ns := without_pauses_ns(series))) is None:
+        return
+    lost_ns = np.maximum(time_ns - change.before_ns, 0) * (np.arange(len(series)) >= change.row)
+    is_stolen, hosts = stolen_pauses(series, lost_ns)
+    if lost_ns[is_stolen].sum() > lost_ns.sum() / 2:
+        times = f"from {time_text(change.before_ns)} to {time_text(change.now_ns)}"
+        yield Doubt(f"Iterations slowed {times} {stealing_text(hosts)}. Dedicated cores would avoid that.", True)
+        return
+    if change.is_gradual:
+        change = _from_the_start(change, time_ns, series.numbers) or change
     since, first = len(series) - change.row, int(series.numbers[change.row]) if change.row else 0
     early, late = slice(change.row), slice(change.row, None)
     if change.is_gradual:

@@ -17,7 +17,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
 from rankprof.analysis.findings.pauses import LEAST_PAUSE_NS, NEIGHBOURS, excess_ns, without_pauses_ns
-from rankprof.analysis.findings.steal import stolen_pauses
+from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.readers.facts import CountedStack
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import OCCASIONAL
@@ -25,7 +25,6 @@ from rankprof.analysis.report import Site
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import counts_by_site
 from rankprof.analysis.wording import (
-    listed,
     part_name,
     percent_text,
     ranks,
@@ -84,7 +83,7 @@ class Spike(Candidate):
             evidence[0] += f" The pauses come every {self.period} iterations."
         if self.found.inside is not None:
             evidence.append(f"Most of a pause is in {self.found.inside}.")
-        if paused and not self.ranks:
+        if len(paused) > 1 and not self.ranks:
             evidence.append(f"The pauses were on {ranks(paused)}, and no rank is to blame more than another.")
         if self.found.is_phase:
             busy = f"only {ranks(self.ranks)} ran" if self.ranks else "some ranks ran more"
@@ -121,7 +120,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         pause = time_text(float(np.median(lost_ns[is_stolen])))
         often = f"{is_stolen.sum()} of {len(series)} iterations paused for about {pause}"
         share = percent_text(stolen_ns.sum() / series.slowest_ns.sum())
-        why = f"while the hypervisor took cores away from the host{'s' * (len(hosts) > 1)} {listed(hosts)}"
+        why = stealing_text(hosts)
         yield Doubt(f"{often} {why}. That is {share} of the time, and dedicated cores would avoid it.", is_minor=True)
     if not (lost_ns := lost_ns - stolen_ns).any():
         return

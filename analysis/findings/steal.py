@@ -6,6 +6,7 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.runs.series import Series
+from rankprof.analysis.wording import listed
 
 _LEAST_SHARE = 0.6  # of a pause, that must have been stolen at about that time
 
@@ -26,3 +27,7 @@ def stolen_pauses(series: Series, lost_ns: Array) -> tuple[Array, list[str]]:
                 left_ns[during] *= max(0, 1 - lost_ns[row] / stolen_ns)
                 is_stolen[row], hosts[host] = True, None
     return is_stolen, list(hosts)
+
+
+def stealing_text(hosts: list[str]) -> str:
+    return f"while the hypervisor took cores away from the host{'s' * (len(hosts) > 1)} {listed(hosts)}"

@@ -133,6 +133,29 @@ def test_a_run_that_slows_on_all_ranks_is_not_called_healthy():
     assert result["findings"][0]["slowdown"] == pytest.approx(1 + 0.5 * 30 / 98, rel=0.01)
 
 
+@pytest.mark.parametrize(("earlier_pace_ms", "since"), [(0.2, 0), (0, 60)])
+def test_a_rise_that_speeds_up_is_dated_from_its_start(earlier_pace_ms, since):
+    times_ms = [50 + earlier_pace_ms * number + 2 * max(0, number - 60) for number in range(100)]
+    (finding,) = report(write_rank("runs", iterations(times_ms)))["findings"]
+    assert (finding["kind"], finding["iteration"]) == ("drift", pytest.approx(since, abs=1))
+    assert finding["slowdown"] == pytest.approx(sum(times_ms) / 5000, rel=0.03)
+
+
+@pytest.mark.parametrize(("stolen_ms", "kinds"), [(40, []), (5, ["drift"])])
+def test_a_rise_that_the_hypervisor_causes_is_not_the_jobs(stolen_ms, kinds):
+    times_ms = [60] * 30 + [100] * 10
+    starts_ns = [sum(times_ms[:number]) * MS for number in range(40)]
+    lines = [each._replace(at_ns=at_ns) for each, at_ns in zip(iterations(times_ms), starts_ns)]
+    result = report(write_rank("runs", [*lines, *(Steal(at_ns, 100 * MS, stolen_ms * MS) for at_ns in starts_ns[30:])]))
+    assert [each["kind"] for each in result["findings"]] == kinds
+    assert ("slowed from 60.0 ms to 100.0 ms while the hypervisor" in result["verdict"]) == (not kinds)
+
+
+def test_a_note_does_not_repeat_a_finding():
+    result = report(write_ddp("runs", allocated=lambda rank, number: (100 + 10 * number * (rank == 1)) << 20))
+    assert (found(result)[0], [each for each in result["notes"] if "grows" in each]) == (("memory_growth", [1]), [])
+
+
 @pytest.mark.parametrize(
     ("stolen_ms", "late_s", "paused", "stolen"),
     [((100,) * 6, 0, 0, 6), ((100, 100, 100), 0, 3, 3), ((30,) * 6, 0, 6, 0), ((100,) * 6, 0.4, 6, 0)],
