@@ -6,7 +6,7 @@
 On real devices, leave out the simulator. One copy of a job runs bare, and one under each tool. The copies take turns,
 one iteration at a time, so the host's changes of speed fall on all alike. A tool's cost is the mean difference from
 the bare copy over the second half of the run, with whatever detail the tool chose to take in it. The exit status is
-1 if a target is missed.
+1 if a target is missed. One more copy makes only the device calls that any such tool needs, as a lower bound.
 """
 
 from __future__ import annotations
@@ -111,7 +111,7 @@ def late_bytes_per_hour(record: Record) -> float:
 
 
 def added_time(job: str, iterations: int, peers: list[str]) -> Iterator[Result]:
-    times = times_ms(job, ["none", "rankprof", *peers * (job != "host_bound")], iterations)
+    times = times_ms(job, ["none", "rankprof", "device calls", *peers * (job != "host_bound")], iterations)
     bare, late = times.pop("none"), slice(iterations // 2, None)
     bare_ms, added_ms = statistics.mean(bare[late]), {}
     for tool, own in times.items():
@@ -121,7 +121,7 @@ def added_time(job: str, iterations: int, peers: list[str]) -> Iterator[Result]:
         print(
             f"  {job}, {bare_ms:.1f} ms bare: {tool} adds {added_ms[tool]:.2f} ± {error:.2f} ms (median {median:.2f})"
         )
-    ours_ms = added_ms.pop("rankprof")
+    ours_ms, _ = added_ms.pop("rankprof"), added_ms.pop("device calls")
     if job == "host_bound":
         early = statistics.median(ms / without for ms, without in zip(times["rankprof"][:10], bare))
         yield "host-bound, the median of the first ten iterations over the bare job's", early, 1.1

@@ -12,6 +12,7 @@ from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.readers.record import Record, read_header
 from rankprof.analysis.report import RunEntry
 from rankprof.analysis.runs.folders import find_runs
+from rankprof.analysis.runs.rank_status import last_line_ns
 from rankprof.analysis.runs.run import Run
 from rankprof.schema import RECORD_PATTERN, SIGTERM_SUFFIX, TRAIN, UNFINISHED, Header
 
@@ -69,10 +70,7 @@ def end_ns(run: Run) -> int:
 
 def _end_ns(record: Record) -> int:
     """A killed rank leaves no last line. Its file's time then counts only if it fits, since a copy has a later one."""
-    lines = [record.end, record.heartbeat, *record.host_memory[-1:], *record.incidents[-1:], *list(record.health)[-1:]]
-    times_ns = [0, *(each.at_ns for each in lines if each is not None), *(at + ns for at, ns, _ in record.saves)]
-    times_ns += (int(table["at_us"][-1] * 1000 + table["host_ns"][-1]) for table in record.phases.values())
-    said_ns, files_ns = record.header.wall_ns + max(times_ns), [record.modified_ns]
+    said_ns, files_ns = last_line_ns(record), [record.modified_ns]
     with contextlib.suppress(OSError):
         files_ns.append(record.path.with_suffix(SIGTERM_SUFFIX).stat().st_mtime_ns)
     return max([said_ns, *(ns for ns in files_ns if record.end is None and ns < said_ns + _LAST_WRITE_NS)])

@@ -8,7 +8,16 @@ import time
 from typing import NamedTuple
 
 from rankprof.analysis.readers.record import Record
-from rankprof.schema import CRASHED, EXCEPTION, INCOMPLETE, OUT_OF_MEMORY, SIGTERM_SUFFIX, Heartbeat, pid_namespace
+from rankprof.schema import (
+    CRASHED,
+    EXCEPTION,
+    FINISHED,
+    INCOMPLETE,
+    OUT_OF_MEMORY,
+    SIGTERM_SUFFIX,
+    Heartbeat,
+    pid_namespace,
+)
 
 # Besides the statuses that an end line gives.
 ALIVE, TERMINATED, VANISHED, CUT_OFF = "alive", "terminated", "vanished", "cut off"
@@ -52,9 +61,34 @@ class RankStatus(NamedTuple):
         return None if self.kind == INCOMPLETE else self.record.heartbeat
 
 
-def status_of(record: Record) -> RankStatus:
-    """Ages come from the file system's clock, which is the same for every rank, and never from hosts'."""
-    silent_ns = time.time_ns() - record.modified_ns
+def last_line_ns(record: Record) -> int:
+    """When the rank last wrote, by its host's wall clock."""
+    lines = [record.end, record.heartbeat, *record.host_memory[-1:], *record.incidents[-1:], *list(record.health)[-1:]]
+    times_ns = [0, *(each.at_ns for each in lines if each is not None), *(at + ns for at, ns, _ in record.saves)]
+    times_ns += (int(table["at_us"][-1] * 1000 + table["host_ns"][-1]) for table in record.phases.values())
+    return record.header.wall_ns + max(times_ns)
+
+
+def statuses_of(records: list[Record]) -> list[RankStatus]:
+    """Ages come from the file system's clock, which is the same for every rank, unless the run is a copy.
+
+    A copy's files are much newer than their last lines. So are a live run's if its hosts' clocks are behind, but a run
+    in which a rank has failed is about to end anyway.
+    """
+    now_ns = time.time_ns()
+    ranks = [_status_of(record, now_ns, record.modified_ns) for record in records]
+    if all(one.kind in (ALIVE, FINISHED, INCOMPLETE) for one in ranks):
+        return ranks
+    wrote_ns = [last_line_ns(record) for record in records]
+    if any(record.modified_ns < ns + SILENT_NS for record, ns in zip(records, wrote_ns)):
+        return ranks
+    ranks, signal_ns = [_status_of(record, now_ns, ns) for record, ns in zip(records, wrote_ns)], max(wrote_ns) + 1
+    # Only the files' times told in which order the ranks got SIGTERM.
+    return [one._replace(silent_ns=now_ns - signal_ns) if one.kind == TERMINATED else one for one in ranks]
+
+
+def _status_of(record: Record, now_ns: int, wrote_ns: int) -> RankStatus:
+    silent_ns = now_ns - wrote_ns
     stack = () if record.heartbeat is None else record.heartbeat.stack
     error = next((each.message for each in reversed(record.incidents) if each.kind == EXCEPTION), None)
     if record.end is not None:
@@ -63,7 +97,7 @@ def status_of(record: Record) -> RankStatus:
     if record.unreadable is not None or record.exit_status is not None:  # its end is there, or once was
         return RankStatus(record, INCOMPLETE, silent_ns, (), None)
     if (note := _sigterm_note(record)) is not None:
-        return RankStatus(record, TERMINATED, time.time_ns() - note[0], note[1], None)
+        return RankStatus(record, TERMINATED, now_ns - note[0], note[1], None)
     if _alive(record, silent_ns):
         return RankStatus(record, ALIVE, silent_ns, stack, None)
     return RankStatus(record, OUT_OF_MEMORY if _had_just_run_out(record) else VANISHED, silent_ns, stack, None)
@@ -88,16 +122,14 @@ def _had_just_run_out(record: Record) -> bool:
 
 
 def _alive(record: Record, silent_ns: int) -> bool:
-    header, last = record.header, record.last
-    wrote_ns = max(0 if last is None else last.at_ns, 0 if record.heartbeat is None else record.heartbeat.at_ns)
-    if time.time_ns() - header.wall_ns - wrote_ns > _LONG_AGO_NS:
+    if time.time_ns() - last_line_ns(record) > _LONG_AGO_NS:
         return False
     if (namespace := record.fact("pid_namespace", str)) is not None and namespace == pid_namespace():
-        state = _process_state(header.pid)
+        state = _process_state(record.header.pid)
         if state is None or state in "ZX":
             return False
         # A process that is stopped, or that holds Python's lock, writes nothing.
-        return silent_ns < SILENT_NS or _holds_open(header.pid, record)
+        return silent_ns < SILENT_NS or _holds_open(record.header.pid, record)
     return silent_ns < SILENT_NS
 
 

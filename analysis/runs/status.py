@@ -9,7 +9,7 @@ import numpy as np
 
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.runs.blocked import blocked_ranks
-from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, SILENT_NS, TERMINATED, VANISHED, RankStatus, status_of
+from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, SILENT_NS, TERMINATED, VANISHED, RankStatus, statuses_of
 from rankprof.schema import (
     CHECKPOINT,
     CRASHED,
@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
 def outcome_of(records: list[Record]) -> Outcome:
     """A rank whose record is incomplete says nothing of how the job ended, so the others are judged without it."""
-    ranks = _unless_cut_short([status_of(record) for record in records])
+    ranks = _unless_cut_short(statuses_of(records))
     known = _after_watchdogs([one for one in ranks if one.kind != INCOMPLETE])
     cut = [one for one in ranks if one.kind == INCOMPLETE]
     if all(one.kind == FINISHED for one in known):

@@ -54,6 +54,32 @@ def test_a_lone_rank_was_killed_unless_it_left_its_mark_of_having_closed():
     assert report("runs")["status"] == "incomplete"
 
 
+def copy_of(statuses):
+    """Of a run that ended an hour ago on another host. Copying took a second for each file."""
+    lost = Incident(10**9, EXCEPTION, "RuntimeError: gloo: Connection closed by peer")
+    for rank, status in enumerate(statuses):
+        lines, end = ([lost], "crashed") if status == "cut off" else ([], None)
+        header = {"rank": rank, "world_size": len(statuses), "wall_ns": time.time_ns() - 3600 * 10**9}
+        path = write_rank("runs", [*iterations([5] * 9), *lines], status=end, **header)
+        path.with_suffix(schema.SIGTERM_SUFFIX).write_text("Stack:\n" * (status == "terminated"))
+        for each in (path, path.with_suffix(schema.SIGTERM_SUFFIX)):
+            os.utime(each, (time.time() - len(statuses) + rank,) * 2)
+    return path.parent
+
+
+@pytest.mark.parametrize(
+    ("statuses", "status", "blamed"),
+    [
+        (("cut off", "killed"), "crashed", [[1]]),
+        (("terminated", "killed", "terminated"), "crashed", [[1]]),
+        (("terminated", "terminated"), "stopped", []),
+    ],
+)
+def test_a_fresh_copy_of_a_failed_run_blames_the_same_rank(statuses, status, blamed):
+    result = report(copy_of(statuses))
+    assert (result["status"], [each["ranks"] for each in result["findings"]]) == (status, blamed)
+
+
 @pytest.mark.parametrize("lost_bytes", [0, 5])
 def test_a_file_that_was_appended_to_a_record_is_named_and_left_out(lost_bytes, capsys):
     path, other = (

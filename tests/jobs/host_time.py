@@ -130,8 +130,32 @@ def decode():
     return model, lambda: model.generate(prompt)
 
 
+def device_calls():
+    """The least that a tool with these figures needs: seven events for the parts, and the allocator's statistics."""
+    api = planted.accelerator
+    stream, events = api.current_stream(), [api.Event(enable_timing=True) for _ in range(7)]
+    extension = torch._C if planted.KIND == "cuda" else sys.modules["torch_npu"]._C
+    statistics = getattr(extension, f"_{planted.KIND}_memoryStats")
+
+    @contextlib.contextmanager
+    def around():
+        for event in events[1:]:
+            events[0].elapsed_time(event)
+        yield
+        for event in events:
+            event.record(stream)
+        statistics(device.index)
+
+    for event in events:
+        event.record(stream)
+    planted.synchronize()
+    return around
+
+
 def start_tool(tool, model):
     """Returns what wraps each iteration."""
+    if tool == "device calls":
+        return device_calls()
     sys.path += os.environ.get("PEERS_PATH", "").split()
     if tool == "traceml":
         import traceml_ai
