@@ -351,8 +351,8 @@ class CheckpointAdvice(NamedTuple):
     cost_ns: float  # of one checkpoint
     interval_ns: float  # of training between two, as it was
     best_interval_ns: float
-    lost_share: float  # that checkpoints and lost work are expected to take: as it was, and at best
-    least_lost_share: float
+    lost_share: float  # that checkpoints and lost work took
+    least_lost_share: float  # that they are expected to take at the best interval
 
 
 class Goodput(NamedTuple):

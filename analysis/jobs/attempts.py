@@ -63,7 +63,8 @@ class RunTimes:
         self._saving = _union([np.array([(at, at + ns) for at, ns, blocks in saves if blocks]).reshape(-1, 2)])
         spread = run.records[:: -(-len(run.records) // _MOST_RANKS)]
         self._paused = _union([self._saving, *(rows for each in spread for rows in self._other_phases(each))])
-        self.iterations = self.checkpoints = 0
+        self.iterations = 0
+        self.checkpoint_rows: list[int] = []  # how many iterations had begun by each checkpoint
         self.first_ns = self.last_ns = self.wall_ns * (run.status != HUNG)  # of training
         self._typical_ns, self._held = 0.0, self._paused
         training = [each for each in run.records if TRAIN in each.phases]
@@ -90,7 +91,7 @@ class RunTimes:
         starts_ns, lengths_ns = whole["at_us"] * 1000 + self._at_ns(record), whole["host_ns"]
         self._typical_ns = typical_ns = float(np.median(np.fmax(lengths_ns, whole["device_ns"])[-1000:]))
         self.iterations = len(whole)
-        self.checkpoints = len(np.unique(starts_ns.searchsorted(self.saves_ns)))  # one may be several files
+        self.checkpoint_rows = np.unique(starts_ns.searchsorted(self.saves_ns)).tolist()  # one may be several files
         self.last_ns = float(starts_ns[-1] + np.fmax(lengths_ns[-1], whole["device_ns"][-1]))
         for first_ns, last_ns in _union(self._other_phases(record)).tolist():  # the last iteration's time lacks these
             self.last_ns += (last_ns - first_ns) * (starts_ns[-1] <= first_ns < self.last_ns)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
+import statistics
 from pathlib import Path
 
 from rankprof.analysis.jobs.attempts import RunTimes, attempts_up_to, trains
@@ -64,11 +65,20 @@ def _goodput(runs: list[RunTimes], notes: list[str]) -> Goodput:
 
 def _advice(runs: list[RunTimes], times_ns: dict[str, float]) -> CheckpointAdvice | None:
     """A failure loses half an interval on average, so Young's is the best: sqrt(2 x cost x time to failure)."""
-    failures, checkpoints = sum(each.has_failed for each in runs), sum(each.checkpoints for each in runs)
+    failures, checkpoints = sum(each.has_failed for each in runs), sum(len(each.checkpoint_rows) for each in runs)
     training_ns = times_ns["training"] + times_ns["lost_work"]
     if not (failures and checkpoints and training_ns and times_ns["checkpointing"]):
         return None
     cost_ns, to_failure_ns = times_ns["checkpointing"] / checkpoints, training_ns / failures
-    intervals_ns = training_ns / checkpoints, math.sqrt(2 * cost_ns * to_failure_ns)
-    overheads = (cost_ns / ns + ns / 2 / to_failure_ns for ns in intervals_ns)
-    return CheckpointAdvice(cost_ns, *intervals_ns, *(each / (1 + each) for each in overheads))
+    # What an attempt ran after its last checkpoint is no whole interval.
+    gaps = [row - before for each in runs for before, row in zip(each.checkpoint_rows, each.checkpoint_rows[1:])]
+    gap = statistics.median(gaps or [row for each in runs for row in each.checkpoint_rows])
+    best_ns = math.sqrt(2 * cost_ns * to_failure_ns)
+    least_overhead = cost_ns / best_ns + best_ns / 2 / to_failure_ns
+    return CheckpointAdvice(
+        cost_ns,
+        gap * training_ns / sum(each.iterations for each in runs),
+        best_ns,
+        1 - times_ns["training"] / (training_ns + times_ns["checkpointing"]),
+        least_overhead / (1 + least_overhead),
+    )

@@ -38,7 +38,7 @@ class Goodput(Attempts, WallTime):
 
     recurring_hosts: Annotated[dict[str, int], about("How many attempts a host ended, for hosts that ended several.")]
     checkpoint_s: Annotated[Optional[float], about("The mean time of one checkpoint, in s.")]
-    checkpoint_interval_s: Annotated[Optional[float], about("The mean time of training between checkpoints, in s.")]
+    checkpoint_interval_s: Annotated[Optional[float], about("The usual time of training between checkpoints, in s.")]
     best_checkpoint_interval_s: Annotated[Optional[float], about("The interval that would lose least time, in s.")]
     notes: Notes
 

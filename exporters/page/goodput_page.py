@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from rankprof.analysis.report import Goodput
-from rankprof.analysis.wording import counted, duration_text, listed
+from rankprof.analysis.wording import counted, duration_text, listed, time_text
 from rankprof.exporters import sentences
 from rankprof.exporters.page.elements import (
     Card,
@@ -62,10 +62,10 @@ def _cards(goodput: Goodput) -> Iterator[Card]:
             Row([name, Number(duration_text(ns), ns), bar(share, colour), number(share, ".1%")])
             for name, ns, share, colour in cases
         )
-        caption = "These are estimates, for failures that come at the rate that this job had."
+        caption = "The best is an estimate, for failures that come at the rate that this job had."
         titles = "Interval", "Every", "", "Share"
         figure = Figure("Time lost to checkpoints and to failures", caption, [table(titles, rows)])
-        takes = f"A checkpoint takes {duration_text(advice.cost_ns)}"
+        takes = f"A checkpoint takes {time_text(advice.cost_ns)}"
         lines = [f"{takes}, and one came every {duration_text(advice.interval_ns)} of training."]
         best = (
             f"At this rate of failures, a checkpoint every {duration_text(advice.best_interval_ns)} would lose least."

@@ -9,7 +9,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 
 from rankprof.analysis.report import Goodput, RunEntry
-from rankprof.analysis.wording import counted, duration_text
+from rankprof.analysis.wording import counted, duration_text, time_text
 from rankprof.exporters import sentences
 from rankprof.exporters.terminal.console import console, lines_of, paragraph, table
 
@@ -43,10 +43,10 @@ def _goodput(goodput: Goodput) -> Iterator[RenderableType]:
         yield paragraph(f"Host {host} failed first in {count} attempts.", "yellow")
     if (advice := goodput.advice) is not None:
         yield paragraph(
-            f"A checkpoint takes {duration_text(advice.cost_ns)}, and the job saved one every "
+            f"A checkpoint takes {time_text(advice.cost_ns)}, and the job saved one every "
             f"{duration_text(advice.interval_ns)} of training. At this rate of failures, it is best to save every "
             f"{duration_text(advice.best_interval_ns)}. Saving and lost work would then take about "
-            f"{advice.least_lost_share:.0%} of the time, in place of {advice.lost_share:.0%}."
+            f"{advice.least_lost_share:.0%} of the time on average. They took {advice.lost_share:.0%}."
         )
     yield from (paragraph(f"note: {note}", "dim") for note in goodput.notes)
 

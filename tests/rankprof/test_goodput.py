@@ -52,6 +52,8 @@ def test_work_after_the_last_checkpoint_is_lost_and_a_hang_is_told_apart():
     assert "ValueError: no" in found["attempts"][0]["ended_by"]
     assert found["recurring_hosts"] == {"node7": 2}
     assert found["best_checkpoint_interval_s"] == pytest.approx((2 * 2 * 60) ** 0.5, abs=1e-3)
+    assert found["checkpoint_interval_s"] == pytest.approx(20)
+    assert "They took 21%." in " ".join(printed("goodput", "runs").split())
     assert "Host node7 failed first in 2 attempts" in printed("goodput", "runs")
     assert "This job had 2 earlier attempts (crashed, crashed)" in printed("report", "runs")
 
