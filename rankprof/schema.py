@@ -77,7 +77,7 @@ PYTHON, READ, COMPILATION, ALLOCATOR, LOCK, IO = "python", "read", "compilation"
 PROFILER = "rankprof"
 # A cause is written as its position here, so new causes go at the end.
 CAUSES = (PYTHON, READ, COMPILATION, DATA, GC, ALLOCATOR, LOCK, TRANSFER, PROFILER, IO)
-MAX_FIRST_CALLS = 64  # that a record has for one group
+MAX_FIRST_CALLS = 64  # that a record has for one group, and as many again of known calls in a new order
 
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"
 SIGNAL_EXIT_CODES = (130, 143)  # by the shell's convention, a job's handler for SIGINT or SIGTERM exits with these
@@ -287,6 +287,9 @@ class Call(NamedTuple):
     dtype: str | None = None
     site: str | None = None  # the innermost line outside torch, as `file:line in function`
     first: int = 0  # the place, among the group's collectives, of the first such call
+
+
+REDUCTION = Call("all_reduce")  # one that DDP issues from C++, where its size and its line are not seen
 
 
 class FirstCall(NamedTuple):

@@ -10,9 +10,9 @@ import numpy as np
 
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.runs.rank_status import VANISHED, RankStatus
-from rankprof.analysis.tables.frames import frames_from
+from rankprof.analysis.tables.frames import frames_from, location_in
 from rankprof.analysis.wording import line_text, ranks, sentence
-from rankprof.schema import MAX_FIRST_CALLS, Call, FirstCall, Frame, Group
+from rankprof.schema import BACKWARD, MAX_FIRST_CALLS, REDUCTION, Call, FirstCall, Frame, Group
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,11 +48,14 @@ def _site(call: Call) -> Frame | None:
 
 
 def _text(call: Call) -> str:
-    size = "" if call.elements is None else f" of {call.elements:,} {str(call.dtype)[:20]} values"
+    values = f"{str(call.dtype)[:20]} value{'s' * (call.elements != 1)}"
+    size = "" if call.elements is None else f" of {call.elements:,} {values}"
     return call.name[:40] + size + ("" if (site := _site(call)) is None else f" at {line_text(site)}")
 
 
 def _differ(first: Call, second: Call) -> bool:
+    if REDUCTION in (first, second) and any(each.elements is not None and each.site for each in (first, second)):
+        return True
     is_sized = first.elements is not None and second.elements is not None
     return first.name != second.name or (is_sized and first[1:3] != second[1:3])
 
@@ -69,6 +72,19 @@ def _mismatch(group: Group, sequence: int, calls: dict[int, Call], peers_died: b
     return CollectiveMismatch(odd, None, calls[odd[0]], peers, usual, group.name, sequence, peers_died)
 
 
+def _with_lines(found: CollectiveMismatch, every: list[RankStatus]) -> CollectiveMismatch:
+    """DDP's reduction is named as such, and given the line of the backward in which its ranks stopped."""
+
+    def with_line(call: Call, among: list[int]) -> Call:
+        stopped = (one for one in every if one.rank in among and one.position and one.position.part == BACKWARD)
+        frame = next(filter(None, (location_in(one.stack) for one in stopped)), None)
+        site = frame and f"{frame.file}:{frame.line} in {frame.function}"
+        return Call(f"{call.name} for DDP's gradients", site=site) if call == REDUCTION else call
+
+    calls = with_line(found.call, found.ranks), with_line(found.peers_call, found.peers)
+    return dataclasses.replace(found, call=calls[0], peers_call=calls[1])
+
+
 def _in_heartbeats(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
     calls: dict[Hashable, dict[int, dict[int, Call]]] = collections.defaultdict(lambda: collections.defaultdict(dict))
     groups = {}
@@ -79,13 +95,15 @@ def _in_heartbeats(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
             for sequence, call in enumerate(issued.calls, issued.total - len(issued.calls)):
                 if call is not None:
                     calls[key][sequence][one.rank] = call
+        for group, call in list(one.record.first_calls)[-1:] * (one.kind == VANISHED):
+            calls[group.name, group.ranks[:2]][call.first].setdefault(one.rank, call)
     for group_key, group in groups.items():
         shared = [(sequence, own) for sequence, own in sorted(calls[group_key].items()) if len(own) > 1]
         for place, (sequence, own) in enumerate(shared):
             if any(_differ(call, other) for call in set(own.values()) for other in set(own.values())):
                 # If even the oldest call differs, the ranks' counts may be out of step for another reason.
-                if place or not sequence:
-                    yield _mismatch(group, sequence, own)
+                if place or not sequence or len(shared) == 1:
+                    yield _with_lines(_mismatch(group, sequence, own), every)
                 break
 
 
@@ -100,7 +118,7 @@ def _in_first_calls(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
             if rank in known
         }
         newest = max((call for own in made.values() for call in own), key=lambda call: call.first, default=None)
-        if newest is None or any(len(own) >= MAX_FIRST_CALLS for own in made.values()):
+        if newest is None or any(len({call[:-1] for call in own}) >= MAX_FIRST_CALLS for own in made.values()):
             continue
         calls, died = {}, False
         for rank, own in made.items():

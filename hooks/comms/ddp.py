@@ -14,7 +14,6 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from rankprof.hooks.comms.dispatcher import Dispatcher, OperatorHook
-from rankprof.hooks.comms.groups import REDUCTION
 from rankprof.hooks.comms.reductions import Reductions
 from rankprof.hooks.comms.transfers import Transfers, Waiting
 from rankprof.hooks.comms.work import Operation, PendingWork, size_of
@@ -22,7 +21,7 @@ from rankprof.hooks.core.guard import guarded, skip_dynamo
 from rankprof.hooks.core.patches import Function, Patches
 from rankprof.hooks.timing.timeline import in_backward
 from rankprof.hooks.training.backward import nodes_of
-from rankprof.schema import STREAM_WAIT
+from rankprof.schema import REDUCTION, STREAM_WAIT
 
 _NO_BUCKETS = "this PyTorch hides DDP's reductions, so only the wait for them at the end of backward is recorded"
 

@@ -11,11 +11,9 @@ from typing import Any, Callable, NamedTuple
 import torch
 import torch.distributed as dist
 
-from rankprof.hooks.comms.calls import CALLS_KEPT, Calls
+from rankprof.hooks.comms.calls import CALLS_KEPT, Calls, GlooCalls
 from rankprof.hooks.record.recorder import Recorder
-from rankprof.schema import COLLECTIVE, MAX_FIRST_CALLS, Call, FirstCall, Group, Issued
-
-REDUCTION = Call("all_reduce")  # one that DDP issues from C++
+from rankprof.schema import COLLECTIVE, REDUCTION, FirstCall, Group, Issued
 
 
 class CounterBaseline(NamedTuple):
@@ -28,14 +26,13 @@ class CounterBaseline(NamedTuple):
 
 
 class KnownGroup:
-    def __init__(self, group: Any, on_first_call: Callable[[KnownGroup, Call], None]) -> None:
+    def __init__(self, group: Any, write: Callable[[FirstCall], bool]) -> None:
         world = dist.distributed_c10d._world
         ranks = sorted(world.pg_group_ranks.get(group, {}).items(), key=lambda pair: pair[1])
         self.group = Group(str(world.pg_names.get(group, "")), tuple(rank for rank, _ in ranks))
         self.position: int = group.rank()
-        self.calls = Calls(lambda call: on_first_call(self, call))
-        self.first_calls = 0  # that have been written
-        self.uses_gloo = "gloo" in str(world.pg_map.get(group, [""])[0])
+        uses_gloo = "gloo" in str(world.pg_map.get(group, [""])[0])
+        self.calls = GlooCalls(lambda call: write(FirstCall(self.group, call))) if uses_gloo else Calls()
         self.counts = collections.defaultdict[tuple[str, Any], int](int)  # of sends to and receives from each peer
         self.baseline: CounterBaseline | None = None
         self._reference = weakref.ref(group)
@@ -84,7 +81,6 @@ class Groups:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._disk_keeps_up = True
-        recorder.on_open.append(self._record_opened)
         self.known: dict[int, KnownGroup] = {}  # by id, which is the quickest
         # A job that destroys its groups on its way out must still be able to say what it had issued.
         self._destroyed: collections.deque[KnownGroup] = collections.deque(maxlen=16)
@@ -96,22 +92,12 @@ class Groups:
             weakref.finalize(group, self._forget, id(group)).atexit = False
         return known
 
-    def _record_opened(self) -> None:
-        """Calls that were first made before now could not be written."""
-        for known in list(self.known.values()):
-            known.calls.forget()
-
-    def _write_first_call(self, known: KnownGroup, call: Call) -> None:
-        """gloo aborts a rank as soon as it is sent more than it expects, and that rank then writes nothing more."""
-        if (
-            known.uses_gloo
-            and call.elements is not None
-            and known.first_calls < MAX_FIRST_CALLS
-            and self._recorder.header
-        ):
-            known.first_calls += 1
-            self._recorder.write(FirstCall(known.group, call))
-            self._disk_keeps_up = self._disk_keeps_up and self._recorder.flush()
+    def _write_first_call(self, line: FirstCall) -> bool:
+        if self._recorder.header is None:
+            return False
+        self._recorder.write(line)
+        self._disk_keeps_up = self._disk_keeps_up and self._recorder.flush()
+        return True
 
     def _forget(self, key: int) -> None:
         self._destroyed.append(self.known.pop(key))

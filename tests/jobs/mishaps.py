@@ -95,6 +95,36 @@ def other_dtype():
     disagree(lambda group: dist.all_reduce(torch.ones(4, dtype=torch.float64, device=device), group=group))  # culprit
 
 
+def logs_alone():
+    """Its peers are in DDP's reduction of the next iteration."""
+    group = new_group()
+
+    def after(index):
+        if index == 12 and at_fault:
+            dist.all_reduce(torch.ones(1, device=device), group=group)  # culprit
+
+    train(replicated(group), loader(), after)
+
+
+def skips_a_batch():
+    """Every rank has made the same calls before, and one now makes a known call too early."""
+    group = new_group()
+    model = replicated(group)
+    for epoch in range(2):
+        train(model, [torch.ones(4, 16)] * (10 - epoch * at_fault))
+        dist.all_reduce(torch.ones(3, device=device), group=group)  # culprit
+
+
+def gathers_more():
+    group = new_group()
+
+    def after(index):
+        own = torch.ones(4 + (index == 12) * at_fault, device=device)
+        dist.all_gather([own.clone() for _ in range(group.size())], own, group=group)  # culprit
+
+    train(replicated(group), loader(), after)
+
+
 def workers_leak():
     kept = []
 

@@ -49,6 +49,9 @@ MISHAPS = {
     "other_collective": {"kind": "collective_mismatch"},
     "other_size": {"kind": "collective_mismatch"},
     "other_dtype": {"kind": "collective_mismatch"},
+    "logs_alone": {"kind": "collective_mismatch"},
+    "skips_a_batch": {"kind": "collective_mismatch"},
+    "gathers_more": {"kind": "collective_mismatch"},
     "workers_leak": {"kind": "crash", "cause": "host_memory"},
 }
 
