@@ -63,7 +63,8 @@ class StartupWatcher:
 
     @property
     def _has_begun(self) -> bool:
-        return self._tracker.ended > 0 and self._recorder.header is not None
+        """A rank's first collective may come after its first update, and so in its second iteration."""
+        return self._tracker.ended > 1 and self._recorder.header is not None
 
     @guarded
     def _start(self, *args: Any, **kwargs: Any) -> None:
