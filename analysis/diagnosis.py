@@ -49,7 +49,7 @@ from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import counted, joined, line_text, listed, percent_text, ranks, time_text
-from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, RUNNING, STOPPED
+from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, RUNNING, STOPPED, TRAIN
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
 FINDERS = (
@@ -76,6 +76,7 @@ FINDERS = (
     stray_memory,
 )
 _MODEL = (*MODEL, *GENERATING)
+_LARGE_PHASE_SHARE = 0.25
 _WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
 # Detail takes long to read. Of a run that has more than a limit, a report reads only some ranks', of the last size.
 _MOST_BYTES, _MOST_FOR_CHARTS, _SOME_BYTES = 150e6, 400e6, 6e6
@@ -125,7 +126,10 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
     diagnosis = Diagnosis(
         failures[0].message
         if failures
-        else _lead(run) + _verdict(run, case, findings, doubts) + _bound(report, findings),
+        else _lead(run)
+        + _verdict(run, case, findings, doubts)
+        + _bound(report, findings)
+        + _other_phases(report, findings),
         findings,
         is_healthy=not (findings or doubts or case is None or case.work is None),
         slowdown=None if case is None else case.overall_slowdown(),
@@ -177,6 +181,17 @@ def _bound(report: Report, findings: list[Finding]) -> str:
         return ""
     texts[0] += " of the time"
     return f" {joined(texts)}."
+
+
+def _other_phases(report: Report, findings: list[Finding]) -> str:
+    """Training may be healthy, and yet get little of the time. A phase on another thread has no parts."""
+    times_ns = {each.name: each.iterations * (each.step_ns or 0) for each in report.phases if FORWARD in each.parts}
+    others = [name for name in times_ns if name != TRAIN]
+    if findings or not others or TRAIN not in times_ns:
+        return ""
+    name = max(others, key=times_ns.__getitem__)
+    share = times_ns[name] / max(sum(times_ns.values()), 1)
+    return f" But the phase {name} takes {share:.0%} of all iterations' time." * (share >= _LARGE_PHASE_SHARE)
 
 
 def _finding(cause: Cause, case: Case | None) -> Finding:

@@ -94,6 +94,8 @@ def duration_text(ns: float) -> str:
 
 
 def size_text(size_bytes: float) -> str:
+    if 0 < size_bytes < 2**20 / 10:
+        return f"{size_bytes / 2**10:.1f} KiB" if size_bytes >= 2**10 else counted(round(size_bytes), "byte")
     return f"{size_bytes / 2**20:.1f} MiB"
 
 
@@ -140,4 +142,5 @@ def failed_request(snapshot: MemorySnapshot) -> str:
 
 
 def speed_text(size_bytes: int | None, wire_ns: float) -> str:
-    return f" ({size_bytes / wire_ns:.3g} GB/s)" if size_bytes and wire_ns else ""
+    """A small transfer's time is all latency, and says nothing of the link's speed."""
+    return f" ({size_bytes / wire_ns:.3g} GB/s)" if size_bytes and size_bytes >= 2**16 and wire_ns else ""

@@ -43,6 +43,11 @@ class DataLoading(Candidate):
     def explains(self) -> set[str]:
         return {DATA, *[OTHER] * self.is_own_function}
 
+    def replaces(self, other: Candidate) -> bool:
+        """A loader that is always too slow is also slower now and then."""
+        is_its_spike = other.kind == "spike" and other.explains == {DATA} and other.ranks in ([], self.ranks)
+        return is_its_spike and self.weight / other.weight >= self.least_slowdown
+
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns
 

@@ -36,7 +36,8 @@ class ExtraCommunication(Candidate):
         return Words(
             f"Gradients are reduced {self.count} times for each optimizer step, where once would do.",
             [f"Each reduction carries {size}, and the extra ones take {lost} per iteration."],
-            "Run every micro-batch but the last inside model.no_sync().",
+            "Reduce them only once. Under DDP, run the forward and backward of every micro-batch but the last inside "
+            "model.no_sync().",
         )
 
 

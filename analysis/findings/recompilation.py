@@ -28,8 +28,8 @@ class Recompilation(Candidate):
 
     @property
     def reason(self) -> str | None:
-        """Torch starts it with the number of the compilation."""
-        return re.sub(r"^\d+/\d+\w*: ", "", self.latest.reason or "") or None
+        """Torch starts it with the number of the compilation, and may end it with a line of code as a comment."""
+        return re.sub(r"^\d+/\d+\w*: |\s{2,}# .*", "", self.latest.reason or "") or None
 
     def words(self) -> Words:
         function = "".join(map(line_text, frames_from([self.latest.function])))
@@ -37,7 +37,7 @@ class Recompilation(Candidate):
             f"Compiling took {time_text(self.compiling_ns)} in all, most recently in iteration {self.latest.number}."
         ]
         evidence += [f"The job also recompiled {counted(self.others, 'other function')}."] * bool(self.others)
-        is_by_shape = re.search("size|stride|shape|len", self.reason or "size")
+        is_by_shape = re.search(r"\b(size|stride|shape|len)\b", self.reason or "size")
         return Words(
             f"The code at {function} was recompiled {counted(self.count, 'time')} in {self.iterations} iterations."
             + ("" if self.reason is None else " " + sentence(f"this guard failed: {self.reason}")),

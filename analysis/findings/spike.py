@@ -40,7 +40,7 @@ _MOST_RANKS = 4  # whose stacks are read
 _ADVICE = {
     GC: "Call gc.freeze() and gc.disable() after set-up, and gc.collect() on all ranks at once now and then.",
     CHECKPOINT: "Save asynchronously, or less often.",
-    DATA: f"Pass persistent_workers=True. {MORE_WORKERS}",
+    DATA: MORE_WORKERS,
 }
 
 

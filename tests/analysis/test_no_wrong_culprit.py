@@ -12,7 +12,7 @@ from rankprof.analysis import diagnosis
 from rankprof.analysis.replay import sample
 from rankprof.cli import main
 from rankprof.commands import long_work
-from rankprof.schema import FORWARD, GRAPH, PART, WAIT, Detail, Iteration, Steal
+from rankprof.schema import FORWARD, GRAPH, PART, PARTS, WAIT, Detail, Iteration, Steal
 
 MS = 10**6
 
@@ -151,6 +151,14 @@ def test_a_rise_that_the_hypervisor_causes_is_not_the_jobs(stolen_ms, kinds):
     assert ("slowed from 60.0 ms to 100.0 ms while the hypervisor" in result["verdict"]) == (not kinds)
 
 
+@pytest.mark.parametrize(("eval_ms", "said"), [(100, "But the phase eval takes 50% of all"), (10, None)])
+def test_the_verdict_on_healthy_training_names_a_phase_that_takes_much_of_the_time(eval_ms, said):
+    lines = [*iterations([50] * 20), *iterations([eval_ms] * 10, phase="eval")]
+    parts_of = lambda line: tuple(line.device_ns * (part == FORWARD) for part in PARTS)  # noqa: E731
+    verdict = report(write_rank("runs", [each._replace(parts_ns=parts_of(each)) for each in lines]))["verdict"]
+    assert said in verdict if said else "eval" not in verdict
+
+
 def test_a_note_does_not_repeat_a_finding():
     result = report(write_ddp("runs", allocated=lambda rank, number: (100 + 10 * number * (rank == 1)) << 20))
     assert (found(result)[0], [each for each in result["notes"] if "grows" in each]) == (("memory_growth", [1]), [])
@@ -187,6 +195,7 @@ def test_two_very_long_iterations_are_always_mentioned(count, is_finding):
         (slow({1: 60}, "data"), [("data_loading", [1])]),
         (slow({0: 60, 1: 60, 3: 60}, "data"), [("data_loading", [0, 1, 3])]),
         (lambda _, number: {"data": 400 * (number % 10 == 0)}, [("spike", [])]),
+        (lambda _, number: {"data": 40 + 150 * (number % 10 == 0)}, [("data_loading", [])]),
         (slow({1: 60}), [("slow_rank", [1])]),
     ],
 )
