@@ -14,7 +14,7 @@ from rankprof.hooks.comms.groups import Groups, backend_of
 from rankprof.hooks.comms.thread_state import CommThread
 from rankprof.hooks.comms.transfer_ends import TransferEnds
 from rankprof.hooks.comms.work import Operation, PendingWork
-from rankprof.hooks.core.guard import guarded, skip_dynamo
+from rankprof.hooks.core.guard import guarded, guarded_cleanup, skip_dynamo
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Interval, Mark
@@ -190,6 +190,7 @@ class Transfers:
             self._end_wait(timeline, row, issue)
 
     def _follow_on_host(self, issue: PendingWork, work: Any, backend: Any) -> Any:
+        @guarded_cleanup  # an error in a future's callback would hang the job
         def ended(ns: int) -> None:
             issue.end_at(Mark(ns, ns))
 
