@@ -15,12 +15,14 @@ from rankprof.schema import (
     INCOMPLETE,
     OUT_OF_MEMORY,
     SIGTERM_SUFFIX,
+    STOPPED,
     Heartbeat,
     pid_namespace,
 )
 
 # Besides the statuses that an end line gives.
 ALIVE, TERMINATED, VANISHED, CUT_OFF = "alive", "terminated", "vanished", "cut off"
+_ENDS = FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY
 
 # A live rank writes every two seconds. The rest allows for a shared disk's caches.
 SILENT_NS = 60 * 10**9
@@ -91,6 +93,8 @@ def _status_of(record: Record, now_ns: int, wrote_ns: int) -> RankStatus:
     silent_ns = now_ns - wrote_ns
     stack = () if record.heartbeat is None else record.heartbeat.stack
     error = next((each.message for each in reversed(record.incidents) if each.kind == EXCEPTION), None)
+    if record.end is not None and record.end.status not in _ENDS:  # only a later version knows it
+        return RankStatus(record, INCOMPLETE, silent_ns, (), None)
     if record.end is not None:
         cut_off = record.end.status == CRASHED and error is not None and _FROM_A_PEER.match(error)
         return RankStatus(record, CUT_OFF if cut_off else record.end.status, silent_ns, stack, error)

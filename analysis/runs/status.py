@@ -88,9 +88,7 @@ def _outcome(ranks: list[RankStatus]) -> Outcome:
     # A launcher stops the rest once a rank has timed out, and a job that handles the signal records it as a stop.
     stopped = STOPPED in kinds and not any(one.timed_out for one in ranks)
     signalled = stopped or (TERMINATED in kinds and not _failed_before_the_signal(ranks))
-    # What is left may have a status that only a later version knows.
-    status = STOPPED if signalled else CRASHED if CUT_OFF in kinds else min(kinds - {ALIVE, FINISHED})
-    return Outcome(status, ranks, [], *stall)
+    return Outcome(STOPPED if signalled else CRASHED, ranks, [], *stall)
 
 
 def _after_watchdogs(ranks: list[RankStatus]) -> list[RankStatus]:

@@ -54,6 +54,10 @@ def test_a_lone_rank_was_killed_unless_it_left_its_mark_of_having_closed():
     assert report("runs")["status"] == "incomplete"
 
 
+def test_an_end_that_this_version_does_not_know_leaves_the_status_open():
+    assert report(write_rank("runs", iterations([5] * 9), status="preempted"))["status"] == "incomplete"
+
+
 def copy_of(statuses):
     """Of a run that ended an hour ago on another host. Copying took a second for each file."""
     lost = Incident(10**9, EXCEPTION, "RuntimeError: gloo: Connection closed by peer")
