@@ -356,7 +356,8 @@ def allocator_retries(device: torch.device, layer: nn.Linear) -> None:
 
 def stray_memory(device: torch.device, layer: nn.Linear) -> None:
     state = torch.zeros(16 * MIB, device=torch.device(device.type, 0))
-    train_on_device(layer, replicated(layer), lambda _: state)
+    batch = torch.ones_like(layer.weight).repeat(4, 1)  # so that the all-reduce takes little of the time
+    train(replicated(layer), lambda _: state, [batch] * 16)
 
 
 def main(name: str, root: str) -> None:
