@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 import re
 from collections.abc import Iterator
 
@@ -13,7 +14,7 @@ from rankprof.analysis.findings.pauses import recompiling_ns
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.tables.frames import frames_from, location_in
 from rankprof.analysis.wording import counted, line_text, sentence, time_text
-from rankprof.schema import Compilation
+from rankprof.schema import COMPILATION, Compilation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +51,15 @@ class Recompilation(Candidate):
         )
 
 
+def _most_exposed_ns(case: Case) -> float:
+    """If every iteration compiles, none shows how much of that the device hides. The stack samples do."""
+    hosts = case.sampled_hosts.values()
+    return (
+        max((sum(each.exposed_ns for each in host if each.cause == COMPILATION) for host in hosts), default=0)
+        or math.inf
+    )
+
+
 def find(case: Case) -> Iterator[Candidate]:
     series = case.everyone
     if len(series) < FEWEST_ITERATIONS or not (lost_ns := recompiling_ns(series)).any():
@@ -63,7 +73,7 @@ def find(case: Case) -> Iterator[Candidate]:
     worst = max(alike.values(), key=lambda own: sum(each.ns for each in own))
     yield Recompilation(
         sorted({rank for rank, _ in alike}),
-        case.slowdown_by(float(lost_ns.mean())),
+        case.slowdown_by(min(float(lost_ns.mean()), _most_exposed_ns(case) if lost_ns.all() else math.inf)),
         worst[-1],
         len(worst),
         len(series),
