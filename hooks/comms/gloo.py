@@ -11,7 +11,6 @@ import contextlib
 import queue
 import threading
 from datetime import timedelta
-from time import perf_counter_ns
 from typing import Any, Callable
 
 import torch.distributed as dist
@@ -29,7 +28,7 @@ Around = Callable[[Any, Callable[[], Any]], Any]
 class Awaited:
     """A Work that a helper waits for."""
 
-    def __init__(self, work: Any, ended: Callable[[int], None]) -> None:
+    def __init__(self, work: Any, ended: Callable[[], None]) -> None:
         self.work, self.ended = work, ended
         self.done = threading.Event()
         self.result = False
@@ -38,7 +37,7 @@ class Awaited:
     def run(self) -> None:
         try:
             self.result = self.work.wait(_FOREVER)
-            self.ended(perf_counter_ns())
+            self.ended()
         except RuntimeError as error:
             self.error = error
 
@@ -70,7 +69,7 @@ class Helpers:
         self._threads: list[threading.Thread] = []
         self._busy: set[Awaited] = set()
 
-    def take(self, work: Any, timeout: timedelta, ended: Callable[[int], None], around: Around) -> HelpedWork | None:
+    def take(self, work: Any, timeout: timedelta, ended: Callable[[], None], around: Around) -> HelpedWork | None:
         """None if every helper is busy. `ended` is called on the helper's thread."""
         if len(self._busy) >= len(self._threads):
             if len(self._threads) >= MAX_HELPERS:

@@ -14,7 +14,7 @@ from rankprof.hooks.comms.groups import Groups, backend_of
 from rankprof.hooks.comms.thread_state import CommThread
 from rankprof.hooks.comms.transfer_ends import TransferEnds
 from rankprof.hooks.comms.work import Operation, PendingWork
-from rankprof.hooks.core.guard import guarded, guarded_cleanup, skip_dynamo
+from rankprof.hooks.core.guard import guarded, skip_dynamo
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Interval, Mark
@@ -190,19 +190,15 @@ class Transfers:
             self._end_wait(timeline, row, issue)
 
     def _follow_on_host(self, issue: PendingWork, work: Any, backend: Any) -> Any:
-        @guarded_cleanup  # an error in a future's callback would hang the job
-        def ended(ns: int) -> None:
-            issue.end_at(Mark(ns, ns))
-
         issue.tensors.clear()
         issue.end_from_wait = True
         if type(backend).__name__ != "ProcessGroupGloo" or issue.timeline.device.asynchronous or work is None:
             return None
         if issue.point_to_point:
             timeout = getattr(backend.options, "_timeout", timedelta(minutes=30))
-            return self.helpers.take(work, timeout, ended, self.around_wait)
+            return self.helpers.take(work, timeout, issue.end_on_host, self.around_wait)
         with contextlib.suppress(RuntimeError):  # some of gloo's Works have no future
-            work.get_future().add_done_callback(lambda _: ended(perf_counter_ns()))
+            work.get_future().add_done_callback(lambda _: issue.end_on_host())
         return None
 
     # Waiting

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Hashable
+from time import perf_counter_ns
 from typing import Any, NamedTuple
 
 import torch
 
 from rankprof.hooks.comms.groups import KnownGroup
+from rankprof.hooks.core.guard import guarded_cleanup
 from rankprof.hooks.timing.marks import Interval, Mark
 from rankprof.hooks.timing.timeline import Timeline
 
@@ -54,3 +56,9 @@ class PendingWork:
         self.end = mark
         for row in self.rows:
             row.end = mark
+
+    @guarded_cleanup
+    def end_on_host(self) -> None:
+        """The backend's threads call this. An error that rose in a future's callback would hang the job."""
+        now_ns = perf_counter_ns()
+        self.end_at(Mark(now_ns, now_ns))

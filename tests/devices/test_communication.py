@@ -1,11 +1,11 @@
 """Collectives, DDP, FSDP and attention without a ring, on two ranks."""
 
+import harness
 import pytest
 import torch
 from harness import (
     KIND,
     SIMULATED,
-    median,
     needs_accelerator,
     needs_cuda,
     needs_simulator,
@@ -41,6 +41,11 @@ def job(tmp_path_factory):
 
 def load(job, name):
     return rankprof.load(job.folder / name)
+
+
+def median(run, table, column, **where):
+    """On the CPU the job makes each planted time three times as long."""
+    return harness.median(run, table, column, **where) / (3 if KIND == "cpu" else 1)
 
 
 def medians(run, table, columns, **where):
@@ -218,6 +223,6 @@ def test_the_shared_ddp_job_shows_the_rank_that_is_slow_in_backward():
     torchrun(2, SHARED / "jobs/ddp.py", "--iterations=10", "--slow-rank=1", env={"RANKPROF": 1})
     run = rankprof.load("rankprof-runs")
     work, waiting = (
-        [median(run, "iterations", name, rank=rank) for rank in (0, 1)] for name in ("work_ms", "waiting_ms")
+        [harness.median(run, "iterations", name, rank=rank) for rank in (0, 1)] for name in ("work_ms", "waiting_ms")
     )
     assert [work[1] - work[0], waiting[0] - waiting[1]] == [planted(30, "cpu")] * 2

@@ -25,7 +25,7 @@ def steps_of(job, case, column):
 
 def about(*times_ms):
     """After a synchronisation the device is idle until the host wakes, and that adds to a step."""
-    return [None if ms is None else pytest.approx(ms, abs=5 if KIND == "cpu" else 3) for ms in times_ms]
+    return [None if ms is None else pytest.approx(ms, abs=10 if KIND == "cpu" else 6) for ms in times_ms]
 
 
 @timing
@@ -33,14 +33,14 @@ def about(*times_ms):
     "case", ["plain", *(pytest.param(name, marks=needs_accelerator) for name in ("synchronized", "plain-synchronized"))]
 )
 def test_each_step_has_its_own_compute_and_wait(job, case):
-    assert steps_of(job, case, "compute_ms") == about(*[10] * job[1])
-    assert steps_of(job, case, "wait_ms") == about(*[10] * (job[1] - 1), 0)
+    assert steps_of(job, case, "compute_ms") == about(*[30] * job[1])
+    assert steps_of(job, case, "wait_ms") == about(*[30] * (job[1] - 1), 0)
 
 
 @timing
 @pytest.mark.parametrize("case", ["blocking", "shifting"])
 def test_a_block_that_is_computed_before_the_first_transfer_is_unknown(job, case):
-    assert steps_of(job, case, "compute_ms") == about(None, *[10] * (job[1] - 1))
+    assert steps_of(job, case, "compute_ms") == about(None, *[30] * (job[1] - 1))
     assert steps_of(job, case, "total_ms")[0] is None
 
 

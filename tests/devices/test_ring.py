@@ -54,18 +54,33 @@ def one_queue(tmp_path_factory):
 
 def assert_steps(job, case, expected, times=TIMES):
     run, wrong = rankprof.load(job.folder / case), []
-    for rank, facts in job.facts.items():
-        for direction, steps in expected.items():
-            assert {row["step"] for row in rows(run, "ring_steps", direction=direction)} == set(range(len(steps)))
-            for step, planted_ms in enumerate(steps):
-                for name, ms in zip(TIMES, planted_ms):
-                    if name in times:
-                        # Sleeping ranks drift apart, which lengthens one's transfers as it shortens the next one's.
-                        whose = {} if KIND == "cpu" else {"rank": rank}
-                        found = median(run, "ring_steps", name, direction=direction, step=step, **whose)
-                        if found != planted(ms * facts[case]["scale"]):
-                            wrong.append(f"rank {rank} {direction} step {step} {name}: {found}, not {ms}")
+    for direction, steps in expected.items():
+        assert {row["step"] for row in rows(run, "ring_steps", direction=direction)} == set(range(len(steps)))
+        for step, planted_ms in enumerate(steps):
+            for name, ms in zip(TIMES, planted_ms):
+                if name not in times:
+                    continue
+                if KIND == "cpu":
+                    # With no markers, compute includes the time that gloo's calls wait for a core.
+                    error = error_against_the_stopwatch(job, run, case, direction, step, name)
+                    if abs(error) > (5 if name == "compute_ms" else 3):
+                        wrong.append(f"{direction} step {step} {name} is {error} from the stopwatch")
+                    continue
+                for rank, facts in job.facts.items():
+                    found = median(run, "ring_steps", name, direction=direction, step=step, rank=rank)
+                    if found != planted(ms * facts[case]["scale"]):
+                        wrong.append(f"rank {rank} {direction} step {step} {name}: {found}, not {ms}")
     assert not wrong
+
+
+def error_against_the_stopwatch(job, run, case, direction, step, name):
+    errors = []
+    for rank, facts in job.facts.items():
+        true = facts[case]["stopwatch"][f"{direction} {step}"]
+        found = rows(run, "ring_steps", rank=rank, direction=direction, step=step, warmup=False)
+        assert len(found) == len(true)
+        errors += [row[name] - each[name] for row, each in zip(found, true)]
+    return statistics.median(errors)
 
 
 @pytest.mark.parametrize("case", ["exposed", "exposed-auto"])

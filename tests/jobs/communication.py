@@ -19,11 +19,17 @@ from rankprof.job import lifecycle
 ON_CPU = planted.accelerator is None
 # A simulated link carries this in 8 ms.
 FLOATS = 1000 if ON_CPU else 2_000_000
+# On the CPU every planted time is this much longer, so that the host's own delays count for less.
+SCALE = 3 if ON_CPU else 1
+
+
+def compute(ms):
+    planted.work(ms * SCALE)
 
 
 def lead():
     """The host gets ahead of the device, and the devices start together."""
-    planted.work(30)
+    compute(30)
     dist.broadcast(token, 0)
     dist.broadcast(token, 1)
 
@@ -46,10 +52,10 @@ def collectives():
     whole, part, reduced = buffer(2 * FLOATS), buffer(), buffer()
     for _ in rankprof.iterate(range(8)):
         lead()
-        planted.work(20 * rank)
+        compute(20 * rank)
         dist.all_reduce(reduced)
         work = dist.all_gather_into_tensor(whole, part, async_op=True)
-        planted.work(25)
+        compute(25)
         work.wait()
 
 
@@ -59,7 +65,7 @@ def functional():
     reduced = buffer()
     for _ in rankprof.iterate(range(8)):
         lead()
-        planted.work(20 * rank)
+        compute(20 * rank)
         collectives.all_reduce(reduced, "sum", dist.group.WORLD).add_(1)
 
 
@@ -68,7 +74,7 @@ def slow_backward():
 
     class Layer(planted.Block):
         def __init__(self, backward_ms):
-            super().__init__(0, backward_ms)
+            super().__init__(0, backward_ms * SCALE)
             self.weight = nn.Parameter(torch.zeros(FLOATS))
 
         def forward(self, x):
@@ -122,7 +128,7 @@ def sharded():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for _ in range(8):
         lead()
-        planted.work(20 * rank)
+        compute(20 * rank)
         optimizer.step()
         model(torch.ones(4, 16, device=device)).sum().backward()
 
@@ -164,12 +170,12 @@ class RingAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x):
-        planted.work(20 * rank)
+        compute(20 * rank)
         arrive = swap(buffer())
         buffer(3 * FLOATS)
-        planted.work(2)
+        compute(2)
         ctx.save_for_backward(arrive()[:1] * x)
-        planted.work(5)
+        compute(5)
         return x.clone()
 
     @staticmethod
@@ -236,7 +242,7 @@ def ulysses():
         query, key, value = (buffer().view(2, 1, -1).requires_grad_() for _ in range(3))
         lead()
         mixed = sum(HeadsAllToAll.apply(each, 2, 1) for each in (query, key, value))
-        HeadsAllToAll.apply(planted._Work.apply(mixed, 10, 20), 1, 2).sum().backward()
+        HeadsAllToAll.apply(planted._Work.apply(mixed, 10 * SCALE, 20 * SCALE), 1, 2).sum().backward()
 
 
 device = planted.start()

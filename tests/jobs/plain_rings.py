@@ -1,4 +1,4 @@
-"""Rings with no markers that are written in less usual ways. Each step computes for 10 ms, and a transfer takes 20."""
+"""Rings with no markers that are written in less usual ways. Each step computes for 30 ms, and a transfer takes 60."""
 
 import sys
 
@@ -13,7 +13,7 @@ def overlapped_ring(wait):
     block = link.new_block()
     for index in range(world):
         transfer = link.pass_on(block) if index + 1 < world else None
-        planted.work(10)
+        planted.work(30)
         if transfer:
             block = wait(transfer)
 
@@ -26,7 +26,7 @@ def synchronize(transfer):
 def blocking_ring():
     keys = values = link.new_block()
     for index in range(world):
-        planted.work(10)
+        planted.work(30)
         if index + 1 < world:
             keys = planted.receive(link.pass_on(keys))
             values = planted.receive(link.pass_on(values))
@@ -41,7 +41,7 @@ class RingShift(torch.autograd.Function):
 def ring_of_functions():
     block = link.new_block()
     for index in range(world):
-        planted.work(10)
+        planted.work(30)
         if index + 1 < world:
             block = RingShift.apply(block)
 
@@ -55,7 +55,7 @@ class RingAttention(torch.autograd.Function):
 
 def halo_exchange():
     planted.receive(link.pass_on(link.new_block()))
-    planted.work(10)
+    planted.work(30)
 
 
 CASES = {
@@ -68,7 +68,7 @@ CASES = {
 }
 device = planted.start()
 planted.keep_early_detail()
-world, link = dist.get_world_size(), planted.Link(device, 20)
+world, link = dist.get_world_size(), planted.Link(device, 60)
 model = torch.nn.Linear(2, 2).to(device)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for name in sys.argv[1:]:

@@ -8,6 +8,7 @@ import threading
 import time
 from datetime import timedelta
 
+import stopwatch
 import torch
 import torch.distributed as dist
 
@@ -106,6 +107,7 @@ class Link:
         rank, size = dist.get_rank(), dist.get_world_size()
         self.next, self.previous = (rank + 1) % size, (rank - 1) % size
         self.size_bytes = 1024 if accelerator is None else int(ms * 1e6)
+        self.issued_ms, self._sent_ms, self._taken_ms = [], [], []
         if accelerator is None:
             self._outbox = queue.Queue()
             self._inbox = queue.Queue()
@@ -121,6 +123,7 @@ class Link:
         return torch.empty(self.size_bytes // 4, device=self.device)
 
     def pass_on(self, block):
+        self.issued_ms.append(stopwatch.now_ms())
         incoming = self.new_block()
         operations = [dist.P2POp(dist.isend, block, self.next), dist.P2POp(dist.irecv, incoming, self.previous)]
         if accelerator is None:
@@ -137,18 +140,28 @@ class Link:
             free_at = max(free_at, issued_at) + self.ms / 1e3
             time.sleep(max(0, free_at - time.perf_counter()))
             dist.send(block, self.next)
+            self._sent_ms.append(stopwatch.now_ms())
             self._outbox.task_done()
 
     def _discard(self):
         while True:
             self._inbox.get()
             dist.recv(self.new_block(), self.previous, tag=1)
+            self._taken_ms.append(stopwatch.now_ms())
             self._inbox.task_done()
 
     def drain(self):
         if accelerator is None:
             self._outbox.join()
             self._inbox.join()
+
+    def transfer_ms(self):
+        """Returns how long each `pass_on` took to send and receive, on the CPU. All ranks must call it."""
+        self.drain()
+        of_ranks = [None] * dist.get_world_size()
+        dist.all_gather_object(of_ranks, (self._sent_ms, self._taken_ms))
+        sent, taken = zip(*of_ranks)
+        return [max(ends) - issued for issued, *ends in zip(self.issued_ms, sent[self.previous], taken[self.next])]
 
 
 def receive(transfer):
