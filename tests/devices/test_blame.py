@@ -28,6 +28,8 @@ FAULTS = [
     {"name": "oom", "fault": "oom", "rank": 1, "since": 8},
 ]
 BY_NAME = {case["name"]: case for case in FAULTS}
+# Each fault with the case that lacks it. Their work is longer, since a busy host delays two runs by different amounts.
+CURED = {"backward": "ddp", "stage": "pipeline", "causal": "zigzag"}
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +37,8 @@ def job(tmp_path_factory):
     if KIND != "cpu" and DEVICES < campaign.RANKS:
         pytest.skip("needs 4 devices")
     cases = [{"iterations": 11, **case} for case in ({"name": "ddp"}, *HEALTHY, *FAULTS)]
+    for case in cases:
+        case["time_scale"] = 3 if case["name"] in (*CURED, *CURED.values()) else 1
     return run(
         campaign.command(cases),
         tmp_path_factory.mktemp("blame"),
@@ -61,7 +65,7 @@ def test_a_healthy_run_blames_no_one_and_its_replay_takes_as_long(job, name):
     )
 
 
-@pytest.mark.parametrize(("name", "cured"), [("backward", "ddp"), ("stage", "pipeline"), ("causal", "zigzag")])
+@pytest.mark.parametrize(("name", "cured"), CURED.items())
 @timing
 def test_the_predicted_gain_is_that_of_removing_the_fault(job, name, cured):
     faulty, healthy = (campaign.report(job.folder / each) for each in (name, cured))

@@ -18,12 +18,15 @@ FAULTS = [
 WITHOUT_GAIN = "debugging_left_on", "keeps_tensors", "crowded_allocator", "loads_onto_device_0"
 STRAY_MIB = 66 if KIND == "npu" else 64  # torch-npu pads a block
 ITERATIONS = {"tidies_up": 10, "rollout": 10, "epoch_start": 30, "rare_pause": 30, "drift": 30}
+# A busy host delays two runs by different amounts, and that counts for less in a longer iteration.
+TIME_SCALES = {"host_bound": 3, "reads_back": 3, "hidden_work": 3, "own_loader": 3, "closure": 3}
 
 
 def case_of(fault, cured=False):
     name = f"{fault} cured" if cured else fault
     iterations, tries = ITERATIONS.get(fault, 20), 5 if SLOW else 2
-    return {"name": name, "fault": fault, "cured": cured, "rank": 1, "iterations": iterations, "tries": tries}
+    case = {"name": name, "fault": fault, "cured": cured, "rank": 1, "iterations": iterations, "tries": tries}
+    return {**case, "time_scale": TIME_SCALES.get(fault, 1)}
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +91,7 @@ def test_the_account_sums_to_the_iteration_and_has_the_planted_shares(job, name,
     account, time_ms = phase["account_ms"], phase["step_time_ms"] - phase["parts_ms"].get("gap_to_slowest", 0)
     assert sum(account.values()) == pytest.approx(time_ms, abs=0.001)
     assert sum(phase["idle_by_cause_ms"].values()) == pytest.approx(account["idle"], abs=0.001)
+    computing_ms *= TIME_SCALES.get(name, 1)
     planted_ms = {"computing": computing_ms, "waiting": waiting_ms, "idle": time_ms - computing_ms - waiting_ms}
     assert account == pytest.approx(planted_ms, abs=0.05 * time_ms)
 
@@ -142,7 +146,7 @@ def test_each_ranks_tokens_are_given_by_layer(job):
 @timing
 def test_the_functions_that_fill_the_part_other_are_listed(job):
     first = report(job, "own_loader")["phases"]["train"]["functions"][0]
-    assert (first["location"]["function"], first["ms"]) == ("get_batch", pytest.approx(30, abs=3))
+    assert (first["location"]["function"], first["ms"]) == ("get_batch", pytest.approx(90, rel=0.1))
 
 
 @timing
@@ -156,5 +160,5 @@ def test_the_flame_graph_has_each_ranks_stacks_and_they_sum_to_an_iteration(job,
     loading_ms = (
         ms for names, ms in zip(stacks, profile["weights"]) if names[-3:] == ["run", "own_loader", "get_batch"]
     )
-    assert sum(loading_ms) == pytest.approx(30, abs=3)
+    assert sum(loading_ms) == pytest.approx(90, rel=0.1)
     assert not any("rankprof/hooks" in frame["file"] for frame in frames)

@@ -19,17 +19,11 @@ from rankprof.job import lifecycle
 ON_CPU = planted.accelerator is None
 # A simulated link carries this in 8 ms.
 FLOATS = 1000 if ON_CPU else 2_000_000
-# On the CPU every planted time is this much longer, so that the host's own delays count for less.
-SCALE = 3 if ON_CPU else 1
-
-
-def compute(ms):
-    planted.work(ms * SCALE)
 
 
 def lead():
     """The host gets ahead of the device, and the devices start together."""
-    compute(30)
+    planted.work(30)
     dist.broadcast(token, 0)
     dist.broadcast(token, 1)
 
@@ -52,10 +46,10 @@ def collectives():
     whole, part, reduced = buffer(2 * FLOATS), buffer(), buffer()
     for _ in rankprof.iterate(range(8)):
         lead()
-        compute(20 * rank)
+        planted.work(20 * rank)
         dist.all_reduce(reduced)
         work = dist.all_gather_into_tensor(whole, part, async_op=True)
-        compute(25)
+        planted.work(25)
         work.wait()
 
 
@@ -65,7 +59,7 @@ def functional():
     reduced = buffer()
     for _ in rankprof.iterate(range(8)):
         lead()
-        compute(20 * rank)
+        planted.work(20 * rank)
         collectives.all_reduce(reduced, "sum", dist.group.WORLD).add_(1)
 
 
@@ -74,7 +68,7 @@ def slow_backward():
 
     class Layer(planted.Block):
         def __init__(self, backward_ms):
-            super().__init__(0, backward_ms * SCALE)
+            super().__init__(0, backward_ms)
             self.weight = nn.Parameter(torch.zeros(FLOATS))
 
         def forward(self, x):
@@ -128,7 +122,7 @@ def sharded():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for _ in range(8):
         lead()
-        compute(20 * rank)
+        planted.work(20 * rank)
         optimizer.step()
         model(torch.ones(4, 16, device=device)).sum().backward()
 
@@ -170,12 +164,12 @@ class RingAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x):
-        compute(20 * rank)
+        planted.work(20 * rank)
         arrive = swap(buffer())
         buffer(3 * FLOATS)
-        compute(2)
+        planted.work(2)
         ctx.save_for_backward(arrive()[:1] * x)
-        compute(5)
+        planted.work(5)
         return x.clone()
 
     @staticmethod
@@ -242,11 +236,12 @@ def ulysses():
         query, key, value = (buffer().view(2, 1, -1).requires_grad_() for _ in range(3))
         lead()
         mixed = sum(HeadsAllToAll.apply(each, 2, 1) for each in (query, key, value))
-        HeadsAllToAll.apply(planted._Work.apply(mixed, 10 * SCALE, 20 * SCALE), 1, 2).sum().backward()
+        HeadsAllToAll.apply(planted._Work.apply(mixed, 10, 20), 1, 2).sum().backward()
 
 
 device = planted.start()
 planted.keep_early_detail()
+planted.time_scale = 3 if ON_CPU else 1
 gc.disable()  # when a collection comes would change the peak, and would hide a cycle that holds a tensor
 rank, token = dist.get_rank(), buffer(1)
 for name in sys.argv[1:]:

@@ -42,6 +42,7 @@ class Case(NamedTuple):
     barrier: bool = False
     direction: int = 1  # of a ring
     reads_back: bool = False  # whether forward ends by reading a result, as `.item()` does
+    time_scale: float = 1  # of the device's work
 
     def has(self, fault, iteration=None, who=None):
         begun = iteration is None or iteration >= self.since
@@ -226,6 +227,7 @@ def ring(case):
 
 
 def run(case):
+    planted.time_scale = case.time_scale
     # A simulator's links are slowed through its variables.
     paced = case.has("link") and planted.accelerator is None
     if paced:

@@ -16,6 +16,8 @@ KIND = "npu" if hasattr(torch, "npu") else "cuda" if torch.cuda.is_available() e
 accelerator = None if KIND == "cpu" else getattr(torch, KIND)
 simulator = ctypes.CDLL(os.environ["DEVSIM_LIBRARY"]) if "DEVSIM_LIBRARY" in os.environ else None
 _cycles_per_ms = 1e6  # a simulated device counts one cycle per nanosecond
+# `work` takes this many times as long. The host's own delays stay the same, so a test can make them count for less.
+time_scale = 1
 
 
 def start():
@@ -63,6 +65,7 @@ def measure_ms(function):
 
 def work(ms):
     """Keeps the device busy."""
+    ms *= time_scale
     if accelerator is None:
         time.sleep(ms / 1e3)
     elif ms:

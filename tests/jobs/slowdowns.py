@@ -34,13 +34,14 @@ class Case(NamedTuple):
     iterations: int = 30
     rank: int = 1
     tries: int = 1
+    time_scale: float = 1  # of the device's work, the host's spinning and `own_loader`'s wait
 
     def ms(self, ms):
         return 0 if self.cured else ms * self.size
 
 
 def spin(ms):
-    end = time.perf_counter() + ms / 1e3
+    end = time.perf_counter() + ms * planted.time_scale / 1e3
     while time.perf_counter() < end:
         pass
 
@@ -78,7 +79,7 @@ def host_bound(case):
     class Matcher(planted.Block):
         def forward(self, x):
             for _ in range(20):
-                end = time.perf_counter() + case.ms(1.5) / 1e3
+                end = time.perf_counter() + case.ms(1.5) * planted.time_scale / 1e3
                 while time.perf_counter() < end: pass  # culprit  # noqa: E701  # fmt: skip
                 planted.work(0.1)
             return super().forward(x)
@@ -262,7 +263,7 @@ def rare_pause(case):
 
 def own_loader(case):
     def get_batch():
-        time.sleep(case.ms(30) / 1e3)  # culprit
+        time.sleep(case.ms(30) * planted.time_scale / 1e3)  # culprit
         return torch.ones(4, 16).to(device)
 
     model, optimizer = replicated()
@@ -365,6 +366,7 @@ def crowded_allocator(case):
 
 
 def run(case):
+    planted.time_scale = case.time_scale
     job = globals()[case.fault]
     ends.clear()
     gc.collect()
