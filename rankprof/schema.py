@@ -357,6 +357,7 @@ class Save(NamedTuple):
     at_ns: int
     ns: int
     blocks: bool  # it was on the training thread
+    has_optimizer: bool = False  # it holds an optimizer's state, or is a framework's whole checkpoint
 
 
 class Incident(NamedTuple):

@@ -87,7 +87,7 @@ def _with_lines(found: CollectiveMismatch, every: list[RankStatus]) -> Collectiv
 
 def _in_heartbeats(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
     calls: dict[Hashable, dict[int, dict[int, Call]]] = collections.defaultdict(lambda: collections.defaultdict(dict))
-    groups = {}
+    groups, fatal = {}, set()
     for one in every:
         for issued in () if one.position is None else one.position.operations:
             key = issued.group.name, issued.group.ranks[:2]
@@ -97,12 +97,14 @@ def _in_heartbeats(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
                     calls[key][sequence][one.rank] = call
         for group, call in list(one.record.first_calls)[-1:] * (one.kind == VANISHED):
             calls[group.name, group.ranks[:2]][call.first].setdefault(one.rank, call)
+            fatal.add(((group.name, group.ranks[:2]), call.first))
     for group_key, group in groups.items():
         shared = [(sequence, own) for sequence, own in sorted(calls[group_key].items()) if len(own) > 1]
         for place, (sequence, own) in enumerate(shared):
             if any(_differ(call, other) for call in set(own.values()) for other in set(own.values())):
                 # If even the oldest call differs, the ranks' counts may be out of step for another reason.
-                if place or not sequence or len(shared) == 1:
+                # That is not so for a new call after which a rank aborted.
+                if place or not sequence or (group_key, sequence) in fatal:
                     yield _with_lines(_mismatch(group, sequence, own), every)
                 break
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.host_bound import HostBound
+from rankprof.analysis.findings.slow_rank import SlowRank
 from rankprof.analysis.readers.facts import DebugSwitch
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import line_text, subject
@@ -39,7 +40,9 @@ class DebugMode(Candidate):
 
     def may_cause(self, other: Candidate) -> bool:
         is_theirs = not self.is_on_all and other.ranks == self.ranks
-        return is_theirs or other.kind in ("host_bound", "device_sync", "exposed_communication")
+        # A switch makes the job wait for its hosts, so any difference between them then shows as a slow rank.
+        is_on_a_host = self.is_on_all and isinstance(other, SlowRank) and other.held_up_by != "device"
+        return is_theirs or is_on_a_host or other.kind in ("host_bound", "device_sync", "exposed_communication")
 
     def replaces(self, other: Candidate) -> bool:
         """Idle time that no function of the user's holds is the switch's own cost, and needs no other advice."""

@@ -54,7 +54,10 @@ _MOST_FRAMES, _MOST_FRAME_CHARACTERS = 8, 110
 _MOST_WAITERS = 3
 _MOST_ERROR_CHARACTERS = 200
 _SAME_COUNT = "Give every rank the same number of batches"
-_KILLER = "Look in the host's kernel log (dmesg) for the out-of-memory killer or a fault, and in the scheduler's log."
+_KILLER = (
+    "Find the signal in the launcher's log. For SIGKILL, read dmesg and the scheduler's log. For any other, run again "
+    "with PYTHONFAULTHANDLER=1."
+)
 _THEIR_LOGS = "Read the logs of those ranks."
 
 
@@ -176,7 +179,7 @@ class Failure(Candidate):
         return {
             FINISHED: (f"{who} left{where}, while others went on", f"{_SAME_COUNT}."),
             TERMINATED: (f"{who} got SIGTERM before any other{where}", "Look in the scheduler's log for who sent it."),
-            VANISHED: (f"{who} died with no error message, as on SIGKILL{where}", _KILLER),
+            VANISHED: (f"{who} died with no error message, as on SIGKILL or a segmentation fault{where}", _KILLER),
         }.get(self.how, (f"{who} crashed{where}{error}", f"Look at {self.users_frame or 'its log'}."))
 
     def _evidence(self) -> Iterator[str]:

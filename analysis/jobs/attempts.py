@@ -6,7 +6,7 @@ import collections
 import contextlib
 import math
 from collections.abc import Iterable
-from typing import Callable
+from typing import Callable, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import WALL_SHARES
 from rankprof.analysis.runs.run import Run
-from rankprof.schema import FINISHED, FORWARD, HUNG, RUNNING, STOPPED, TRAIN, UNFINISHED
+from rankprof.schema import FINISHED, FORWARD, HUNG, RUNNING, STOPPED, TRAIN, UNFINISHED, Save
 
 _MOST_RANKS = 8  # whose evaluation is looked at
 _STALL_NS, _STALL_ITERATIONS = 20e9, 10  # for a job that goes on afterwards
@@ -34,6 +34,10 @@ def _union(intervals: Iterable[Array]) -> Array:
     return rows
 
 
+def _blocking(saves: list[Save]) -> Array:
+    return _union([np.array([(each.at_ns, each.at_ns + each.ns) for each in saves if each.blocks]).reshape(-1, 2)])
+
+
 def _within_ns(union: Array, first_ns: float, last_ns: float) -> float:
     return float(np.diff(np.clip(union, first_ns, last_ns)).sum())
 
@@ -41,6 +45,12 @@ def _within_ns(union: Array, first_ns: float, last_ns: float) -> float:
 def trains(run: Run) -> bool:
     """A run that failed in its first iteration has only a position in training."""
     return TRAIN in run.phases or not (run.phases or run.status == FINISHED)
+
+
+class Checkpoints(NamedTuple):
+    rows: list[int]  # how many iterations had begun by each
+    last_ns: float
+    blocking_ns: float  # in all
 
 
 class RunTimes:
@@ -58,13 +68,14 @@ class RunTimes:
         first = next(iter(failure.find(run)), None)
         self.ended_by = None if first is None else first.words().problem
         self.hosts = sorted({each.header.host for each in run.records if first and each.rank in first.ranks})
-        saves = [(self._at_ns(each) + at, ns, blocks) for each in run.records for at, ns, blocks in each.saves]
-        self.saves_ns = np.sort([at for at, _, _ in saves])
-        self._saving = _union([np.array([(at, at + ns) for at, ns, blocks in saves if blocks]).reshape(-1, 2)])
+        self._saves = sorted(
+            save._replace(at_ns=self._at_ns(each) + save.at_ns) for each in run.records for save in each.saves
+        )
+        self._saving = _blocking(self._saves)
+        self._save_rows = [0] * len(self._saves)  # how many iterations had begun by each save
         spread = run.records[:: -(-len(run.records) // _MOST_RANKS)]
         self._paused = _union([self._saving, *(rows for each in spread for rows in self._other_phases(each))])
         self.iterations = 0
-        self.checkpoint_rows: list[int] = []  # how many iterations had begun by each checkpoint
         self.first_ns = self.last_ns = self.wall_ns * (run.status != HUNG)  # of training
         self._typical_ns, self._held = 0.0, self._paused
         training = [each for each in run.records if TRAIN in each.phases]
@@ -91,7 +102,7 @@ class RunTimes:
         starts_ns, lengths_ns = whole["at_us"] * 1000 + self._at_ns(record), whole["host_ns"]
         self._typical_ns = typical_ns = float(np.median(np.fmax(lengths_ns, whole["device_ns"])[-1000:]))
         self.iterations = len(whole)
-        self.checkpoint_rows = np.unique(starts_ns.searchsorted(self.saves_ns)).tolist()  # one may be several files
+        self._save_rows = starts_ns.searchsorted([each.at_ns for each in self._saves]).tolist()
         self.last_ns = float(starts_ns[-1] + np.fmax(lengths_ns[-1], whole["device_ns"][-1]))
         for first_ns, last_ns in _union(self._other_phases(record)).tolist():  # the last iteration's time lacks these
             self.last_ns += (last_ns - first_ns) * (starts_ns[-1] <= first_ns < self.last_ns)
@@ -105,8 +116,19 @@ class RunTimes:
         """Whether a file that has this time was written after the run began to train, and before it ended."""
         return self.first_ns <= file_ns - self.start_ns <= self.wall_ns + _CLOCKS_DIFFER_NS
 
-    def last_checkpoint_ns(self) -> float:
-        return float(self.saves_ns[-1]) if len(self.saves_ns) else -math.inf
+    @property
+    def saves_its_optimizer(self) -> bool:
+        """A save that ends a finished run does not count, since the earlier ones may all be of another kind."""
+        rows = (row for each, row in zip(self._saves, self._save_rows) if each.has_optimizer)
+        return any(self.has_failed or row < self.iterations for row in rows)
+
+    def checkpoints(self, need_optimizer: bool) -> Checkpoints:
+        """The saves between two iterations are one checkpoint, since that may be several files."""
+        rows = {row for each, row in zip(self._saves, self._save_rows) if each.has_optimizer or not need_optimizer}
+        saves = [each for each, row in zip(self._saves, self._save_rows) if row in rows]
+        return Checkpoints(
+            sorted(rows), saves[-1].at_ns if saves else -math.inf, float(np.diff(_blocking(saves)).sum())
+        )
 
     def divided(self, kept_until_ns: float = math.inf, wall_ns: float = math.inf) -> dict[str, float]:
         """By the names in `WALL_SHARES`. The run may be cut off at `wall_ns`, where the next attempt began."""

@@ -8,7 +8,7 @@ import math
 import statistics
 from pathlib import Path
 
-from rankprof.analysis.jobs.attempts import RunTimes, attempts_up_to, trains
+from rankprof.analysis.jobs.attempts import Checkpoints, RunTimes, attempts_up_to, trains
 from rankprof.analysis.jobs.listing import listed_in
 from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.readers.decoder import RecordError
@@ -37,9 +37,9 @@ def goodput_in(path: Path, mapper: Mapper) -> Goodput:
     raise RecordError(f"no run in {path} trained, so there is no goodput; rankprof list shows the runs")
 
 
-def _kept_until_ns(attempts: list[RunTimes]) -> list[float]:
+def _kept_until_ns(attempts: list[RunTimes], saved: list[Checkpoints]) -> list[float]:
     """A file that a later attempt loaded says where it resumed. Otherwise that is taken to be the last checkpoint."""
-    kept_ns = [each.last_checkpoint_ns() if each.has_failed else math.inf for each in attempts]
+    kept_ns = [own.last_ns if each.has_failed else math.inf for each, own in zip(attempts, saved)]
     for place, later in enumerate(attempts):
         found = ((at, ns) for ns in later.loaded_ns for at in reversed(range(place)) if attempts[at].wrote(ns))
         if (resumed := next(found, None)) is not None:
@@ -49,8 +49,10 @@ def _kept_until_ns(attempts: list[RunTimes]) -> list[float]:
 
 
 def _goodput(runs: list[RunTimes], notes: list[str]) -> Goodput:
-    attempts = []
-    for each, kept_ns, following in zip(runs, _kept_until_ns(runs), [*runs[1:], None]):
+    # A job that saves its optimizer's state does not resume from weights alone, such as those of its best model.
+    need_optimizer = any(each.saves_its_optimizer for each in runs)
+    attempts, saved = [], [each.checkpoints(need_optimizer) for each in runs]
+    for each, kept_ns, following in zip(runs, _kept_until_ns(runs, saved), [*runs[1:], None]):
         times_ns = each.divided(kept_ns, math.inf if following is None else following.start_ns - each.start_ns)
         attempts.append(
             Attempt(each.run_id, each.status, each.start_ns, each.iterations, times_ns, each.ended_by, each.hosts)
@@ -60,25 +62,26 @@ def _goodput(runs: list[RunTimes], notes: list[str]) -> Goodput:
     totals_ns["between_attempts"] = max(0, wall_ns - sum(totals_ns.values()))
     hosts = collections.Counter(host for each in attempts for host in each.hosts)
     recurring = {host: count for host, count in hosts.most_common() if count > 1}
-    return Goodput(attempts, totals_ns, recurring, _advice(runs, totals_ns), notes)
+    return Goodput(attempts, totals_ns, recurring, _advice(runs, saved, totals_ns), notes)
 
 
-def _advice(runs: list[RunTimes], times_ns: dict[str, float]) -> CheckpointAdvice | None:
+def _advice(runs: list[RunTimes], saved: list[Checkpoints], times_ns: dict[str, float]) -> CheckpointAdvice | None:
     """A failure loses half an interval on average, so Young's is the best: sqrt(2 x cost x time to failure)."""
-    failures, checkpoints = sum(each.has_failed for each in runs), sum(len(each.checkpoint_rows) for each in runs)
+    failures, checkpoints = sum(each.has_failed for each in runs), sum(len(each.rows) for each in saved)
     training_ns = times_ns["training"] + times_ns["lost_work"]
-    if not (failures and checkpoints and training_ns and times_ns["checkpointing"]):
+    saving_ns = sum(each.blocking_ns for each in saved)
+    if not (failures and checkpoints and training_ns and saving_ns):
         return None
-    cost_ns, to_failure_ns = times_ns["checkpointing"] / checkpoints, training_ns / failures
+    cost_ns, to_failure_ns = saving_ns / checkpoints, training_ns / failures
     # What an attempt ran after its last checkpoint is no whole interval.
-    gaps = [row - before for each in runs for before, row in zip(each.checkpoint_rows, each.checkpoint_rows[1:])]
-    gap = statistics.median(gaps or [row for each in runs for row in each.checkpoint_rows])
+    gaps = [row - before for each in saved for before, row in zip(each.rows, each.rows[1:])]
+    gap = statistics.median(gaps or [row for each in saved for row in each.rows])
     best_ns = math.sqrt(2 * cost_ns * to_failure_ns)
     least_overhead = cost_ns / best_ns + best_ns / 2 / to_failure_ns
     return CheckpointAdvice(
         cost_ns,
         gap * training_ns / sum(each.iterations for each in runs),
         best_ns,
-        1 - times_ns["training"] / (training_ns + times_ns["checkpointing"]),
+        1 - times_ns["training"] / (training_ns + saving_ns),
         least_overhead / (1 + least_overhead),
     )

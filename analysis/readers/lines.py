@@ -135,6 +135,7 @@ class Save(Struct, tag="save"):
     at_ns: Count
     ns: Count
     blocks: bool
+    has_optimizer: bool = False
 
 
 class Issued(Struct, array_like=True):

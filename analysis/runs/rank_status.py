@@ -66,7 +66,11 @@ class RankStatus(NamedTuple):
 def last_line_ns(record: Record) -> int:
     """When the rank last wrote, by its host's wall clock."""
     lines = [record.end, record.heartbeat, *record.host_memory[-1:], *record.incidents[-1:], *list(record.health)[-1:]]
-    times_ns = [0, *(each.at_ns for each in lines if each is not None), *(at + ns for at, ns, _ in record.saves)]
+    times_ns = [
+        0,
+        *(each.at_ns for each in lines if each is not None),
+        *(each.at_ns + each.ns for each in record.saves),
+    ]
     times_ns += (int(table["at_us"][-1] * 1000 + table["host_ns"][-1]) for table in record.phases.values())
     return record.header.wall_ns + max(times_ns)
 

@@ -10,7 +10,7 @@ from rankprof.hooks.frameworks.job import ALONE, Axis, Job
 
 
 def attach(job: Job) -> None:
-    job.hooks.saving(loaded("accelerate", "Accelerator"), "save_state")
+    job.hooks.saves.wrap(loaded("accelerate", "Accelerator"), "save_state")
 
     @guarded
     def moved(batch: object, error: BaseException | None, result: object) -> None:

@@ -11,7 +11,7 @@ from rankprof.hooks.frameworks.job import ALONE, Axis, Job, axis_of
 def attach(job: Job) -> None:
     engine = loaded("deepspeed.runtime.engine", "DeepSpeedEngine")
     job.hooks.step(engine, "_take_model_step")  # `step` is called for every microbatch
-    job.hooks.saving(engine, "save_checkpoint")
+    job.hooks.saves.wrap(engine, "save_checkpoint")
     checkpoint = loaded("deepspeed.runtime.activation_checkpointing.checkpointing", "CheckpointFunction")
     if checkpoint is not None:
         job.recomputation.follow(checkpoint, "forward", "run_function")

@@ -8,4 +8,4 @@ from rankprof.hooks.frameworks.job import Job
 
 def attach(job: Job) -> None:
     for package in ("lightning.pytorch", "pytorch_lightning"):
-        job.hooks.saving(loaded(f"{package}.trainer.trainer", "Trainer"), "save_checkpoint")
+        job.hooks.saves.wrap(loaded(f"{package}.trainer.trainer", "Trainer"), "save_checkpoint")

@@ -19,8 +19,8 @@ def attach(job: Job) -> None:
     checkpoint = loaded("megatron.core.tensor_parallel.random", "CheckpointFunction")
     if checkpoint is not None:
         job.recomputation.follow(checkpoint, "forward", "run_function")
-    job.hooks.saving(loaded("megatron.training.training"), "save_checkpoint")
-    job.hooks.saving(loaded("megatron.core.dist_checkpointing"), "save")
+    job.hooks.saves.wrap(loaded("megatron.training.training"), "save_checkpoint")
+    job.hooks.saves.wrap(loaded("megatron.core.dist_checkpointing"), "save")
 
 
 def configs(job: Job) -> list[Any]:

@@ -17,8 +17,9 @@ _PROMPTS = "input_ids", "input_features", "inputs_embeds", "pixel_values"
 
 
 def attach(job: Job) -> None:
-    for method in ("_save_checkpoint", "save_model"):
-        job.hooks.saving(loaded("transformers.trainer", "Trainer"), method)
+    trainer = loaded("transformers.trainer", "Trainer")
+    job.hooks.saves.wrap(trainer, "_save_checkpoint")
+    job.hooks.saves.wrap(trainer, "save_model", has_optimizer=False)
 
     @guarded
     def begin(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> tuple[GenerateCall, int | None] | None:

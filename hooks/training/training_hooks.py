@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import io
 import weakref
 from typing import Any, Callable, NamedTuple
 
@@ -18,7 +17,8 @@ from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.timing.marks import Mark
 from rankprof.hooks.timing.timeline import in_backward
-from rankprof.schema import BACKWARD, CHECKPOINT, DATA, GRAPH, OPTIMIZER, Save
+from rankprof.hooks.training.saves import Saves
+from rankprof.schema import BACKWARD, DATA, GRAPH, OPTIMIZER
 
 # Before PyTorch 2.3, the first `torch.compile` takes the hooks off every built-in optimizer.
 _COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
@@ -58,7 +58,7 @@ class TrainingHooks:
         self._patches.on_undo(register_optimizer_step_pre_hook(self._before_hooked_step).remove)
         self._patches.on_undo(register_optimizer_step_post_hook(self._after_hooked_step).remove)
         self._patches.wrap(torch.optim.Optimizer, "__init__", wrap_call(self._optimizer_built))
-        self._patches.wrap(torch, "save", wrap_call(self._begin_torch_save, self._after_save))
+        self.saves = Saves(context, self._busy)
         self.attach()
 
     def attach(self) -> None:
@@ -82,9 +82,7 @@ class TrainingHooks:
         for graph in (loaded("torch.cuda", "CUDAGraph"), loaded("torch_npu.npu", "NPUGraph")):
             self._patches.wrap(graph, "replay", wrap_call(self._begin_replay, self._end_replay))
             self._patches.wrap(graph, "capture_end", wrap_call(self._end_capture))
-        for name in ("save", "async_save", "save_state_dict"):
-            self.saving(loaded("torch.distributed.checkpoint"), name)
-        self.saving(loaded("safetensors.torch"), "serialize_file")  # callers hold their own `save_file`
+        self.saves.attach()
 
     def fetching(self, owner: Any, name: str) -> None:
         self._patches.wrap(owner, name, wrap_call(self._begin_fetch, self._end_fetch))
@@ -92,9 +90,6 @@ class TrainingHooks:
     def step(self, owner: Any, name: str) -> None:
         """Counts each call of a method as one update of the model. Steps inside it are not counted again."""
         self._patches.wrap(owner, name, wrap_call(self._begin_step, self._after_step))
-
-    def saving(self, owner: Any, name: str) -> None:
-        self._patches.wrap(owner, name, wrap_call(self._begin_save, self._after_save))
 
     def _busy(self) -> bool:
         """Whether this thread is in a part already. A step may hold any other, in its closure."""
@@ -212,29 +207,6 @@ class TrainingHooks:
             if isinstance(step, Step) and step.hooked and step.optimizer() is optimizer:
                 self._end_step(step, None)
                 return
-
-    # Saving
-
-    @guarded
-    def _begin_save(self, *args: Any, **kwargs: Any) -> object:
-        if self._busy():
-            return None
-        self._detection.other_work_begins()
-        return self._tracker.recorder.now_ns(), self._begin_part(CHECKPOINT)
-
-    @guarded
-    def _after_save(self, begun: tuple[int, object], error: BaseException | None, result: object) -> None:
-        """A job may be killed just after it has saved, so the line is not left to wait."""
-        self._end_part(begun[1], error)
-        recorder = self._tracker.recorder
-        if error is None and recorder.writer is not None:
-            recorder.write(Save(begun[0], recorder.now_ns() - begun[0], not self._tracker.trains_on_another_thread))
-            recorder.writer.wake()
-
-    @guarded
-    def _begin_torch_save(self, value: object = None, f: object = None, *args: Any, **kwargs: Any) -> object:
-        # Pickling a tensor saves it to memory.
-        return None if isinstance(f, io.BytesIO) else self._begin_save()
 
     # Graphs. A replay fires no hook, so its inside is unknown.
 

@@ -226,3 +226,9 @@ def test_work_that_is_spread_over_processes_gives_the_same_report_and_the_same_d
         monkeypatch.setattr(long_work, "_WORTH_SPREADING_BYTES", least_bytes)
         said.append((main(["report", "runs", "--json"]), main(["export", "runs"]), capsys.readouterr()))
     assert (said[1], said[0][1], "is damaged at line" in said[0][2].err) == (said[0], 2, True)
+
+
+def test_a_debugging_switch_on_all_ranks_comes_before_a_rank_that_it_may_have_slowed():
+    switches = {"debug_switches": [{"name": "anomaly detection", "stack": []}]}
+    folder = write_ddp("runs", extra=slow({2: 40}), facts=lambda rank: switches)
+    assert found(report(folder)) == [("debug_mode", [0, 1, 2, 3]), ("slow_rank", [2])]

@@ -7,10 +7,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from cpu_loops import Sleepy, X, sgd
 from harness import ON_CPU, slow, timing, torchrun
 from outputs import as_json, printed, report_json
 from records import write_rank
 
+import rankprof
 from rankprof.cli import main
 from rankprof.schema import CRASHED, FINISHED, End, Fact, Heartbeat, Incident, Iteration, Save
 
@@ -25,14 +28,18 @@ def seconds(found):
     return {name: round(share * found["wall_s"], 3) for name, share in found["shares"].items() if share > 1e-9}
 
 
-def attempt(name, start_s, iterations, saves=(), status=CRASHED, loaded_s=None, idle_s=0, **header):
+def attempt(name, start_s, iterations, saves=(), status=CRASHED, loaded_s=None, idle_s=0, of_weights=(), **header):
     """It starts up for 10 s. Each iteration takes 1 s, and a save after one takes 2 s more."""
     lines, at_ns = [Fact("process_start_ns", -10 * S)], 0
     lines += [] if loaded_s is None else [Fact("loaded_files_ns", [10**18 + loaded_s * S])]
     for number in range(iterations):
         ns = (3 if number in saves else 1) * S
-        lines += [Save(at_ns, 2 * S, True)] * (number in saves) + [Iteration("train", number, at_ns, ns, ns)]
+        lines += [Save(at_ns, 2 * S, True, number not in of_weights)] * (number in saves)
+        lines += [Iteration("train", number, at_ns, ns, ns)]
         at_ns += ns
+    if iterations in saves:
+        lines.append(Save(at_ns, 2 * S, True, iterations not in of_weights))
+        at_ns += 2 * S
     at_ns += idle_s * S
     lines += [Heartbeat(at_ns, idle_s * S, []), Incident(at_ns, "exception", "ValueError: no")] * (status == CRASHED)
     header = {"wall_ns": 10**18 + (start_s + 10) * S, "script": "train.py", **header}
@@ -56,6 +63,40 @@ def test_work_after_the_last_checkpoint_is_lost_and_a_hang_is_told_apart():
     assert "They took 21%." in " ".join(printed("goodput", "runs").split())
     assert "Host node7 failed first in 2 attempts" in printed("goodput", "runs")
     assert "This job had 2 earlier attempts (crashed, crashed)" in printed("report", "runs")
+
+
+@pytest.mark.parametrize(
+    ("of_weights", "last_of_weights", "interval_s", "lost_s"),
+    [((5, 25, 30, 45), (), 20, 10), ((5, 20, 25, 30, 40, 45), (), 5, 5), ((5, 20, 25, 30, 40, 45), (10,), 5, 5)],
+    ids=["best models", "only its last save has the optimizer", "weights alone"],
+)
+def test_a_save_of_weights_alone_is_a_checkpoint_only_if_the_job_has_no_better(
+    of_weights, last_of_weights, interval_s, lost_s
+):
+    attempt("first", 0, 50, saves=(5, 20, 25, 30, 40, 45), of_weights=of_weights)
+    attempt("second", 100, 10, saves=(10,), of_weights=last_of_weights, status=FINISHED)
+    found = goodput()
+    assert (seconds(found)["lost_work"], seconds(found)["checkpointing"]) == (lost_s, 14)
+    assert found["checkpoint_interval_s"] == pytest.approx(interval_s, rel=0.15)
+
+
+def test_a_save_says_whether_it_holds_an_optimizers_state():
+    model = Sleepy()
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        weights, state = model.state_dict(), optimizer.state_dict()
+        for value in (
+            weights,
+            {"model": weights, "optimizers": [state]},
+            model,
+            (model, optimizer),
+            state,
+            {"epoch": 1},
+        ):
+            model(X).sum().backward()
+            optimizer.step()
+            torch.save(obj=value, f="saved.pt")
+    assert [each.has_optimizer for each in run.records[0].saves] == [False, True, False, True, True, False]
 
 
 def test_the_file_that_was_loaded_says_which_checkpoint_the_job_resumed_from():

@@ -59,7 +59,11 @@ def test_a_long_first_iteration_or_checkpoint_is_no_hang(stalled, name):
     [
         ("raise", "crash", "Rank 1 crashed in train iteration 12 (augment): ValueError: a bad batch"),
         pytest.param("exit", "crash", "Rank 1 crashed in train iteration 12 (augment): SystemExit: 3", marks=slow),
-        ("SIGKILL", "crash", "Rank 1 died with no error message, as on SIGKILL, in train iteration 12 (augment)"),
+        (
+            "SIGKILL",
+            "crash",
+            "Rank 1 died with no error message, as on SIGKILL or a segmentation fault, in train iteration 12 (augment)",
+        ),
         pytest.param("SIGTERM", "crash", "Rank 1 got SIGTERM before any other, in train iteration 12", marks=slow),
         ("leave", "crash", "Rank 1 left after train iteration 11, while others went on"),
         ("timeout", "hang", "The job hung: rank 1 is stuck in train iteration 12 (augment)"),

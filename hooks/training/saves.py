@@ -1,0 +1,72 @@
+"""Times the job's saves, and notes which of them it could resume from."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from typing import Any, Callable, NamedTuple
+
+import torch
+
+from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.patches import wrap_call
+from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.iterations.context import Context
+from rankprof.schema import CHECKPOINT, Save
+
+_DEEPEST, _MOST_VALUES = 3, 32  # of the containers in which an optimizer's state is looked for
+
+
+class _Begun(NamedTuple):
+    at_ns: int
+    has_optimizer: bool
+
+
+def _holds_optimizer(value: object, depth: int = _DEEPEST) -> bool:
+    if isinstance(value, torch.optim.Optimizer) or (isinstance(value, dict) and "param_groups" in value):
+        return True
+    inside = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
+    return depth > 0 and any(_holds_optimizer(each, depth - 1) for each in itertools.islice(inside, _MOST_VALUES))
+
+
+class Saves:
+    def __init__(self, context: Context, is_in_a_part: Callable[[], bool]) -> None:
+        self._context, self._is_in_a_part = context, is_in_a_part
+        context.patches.wrap(torch, "save", wrap_call(self._begin_torch_save, self._end))
+
+    def attach(self) -> None:
+        """Call this again when the job has imported more."""
+        for name in ("save", "async_save", "save_state_dict"):
+            self.wrap(loaded("torch.distributed.checkpoint"), name)
+        # Callers hold their own `save_file`, so we wrap what it calls.
+        self.wrap(loaded("safetensors.torch"), "serialize_file", has_optimizer=False)
+
+    def wrap(self, owner: Any, name: str, has_optimizer: bool = True) -> None:
+        """Counts each call of a function as one save. Saves inside it are not counted again."""
+        begin = guarded(lambda *args, **kwargs: self._begin(has_optimizer))
+        self._context.patches.wrap(owner, name, wrap_call(begin, self._end))
+
+    @guarded
+    def _begin_torch_save(self, obj: object = None, f: object = None, *args: Any, **kwargs: Any) -> _Begun | None:
+        # Pickling a tensor saves it to memory.
+        return None if isinstance(f, io.BytesIO) else self._begin(_holds_optimizer(obj))
+
+    def _begin(self, has_optimizer: bool) -> _Begun | None:
+        if self._is_in_a_part():
+            return None
+        self._context.detection.other_work_begins()
+        begun = _Begun(self._context.recorder.now_ns(), has_optimizer)
+        self._context.parts.push(begun, CHECKPOINT)
+        return begun
+
+    @guarded
+    def _end(self, begun: _Begun, error: BaseException | None, result: object) -> None:
+        """A job may be killed just after it has saved, so the line is not left to wait."""
+        context, recorder = self._context, self._context.recorder
+        if error is not None:
+            context.errors.saw(error)
+        context.parts.pop(begun)
+        if error is None and recorder.writer is not None:
+            blocks = not context.tracker.trains_on_another_thread
+            recorder.write(Save(begun.at_ns, recorder.now_ns() - begun.at_ns, blocks, begun.has_optimizer))
+            recorder.writer.wake()
