@@ -217,6 +217,7 @@ class Row(NamedTuple):
     method: str = RING
     lane: int | None = None  # a device runs the transfers of one lane one after another
     splits: Splits | None = None
+    site: str | None = None  # of a collective: the innermost line outside torch, as `file:line in function`
 
 
 CLOSED, ABANDONED = -1, -2

@@ -89,10 +89,11 @@ class EpochStart(Candidate):
         )
 
 
-def _line(case: Case, named: list[int], numbers: Array | None = None) -> Function | None:
+def _line(case: Case, named: list[int], part: str, numbers: Array | None = None) -> Function | None:
     records = [each for each in case.everyone.records if not named or each.rank in named][:_MOST_RANKS]
     hosts = (case.hosts.of(record, numbers, whole=numbers is None) for record in records)
-    return costliest(exposed_by_site((each for host in hosts for each in host if each.cause == DATA), len(records)))
+    loading = (each for host in hosts for each in host if each.cause == DATA and each.part == part)
+    return costliest(exposed_by_site(loading, len(records)))
 
 
 def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
@@ -128,7 +129,8 @@ def find(case: Case) -> Iterator[Candidate]:
     starts_ns = epoch_start_ns(series)
     at_starts = case.slowdown_by(float(starts_ns.mean()))
     if at_starts >= EpochStart.least_slowdown and slowdown / at_starts < DataLoading.least_slowdown:
-        line = _line(case, [], series.numbers[starts_ns > 0])
+        line = _line(case, [], DATA, series.numbers[starts_ns > 0])
         yield EpochStart([], at_starts, int(np.sum(starts_ns > 0)), float(np.median(starts_ns[starts_ns > 0])), line)
     elif slowdown >= DataLoading.least_slowdown:
-        yield DataLoading(named, slowdown, data_ns + own_ns, case.mean_ns, _line(case, named), own_ns > data_ns)
+        line = _line(case, named, OTHER if own_ns > data_ns else DATA)
+        yield DataLoading(named, slowdown, data_ns + own_ns, case.mean_ns, line, own_ns > data_ns)

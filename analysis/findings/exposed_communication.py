@@ -11,11 +11,8 @@ import numpy as np
 from rankprof.analysis.findings.candidate import TRANSFERS, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.sample import Transfer
-from rankprof.analysis.wording import (
-    size_text,
-    speed_text,
-    time_text,
-)
+from rankprof.analysis.tables.frames import location_in
+from rankprof.analysis.wording import line_text, size_text, speed_text, time_text
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,15 +32,16 @@ class ExposedCommunication(Candidate):
         size = "" if one.size_bytes is None else f" of {size_text(one.size_bytes)}"
         what = f"{'ring transfer' if self.in_ring else one.name}{size}{' between hosts' * one.between_hosts}"
         each = f"{time_text(one.wire_ns)}{speed_text(one.size_bytes, one.wire_ns)}"
-        evidence = [
-            f"The costliest transfer is the {what}, at {each} each.",
-        ]
+        location = location_in([one.site or ""])
+        evidence = [f"The costliest transfer is the {what}, at {each} each."]
+        evidence += [] if location is None else [f"It is issued at {line_text(location)}."]
         advice = (
             "Put fewer ranks in the ring, so that each step computes for longer than it sends."
             if self.in_ring
             else "Overlap it with computation, or do more work per iteration for the same traffic."
         )
-        return Words("The ranks wait for communication that does not overlap with computation.", evidence, advice)
+        problem = "The ranks wait for communication that does not overlap with computation."
+        return Words(problem, evidence, advice, location=location)
 
 
 def find(case: Case) -> Iterator[Candidate]:
@@ -55,7 +53,7 @@ def find(case: Case) -> Iterator[Candidate]:
     if slowdown >= ExposedCommunication.least_slowdown:
         alike = collections.defaultdict(list)
         for index in np.flatnonzero(free).tolist():
-            alike[sample.transfers[index].kind].append(index)
+            alike[sample.transfers[index].kind, sample.transfers[index].site].append(index)
         longest = max(alike.values(), key=lambda own: sample.wire_ns[own].sum() * sample.transfers[own[0]].members)
         one = sample.transfers[longest[0]]._replace(wire_ns=int(np.median(sample.wire_ns[longest])))
         in_ring = one.link is not None and bool(sample.ring_places)

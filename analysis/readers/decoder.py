@@ -211,13 +211,15 @@ class Definitions:
                     schema.RING,
                     each.lane,
                     each.splits and Splits(each.splits.sent, each.splits.received, names[each.splits.module]),
+                    names[each.site],
                 )
             elif kind == schema.WAIT:
                 rest = (each.transfer, *_DEFAULTS[1:])
             elif kind == schema.FORWARD:
                 rest = (*_DEFAULTS[:4], each.kept_bytes, *_DEFAULTS[5:])
             elif kind == schema.RING:
-                rest = (*_DEFAULTS[:6], schedules[each.schedule], bool(each.recomputed), names[each.method], None, None)
+                ring = schedules[each.schedule], bool(each.recomputed), names[each.method]
+                rest = (*_DEFAULTS[:6], *ring, *_DEFAULTS[9:])
             else:
                 rest = _DEFAULTS
             if (each.parent is not None and each.parent >= position) or (rest[0] or 0) > position:

@@ -223,6 +223,7 @@ class TransferRow(Row, tag=KINDS.index("transfer")):
     payload: Optional[int]
     lane: Optional[Size] = None
     splits: Optional[Splits] = None
+    site: Optional[int] = None
 
 
 class Spans(Struct):

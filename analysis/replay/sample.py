@@ -47,6 +47,7 @@ class Transfer(NamedTuple):
     complete: bool  # all its ends are known. Otherwise its time may be a wait for the others
     with_missing: bool  # one of its ends is on a rank whose record is missing
     key: Hashable  # from `match_key`
+    site: str | None  # at which one of its ranks issued it
 
     @property
     def kind(self) -> Hashable:
@@ -186,7 +187,9 @@ class Sample:
             members, complete, wire_ns = len(everyone), True, min(wire_ns, least_ns)
         apart = len({self._hosts[end.rank] for end in ends}) > 1
         known = seen, blurred, complete, bool(self._unheard) and not self._unheard.isdisjoint(everyone)
-        return Transfer(number, name, size_bytes, payload, members, apart, link, wire_ns, *known, match_key(rank, row))
+        return Transfer(
+            number, name, size_bytes, payload, members, apart, link, wire_ns, *known, match_key(rank, row), row.site
+        )
 
     def play(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
         """The mean time of an iteration over the run, with these lengths for the activities and the transfers.

@@ -35,6 +35,10 @@ class Calls:
         self._codes: list[CodeType] = []  # they are held so that their ids stay their own
         self._depths: dict[str, int] = {}  # by the operation's name
 
+    def site_of(self, place: int) -> str | None:
+        """It is known for the latest call."""
+        return self.latest[-1].site if self.latest and place == self.count - 1 else None
+
     def add_unseen(self, call: Call) -> None:
         self.latest.append(call)
         self.count += 1

@@ -94,6 +94,7 @@ class Transfers:
                 "payload": None if thread.marked_pass is None else thread.marked_pass.saw_transfer(issue.rows[0]),
                 "lane": self._lane_numbers.get(issue.lane),
                 "splits": rows and Splits(*rows, self.running_module()),
+                "site": issue.group.calls.site_of(sequence) if peer is None else None,
             }
         if thread.marked_pass is None and not thread.calls and len(issue.rows) == len(operations):
             self.outside_a_pass(issue, operations[0].peer is not None)

@@ -106,6 +106,7 @@ class Model:
         self._inner = weakref.ref(unwrapped(module))
         self.outer = weakref.ref(module)
         self.trained = False  # it has had a forward with gradients
+        self.trains_in_eval_mode = False  # it was in that mode in the latest such forward
         self.updated = False  # an optimizer has stepped since then
         self.step_count_at_first_forward: int | None = None
         self.takes_tokens = False

@@ -61,10 +61,18 @@ class Detection:
 
     def trains(self, model: Model) -> bool:
         """Whether a forward that begins now is training. A script that has no optimizer may leave gradients on."""
-        return torch.is_grad_enabled() and model.trainable and (not self.inference.enabled or self.inference.may_train)
+        if not torch.is_grad_enabled() or not model.trainable or self._evaluates_with_gradients(model):
+            return False
+        return not self.inference.enabled or self.inference.may_train
 
-    def training_forward_begins(self, is_new: bool) -> None:
-        tracker = self._tracker
+    def _evaluates_with_gradients(self, model: Model) -> bool:
+        """Many scripts call `model.eval()` and leave out `torch.no_grad()`."""
+        if not (model.trained and model.in_eval_mode) or model.trains_in_eval_mode:
+            return False
+        return self.batches.is_held_out and self._own_iteration() is not None
+
+    def training_forward_begins(self, model: Model, is_new: bool) -> None:
+        tracker, model.trains_in_eval_mode = self._tracker, model.in_eval_mode
         if is_new and tracker.boundary is not None and tracker.open[0].number == 0:
             tracker.expect_another_step()  # the first iteration may have a second model to train
         self.other_work_begins()
@@ -78,13 +86,15 @@ class Detection:
             self._rollouts.note_generation(model)
         if self._own_iteration() is None:
             self.inference.call_begins(calls, owner)
-        elif not torch.is_grad_enabled() and self._evaluates(model, calls.generate is not None):
+        elif self._evaluates(model, calls.generate is not None):
             self.evaluation.forward_begins(model, module)
         else:
             self.other_work_begins()
         self.batches.used(in_training=False)
 
     def _evaluates(self, model: Model, generates: bool) -> bool:
+        if torch.is_grad_enabled():
+            return self._evaluates_with_gradients(model)
         if self._rollouts.holds(generates) and not (self.evaluation.is_open and self.batches.is_held_out):
             return False
         return self.batches.is_held_out or (model.trained and model.in_eval_mode)
@@ -108,6 +118,8 @@ class Detection:
         """After an update, a backward with no forward of its own belongs to it, unless forwards cannot be seen."""
         tracker = self._tracker
         if (tracker.boundary is not None or len(tracker.open) > 1) and self._own_iteration() is not None:
+            if self.evaluation.had_gradients:
+                self.batches.used(in_training=True)  # the job trains on that data after all
             self.evaluation.leave()
             step_is_due = tracker.boundary is not None and tracker.boundary.step_is_due
             if not step_is_due and any(model.trained for model, _ in self._models.alive()):

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import weakref
 
+import torch
+
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.models import Model
 from rankprof.hooks.core.stacks import calling_frames, on_return
@@ -22,6 +24,7 @@ class Evaluation:
         self._tracker, self._batches = tracker, batches
         self._modules: set[int] = set()  # the ids of those that have run in this iteration
         self._from_loader = False
+        self.had_gradients = False  # the latest forward of the evaluation that is open
         self._method_call: weakref.ref[object] | None = None  # while a method of the model is making the forwards
         self._after_last_forward: Mark | None = None  # on the training iteration's timeline
 
@@ -48,6 +51,7 @@ class Evaluation:
         if not self._modules:
             self._from_loader = self._batches.take()
         self._modules.add(id(module))
+        self.had_gradients = torch.is_grad_enabled()
         if self._method_call is None and not self._from_loader:
             methods = [frame for frame in calling_frames() if frame.f_code in model.methods]
             self._method_call = on_return(methods[-1], self._method_returned) if methods else None
@@ -65,7 +69,7 @@ class Evaluation:
 
     def leave(self) -> None:
         """The time since the last forward goes back to the training iteration."""
-        self._method_call = None
+        self._method_call, self.had_gradients = None, False
         if self.is_open:
             ran = self._tracker.boundary is not None
             if ran and self._after_last_forward is not None:

@@ -22,7 +22,7 @@ from rankprof.hooks.iterations.token_inputs import DECODER_TOKENS, TOKENS, Token
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.counts import Counts
 from rankprof.hooks.timing.iteration import OpenIteration
-from rankprof.schema import INFERENCE
+from rankprof.schema import EVAL, INFERENCE
 
 # Arguments of these names have the batch as their first dimension.
 _FEATURES = ("pixel_values", "input_features", "input_values", "inputs_embeds")
@@ -64,6 +64,7 @@ class WorkCounter:
         self._fetched: Unpadded | None = None
         self._moved: dict[int, tuple[weakref.ref[Any], Unpadded]] = {}  # by the id of a tensor on the device
         self._awaits_backward = False
+        self._unfetched_size = 0  # of the latest batch that came from no loader
         tracker.on_begin.append(self._iteration_begins)
 
     def _iteration_begins(self, iteration: OpenIteration) -> None:
@@ -147,18 +148,20 @@ class WorkCounter:
             return
         source, target, unnamed_count = tokens
         counts, phase = self._counts(), self._tracker.open[-1].phase.name
-        trains = torch.is_grad_enabled() and phase != INFERENCE
+        trains = torch.is_grad_enabled() and phase not in (INFERENCE, EVAL)
         is_new_batch, named = trains and self._batches.take(), source if source is not None else target
         if trains or not counts.samples or (phase == INFERENCE and named is not None):
             # In evaluation, generation gives the same samples to many forwards.
-            counts.samples += self._samples(arguments, named if unnamed_count is None else None, is_new_batch)
+            counts.samples += self._samples(
+                arguments, named if unnamed_count is None else None, trains and not is_new_batch
+            )
         self._awaits_backward = trains
         if unnamed_count is not None:
             counts.input_tokens += unnamed_count
         elif model.takes_tokens:
             self._count_tokens(counts, arguments, source, target, is_new_batch or not trains)
 
-    def _samples(self, arguments: Mapping[Any, Any], tokens: torch.Tensor | None, is_new_batch: bool) -> int:
+    def _samples(self, arguments: Mapping[Any, Any], tokens: torch.Tensor | None, is_counted: bool) -> int:
         if tokens is not None:
             return tokens.shape[0] if tokens.dim() == 2 else 0
         for name in _FEATURES:
@@ -168,11 +171,14 @@ class WorkCounter:
         if type(first) is not torch.Tensor or first.dim() < 2:
             return 0
         if self._fetched_size is not None:
-            is_counted = not is_new_batch and torch.is_grad_enabled() and self._tracker.open[-1].phase.name != INFERENCE
             return 0 if is_counted or first.shape[0] != self._fetched_size else self._fetched_size
         # With no loader to go by, a sequence may come first, and a model may see one batch several times.
-        is_batch_first = first.is_floating_point() and first.dim() != 3
-        return first.shape[0] if is_batch_first and not self._awaits_backward and self._models.trained_count < 2 else 0
+        if not first.is_floating_point() or first.dim() == 3 or self._models.trained_count > 1:
+            return 0
+        before, self._unfetched_size = self._unfetched_size, first.shape[0]
+        if self._awaits_backward and before != first.shape[0]:  # an agent acts on one state, and learns from many
+            self._counts().unlike_batches += 1
+        return 0 if self._awaits_backward else first.shape[0]
 
     def _count_tokens(
         self, counts: Counts, arguments: Mapping[Any, Any], source: Any, target: Any, fresh: bool

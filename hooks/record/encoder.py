@@ -189,6 +189,7 @@ class Encoder:
             payload = None if row.payload is None else self._name(row.payload)
             cells += row.transfer, group, row.sequence, row.peer, row.size_bytes, payload, row.lane
             cells.append(row.splits and (*row.splits[:2], row.splits.module and self._name(row.splits.module)))
+            cells += () if row.site is None else (self._name(row.site),)
         elif row.kind == schema.RING:
             cells += self._schedule(row.schedule), int(row.recomputed), self._name(row.method)
         return cells

@@ -15,6 +15,7 @@ class Counts:
     # The rest is read from the model's inputs.
     input_tokens: int = 0
     samples: int = 0
+    unlike_batches: int = 0  # forwards that leave it unclear how many samples there were
     decoder_tokens: int = 0
     real_tokens: int = 0
     tokens_with_mask: int = 0  # the input tokens of which it is known whether they are padding
@@ -45,6 +46,7 @@ class Counts:
         """The rest of the schema's `COUNTS`."""
         padding_is_known = self.input_tokens and self.tokens_with_mask == self.input_tokens
         flops, hardware_flops = (self.seen_flops, self.hardware_flops) if self.flops is None else (self.flops, None)
-        of_inputs = self.samples or None, self.decoder_tokens or None, self.real_tokens if padding_is_known else None
+        samples = None if self.unlike_batches else self.samples or None
+        of_inputs = samples, self.decoder_tokens or None, self.real_tokens if padding_is_known else None
         generated = self.generated_tokens or None, self.prompt_tokens or None, self.steps or None
         return flops, *of_inputs, hardware_flops, *generated

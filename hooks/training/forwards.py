@@ -42,7 +42,7 @@ class Forwards:
         self, info: ModuleInfo, model: Model, is_first: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         context = self._context
-        context.detection.training_forward_begins(is_first)
+        context.detection.training_forward_begins(model, is_first)
         context.generation.training_forward_begins()
         if self._phase() is not None:
             arguments, tokens = self._inputs(info, model, args, kwargs)

@@ -54,7 +54,8 @@ def row_lists(draw):
         elif kind == schema.TRANSFER:
             row = Row(*row[:8], position, *draw(st.tuples(st.none() | groups, maybe, maybe, maybe, st.none() | names)))
             row = row._replace(
-                splits=draw(st.none() | st.builds(schema.Splits, sizes, sizes, st.none() | st.just("moe")))
+                splits=draw(st.none() | st.builds(schema.Splits, sizes, sizes, st.none() | st.just("moe"))),
+                site=draw(st.none() | st.just("train.py:12 in step")),
             )
         elif kind == schema.RING:
             row = row._replace(schedule=tuple(draw(st.lists(plans, max_size=2))), recomputed=draw(st.booleans()))
@@ -173,7 +174,8 @@ def test_unknown_types_fields_and_kinds_are_skipped(record):
     for line in edited:
         line["from the future"] = [1]
         for row in line.get("rows", []):
-            row.append("more")
+            lacks_its_site = row[0] == schema.KINDS.index(schema.TRANSFER)
+            row += [None] * lacks_its_site + ["more"]
         line.get("rows", []).append([99, 0, None, 0, 0, 1, 0, 1])
     edited[2:2] = {"type": "weather"}, {"type": "define", "of": "colour", "id": 0, "value": 1}
     record.write_text("\r\n".join(map(json.dumps, edited)) + "\r\n\r\n")

@@ -1,5 +1,6 @@
 """Collectives, DDP, FSDP and attention without a ring, on two ranks."""
 
+import campaign
 import harness
 import pytest
 import torch
@@ -226,3 +227,23 @@ def test_the_shared_ddp_job_shows_the_rank_that_is_slow_in_backward():
         [harness.median(run, "iterations", name, rank=rank) for rank in (0, 1)] for name in ("work_ms", "waiting_ms")
     )
     assert [work[1] - work[0], waiting[0] - waiting[1]] == [planted(30, "cpu")] * 2
+
+
+@timing
+@slow_on_ascend
+def test_a_collective_that_nothing_hides_is_named_with_its_line():
+    source = """import planted, torch, torch.distributed as dist
+device = planted.start()
+model, small, large = planted.Block(5, 10).to(device), *(torch.zeros(size, device=device) for size in (4, 1 << 24))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(12):
+    model(torch.ones(4, 16, device=device)).sum().backward()
+    dist.all_reduce(small)
+    dist.all_reduce(large)
+    dist.all_reduce(small)
+    optimizer.step()
+planted.finish()
+"""
+    torchrun(2, source, env={"RANKPROF": 1})
+    finding = campaign.report("rankprof-runs")["findings"][0]
+    assert (finding["kind"], finding["location"]["line"]) == ("exposed_communication", 8)

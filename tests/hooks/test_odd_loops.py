@@ -203,6 +203,34 @@ def test_an_evaluation_that_follows_the_end_of_an_epoch_keeps_its_first_batch_wh
     assert counts(run) == {"train": 3, "eval": 3}
 
 
+@pytest.mark.parametrize("backward", [False, True], ids=["evaluates", "goes on to train in eval mode"])
+def test_an_evaluation_that_leaves_gradients_on_is_no_training(backward):
+    model, training = Sleepy(), DataLoader([X] * 5, batch_size=None)
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for _ in range(2):
+            for batch in training:
+                model.eval()(batch)  # as an adversarial attack does
+                update(optimizer, model.train()(batch))
+            for batch in HELD_OUT:
+                output = model.eval()(batch)
+                if backward:
+                    update(optimizer, output)
+    # The first forward on the new data is over before its backward shows what it was for.
+    assert counts(run) == ({"train": 16, "eval": 1} if backward else {"train": 10, "eval": 6})
+    assert {row["samples"] for row in rows(run, "iterations", phase="eval")} == {4}
+
+
+def test_samples_are_unknown_where_one_backward_follows_batches_of_several_sizes():
+    model = Sleepy()
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for acting_rows in (4, 4, 1, 1, 4):
+            model(torch.ones(acting_rows, 2))
+            update(optimizer, model(X))
+    assert run.table("iterations")["samples"] == [4, 4, None, None, 4]
+
+
 def test_data_time_is_unknown_unless_a_fetch_was_seen(capsys):
     model = Sleepy()
     for source, known in ((range(4), False), ([X] * 4, True), (None, False)):
