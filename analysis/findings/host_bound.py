@@ -7,19 +7,21 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from rankprof.analysis.figures.host_time import Spent, costliest, exposed_by_site, functions_of
+from rankprof.analysis.figures.host_time import HostTime, Spent, costliest, exposed_by_site, functions_of
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
 from rankprof.analysis.findings.candidate import HOST, Candidate, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import listed, site_text, time_text
-from rankprof.schema import ALLOCATOR, CHECKPOINT, IO, LOCK, OTHER, PYTHON
+from rankprof.schema import ALLOCATOR, CHECKPOINT, GC, IO, LOCK, OTHER, PYTHON
 
 # Every job has some idle time, so it takes more of it if no one function of the user's holds it.
 _LEAST_SLOWDOWN_IF_SPREAD = 1.25
 _LEAST_NS = 5e6
 _MOST_IDLE_SHARE = 0.9  # past this, samples are too coarse to say how much the device computes
 _MOST_LINES, _LEAST_LISTED = 3, 0.08  # of the idle time
+_STEADY_SHARE = 0.75  # of the sampled iterations
 _DOING = {PYTHON: "runs Python", IO: "sleeps or waits for I/O", LOCK: "waits for a lock", ALLOCATOR: "frees memory"}
 _ADVICE = {
     PYTHON: "Make that code faster, or run it after the device has been given its work.",
@@ -40,6 +42,7 @@ class HostBound(Candidate):
     is_spread: bool  # the time goes on launching kernels, or on many functions
     on_cpu: bool
     busy_threads: list[str]
+    is_steady: bool  # nearly every iteration loses time at the worst line
 
     kind, generality, least_slowdown, is_replayed, json_keys = "host_bound", 3, 1.15, False, ("cause",)
 
@@ -50,6 +53,12 @@ class HostBound(Candidate):
     @property
     def weight(self) -> float:
         return self.slowdown or 1 / (1 - _MOST_IDLE_SHARE)
+
+    def replaces(self, other: Candidate) -> bool:
+        """A line that is always slow is also slower now and then."""
+        if not (self.is_steady and isinstance(other, Spike) and HOST in other.explains):
+            return False
+        return self.worst is not None and other.site is not None and other.site.location == self.worst.site.location
 
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns
@@ -82,11 +91,25 @@ def _is_in_torch(site: Site) -> bool:
     return site.inside is not None and re.search(r"/torch(_npu)?/", site.inside.file) is not None
 
 
+def _launches_kernels(site: Site) -> bool:
+    """Some of torch's functions only pickle, such as `all_gather_object`."""
+    return _is_in_torch(site) and site.inside is not None and not re.search("_object|^load$", site.inside.function)
+
+
 def _counts(spent: Spent, on_cpu: bool) -> bool:
     """On the CPU, a host that works is computing. Only one that waits outside the model loses time."""
     if on_cpu:
         return spent.part == OTHER and spent.cause in (IO, LOCK) and not _is_in_torch(spent.site)
-    return spent.cause in HOST_CAUSES and spent.part != CHECKPOINT
+    # Full collections are a part of their own. The frequent, short ones are a cost of the line that makes the garbage.
+    return spent.cause in (*HOST_CAUSES, GC) and spent.part not in (CHECKPOINT, GC)
+
+
+def _is_steady(hosts: list[HostTime], site: Site) -> bool:
+    iterations = [samples for host in hosts for samples in host.iterations]
+    losing = (
+        any(each.exposed_ns and each.site.location == site.location for each in samples) for samples in iterations
+    )
+    return sum(losing) >= _STEADY_SHARE * len(iterations)
 
 
 def find(case: Case) -> Iterator[Candidate]:
@@ -110,7 +133,7 @@ def find(case: Case) -> Iterator[Candidate]:
     worst = costliest(by_site)
     functions = [each for each in functions_of(by_site)[:_MOST_LINES] if each.ns > _LEAST_LISTED * idle_ns]
     is_spread = worst is None or worst.ns < idle_ns / 2 or not functions or functions[0].ns < idle_ns / 2
-    is_spread |= worst is not None and _is_in_torch(worst.site)
+    is_spread |= worst is not None and _launches_kernels(worst.site)
     if is_spread and slowdown < _LEAST_SLOWDOWN_IF_SPREAD:
         return
     if not is_spread:  # the little that any job idles between its parts would stay
@@ -118,7 +141,7 @@ def find(case: Case) -> Iterator[Candidate]:
         saved_ns *= min(1, named_ns / sum(by_site.values()))
     causes_ns = collections.Counter[str]()
     for each in (each for rank in typical for each in spent[rank]):
-        causes_ns[each.cause] += round(each.exposed_ns)
+        causes_ns[PYTHON if each.cause == GC else each.cause] += round(each.exposed_ns)
     yield HostBound(
         [rank for rank in hosts if sum(lost_ns[rank].values()) > idle_ns / 3] if case.hosts.has_all_ranks else [],
         case.slowdown_by(saved_ns) if saved_ns < _MOST_IDLE_SHARE * case.mean_ns else None,
@@ -130,4 +153,5 @@ def find(case: Case) -> Iterator[Candidate]:
         is_spread,
         on_cpu,
         sorted({name for record in case.everyone.records for name in record.texts("busy_threads")}),
+        worst is not None and _is_steady([hosts[rank] for rank in typical], worst.site),
     )

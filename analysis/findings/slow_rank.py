@@ -17,23 +17,26 @@ from rankprof.analysis.findings.health import health_lines, typical_health
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside
 from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE
+from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, compare_summaries, numbers_of
 from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import (
+    listed,
     part_name,
     sentence,
     site_text,
     subject,
     time_text,
 )
-from rankprof.schema import DATA, Health
+from rankprof.schema import DATA, LOCK, Health
 
 _LEAST_EXCESS = 0.03  # of the iteration
 _STANDARD_ERRORS = 6
 _FEW_ITERATIONS = 4  # so few say little about the noise
 _SUMMARIES_COMPARED = 200_000  # iterations times ranks
+_LOCK_FILES = "/threading.py", "/queue.py", "/synchronize.py", "/queues.py", "/connection.py"
 _ADVICE = {
     "host": "Look for other load, CPU limits or extra Python work on its host.",
     "device": "Check its device's clocks, temperature and errors, and move the job off that device.",
@@ -62,6 +65,7 @@ class SlowRank(Candidate):
     inside: str | None  # the span or module that holds most of the excess
     held_up_by: str | None
     line: Function | None  # at which its host spends that much more than a peer's
+    busy_threads: list[str]  # that keep Python's GIL from its training thread
     next_in_line: list[int]
     health: tuple[Health | None, Health | None]
     iteration_ns: float  # the mean of those iterations
@@ -127,6 +131,8 @@ class SlowRank(Candidate):
                 )
         if self.line is not None and self.kind == "slow_rank":
             advice = f"Look at {site_text(*self.line.site)}."
+        if self.busy_threads and self.kind == "slow_rank":
+            advice = f"Move the work of its other threads to another process: {listed(self.busy_threads)}."
         location = None if self.line is None or self.kind == "uneven_work" else self.line.site.location
         return Words(problem, list(self._evidence()), advice, cost, location)
 
@@ -140,6 +146,8 @@ class SlowRank(Candidate):
             yield f"Most of the extra time is in {self.inside}."
         if self.line is not None:
             yield f"Its host spends {time_text(self.line.ns)} more than a peer's at {site_text(*self.line.site)}."
+        if self.busy_threads:
+            yield "Its training thread mostly waits while those threads run, so they are likely to hold Python's GIL."
         if self.tokens is not None:
             yield "It has {:,.0f} tokens per iteration, and its peers have {:,.0f}.".format(*self.tokens)
         if self.health[0] is not None:
@@ -202,6 +210,7 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     own_ns, typical_ns = (float(np.median(each[:, position, kinds[0]])) for each in comparison[2:])
     parts, own_record = [KINDS[kind] for kind in kinds], series.records[position]
     line = line_of_excess(case, own_record, series.records[peer], parts, slow[position])
+    busy_threads = _threads_that_hold_it_up(case, own_record, series.records[peer], slow[position])
     return SlowRank(
         [series.ranks[each] for each in blamed],
         slowdown,
@@ -215,11 +224,25 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         stage=int(stages[position]) if stages.any() else None,
         inside=inside.name,
         held_up_by="host" if line is not None and own_record.device != "cpu" else inside.held_up_by,
-        line=line,
+        line=None if busy_threads else line,  # a thread waits for the GIL at whichever line it is on
+        busy_threads=busy_threads,
         next_in_line=[series.ranks[each] for each in slow if each not in blamed],
         health=(own_health, peer_health),
         iteration_ns=float(comparison.time_ns.mean()) if case.work is None else case.measured_ns,
     )
+
+
+def _threads_that_hold_it_up(case: Case, own: Record, peer: Record, excess_ns: float) -> list[str]:
+    """Its busy threads, if its peer has none, and half of its excess is waiting at lines that take no lock."""
+    threads = own.texts("busy_threads")
+    if not threads or peer.texts("busy_threads"):
+        return []
+    waits = (
+        each
+        for each in case.hosts.of(own)
+        if each.cause == LOCK and each.stack and not each.stack[-1].file.endswith(_LOCK_FILES)
+    )
+    return list(threads) if sum(each.exposed_ns for each in waits) > excess_ns / 2 else []
 
 
 def _due_to_tokens(comparison: Comparison, tokens: Array) -> Array | float:

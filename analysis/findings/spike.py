@@ -169,7 +169,10 @@ def _other_phases(series: Series) -> Iterator[tuple[Array, _Cause]]:
         pairs, busiest = np.minimum([rows, rows + 1], len(series) - 1), ahead_ns.argmax(axis=1)
         gaps_ns = series.slowest_ns[pairs] - series.time_ns[pairs, busiest]
         waited_ns = np.minimum(gaps_ns.max(axis=0), ahead_ns.max(axis=1))
-        lost_ns = np.bincount(np.choose(gaps_ns.argmax(axis=0), pairs), waited_ns, len(series))
+        # After an evaluation in every iteration both have a gap, and each pause must still get an iteration of its own.
+        usual = int(gaps_ns.sum(axis=1).argmax())
+        which = np.where(gaps_ns[usual] > waited_ns / 2, usual, gaps_ns.argmax(axis=0))
+        lost_ns = np.bincount(np.choose(which, pairs), waited_ns, len(series))
         if lost_ns.any():
             yield lost_ns, _Cause(phase, _ranks_in(series, ahead_ns > ahead_ns.max(axis=1, keepdims=True) / 2), True)
 

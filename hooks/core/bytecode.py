@@ -57,3 +57,9 @@ def flows(code: CodeType, source_line: int, use_line: int, use_offset: int) -> b
     for _ in range(_MOST_HOPS):
         reached.update(*(stores[line] for line in loads if line != use_line and loads[line] & reached))
     return not reached.isdisjoint(arguments)
+
+
+def line_before(code: CodeType, offset: int) -> int:
+    """For an instruction that has no line, such as the jump that ends a loop. Threads often switch at that jump."""
+    lines = (line for start, line in dis.findlinestarts(code) if start <= offset and line)
+    return [code.co_firstlineno, *lines][-1]

@@ -6,7 +6,7 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
-from rankprof.hooks.core.bytecode import flows, names_before, tests_or_indexes
+from rankprof.hooks.core.bytecode import flows, line_before, names_before, tests_or_indexes
 from rankprof.hooks.core.guard import GUARD_CODE
 from rankprof.hooks.core.models import Models
 from rankprof.hooks.core.stacks import FRAME_FIELDS, is_ours
@@ -56,6 +56,7 @@ class Causes:
             if len(self._stacks) + len(self._frames) > _MAX_KNOWN:
                 self._stacks, self._frames = {}, {}
             frames = list(map(_Raw._make, zip(*[iter(fields)] * len(FRAME_FIELDS))))[::-1]
+            frames = [each if each.line else each._replace(line=line_before(each.code, each.offset)) for each in frames]
             self._stacks[key] = Described(*self._describe(frames, part), codes)
         return self._stacks[key]
 
@@ -79,7 +80,7 @@ class Causes:
 
     def _frame(self, raw: _Raw) -> tuple[Frame | None, bool, CodeType]:
         code = raw.code
-        frame = None if is_ours(raw.scope) else Frame(code.co_filename, raw.line or code.co_firstlineno, code.co_name)
+        frame = None if is_ours(raw.scope) else Frame(code.co_filename, raw.line, code.co_name)
         known = self._frames[id(code), raw.line] = frame, bool(_COMPILERS.match(str(raw.scope.get("__name__")))), code
         return known
 
@@ -95,7 +96,7 @@ class Causes:
         if parting is None:
             return False
         raw, line, offset = parting
-        is_an_argument = raw.offset < offset and (raw.line or 0) >= line
+        is_an_argument = raw.offset < offset and raw.line >= line
         return is_an_argument or (raw.line != line and flows(raw.code, raw.line, line, offset))
 
 

@@ -337,6 +337,40 @@ def rollout(case):
         update(model(batch).sum(), optimizer)
 
 
+def gathers_objects(case):
+    predictions = [{"id": number, "text": str(number)} for number in range(30_000)]
+    train(case, after=lambda _: dist.all_gather_object([None] * world, predictions, hosts))  # culprit
+
+
+def pauses_at_its_slow_line(case):
+    def after(index):
+        time.sleep(0.12 if index % 7 == 5 else 0.012)  # culprit
+
+    train(case, after=after)
+
+
+def shares_the_gil(case):
+    done = threading.Event()
+
+    def tokenize():
+        while not done.is_set():
+            spin(50)
+
+    if rank == case.rank:
+        threading.Thread(target=tokenize, name="tokenizer").start()
+    train(case)
+    done.set()
+
+
+def ends_its_loop_slowly(case):
+    """Python 3.10 to 3.12 give the jump at the end of this loop no line, and that is where the sample is taken."""
+    model, optimizer = replicated()
+    for batch in batches(case):
+        update(model(batch).sum(), optimizer)
+        if not case.cured:
+            _ = 7 ** (300_000 + case.rank)  # culprit
+
+
 def debugging_left_on(case):
     with torch.autograd.set_detect_anomaly(not case.cured, check_nan=False):  # culprit
         train(case)

@@ -36,6 +36,8 @@ def test_a_capture_is_marked_and_joins_the_report_page_timeline_export_and_compa
     steps = 4 if torch.__version__ < "2.3" else 2  # there, our wrapper of the step lies round our hooks
     assert [traced_names(path).count(name) for name in ours[:2] + ours[3:]] == [1, 1, 2, 2, steps, 2]
     assert "data" in traced_names(path)
+    if not torch.profiler.kineto_available():
+        pytest.skip("the rest needs the operators that only Kineto's traces have")
     capsys.readouterr()
     (kernels,) = reported(capsys, "base")["kernels"]
     assert (kernels["steps"], kernels["top_of"], kernels["computing_ms"]) == (2, "operators", None)

@@ -6,6 +6,8 @@ import campaign
 import pytest
 from harness import ON_CPU, slow, timing, torchrun
 
+from rankprof.hooks.comms.dispatcher import can_hook_operators
+
 ENV = {**ON_CPU, "RANKPROF": 1}
 
 
@@ -50,6 +52,8 @@ def report_of(fault, ranks, *arguments):
 )
 @timing
 def test_a_failure_names_the_rank_the_cause_and_the_line(fault, ranks, words):
+    if fault in ("skips_a_batch", "logs_alone") and not can_hook_operators():
+        pytest.skip("this PyTorch hides DDP's reductions")
     report, case = report_of(fault, ranks), {"fault": fault, "rank": 1}
     assert campaign.first_finding(report, case) == campaign.expected(case)
     assert re.search(words, report["verdict"])
