@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 
 from rankprof.schema import CHECKPOINT, DATA, GC, NO_GRAD, OTHER, Frame, MemorySnapshot
 
+_IN_A_LIBRARY = re.compile(r".*(?:-packages|/lib/python3\.\d+)/(.*)", re.DOTALL)
 _MOST_LISTED = 8
 _LEAST_SHOWN_BYTES = 2**20 / 20
 _PART_NAMES = {
@@ -70,9 +72,9 @@ def part_name(part: str) -> str:
 
 def line_text(frame: Frame) -> str:
     """A library's file goes by its path inside the package, and any other by its name, if that says what it is."""
-    _, is_installed, inside = frame.file.rpartition("-packages/")
+    installed = _IN_A_LIBRARY.fullmatch(frame.file)
     name = "/".join(frame.file.split("/")[-2 if frame.file.endswith(("/__init__.py", "/__main__.py")) else -1 :])
-    return f"{(inside if is_installed else name)[-80:]}:{frame.line} in {frame.function[:60]}"
+    return f"{(installed[1] if installed else name)[-80:]}:{frame.line} in {frame.function[:60]}"
 
 
 def site_text(location: Frame | None, inside: Frame | None) -> str:

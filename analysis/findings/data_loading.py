@@ -70,23 +70,23 @@ class EpochStart(Candidate):
     starts: int
     start_ns: float
     line: Function | None
+    is_always: bool  # every iteration starts an epoch
 
     kind, generality, is_replayed = "data_loading", 1, False
 
     @property
     def explains(self) -> set[str]:
-        return {DATA}
+        return {DATA, *[OTHER] * self.is_always}  # there, stopping the workers is a cost of every iteration too
 
     def words(self) -> Words:
         evidence = [f"A loader started a new epoch {counted(self.starts, 'time')} after warm-up."]
         evidence += [] if self.line is None else [f"The job waits at {site_text(*self.line.site)}."]
-        return Words(
-            f"The job waits {time_text(self.start_ns)} for its data at the start of each epoch.",
-            evidence,
-            "Pass persistent_workers=True to keep the DataLoader's workers alive, or make the epochs longer.",
-            MEAN_COST,
-            self.line and self.line.site.location,
-        )
+        problem = f"The job waits {time_text(self.start_ns)} for its data at the start of each epoch."
+        advice = "Pass persistent_workers=True to keep the DataLoader's workers alive, or make the epochs longer."
+        if self.is_always:
+            problem = f"The job waits {time_text(self.start_ns)} for a DataLoader that starts anew in every iteration."
+            advice = "Make its iterator once, outside the loop, or pass persistent_workers=True."
+        return Words(problem, evidence, advice, MEAN_COST, self.line and self.line.site.location)
 
 
 def _line(case: Case, named: list[int], part: str, numbers: Array | None = None) -> Function | None:
@@ -128,9 +128,15 @@ def find(case: Case) -> Iterator[Candidate]:
     slowdown = case.slowdown_by(min(case.mean_ns * (1 - 1 / slowdown) + saved_ns, case.mean_ns * _MOST_SHARE))
     starts_ns = epoch_start_ns(series)
     at_starts = case.slowdown_by(float(starts_ns.mean()))
-    if at_starts >= EpochStart.least_slowdown and slowdown / at_starts < DataLoading.least_slowdown:
-        line = _line(case, [], DATA, series.numbers[starts_ns > 0])
-        yield EpochStart([], at_starts, int(np.sum(starts_ns > 0)), float(np.median(starts_ns[starts_ns > 0])), line)
+    is_always = bool(starts_ns.all())
+    if at_starts >= EpochStart.least_slowdown and (is_always or slowdown / at_starts < DataLoading.least_slowdown):
+        line, start_ns = (
+            _line(case, [], DATA, series.numbers[starts_ns > 0]),
+            float(np.median(starts_ns[starts_ns > 0])),
+        )
+        yield EpochStart(
+            [], slowdown if is_always else at_starts, int(np.sum(starts_ns > 0)), start_ns, line, is_always
+        )
     elif slowdown >= DataLoading.least_slowdown:
         line = _line(case, named, OTHER if own_ns > data_ns else DATA)
         yield DataLoading(named, slowdown, data_ns + own_ns, case.mean_ns, line, own_ns > data_ns)

@@ -60,10 +60,22 @@ def longer_answers_ns(series: Series) -> Array:
 def without_pauses_ns(series: Series) -> Array:
     explained_ns = recompiling_ns(series) + epoch_start_ns(series) + longer_answers_ns(series)
     rest_ns: Array = np.maximum(series.slowest_ns - explained_ns, 0)
-    if series.phase == INFERENCE and len(series):  # a call that is given more than most is not judged by its time
-        sizes = np.nan_to_num([series.input_count(name) for name in ("tokens", "samples", "flops")]).max(axis=2)
-        rest_ns[(sizes > _LARGER * np.median(sizes, axis=1, keepdims=True)).any(axis=0)] = np.median(rest_ns)
+    if len(series):
+        rest_ns[_has_more_to_do(series, rest_ns)] = np.median(rest_ns)
     return rest_ns
+
+
+def _has_more_to_do(series: Series, time_ns: Array) -> Array:
+    """Which iterations take longer because they are given more than most. In inference, any larger call may."""
+    found: Array = np.zeros(len(series), bool)
+    for name, power in (("tokens", 2), ("samples", 1), ("flops", 1)):  # attention goes with the square of the length
+        sizes = np.nan_to_num(series.input_count(name), copy=False).max(axis=1)
+        if usual := np.median(sizes):
+            longest_ns = (
+                np.inf if series.phase == INFERENCE else _LARGER * np.median(time_ns) * (sizes / usual) ** power
+            )
+            found |= (sizes > _LARGER * usual) & (time_ns <= longest_ns)
+    return found
 
 
 def excess_ns(time_ns: Array) -> Array:

@@ -106,7 +106,7 @@ def test_a_rank_that_evaluates_alone_is_named_with_the_phase(period):
             if evaluated and rank == 0:
                 lines.append(Iteration("eval", number // period - 1, at_ns, 300 * MS, 300 * MS))
                 at_ns += 300 * MS
-            ns = (50 + 300 * (evaluated and rank > 0)) * MS
+            ns = (50 + (300 + number % 2) * (evaluated and rank > 0)) * MS
             lines.append(Iteration("train", number, at_ns, ns, ns))
             at_ns += ns
         path = write_rank("runs", lines, rank=rank, world_size=3)
@@ -114,6 +114,7 @@ def test_a_rank_that_evaluates_alone_is_named_with_the_phase(period):
     assert (finding["kind"], finding["ranks"], finding["cause"]) == ("spike", [0], "eval")
     assert finding["slowdown"] == pytest.approx(1 + 300 * (60 // period) / (50 * 61), rel=0.1)
     assert "while only rank 0 ran eval" in finding["message"]
+    assert finding["message"].startswith(f"{60 // period} of 61 iterations paused")
 
 
 def test_a_rank_that_was_slow_for_a_while_is_given_that_stretchs_cost():
@@ -232,3 +233,14 @@ def test_a_debugging_switch_on_all_ranks_comes_before_a_rank_that_it_may_have_sl
     switches = {"debug_switches": [{"name": "anomaly detection", "stack": []}]}
     folder = write_ddp("runs", extra=slow({2: 40}), facts=lambda rank: switches)
     assert found(report(folder)) == [("debug_mode", [0, 1, 2, 3]), ("slow_rank", [2])]
+
+
+@pytest.mark.parametrize(("tokens", "kinds"), [(3000, []), (1300, ["spike"]), (1000, ["spike"])])
+def test_an_iteration_that_its_larger_batch_explains_is_no_pause(tokens, kinds):
+    folder = write_ddp(
+        "runs",
+        iterations=40,
+        extra=lambda rank, number: {"backward": 200 * (number % 5 == 3)},
+        tokens=lambda rank, number: tokens if number % 5 == 3 else 1000,
+    )
+    assert [kind for kind, _ in found(report(folder))] == kinds

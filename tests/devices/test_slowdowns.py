@@ -71,12 +71,18 @@ def test_the_predicted_gain_is_that_of_removing_the_fault(job, fault):
 @timing
 def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly"
-    cases = [{**case_of(fault), "iterations": 30} for fault in ("host_bound", *of_the_host, "shares_the_gil")]
+    cases = [
+        {**case_of(fault), "iterations": 30}
+        for fault in ("host_bound", *of_the_host, "restarts_its_loader", "shares_the_gil")
+    ]
     folder = run(campaign.command(cases)).folder
     for fault in of_the_host:
         (found,) = (each for each in campaign.report(folder / fault)["findings"] if each.get("cause") != "gc")
         assert (found["kind"], found["location"]["line"]) == ("host_bound", campaign.culprit(fault)[1])
         assert "larger batches" not in found["advice"]
+    found = campaign.report(folder / "restarts_its_loader")["findings"][0]
+    assert found["location"]["line"] == campaign.culprit("restarts_its_loader")[1]
+    assert "starts anew in every iteration" in found["message"]
     found = campaign.report(folder / "shares_the_gil")["findings"][0]
     assert (found["kind"], found["ranks"], found.get("location")) == ("slow_rank", [1], None)
     assert found["advice"].endswith("to another process: tokenizer.")

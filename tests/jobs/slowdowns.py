@@ -349,6 +349,14 @@ def pauses_at_its_slow_line(case):
     train(case, after=after)
 
 
+def restarts_its_loader(case):
+    model, optimizer = replicated()
+    loader = torch.utils.data.DataLoader(torch.ones(400, 16), batch_size=4, num_workers=1)
+    for _ in range(case.iterations):
+        batch = next(iter(loader))  # culprit
+        update(model(batch.to(device)).sum(), optimizer)
+
+
 def shares_the_gil(case):
     done = threading.Event()
 
