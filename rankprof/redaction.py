@@ -108,3 +108,9 @@ def redact_meta(value: Any, secrets: list[str], name: str = "") -> Any:
         after = ["", *(item if isinstance(item, str) and item.startswith("--") else "" for item in value)]
         return [redact_meta(item, secrets, option) for item, option in zip(value, after)]
     return redact_text(value, secrets) if isinstance(value, str) else value
+
+
+def error_text(message: str) -> str:
+    """A message for the record. A long one keeps its end too, where a worker's traceback has the cause."""
+    text = redact_message(message, own_secrets())
+    return text if len(text) <= 2000 else f"{text[:1000]}\n...\n{text[-995:]}"

@@ -37,6 +37,9 @@ _FROM_A_PEER = re.compile(
     re.DOTALL,
 )
 _FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)
+# Torch raises such an error again in the training thread, with the original traceback as its message.
+_PASSED_ON = re.compile(r"\w+: Caught \w+ in (DataLoader worker process|pin memory thread|replica)")
+_TRACEBACK_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
 _OUR_FRAME = re.compile(
     r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|taps|patches|probes|recompute|rings/\w+))\.py$"
     r"|(^|/)hooks/(core|iterations|training|stacks)/\w+\.py$|/rankprof/(hooks|job)/"
@@ -101,6 +104,8 @@ def _status_of(record: Record, now_ns: int, wrote_ns: int) -> RankStatus:
         return RankStatus(record, INCOMPLETE, silent_ns, (), None)
     if record.end is not None:
         cut_off = record.end.status == CRASHED and error is not None and _FROM_A_PEER.match(error)
+        if error is not None and _PASSED_ON.match(error):
+            stack, error = _where_it_rose(stack, error)
         return RankStatus(record, CUT_OFF if cut_off else record.end.status, silent_ns, stack, error)
     if record.unreadable is not None or record.exit_status is not None:  # its end is there, or once was
         return RankStatus(record, INCOMPLETE, silent_ns, (), None)
@@ -109,6 +114,14 @@ def _status_of(record: Record, now_ns: int, wrote_ns: int) -> RankStatus:
     if _alive(record, silent_ns):
         return RankStatus(record, ALIVE, silent_ns, stack, None)
     return RankStatus(record, OUT_OF_MEMORY if _had_just_run_out(record) else VANISHED, silent_ns, stack, None)
+
+
+def _where_it_rose(stack: tuple[str, ...], error: str) -> tuple[tuple[str, ...], str]:
+    last_traceback = error.rpartition("Traceback (most recent call last):")[2]
+    frames = list(_TRACEBACK_FRAME.finditer(last_traceback))
+    if not frames or not re.match(r"[\w.]+(: |$)", cause := last_traceback[frames[-1].end() :].strip()):
+        return stack, error
+    return (*stack, *("{}:{} in {}".format(*each.groups()) for each in frames)), cause
 
 
 def _sigterm_note(record: Record) -> tuple[int, tuple[str, ...]] | None:

@@ -24,7 +24,7 @@ from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.record.encoder import Encoder
 from rankprof.hooks.record.identity import distributed, find_rank_info, launch_id
 from rankprof.hooks.record.run_folder import link_latest
-from rankprof.redaction import own_secrets, redact_message
+from rankprof.redaction import error_text
 from rankprof.schema import (
     EXCEPTION,
     FINISHED,
@@ -136,7 +136,7 @@ class StartupWatcher:
         if error is None or status == FINISHED or self._recorder.header is not None:
             self._remove(with_folder=status == FINISHED or self._has_begun)
             return
-        now_ns, message = self._recorder.now_ns(), redact_message(f"{type(error).__name__}: {error}", own_secrets())
-        last_lines = Incident(now_ns, EXCEPTION, message[:2000]), End(now_ns, status, None)
+        now_ns, message = self._recorder.now_ns(), error_text(f"{type(error).__name__}: {error}")
+        last_lines = Incident(now_ns, EXCEPTION, message), End(now_ns, status, None)
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             self._look(stack_of_error(error), _LONG_WAIT_NS * bool(re.search("[Tt]ime(d )?out", message)), last_lines)

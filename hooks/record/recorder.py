@@ -22,7 +22,7 @@ from rankprof.hooks.record.record_file import Digest, MakeDigest
 from rankprof.hooks.record.role import find_role, process_age_ns
 from rankprof.hooks.record.sigterm import SigtermNote
 from rankprof.hooks.record.writer import Writer
-from rankprof.redaction import own_secrets, redact_message
+from rankprof.redaction import error_text
 from rankprof.schema import Fact, Header, Incident, Line, pid_namespace
 from rankprof.settings import Settings
 from rankprof.version import VERSION
@@ -181,4 +181,4 @@ class Recorder:
             self.set_fact("limits", list(self._limits))
 
     def incident(self, kind: str, message: str) -> None:
-        self.write(Incident(self.now_ns(), kind, redact_message(message, own_secrets())[:2000]))
+        self.write(Incident(self.now_ns(), kind, error_text(message)))

@@ -6,7 +6,7 @@ import time
 
 import pytest
 from campaign import await_status, report, running
-from harness import JOBS, ON_CPU, slow, timing, torchrun_command
+from harness import JOBS, ON_CPU, python, slow, timing, torchrun_command
 
 
 def job(what, folder):
@@ -96,3 +96,27 @@ def test_a_signal_to_the_whole_job_stops_it(number, tmp_path):
         process.wait(120)
     result = report(tmp_path / "nothing")
     assert (result["status"], result["verdict"][:33]) == ("stopped", "The job was stopped from outside.")
+
+
+@pytest.mark.parametrize("depth", [0, 40])
+def test_an_error_in_a_loaders_worker_is_given_with_its_own_line_and_message(depth):
+    source = """import sys, torch
+def read(path, depth):
+    return again(path, depth - 1) if depth else open(path)
+def again(path, depth):
+    return read(path, depth)
+class Images(torch.utils.data.Dataset):
+    def __len__(self):
+        return 20
+    def __getitem__(self, index):
+        return torch.ones(2) if index < 7 else read(f"image-{index}.jpg", int(sys.argv[1]))
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for batch in torch.utils.data.DataLoader(Images(), num_workers=1):
+    model(batch).sum().backward()
+    optimizer.step()
+"""
+    python(source, depth, env={**ON_CPU, "RANKPROF": 1}, check=False)
+    finding = report("rankprof-runs")["findings"][0]
+    assert (finding["location"]["function"], finding["location"]["line"]) == ("read", 3)
+    assert "FileNotFoundError: [Errno 2] No such file or directory: 'image-7.jpg'" in finding["message"]
