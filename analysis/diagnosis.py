@@ -49,7 +49,7 @@ from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import counted, joined, line_text, listed, percent_text, ranks, time_text
-from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, RUNNING, STOPPED, TRAIN
+from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, INFERENCE, RUNNING, STOPPED, TRAIN
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
 FINDERS = (
@@ -129,7 +129,8 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
         else _lead(run)
         + _verdict(run, case, findings, doubts)
         + _bound(report, findings)
-        + _other_phases(report, findings),
+        + _other_phases(report, findings)
+        + _between_calls(case, findings),
         findings,
         is_healthy=not (findings or doubts or case is None or case.work is None),
         slowdown=None if case is None else case.overall_slowdown(),
@@ -192,6 +193,16 @@ def _other_phases(report: Report, findings: list[Finding]) -> str:
     name = max(others, key=times_ns.__getitem__)
     share = times_ns[name] / max(sum(times_ns.values()), 1)
     return f" But the phase {name} takes {share:.0%} of all iterations' time." * (share >= _LARGE_PHASE_SHARE)
+
+
+def _between_calls(case: Case | None, findings: list[Finding]) -> str:
+    """An inference job's calls may be healthy, and yet wait long for their inputs. This is of the busiest rank."""
+    if findings or case is None or case.everyone.phase != INFERENCE or len(series := case.everyone) < FEWEST_ITERATIONS:
+        return ""
+    starts_ns = series.column("at_us") * 1000
+    share = 1 - float((series.time_ns[:-1].sum(axis=0) / np.maximum(starts_ns[-1] - starts_ns[0], 1)).max())
+    between = f" But the job spends {share:.0%} of its time between calls, on loading data, waiting or other code."
+    return between * (share >= _LARGE_PHASE_SHARE)
 
 
 def _finding(cause: Cause, case: Case | None) -> Finding:

@@ -18,7 +18,7 @@ from rankprof.analysis.wording import (
     size_text,
     time_text,
 )
-from rankprof.schema import DENOISING
+from rankprof.schema import DENOISING, INFERENCE
 
 _MOST_RANKS = 8
 _RATES = {"tokens": "{:,.0f} tokens/s", "samples": "{:,.1f} samples/s"}
@@ -79,7 +79,8 @@ def rates(phase: Phase) -> Iterator[str]:
         size, unit = next((each for each in _FLOP_UNITS if flops >= 0.9995 * each[0]), (1, "FLOP/s"))
         known.append(f"{flops / size:.3g} model {unit}" if size > 1 else f"{flops:,.0f} model {unit}")
     if known:
-        yield f"The job's throughput is {joined(known)}."
+        whose = "During its calls, the job's" if phase.name == INFERENCE else "The job's"
+        yield f"{whose} throughput is {joined(known)}."
     if phase.mfu is not None:
         with_recomputation = f" With recomputation, HFU is {phase.hfu:.1%}." if recomputes(phase) else ""
         yield f"MFU is {phase.mfu:.1%} of the devices' peak FLOP/s.{with_recomputation}"

@@ -141,11 +141,10 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         difference: Array = np.median(values[late], axis=0) - np.median(values[early], axis=0)
         return difference
 
-    rise_ns, tokens = float(rise(series.slowest_ns)), series.column("tokens").sum(axis=1)
-    # Longer sequences or larger batches, as in a curriculum, are more work and no slowdown.
-    for counts in (tokens, series.column("samples").sum(axis=1)):
-        if not np.isnan(counts).any() and rise(counts) > np.median(counts[early]) * rise_ns / change.before_ns / 3:
-            return
+    rise_ns = float(rise(series.slowest_ns))
+    # Longer sequences, larger images or more layers to train are more work and no slowdown.
+    if series.input_growth(early, late) - 1 > max(rise_ns, 0) / change.before_ns / 3:
+        return
     parts_ns = {part: float(np.nan_to_num(rise(series.part_ns(part))).mean()) for part in ALL_PARTS}
     grown = max(parts_ns, key=parts_ns.__getitem__)
     lines = {}

@@ -11,12 +11,16 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.held_memory import HOST_MEMORY, HostGrowth, host_growth, lines_holding, lines_text
 from rankprof.analysis.findings.host_bound import HostBound
 from rankprof.analysis.findings.slow_rank import SlowRank
+from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import Site
+from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import (
     ranks,
     site_text,
     size_text,
 )
+
+_LARGER_INPUTS = 1.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,9 +76,22 @@ class HostMemoryGrowth(Candidate):
         return Words(self.growth.text(self.worst), evidence, self.growth.advice, other_cost=full)
 
 
+def _follows_its_inputs(case: Case, record: Record, growth: Growth) -> bool:
+    """The last batch's results outlive its iteration, and the CPU's allocator keeps what the largest batch needed."""
+    series = Series(case.everyone.run, case.everyone.phase, [record])
+    third = len(series) // 3
+    if not third or (factor := series.input_growth(slice(third), slice(-third, None))) < _LARGER_INPUTS:
+        return False
+    grown_bytes = growth.per_iteration_bytes * 2 * third
+    if record.device == "cpu":
+        return grown_bytes < growth.allocated_bytes * (1 - 1 / factor)
+    return grown_bytes < (record.peak_bytes or 0) - growth.allocated_bytes
+
+
 def find(case: Case) -> Iterator[Candidate]:
     growths = {record: growth_of(case.totals[record.rank]) for record in case.everyone.records}
-    if steady := {record: each for record, each in growths.items() if each is not None and each.is_steady}:
+    steady = {record: each for record, each in growths.items() if each is not None and each.is_steady}
+    if steady := {record: each for record, each in steady.items() if not _follows_its_inputs(case, record, each)}:
         worst = max(steady, key=steady.__getitem__)
         snapshot, left = worst.snapshot("peak"), None
         if snapshot is not None and snapshot.device_total_bytes and worst.peak_bytes is not None:

@@ -66,14 +66,15 @@ def without_pauses_ns(series: Series) -> Array:
 
 
 def _has_more_to_do(series: Series, time_ns: Array) -> Array:
-    """Which iterations take longer because they are given more than most. In inference, any larger call may."""
+    """Which iterations take longer because they are given more than most. In inference, any larger call may.
+
+    Time can grow faster than the input: attention goes with the square of the length, and large inputs miss the caches.
+    """
     found: Array = np.zeros(len(series), bool)
-    for name, power in (("tokens", 2), ("samples", 1), ("flops", 1)):  # attention goes with the square of the length
+    for name in ("tokens", "samples", "flops"):
         sizes = np.nan_to_num(series.input_count(name), copy=False).max(axis=1)
         if usual := np.median(sizes):
-            longest_ns = (
-                np.inf if series.phase == INFERENCE else _LARGER * np.median(time_ns) * (sizes / usual) ** power
-            )
+            longest_ns = np.inf if series.phase == INFERENCE else _LARGER * np.median(time_ns) * (sizes / usual) ** 2
             found |= (sizes > _LARGER * usual) & (time_ns <= longest_ns)
     return found
 

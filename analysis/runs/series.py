@@ -47,6 +47,16 @@ class Series:
             return np.where(np.isnan(self.column("generated_tokens")), counts, self.column("prompt_tokens"))
         return counts
 
+    def input_growth(self, early: slice, late: slice) -> float:
+        """By what factor tokens, samples or FLOPs have grown between two stretches, whichever has grown most."""
+        ratios = [1.0]
+        for name in ("tokens", "samples", "flops"):
+            counts = self.column(name).sum(axis=1)
+            before, after = (each[each > 0] for each in (counts[early], counts[late]))
+            if len(before) > len(counts[early]) / 2 and len(after) > len(counts[late]) / 2:
+                ratios.append(float(np.median(after) / np.median(before)))
+        return max(ratios)
+
     def part_ns(self, part: str) -> Array:
         return self._gathered(lambda table: table.part_ns(part))
 

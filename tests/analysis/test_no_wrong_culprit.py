@@ -244,3 +244,37 @@ def test_an_iteration_that_its_larger_batch_explains_is_no_pause(tokens, kinds):
         tokens=lambda rank, number: tokens if number % 5 == 3 else 1000,
     )
     assert [kind for kind, _ in found(report(folder))] == kinds
+
+
+def write_lone_rank(lines_of, count=60, phase="train", gap_ms=0, **header):
+    lines, at_ns = [], 0
+    for number in range(count):
+        ms, fields = lines_of(number)
+        lines.append(Iteration(phase, number, at_ns, ms * MS, ms * MS, **fields))
+        at_ns += (ms + gap_ms) * MS
+    return write_rank("runs", lines, **header).parent
+
+
+@pytest.mark.parametrize(("late_flops", "kinds"), [(3e9, []), (1e9, ["drift"])])
+def test_more_flops_are_no_slowdown(late_flops, kinds):
+    folder = write_lone_rank(lambda number: (40, {"flops": 1e9}) if number < 30 else (110, {"flops": late_flops}))
+    assert [kind for kind, _ in found(report(folder))] == kinds
+
+
+@pytest.mark.parametrize(
+    ("more_tokens", "more_mib", "kinds"), [(20, 2, []), (0, 2, ["memory_growth"]), (20, 90, ["memory_growth"])]
+)
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_memory_that_follows_longer_and_longer_batches_is_no_leak(more_tokens, more_mib, kinds, device):
+    def lines_of(number):
+        held_bytes = (400 + more_mib * number) << 20
+        return 50, {"tokens": 400 + more_tokens * number, "allocated_bytes": held_bytes}
+
+    folder = write_lone_rank(lines_of, peak=(900 + more_mib * 60) << 20, device=device)
+    assert [kind for kind, _ in found(report(folder))] == kinds
+
+
+@pytest.mark.parametrize("gap_ms", [1, 60])
+def test_a_healthy_inference_job_is_told_how_long_it_spends_between_calls(gap_ms):
+    verdict = report(write_lone_rank(lambda _: (20, {}), phase="inference", gap_ms=gap_ms))["verdict"]
+    assert ("spends 75% of its time between calls" in verdict, "between calls" in verdict) == (gap_ms == 60,) * 2
