@@ -48,8 +48,8 @@ class Case:
             self.replay = Replay(len(sample), measured_ns, replayed_ns, replayed_ns / measured_ns - 1)
             self.work = Work(sample) if abs(self.replay.error) <= _MOST_REPLAY_ERROR else None
 
-    def within(self, rows: slice) -> Case:
-        """Of a stretch of its iterations, which is replayed however little detail it has."""
+    def within(self, rows: slice | Array) -> Case:
+        """Of some of its iterations, which are replayed however little detail they have."""
         series = self.everyone
         return Case(
             Series(series.run, series.phase, series.records, series.numbers[rows]), self.totals, self._mapper, 1

@@ -18,6 +18,7 @@ from rankprof.analysis.wording import line_text, subject
 _EFFECTS = {
     "anomaly detection": "takes a stack trace for every operation, and may check every gradient",
     "tracemalloc": "follows every allocation that Python makes",
+    "torch.profiler": "records every operation, and holds all of them in the host's memory",
     "CUDA_LAUNCH_BLOCKING": "makes the host wait for every kernel",
     "ASCEND_LAUNCH_BLOCKING": "makes the host wait for every operator",
     "PYTORCH_NO_": "asks the driver for the memory of every tensor",
@@ -42,7 +43,13 @@ class DebugMode(Candidate):
         is_theirs = not self.is_on_all and other.ranks == self.ranks
         # A switch makes the job wait for its hosts, so any difference between them then shows as a slow rank.
         is_on_a_host = self.is_on_all and isinstance(other, SlowRank) and other.held_up_by != "device"
-        return is_theirs or is_on_a_host or other.kind in ("host_bound", "device_sync", "exposed_communication")
+        is_its_trace = self.switch == "torch.profiler" and other.kind == "memory_growth"
+        return (
+            is_theirs
+            or is_on_a_host
+            or is_its_trace
+            or other.kind in ("host_bound", "device_sync", "exposed_communication")
+        )
 
     def replaces(self, other: Candidate) -> bool:
         """Idle time that no function of the user's holds is the switch's own cost, and needs no other advice."""

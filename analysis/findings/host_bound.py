@@ -14,7 +14,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import listed, site_text, time_text
-from rankprof.schema import ALLOCATOR, CHECKPOINT, GC, IO, LOCK, OTHER, PYTHON
+from rankprof.schema import ALLOCATOR, CHECKPOINT, GC, IO, LOCK, OTHER, PYTHON, READ
 
 # Every job has some idle time, so it takes more of it if no one function of the user's holds it.
 _LEAST_SLOWDOWN_IF_SPREAD = 1.25
@@ -42,6 +42,7 @@ class HostBound(Candidate):
     is_spread: bool  # the time goes on launching kernels, or on many functions
     on_cpu: bool
     busy_threads: list[str]
+    read: Function | None  # where the host waits for the device for longer than the device is idle
     is_steady: bool  # nearly every iteration loses time at the worst line
 
     kind, generality, least_slowdown, is_replayed, json_keys = "host_bound", 3, 1.15, False, ("cause",)
@@ -79,6 +80,9 @@ class HostBound(Candidate):
         evidence += [
             f"{waits} for {time_text(each.ns)} per iteration at {site_text(*each.site)}." for each in self.functions
         ]
+        if self.read is not None:
+            waits = f"The host also waits {time_text(self.read.ns)} for the device at {site_text(*self.read.site)}."
+            evidence.append(f"{waits} Without that, it could run ahead and the device would hide this time.")
         if self.busy_threads:
             evidence.append(f"Other threads may compete for Python's GIL: {listed(self.busy_threads)}.")
         advice = _IF_SPREAD if self.is_spread and self.cause == PYTHON else _ADVICE[self.cause]
@@ -102,6 +106,14 @@ def _counts(spent: Spent, on_cpu: bool) -> bool:
         return spent.part == OTHER and spent.cause in (IO, LOCK) and not _is_in_torch(spent.site)
     # Full collections are a part of their own. The frequent, short ones are a cost of the line that makes the garbage.
     return spent.cause in (*HOST_CAUSES, GC) and spent.part not in (CHECKPOINT, GC)
+
+
+def _long_read(hosts: list[HostTime], idle_ns: float) -> Function | None:
+    """Only a lone read is named. With others left, removing it would gain nothing."""
+    waits_ns = collections.defaultdict[Site, float](float)
+    for each in (each for host in hosts for each in host if each.cause == READ):
+        waits_ns[each.site] += each.ns / len(hosts)
+    return costliest(waits_ns, max(idle_ns, 0.95 * sum(waits_ns.values())))
 
 
 def _is_steady(hosts: list[HostTime], site: Site) -> bool:
@@ -153,5 +165,6 @@ def find(case: Case) -> Iterator[Candidate]:
         is_spread,
         on_cpu,
         sorted({name for record in case.everyone.records for name in record.texts("busy_threads")}),
+        None if is_spread else _long_read([hosts[rank] for rank in typical], idle_ns),
         worst is not None and _is_steady([hosts[rank] for rank in typical], worst.site),
     )

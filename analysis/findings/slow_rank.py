@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, correlation, lower_median, spread
+from rankprof.analysis.findings import pauses
 from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
@@ -36,6 +37,8 @@ _LEAST_EXCESS = 0.03  # of the iteration
 _STANDARD_ERRORS = 6
 _FEW_ITERATIONS = 4  # so few say little about the noise
 _SUMMARIES_COMPARED = 200_000  # iterations times ranks
+# For a rank that is slow now and then: its extra share of an iteration, in how many, and its share of all lateness.
+_LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
 _LOCK_FILES = "/threading.py", "/queue.py", "/synchronize.py", "/queues.py", "/connection.py"
 _ADVICE = {
     "host": "Look for other load, CPU limits or extra Python work on its host.",
@@ -48,6 +51,7 @@ class _Period(NamedTuple):
     first: int
     last: int | None  # None if it goes on
     share: float  # of the run's time
+    scattered: tuple[int, int] | None = None  # how many of how many compared iterations, if they are no stretch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +63,8 @@ class SlowRank(Candidate):
     work_ns: tuple[float, float]  # in the first of those. Each pair is the rank's and its peers'
     excess_ns: float  # over all parts
     waiting_ns: tuple[float, float] | None
-    tokens: tuple[float, float] | None
+    inputs: tuple[float, float] | None
+    unit: str  # of those: `tokens` or `samples`
     host: str | None  # if these are all the ranks of one host
     stage: int | None
     inside: str | None  # the span or module that holds most of the excess
@@ -80,7 +85,7 @@ class SlowRank(Candidate):
     @property
     def kind(self) -> str:
         """Attention's work goes with the square of a sequence's length, and nothing's goes faster."""
-        more = self.tokens[0] / self.tokens[1] if self.tokens and self.tokens[1] else 0
+        more = self.inputs[0] / self.inputs[1] if self.inputs and self.inputs[1] else 0
         has_more_to_do = more > 1.02 and self.work_ns[0] <= 1.05 * more**2 * self.work_ns[1]
         return "data_loading" if self.part == DATA else "uneven_work" if has_more_to_do else "slow_rank"
 
@@ -101,7 +106,7 @@ class SlowRank(Candidate):
         return other.kind == "drift" and (self.period is not None or other.ranks == self.ranks)
 
     def details(self) -> dict[str, Any]:
-        period = {} if self.period is None else {"iteration": self.period.first}
+        period = {} if self.period is None or self.period.scattered else {"iteration": self.period.first}
         return {**super().details(), **period}
 
     def whole_ns(self, case: Case) -> float:
@@ -114,13 +119,17 @@ class SlowRank(Candidate):
             cost = "Since then, this has cost {share} of the time: {lost} of each {whole} iteration."
         elif self.period is not None:
             be, when = ("was", "were"), " in iterations {} to {}".format(*self.period)
+            if self.period.scattered is not None:
+                when = " in {} of the {} iterations that were compared".format(*self.period.scattered)
             cost = "In those iterations, this cost {share} of the time: {lost} of each {whole} iteration."
         who, is_one = subject(self.ranks, self.host, *be), len(self.ranks) == 1
         times = f"{' against '.join(map(time_text, self.work_ns))} on {'its' if is_one else 'their'} peers"
         problem, advice = sentence(f"{who} slow in {part_name(self.part)}{when} ({times})"), _ADVICE[self.held_up_by]
         if self.kind == "uneven_work":
-            problem = sentence(f"{who} given more tokens than the rest{when} ({part_name(self.part)} takes {times})")
-            advice = BALANCE
+            problem = sentence(
+                f"{who} given more {self.unit} than the rest{when} ({part_name(self.part)} takes {times})"
+            )
+            advice = BALANCE[self.unit]
         elif self.kind == "data_loading":
             advice = f"Check the storage and the data shard of rank {self.worst}. {MORE_WORKERS}"
         elif self.held_up_by is not None:
@@ -148,8 +157,8 @@ class SlowRank(Candidate):
             yield f"Its host spends {time_text(self.line.ns)} more than a peer's at {site_text(*self.line.site)}."
         if self.busy_threads:
             yield "Its training thread mostly waits while those threads run, so they are likely to hold Python's GIL."
-        if self.tokens is not None:
-            yield "It has {:,.0f} tokens per iteration, and its peers have {:,.0f}.".format(*self.tokens)
+        if self.inputs is not None and (self.unit == "tokens" or self.kind == "uneven_work"):
+            yield f"It has {self.inputs[0]:,.0f} {self.unit} per iteration, and its peers have {self.inputs[1]:,.0f}."
         if self.health[0] is not None:
             yield from health_lines(self.health[0], self.health[1])
         if self.next_in_line:
@@ -160,13 +169,34 @@ def find(case: Case) -> Iterator[Candidate]:
     series = case.everyone
     is_judged = len(series) >= FEWEST_ITERATIONS and (case.work is not None or case.replay is None)
     throughout = _judge(case, case, None) if is_judged else None
-    yield from [throughout] if throughout else []
+    every = [throughout] if throughout else []
     for stretch in slower_stretches(series.slowest_ns):
         first, last = series.numbers[stretch.rows][[0, -1]].tolist()
         found = _judge(case.within(stretch.rows), case, stretch) if len(series.ranks) > 1 else None
         if found is not None and (throughout is None or found.worst not in throughout.ranks):
             share = float(series.slowest_ns[stretch.rows].sum() / series.slowest_ns.sum())
-            yield dataclasses.replace(found, period=_Period(first, None if stretch.goes_on else last, share))
+            every.append(dataclasses.replace(found, period=_Period(first, None if stretch.goes_on else last, share)))
+    yield from every or _now_and_then(case)
+
+
+def _now_and_then(case: Case) -> Iterator[SlowRank]:
+    """A rank that is often late, where the others almost never are. Iterations that are far longer are spikes."""
+    if case.work is None:
+        return
+    series, comparison = case.everyone, case.work.comparison
+    rows = series.numbers.searchsorted(comparison.numbers)
+    more_ns = (comparison.own_ns - comparison.typical_ns)[:, :, numbers_of(MODEL)].sum(axis=2)
+    is_late = more_ns > _LEAST_SCATTERED_EXCESS * np.median(comparison.time_ns)
+    is_late &= (pauses.excess_ns(series.slowest_ns)[rows] == 0)[:, None]
+    own = is_late[:, position := int(is_late.sum(axis=0).argmax())]
+    if own.sum() < _FEWEST_SCATTERED or own.sum() < _OWN_SHARE * is_late.sum():
+        return
+    found = _judge(case.within(rows[own]), case, None)
+    if found is not None and found.worst == case.series.ranks[position]:
+        first, last = comparison.numbers[own][[0, -1]].tolist()
+        share = float(np.average(own, weights=case.sample.weights * comparison.time_ns))
+        found = dataclasses.replace(found, period=_Period(first, last, share, (int(own.sum()), len(own))))
+        yield from [found] * (found.weight >= LEAST_SLOWDOWN)
 
 
 def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
@@ -187,7 +217,8 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         return None
     by_kind = comparison.own_ns - comparison.typical_ns
     by_kind[:, :, numbers_of(OCCASIONAL)] = 0
-    tokens = series.input_count("tokens")[series.numbers.searchsorted(comparison.numbers)]
+    unit = "samples" if np.isnan(series.input_count("tokens")).all() else "tokens"
+    tokens = series.input_count(unit)[series.numbers.searchsorted(comparison.numbers)]
     rise_ns = 0 if stretch is None else stretch.time_ns - stretch.usual_ns
     slow = _slow(by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens), comparison.time_ns, rise_ns)
     if not slow:
@@ -219,7 +250,8 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         work_ns=(own_ns, typical_ns),
         excess_ns=slow[position],
         waiting_ns=None if waiting_ns is None else (float(waiting_ns[position]), float(np.median(waiting_ns[peers]))),
-        tokens=None if np.isnan(counts).any() else counts,
+        inputs=None if np.isnan(counts).any() else counts,
+        unit=unit,
         host=_whole_host(case.everyone, [series.records[each].header.host for each in blamed]),
         stage=int(stages[position]) if stages.any() else None,
         inside=inside.name,

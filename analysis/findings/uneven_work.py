@@ -17,7 +17,10 @@ from rankprof.analysis.wording import (
 )
 from rankprof.schema import BACKWARD, FORWARD
 
-BALANCE = "Pack or bucket the sequences, so that each rank's sum of squared lengths is about the same."
+BALANCE = {
+    "tokens": "Pack or bucket the sequences, so that each rank's sum of squared lengths is about the same.",
+    "samples": "Give every rank the same number of samples.",
+}
 _WITH_COUNTS = 0.7
 # A hiccup slows a forward or a backward. A long sequence slows both.
 _WITH_EACH_OTHER = 0.85
@@ -50,9 +53,8 @@ class UnevenWork(Candidate):
             f"and the mean is {time_text(self.mean_ns)}.",
         ]
         if self.follows is not None:
-            advice = BALANCE if self.follows == "tokens" else "Give every rank the same number of samples."
             problem = "Batches differ in their work, so a different rank is late each time."
-            return Words(problem, evidence, advice, MEAN_COST)
+            return Words(problem, evidence, BALANCE[self.follows], MEAN_COST)
         sizes = f"all ranks have the same number of {self.equal}" if self.equal else "no count of tokens explains it"
         advice = "Look for other load on the hosts, and for work that depends on the data."
         return Words(

@@ -14,8 +14,9 @@ from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.patches import Patches, wrap_call
 from rankprof.hooks.core.stacks import calling_stack
 from rankprof.hooks.devices.accelerator import Accelerator
+from rankprof.hooks.devices.ranges import capture_ranges
+from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.record.identity import distributed
-from rankprof.hooks.record.recorder import Recorder
 from rankprof.hooks.training.training_hooks import TrainingHooks
 
 # By the kind of device: each variable, with the values at which it slows a job.
@@ -32,12 +33,15 @@ _VARIABLES = {
         "ASCEND_GLOBAL_LOG_LEVEL": ("0",),
     },
 }
+_FEWEST_PROFILED, _LEAST_PROFILED_SHARE = 16, 0.25  # iterations; a shorter trace is taken on purpose
 _VISIBLE_DEVICES = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 
 
 class SetupFacts:
-    def __init__(self, recorder: Recorder, hooks: TrainingHooks, patches: Patches) -> None:
-        self._recorder, self._hooks = recorder, hooks
+    def __init__(self, tracker: IterationTracker, hooks: TrainingHooks, patches: Patches) -> None:
+        self._tracker, self._recorder, self._hooks = tracker, tracker.recorder, hooks
+        self._profiled_since: int | None = None  # the first of the looks in a row at which torch's profiler was on
+        self._profiled_iterations = 0
         self._anomaly_stack: tuple[str, ...] = ()  # at which anomaly detection was last switched on
         noted = wrap_call(lambda *args, **kwargs: True, self._anomaly_mode_set)
         patches.wrap(torch.autograd.set_detect_anomaly, "__init__", noted)
@@ -67,6 +71,17 @@ class SetupFacts:
             yield "TORCH_DISTRIBUTED_DEBUG=DETAIL", ()
         if tracemalloc.is_tracing():
             yield "tracemalloc", ()
+        if self._is_long_profiled():
+            yield "torch.profiler", ()
+
+    def _is_long_profiled(self) -> bool:
+        ended = self._tracker.ended
+        if torch._C._autograd._profiler_enabled() and not capture_ranges.on:
+            self._profiled_since = ended if self._profiled_since is None else self._profiled_since
+            self._profiled_iterations = ended - self._profiled_since
+        else:
+            self._profiled_since = None
+        return self._profiled_iterations >= max(_FEWEST_PROFILED, _LEAST_PROFILED_SHARE * ended)
 
     def _reserved(self, device: Accelerator) -> dict[str, Any]:
         """Ranks may number a host's devices differently, so each goes by its entry in the list of visible devices."""

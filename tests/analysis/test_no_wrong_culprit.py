@@ -278,3 +278,28 @@ def test_memory_that_follows_longer_and_longer_batches_is_no_leak(more_tokens, m
 def test_a_healthy_inference_job_is_told_how_long_it_spends_between_calls(gap_ms):
     verdict = report(write_lone_rank(lambda _: (20, {}), phase="inference", gap_ms=gap_ms))["verdict"]
     assert ("spends 75% of its time between calls" in verdict, "between calls" in verdict) == (gap_ms == 60,) * 2
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_a_rank_that_is_slow_now_and_then_is_named_unless_the_ranks_take_turns(ranks):
+    late = set(random.Random(0).sample(range(2, 42), 16))
+    folder = write_ddp("one", ranks, 42, lambda rank, number: {"backward": 35 * (rank == 1 and number in late)})
+    (finding,) = report(folder)["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("slow_rank", [1])
+    assert finding["slowdown"] == pytest.approx(1.35, rel=0.02)
+    assert "slow in backward in 16 of the 40 iterations" in finding["message"]
+    extra = lambda rank, number: {"backward": 35 * (rank == number % ranks and number in late)}  # noqa: E731
+    assert not any(named for _, named in found(report(write_ddp("all", ranks, 42, extra))))
+
+
+def test_a_rank_that_is_given_more_samples_has_no_slow_device():
+    for rank, samples in enumerate((100, 150)):
+        lines, ns = [], 90 * MS
+        for number in range(12):
+            work_ns = samples * 6 * MS // 10
+            rows = [row(PART, None, 0, work_ns, FORWARD), row(WAIT, None, work_ns, ns - work_ns, "unknown")]
+            lines += Iteration("train", number, 0, ns, ns, samples=samples), Detail("train", number, rows, stream=0)
+        path = write_rank("runs", lines, rank=rank, world_size=2)
+    (finding,) = report(path.parent)["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("uneven_work", [1])
+    assert finding["advice"] == "Give every rank the same number of samples."

@@ -73,13 +73,15 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly"
     cases = [
         {**case_of(fault), "iterations": 30}
-        for fault in ("host_bound", *of_the_host, "restarts_its_loader", "shares_the_gil")
+        for fault in ("host_bound", *of_the_host, "reads_its_loss", "restarts_its_loader", "shares_the_gil")
     ]
     folder = run(campaign.command(cases)).folder
     for fault in of_the_host:
         (found,) = (each for each in campaign.report(folder / fault)["findings"] if each.get("cause") != "gc")
         assert (found["kind"], found["location"]["line"]) == ("host_bound", campaign.culprit(fault)[1])
         assert "larger batches" not in found["advice"]
+    evidence = campaign.report(folder / "reads_its_loss")["findings"][0]["evidence"]
+    assert re.search(r"also waits .* in close\. Without that, it could run ahead", evidence[-1])
     found = campaign.report(folder / "restarts_its_loader")["findings"][0]
     assert found["location"]["line"] == campaign.culprit("restarts_its_loader")[1]
     assert "starts anew in every iteration" in found["message"]

@@ -231,6 +231,20 @@ def test_samples_are_unknown_where_one_backward_follows_batches_of_several_sizes
     assert run.table("iterations")["samples"] == [4, 4, None, None, 4]
 
 
+@pytest.mark.parametrize(("profiled", "is_left_on"), [(range(40), True), (range(7, 10), False), (range(20), False)])
+def test_torchs_profiler_is_a_debugging_switch_if_it_stays_on_for_much_of_the_run(profiled, is_left_on):
+    model = Sleepy()
+    with rankprof.profile("runs"), contextlib.ExitStack() as stack:
+        optimizer = sgd(model)
+        for number in range(40 if is_left_on else 100):
+            if number == profiled.start:
+                stack.enter_context(torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]))
+            if number == profiled.stop:
+                stack.close()
+            update(optimizer, model(X))
+    assert ("torch.profiler" in [each.get("switch") for each in report("runs")["findings"]]) == is_left_on
+
+
 def test_data_time_is_unknown_unless_a_fetch_was_seen(capsys):
     model = Sleepy()
     for source, known in ((range(4), False), ([X] * 4, True), (None, False)):

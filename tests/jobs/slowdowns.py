@@ -349,6 +349,11 @@ def pauses_at_its_slow_line(case):
     train(case, after=after)
 
 
+def reads_its_loss(case):
+    """The device would hide the host's work, but for the read of the loss in `close`."""
+    train(case, after=lambda _: spin(15))
+
+
 def restarts_its_loader(case):
     model, optimizer = replicated()
     loader = torch.utils.data.DataLoader(torch.ones(400, 16), batch_size=4, num_workers=1)
