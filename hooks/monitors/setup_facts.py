@@ -13,6 +13,7 @@ import torch.distributed as dist
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.patches import Patches, wrap_call
 from rankprof.hooks.core.stacks import calling_stack
+from rankprof.hooks.core.upstream import CAPTURES, has
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.ranges import capture_ranges
 from rankprof.hooks.iterations.tracker import IterationTracker
@@ -76,7 +77,7 @@ class SetupFacts:
 
     def _is_long_profiled(self) -> bool:
         ended = self._tracker.ended
-        if torch._C._autograd._profiler_enabled() and not capture_ranges.on:
+        if has(CAPTURES) and torch._C._autograd._profiler_enabled() and not capture_ranges.on:
             self._profiled_since = ended if self._profiled_since is None else self._profiled_since
             self._profiled_iterations = ended - self._profiled_since
         else:

@@ -61,9 +61,8 @@ def assert_steps(job, case, expected, times=TIMES):
                 if name not in times:
                     continue
                 if KIND == "cpu":
-                    # With no markers, compute includes the time that gloo's calls wait for a core.
                     error = error_against_the_stopwatch(job, run, case, direction, step, name)
-                    if abs(error) > (5 if name == "compute_ms" else 3):
+                    if ms + error != planted(ms):
                         wrong.append(f"{direction} step {step} {name} is {error} from the stopwatch")
                     continue
                 for rank, facts in job.facts.items():
@@ -222,6 +221,7 @@ def test_with_blocking_waits_computation_keeps_its_overlap_and_comm_is_left_out(
 
 @needs_ascend
 @pytest.mark.skipif(not SIMULATED, reason="real hardware takes the route that its CANN gives it")
+@slow_on_ascend
 @timing
 def test_batches_that_go_straight_to_hccl_are_seen(tmp_path_factory):
     job = ring_job(tmp_path_factory, 4, "exposed-auto", DEVSIM_CANN="8.2.0")

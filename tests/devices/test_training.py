@@ -17,6 +17,11 @@ def job(tmp_path_factory):
     return torchrun(2, "training.py", *scenarios, folder=tmp_path_factory.mktemp("training"))
 
 
+def unscaled(run, table, column, **where):
+    """The median, for a scenario whose planted times the job makes three times as long on the CPU."""
+    return median(run, table, column, **where) / (3 if KIND == "cpu" and column.endswith("_ms") else 1)
+
+
 def load(job, name):
     return rankprof.load(job.folder / name)
 
@@ -48,10 +53,10 @@ def test_every_rank_reports_its_own_peak_with_warmup_included(job):
 def test_iterations_and_spans_take_the_devices_time(job):
     run = load(job, "times")
     for rank in (0, 1):
-        assert median(run, "iterations", "time_ms", rank=rank) == planted(60 + 10 * rank)
-        assert median(run, "spans", "time_ms", rank=rank, name="outer", parent=None) == planted(10 + 10 * rank)
-        assert median(run, "spans", "time_ms", rank=rank, name="inner", parent="outer") == planted(6 + 10 * rank)
-        assert median(run, "spans", "start_ms", rank=rank, name="inner") == planted(19)
+        assert unscaled(run, "iterations", "time_ms", rank=rank) == planted(60 + 10 * rank)
+        assert unscaled(run, "spans", "time_ms", rank=rank, name="outer", parent=None) == planted(10 + 10 * rank)
+        assert unscaled(run, "spans", "time_ms", rank=rank, name="inner", parent="outer") == planted(6 + 10 * rank)
+        assert unscaled(run, "spans", "start_ms", rank=rank, name="inner") == planted(19)
     assert len(rows(run, "iterations", warmup=False)) == 2 * 10
 
 
@@ -67,7 +72,7 @@ def test_the_exports_give_the_slowest_rank(job):
 
 def module_times(run, module):
     columns = "calls", "forward_ms", "backward_ms", "recompute_ms"
-    return [median(run, "modules", column, module=module) for column in columns]
+    return [unscaled(run, "modules", column, module=module) for column in columns]
 
 
 @timing
@@ -91,7 +96,7 @@ def test_recomputation_is_apart_from_forward_and_backward_at_any_depth(job, reen
 @timing
 def test_iterations_of_other_phases_do_not_inflate_the_one_around_them(job):
     run = load(job, "nested")
-    found = [median(run, "iterations", "time_ms", phase=phase) for phase in ("train", "eval", "decode")]
+    found = [unscaled(run, "iterations", "time_ms", phase=phase) for phase in ("train", "eval", "decode")]
     assert found == [planted(20), planted(12), planted(8)]
 
 

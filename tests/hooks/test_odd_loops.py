@@ -149,7 +149,7 @@ class Translator(nn.Module):
 
     def fit(self, evaluate):
         optimizer = sgd(self)
-        for _ in range(4):
+        for _ in range(6):
             update(optimizer, self.train()(X))
             with torch.no_grad():
                 evaluate(self.eval())
@@ -183,7 +183,7 @@ HELD_OUT = DataLoader([X] * 3, batch_size=None)
 def test_each_batch_of_an_evaluation_is_one_iteration_and_no_part_of_training(evaluate, ms):
     with rankprof.profile("runs") as run:
         Translator().fit(evaluate)
-    assert counts(run) == {"train": 4, "eval": 12}
+    assert counts(run) == {"train": 6, "eval": 18}
     assert [least_ms(run, phase) for phase in ("train", "eval")] == [
         planted(45, "cpu"),
         planted(ms, "cpu"),

@@ -30,6 +30,8 @@ def late_for_buffers():
     model = nn.parallel.DistributedDataParallel(layers.to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for _ in range(12):
+        if planted.accelerator is not None:
+            lead()
         planted.work(30 * (rank == 0))
         model(torch.ones(4, 16, device=device)).sum().backward()
         optimizer.step()

@@ -156,6 +156,7 @@ def benchmark():
 
 early()
 for scenario in sys.argv[1:]:
+    planted.time_scale = 3 if planted.accelerator is None and scenario in ("times", "recomputation", "nested") else 1
     globals()[scenario]()
     # A collection can come on any thread. On Ascend, an event that a new thread destroys touches device 0.
     collector = threading.Thread(target=gc.collect)
