@@ -122,7 +122,8 @@ def _from_the_start(change: _Change, time_ns: Array, numbers: Array) -> _Change 
 
 def find(case: Case) -> Iterator[Candidate | Doubt]:
     series = case.everyone
-    if len(series) < 2 * _SHORTEST or (change := _change_in(time_ns := without_pauses_ns(series))) is None:
+    time_ns = without_pauses_ns(series, keeps_large_batches=True)
+    if len(series) < 2 * _SHORTEST or (change := _change_in(time_ns)) is None:
         return
     lost_ns = np.maximum(time_ns - change.before_ns, 0) * (np.arange(len(series)) >= change.row)
     is_stolen, hosts = stolen_pauses(series, lost_ns)

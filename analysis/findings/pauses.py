@@ -57,10 +57,11 @@ def longer_answers_ns(series: Series) -> Array:
     return more_ns
 
 
-def without_pauses_ns(series: Series) -> Array:
+def without_pauses_ns(series: Series, keeps_large_batches: bool = False) -> Array:
+    """An iteration whose larger batch explains its time is given the median. That would flatten a trend."""
     explained_ns = recompiling_ns(series) + epoch_start_ns(series) + longer_answers_ns(series)
     rest_ns: Array = np.maximum(series.slowest_ns - explained_ns, 0)
-    if len(series):
+    if len(series) and (series.phase == INFERENCE or not keeps_large_batches):
         rest_ns[_has_more_to_do(series, rest_ns)] = np.median(rest_ns)
     return rest_ns
 

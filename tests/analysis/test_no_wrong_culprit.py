@@ -303,3 +303,13 @@ def test_a_rank_that_is_given_more_samples_has_no_slow_device():
     (finding,) = report(path.parent)["findings"]
     assert (finding["kind"], finding["ranks"]) == ("uneven_work", [1])
     assert finding["advice"] == "Give every rank the same number of samples."
+
+
+def test_a_slowdown_keeps_its_size_where_batches_vary():
+    def lines_of(number):
+        tokens = 1500 if number % 5 in (1, 3) else 1000
+        return (40 if number < 30 else 80) + tokens // 500, {"tokens": tokens}
+
+    (finding,) = report(write_lone_rank(lines_of))["findings"]
+    assert (finding["kind"], finding["iteration"]) == ("drift", 30)
+    assert finding["slowdown"] == pytest.approx(62.4 / 42.4, rel=0.02)
