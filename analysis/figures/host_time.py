@@ -45,6 +45,7 @@ class Spent(NamedTuple):
     ns: float
     exposed_ns: float
     stack: tuple[Frame, ...]
+    waits_for_gil: bool  # it sleeps at a line that takes no lock, while other threads are busy
 
 
 class HostTime:
@@ -91,16 +92,16 @@ class HostTime:
             yield [self._spent(each, sites[id(each.stack)], weight, asleep, has_busy_threads) for each in samples]
 
     def _spent(self, sample: StackSample, site: Site, weight: float, asleep: set[Site], busy_threads: bool) -> Spent:
-        cause = sample.cause
+        cause, waits_for_gil = sample.cause, False
         if cause not in (COMPILATION, PROFILER, TRANSFER, GC) and sample.part in (DATA, GC, CHECKPOINT):
             cause = IO if sample.part == CHECKPOINT else sample.part
         elif (cause == PYTHON or (cause == READ and (self.on_cpu or sample.idle_ns))) and site in asleep:
-            cause = LOCK if busy_threads else IO
+            cause, waits_for_gil = LOCK if busy_threads else IO, busy_threads
         elif cause == READ and (self.on_cpu or sample.idle_ns):  # nothing was there to wait for
             cause = PYTHON
         weight *= self._scales.get(sample.part, 1)
         exposed_ns = sample.ns if sample.idle_ns is None else sample.idle_ns
-        return Spent(sample.part, cause, site, sample.ns * weight, exposed_ns * weight, sample.stack)
+        return Spent(sample.part, cause, site, sample.ns * weight, exposed_ns * weight, sample.stack, waits_for_gil)
 
     def __iter__(self) -> Iterator[Spent]:
         return (each for samples in self.iterations for each in samples)

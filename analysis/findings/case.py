@@ -60,16 +60,20 @@ class Case:
         assert self.replay is not None
         return self.replay.measured_ns
 
-    def saved_ns(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
+    def saved_ns(
+        self, work_ns: Array | None = None, wire_ns: Array | None = None, cut_ns: Array | None = None
+    ) -> float:
         """By how much an iteration would be shorter, with these lengths."""
         assert self.replay is not None
-        return self.replay.replayed_ns - self.sample.play(work_ns, wire_ns)
+        return self.replay.replayed_ns - self.sample.play(work_ns, wire_ns, cut_ns)
 
-    def slowdown(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
+    def slowdown(
+        self, work_ns: Array | None = None, wire_ns: Array | None = None, cut_ns: Array | None = None
+    ) -> float:
         """The iteration time, over what it would be with these lengths. Time that the replay lacks stays."""
         assert self.replay is not None
         time_ns = max(self.replay.measured_ns, self.replay.replayed_ns)
-        return time_ns / max(time_ns - self.saved_ns(work_ns, wire_ns), 1)
+        return time_ns / max(time_ns - self.saved_ns(work_ns, wire_ns, cut_ns), 1)
 
     @functools.cached_property
     def hosts(self) -> Hosts:

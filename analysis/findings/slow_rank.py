@@ -31,7 +31,7 @@ from rankprof.analysis.wording import (
     subject,
     time_text,
 )
-from rankprof.schema import DATA, LOCK, Health
+from rankprof.schema import DATA, Health
 
 _LEAST_EXCESS = 0.03  # of the iteration
 _STANDARD_ERRORS = 6
@@ -39,7 +39,6 @@ _FEW_ITERATIONS = 4  # so few say little about the noise
 _SUMMARIES_COMPARED = 200_000  # iterations times ranks
 # For a rank that is slow now and then: its extra share of an iteration, in how many, and its share of all lateness.
 _LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
-_LOCK_FILES = "/threading.py", "/queue.py", "/synchronize.py", "/queues.py", "/connection.py"
 _ADVICE = {
     "host": "Look for other load, CPU limits or extra Python work on its host.",
     "device": "Check its device's clocks, temperature and errors, and move the job off that device.",
@@ -269,11 +268,7 @@ def _threads_that_hold_it_up(case: Case, own: Record, peer: Record, excess_ns: f
     threads = own.texts("busy_threads")
     if not threads or peer.texts("busy_threads"):
         return []
-    waits = (
-        each
-        for each in case.hosts.of(own)
-        if each.cause == LOCK and each.stack and not each.stack[-1].file.endswith(_LOCK_FILES)
-    )
+    waits = (each for each in case.hosts.of(own) if each.waits_for_gil)
     return list(threads) if sum(each.exposed_ns for each in waits) > excess_ns / 2 else []
 
 
@@ -312,7 +307,8 @@ def _slowdown(
     for position in blamed:
         totals_ns[:, position, steady] = comparison.typical_ns[:, position, steady]
     if case.work is not None:
-        return case.slowdown(case.work.scaled_to(totals_ns))
+        work_ns = case.work.scaled_to(np.maximum(totals_ns, comparison.own_ns))
+        return case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed))
     # With no replay, the iterations themselves must show the loss. A pipeline may hide it, or multiply it.
     saved_ns, time_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1), comparison.time_ns
     if stretch is not None:

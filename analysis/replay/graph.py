@@ -16,6 +16,7 @@ class Piece(NamedTuple):
     track: int
     activity: int
     ns: int
+    issued: int  # how many transfers its rank has issued before it
 
 
 class Graph:
@@ -52,15 +53,15 @@ class Graph:
         return meetings
 
     def _follow(self, index: int, track: Track) -> int:
-        node, working, meetings = index, False, iter(self._meetings)
+        node, working, issued, meetings = index, False, 0, iter(self._meetings)
         for event in track.events:
             if isinstance(event, Work):
                 node, working = node if working else self._add(node), True
-                self.pieces.append(Piece(node, index, event.activity, event.ns))
+                self.pieces.append(Piece(node, index, event.activity, event.ns, issued))
                 continue
             working = False
             if isinstance(event, Post):
-                self._posted[event] = node
+                self._posted[event], issued = node, issued + 1
             elif event.posts:
                 node = self._add(node, *{self.first_operation + post.operation for post in event.posts})
                 self._waited_ns[node] = event.end_ns - event.start_ns

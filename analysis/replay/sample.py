@@ -55,13 +55,22 @@ class Transfer(NamedTuple):
         return self[1:6]
 
 
+class Pieces(NamedTuple):
+    """The parts into which transfers and waits cut the activities, over all iterations."""
+
+    activity: Array
+    issued: Array  # how many transfers its rank has issued before it, in that iteration
+    ns: Array
+
+
 class _Rebuilt(NamedTuple):
     """One iteration."""
 
     graph: Graph
     gated: bool
-    nodes: Array  # these four are by piece
+    nodes: Array  # these five are by piece
     activities: Array
+    issued: Array
     shares: Array  # of its activity's work
     growth: Array  # of what is added to that
     described: Array  # by activity: its rank, kind, step and work
@@ -156,7 +165,7 @@ class Sample:
         stages, operations = stages_seen(tracks), operations_of(tracks, self._clocks)
         graph = Graph(tracks, operations)
         firsts = np.cumsum([0, *(len(track.activities) for track in tracks)])
-        nodes, owners, own_numbers, lengths = np.array(graph.pieces, np.int64).reshape(-1, 4).T
+        nodes, owners, own_numbers, lengths, issued = np.array(graph.pieces, np.int64).reshape(-1, 5).T
         graph.pieces = []
         activities, count = firsts[owners] + own_numbers, int(firsts[-1])
         totals = np.bincount(activities, lengths, count)
@@ -175,7 +184,7 @@ class Sample:
             [each.waited_ns for each in tracks],
         )
         return _Rebuilt(
-            graph, gated, nodes, activities, shares, growth, described, transfers, waited_ns, stages, places
+            graph, gated, nodes, activities, issued, shares, growth, described, transfers, waited_ns, stages, places
         )
 
     def _transfer(self, number: int, operation: Operation) -> Transfer:
@@ -191,19 +200,29 @@ class Sample:
             number, name, size_bytes, payload, members, apart, link, wire_ns, *known, match_key(rank, row), row.site
         )
 
-    def play(self, work_ns: Array | None = None, wire_ns: Array | None = None) -> float:
+    def pieces(self) -> Pieces:
+        firsts = np.cumsum([0, *(len(each.described) for each in self._rebuilt)])
+        activity = np.concatenate([each.activities + first for each, first in zip(self._rebuilt, firsts)])
+        issued, shares = (np.concatenate(each) for each in zip(*((one.issued, one.shares) for one in self._rebuilt)))
+        return Pieces(activity, issued, self.work_ns[activity] * shares)
+
+    def play(self, work_ns: Array | None = None, wire_ns: Array | None = None, cut_ns: Array | None = None) -> float:
         """The mean time of an iteration over the run, with these lengths for the activities and the transfers.
 
-        Each rank goes straight on to its next iteration. The last is played first as well, to put them in step.
+        `cut_ns` is then taken off each of the `pieces`. Each rank goes straight on to its next iteration. The last is
+        played first as well, to put them in step.
         """
         work_ns, wire_ns = self.work_ns if work_ns is None else work_ns, self.wire_ns if wire_ns is None else wire_ns
         kept, added = np.minimum(work_ns, self.work_ns), np.maximum(work_ns - self.work_ns, 0)
         times, ends = [0.0] * len(self.series.records), []
-        firsts = np.cumsum([(0, 0), *((len(each.described), len(each.transfers)) for each in self._rebuilt)], axis=0)
+        counts = ((len(each.described), len(each.transfers), len(each.nodes)) for each in self._rebuilt)
+        firsts = np.cumsum([(0, 0, 0), *counts], axis=0)
         for index in (len(self) - 1, *range(len(self))):
-            each, (first_activity, first_transfer) = self._rebuilt[index], firsts[index]
+            each, (first_activity, first_transfer, first_piece) = self._rebuilt[index], firsts[index]
             graph, activities = each.graph, each.activities + first_activity
             pieces = kept[activities] * each.shares + added[activities] * each.growth
+            if cut_ns is not None:
+                pieces -= cut_ns[first_piece:][: len(pieces)]
             lengths = np.bincount(each.nodes, pieces, graph.size).astype(float)
             wires = wire_ns[first_transfer:][: len(each.transfers)]
             lengths[graph.first_operation : graph.first_operation + len(wires)] = wires

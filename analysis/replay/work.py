@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, lower_median
-from rankprof.analysis.replay.sample import KINDS, Sample
+from rankprof.analysis.replay.sample import KINDS, Pieces, Sample
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.runs.series import Series
 from rankprof.schema import (
@@ -163,6 +163,38 @@ class Work:
         """The activities' lengths, such that they add up to these."""
         scaled: Array = self.sample.work_ns * self.of_activity(totals_ns / np.maximum(self.own_ns, 1))
         return scaled
+
+    def cuts_to(self, totals_ns: Array, slow: list[int]) -> Array:
+        """What to take off each piece of those ranks, so that their work is no more than these totals.
+
+        It comes off the pieces that are longer than their peers', since only that shortens the peers' wait.
+        """
+        pieces = self.sample.pieces()
+        cell, extra_ns = self.cell[pieces.activity], pieces.ns * self._extra_shares(pieces, slow)
+        own_ns, all_extra_ns = self.own_ns.reshape(-1)[cell], np.bincount(cell, extra_ns)[cell]
+        lost_ns = np.maximum(self.own_ns - totals_ns, 0).reshape(-1)[cell]
+        evenly = np.maximum(lost_ns - all_extra_ns, 0) / np.maximum(own_ns - all_extra_ns, 1)
+        cut_ns: Array = (
+            extra_ns * np.minimum(lost_ns / np.maximum(all_extra_ns, 1), 1) + (pieces.ns - extra_ns) * evenly
+        )
+        return cut_ns
+
+    def _extra_shares(self, pieces: Pieces, slow: list[int]) -> Array:
+        """How much of each piece is beyond the mean of its stage's other ranks, between the same two transfers.
+
+        It is zero where there is nothing to compare: in a ring's steps, and if the rank issues more or fewer transfers.
+        """
+        sample = self.sample
+        iteration, rank, kind = (each[pieces.activity] for each in (sample.iteration, sample.rank, sample.kind))
+        is_peer, stage = ~np.isin(np.arange(len(sample.stages)), slow), sample.stages[rank]
+        moment = (pieces.issued * len(sample) + iteration) * len(KINDS) + kind
+        of_rank, of_stage = (np.unique(moment * len(is_peer) + each, return_inverse=True)[1] for each in (rank, stage))
+        own_ns, peers = np.bincount(of_rank, pieces.ns)[of_rank], np.bincount(sample.stages, is_peer)[stage]
+        peers_ns = np.bincount(of_stage, pieces.ns * is_peer[rank])[of_stage] / np.maximum(peers, 1)
+        issued = np.zeros(self._shape[:2])
+        np.maximum.at(issued, (iteration, rank), pieces.issued)
+        is_alike = (issued == _typical(issued, sample.stages))[iteration, rank] & ~self.in_ring[pieces.activity]
+        return np.where(is_alike, np.maximum(own_ns - peers_ns, 0) / np.maximum(own_ns, 1), 0)
 
     def levelled_to(self, totals_ns: Array) -> Array:
         """The same, with a rank's microbatches, or its ring steps, all of one length. A loss's call stays short."""

@@ -52,6 +52,13 @@ def test_a_slow_rank_is_named_with_its_part_and_its_cost(part, ranks):
     assert ("Most of the extra time is in span loss." in finding["evidence"]) == (part == "forward")
 
 
+@pytest.mark.parametrize("culprits", [(0,), (1, 3)])
+def test_a_delay_on_one_side_of_a_collective_costs_its_whole_length(culprits):
+    extra = slow("forward", 25, culprits)
+    (finding,) = report(write_ddp("runs", 6, extra=extra, noise=0, exchanges=1, exchanges_after_ms=25))["findings"]
+    assert (finding["ranks"], finding["slowdown"]) == (list(culprits), pytest.approx(1.25, abs=0.001))
+
+
 def test_a_slow_host_is_named_as_one():
     hosts = {"header": lambda rank: {"host": f"node{rank // 4}"}}
     (finding,) = report(write_ddp("runs", 8, extra=slow("forward", 20, range(4, 8)), **hosts))["findings"]

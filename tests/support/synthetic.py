@@ -33,7 +33,7 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
     `header(rank)`, `facts(rank)`, `tokens(rank, number)`, `allocated(rank, number)` and `span` are optional.
     So are `clock(rank, ns)`, what a rank's clock reads at that time, and `like(rank)`, another rank whose times it
     has, which makes a large run quicker to write. `sampled` may be a function that says which iterations have
-    detail, and `exchanges` adds so many short all-reduces to forward.
+    detail, and `exchanges` adds so many short all-reduces to forward, `exchanges_after_ms` into it.
     """
     chance = random.Random(seed)
     jitters = [chance.gauss(1, noise) for _ in range(9973)]
@@ -69,7 +69,8 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
             )
             if sampled(number) if callable(sampled) else not sampled or sampler.wants(number):
                 rows = _rows(times, group, number, issued_ns, over_ns, options.get("span", "loss"))
-                _add_exchanges(rows, times["data"] + times["gc"], other_group, number, options.get("exchanges", 0))
+                start_ns = times["data"] + times["gc"] + options.get("exchanges_after_ms", 0) * 10**6
+                _add_exchanges(rows, start_ns, other_group, number, options.get("exchanges", 0))
                 lines.append(Detail("train", number, rows, stream=0))
                 sampler.learn(len(rows), total_ns, True)
             at_ns += total_ns
