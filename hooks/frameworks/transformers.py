@@ -19,7 +19,7 @@ _PROMPTS = "input_ids", "input_features", "inputs_embeds", "pixel_values"
 def attach(job: Job) -> None:
     trainer = loaded("transformers.trainer", "Trainer")
     job.hooks.saves.wrap(trainer, "_save_checkpoint")
-    job.hooks.saves.wrap(trainer, "save_model", has_optimizer=False)
+    job.hooks.saves.wrap(trainer, "save_model", lambda *_, **__: False)
 
     @guarded
     def begin(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> tuple[GenerateCall, int | None] | None:

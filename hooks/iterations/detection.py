@@ -119,7 +119,7 @@ class Detection:
         tracker = self._tracker
         if (tracker.boundary is not None or len(tracker.open) > 1) and self._own_iteration() is not None:
             if self.evaluation.had_gradients:
-                self.batches.used(in_training=True)  # the job trains on that data after all
+                self.evaluation.take_back()
             self.evaluation.leave()
             step_is_due = tracker.boundary is not None and tracker.boundary.step_is_due
             if not step_is_due and any(model.trained for model, _ in self._models.alive()):

@@ -16,7 +16,7 @@ from rankprof.hooks.core.stacks import calling_frames, on_return
 from rankprof.hooks.iterations.batches import Batches
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Mark
-from rankprof.schema import EVAL, OTHER
+from rankprof.schema import EVAL, FORWARD, OTHER, PAUSED
 
 
 class Evaluation:
@@ -25,6 +25,8 @@ class Evaluation:
         self._modules: set[int] = set()  # the ids of those that have run in this iteration
         self._from_loader = False
         self.had_gradients = False  # the latest forward of the evaluation that is open
+        # While it has had only one iteration: the training iteration's edges that it paused, with their own parts.
+        self._paused: list[tuple[Mark, str]] = []
         self._method_call: weakref.ref[object] | None = None  # while a method of the model is making the forwards
         self._after_last_forward: Mark | None = None  # on the training iteration's timeline
 
@@ -34,7 +36,7 @@ class Evaluation:
 
     def fetch_begins(self) -> None:
         self._tracker.split()
-        self._modules.clear()
+        self._modules, self._paused = set(), []
         if not self.is_open:
             self._tracker.begin(self, self._tracker.phases.get(EVAL), detected=True)
 
@@ -42,8 +44,10 @@ class Evaluation:
         tracker = self._tracker
         if not self.is_open:
             tracker.split()
-            tracker.open[-1].timeline.parts.pause_since(self._batches.claim_for_evaluation())
+            training = tracker.open[-1].timeline.parts
+            paused = training.pause_since(self._batches.claim_for_evaluation())
             self.fetch_begins()
+            self._paused = [*paused, (training.edges[-1], FORWARD)]
         elif id(module) in self._modules and not self._from_loader and self._method_call is None:
             self.fetch_begins()
         else:
@@ -59,13 +63,29 @@ class Evaluation:
     def forward_ended(self) -> None:
         if self.is_open and self._tracker.open[-1].timeline.on_own_thread():
             self._tracker.place_boundary()
-            self._after_last_forward = self._tracker.open[-2].timeline.pause()
+            self._after_last_forward = self._tracker.open[-2].timeline.switch(PAUSED)
 
     @guarded
     def _method_returned(self, _: object) -> None:
         self._method_call = None
         if self._modules and not self._tracker.threads.mine().parts:
             self.forward_ended()
+
+    def take_back(self) -> None:
+        """Call this when a backward shows that the latest batch was for training."""
+        tracker, evaluated = self._tracker, self._tracker.open[-1]
+        self._batches.used(in_training=True)
+        if not self.is_open or not self._paused or self._paused[0][0] not in tracker.open[-2].timeline.parts.edges:
+            return
+        for edge, part in self._paused:
+            edge.part = part
+        if self._after_last_forward is not None:
+            self._after_last_forward.part = OTHER
+        tracker.end(self, keep=False)
+        tracker.open[-1].counts.add(evaluated.counts)
+        tracker.drop_detail()
+        if not evaluated.number:
+            tracker.phases.discard(EVAL)
 
     def leave(self) -> None:
         """The time since the last forward goes back to the training iteration."""

@@ -76,7 +76,7 @@ class IterationTracker:
     def begin(self, owner: object, phase: Phase, flags: int | None = None, detected: bool = False) -> OpenIteration:
         """With `flags`, the caller does its own warm-up and barriers, and the iteration has detail."""
         if self.open:
-            self.open[-1].timeline.pause()
+            self.open[-1].timeline.switch(PAUSED)
         self._thread = self.threads.mine()
         if phase.name == TRAIN:
             self._trainer = threading.current_thread()
@@ -115,6 +115,11 @@ class IterationTracker:
         """Takes back all iterations so far, which are of that phase and have not been written."""
         self.phases.discard(phase_name)
         self.recorder.unopened, self.ended = None, 0
+
+    def drop_detail(self) -> None:
+        """Call this if some of the innermost iteration's work went unrecorded."""
+        self.open[-1].detailed = self.open[-1].timeline.detailed = False
+        self._publish()
 
     def note_progress(self) -> None:
         """Shows the heartbeat that a long iteration is advancing."""

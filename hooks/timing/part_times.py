@@ -25,11 +25,12 @@ class PartTimes:
         self.host_ns: dict[str, int] = {}  # by part
         self.least_lag_ns: int | None = None  # the device's clock less the host's, over the edges
 
-    def pause_since(self, first: Mark | None) -> None:
-        """Gives up the time since an edge, which has turned out to belong to an iteration inside this one."""
-        if first is not None and first in self.edges:
-            for edge in self.edges[self.edges.index(first) :]:
-                edge.part = PAUSED
+    def pause_since(self, first: Mark | None) -> list[tuple[Mark, str]]:
+        """Gives up the time since an edge, which belongs to an iteration inside this one. Returns the edges' parts."""
+        parts = [(edge, edge.part) for edge in self.edges[self.edges.index(first) :]] if first in self.edges else []
+        for edge, _ in parts:
+            edge.part = PAUSED
+        return parts
 
     def relabel_since(self, first: Mark | None, part: str, also: str = NO_GRAD) -> None:
         """Gives a part the time since an edge, as far as that was in no part or in the part `also`."""

@@ -14,7 +14,7 @@ from rankprof.hooks.devices.base import Device
 from rankprof.hooks.timing.marks import MAX_INTERVALS, Interval, Mark, device_ns_between
 from rankprof.hooks.timing.part_times import PartTimes
 from rankprof.hooks.timing.stack_samples import TakenSample
-from rankprof.schema import COMPUTE, GC, OTHER, PAUSED, Row
+from rankprof.schema import COMPUTE, GC, OTHER, Row
 
 # Detail stops when only this many events are left, so that iterations can still be timed.
 RESERVED_EVENTS = 4096
@@ -170,11 +170,6 @@ class Timeline:
         if starts_work and now_ns - unsampled_issue_ns < _JUST_NS:
             return Mark(now_ns)  # outside detail there is no event before the issue to stand in
         return self.start_mark()
-
-    def pause(self) -> Mark:
-        if self.reaches_device():
-            self.read()  # otherwise a long inner loop would hold many events
-        return self.switch(PAUSED)
 
     def absorb(self, following: Timeline) -> None:
         """Takes over a timeline that was begun after this one, and holds only edges."""

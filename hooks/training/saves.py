@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple
 import torch
 
 from rankprof.hooks.core.guard import guarded
-from rankprof.hooks.core.patches import wrap_call
+from rankprof.hooks.core.patches import Function, wrap_call
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.iterations.context import Context
 from rankprof.schema import CHECKPOINT, Save
@@ -23,8 +23,11 @@ class _Begun(NamedTuple):
 
 
 def _holds_optimizer(value: object, depth: int = _DEEPEST) -> bool:
-    if isinstance(value, torch.optim.Optimizer) or (isinstance(value, dict) and "param_groups" in value):
+    """An object that gives its own state, as `torch.distributed.checkpoint` allows, may hold anything."""
+    if isinstance(value, dict) and any(str(key).startswith("param_groups") for key in value):
         return True
+    if hasattr(type(value), "state_dict"):
+        return not isinstance(value, torch.nn.Module)
     inside = value.values() if isinstance(value, dict) else value if isinstance(value, (list, tuple)) else ()
     return depth > 0 and any(_holds_optimizer(each, depth - 1) for each in itertools.islice(inside, _MOST_VALUES))
 
@@ -37,14 +40,22 @@ class Saves:
     def attach(self) -> None:
         """Call this again when the job has imported more."""
         for name in ("save", "async_save", "save_state_dict"):
-            self.wrap(loaded("torch.distributed.checkpoint"), name)
+            self.wrap(
+                loaded("torch.distributed.checkpoint"),
+                name,
+                lambda state_dict=None, *_, **__: _holds_optimizer(state_dict),
+            )
         # Callers hold their own `save_file`, so we wrap what it calls.
-        self.wrap(loaded("safetensors.torch"), "serialize_file", has_optimizer=False)
+        self.wrap(loaded("safetensors.torch"), "serialize_file", lambda *_, **__: False)
 
-    def wrap(self, owner: Any, name: str, has_optimizer: bool = True) -> None:
-        """Counts each call of a function as one save. Saves inside it are not counted again."""
-        begin = guarded(lambda *args, **kwargs: self._begin(has_optimizer))
-        self._context.patches.wrap(owner, name, wrap_call(begin, self._end))
+    def wrap(self, owner: Any, name: str, has_optimizer: Callable[..., bool] = lambda *_, **__: True) -> None:
+        """Counts each call of a function as one save, and none inside it. `has_optimizer` gets the call's arguments."""
+
+        def make(original: Function) -> Function:
+            begin = guarded(lambda *args, **kwargs: self._begin(has_optimizer(*args, **kwargs)))
+            return wrap_call(begin, self._end)(original)
+
+        self._context.patches.wrap(owner, name, make)
 
     @guarded
     def _begin_torch_save(self, obj: object = None, f: object = None, *args: Any, **kwargs: Any) -> _Begun | None:

@@ -216,9 +216,14 @@ def test_an_evaluation_that_leaves_gradients_on_is_no_training(backward):
                 output = model.eval()(batch)
                 if backward:
                     update(optimizer, output)
-    # The first forward on the new data is over before its backward shows what it was for.
-    assert counts(run) == ({"train": 16, "eval": 1} if backward else {"train": 10, "eval": 6})
-    assert {row["samples"] for row in rows(run, "iterations", phase="eval")} == {4}
+    assert counts(run) == ({"train": 16} if backward else {"train": 10, "eval": 6})
+    assert set(run.table("iterations")["samples"]) == {4}
+    if backward:
+        # The first forward on the new data is over before its backward shows what it was for.
+        first, second = rows(run, "iterations")[5:7]
+        assert first["forward_ms"] > second["forward_ms"] / 2 and first["data_ms"] > 0
+        assert first["flops"] in (None, second["flops"])
+        assert list(run.records[0].phases) == ["train"]
 
 
 def test_samples_are_unknown_where_one_backward_follows_batches_of_several_sizes():

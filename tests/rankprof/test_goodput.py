@@ -99,6 +99,28 @@ def test_a_save_says_whether_it_holds_an_optimizers_state():
     assert [each.has_optimizer for each in run.records[0].saves] == [False, True, False, True, True, False]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="a distributed checkpoint needs a process group there")
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_says_whether_it_may_hold_an_optimizers_state():
+    from torch.distributed import checkpoint
+
+    class AppState:
+        def state_dict(self):
+            return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
+        def load_state_dict(self, state): ...
+
+    model = Sleepy()
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        states = model.state_dict(), {"model": model}, {"optimizer": optimizer.state_dict()}, {"app": AppState()}
+        for number, state in enumerate(states):
+            model(X).sum().backward()
+            optimizer.step()
+            checkpoint.save(state, checkpoint_id=f"saved{number}")
+    assert [each.has_optimizer for each in run.records[0].saves] == [False, False, True, True]
+
+
 def test_the_file_that_was_loaded_says_which_checkpoint_the_job_resumed_from():
     attempt("first", 0, 50, saves=(20, 40))
     attempt("second", 100, 30, saves=(20,))
