@@ -12,11 +12,11 @@ from rankprof.analysis.arrays import Array, spread
 from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
 from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
-from rankprof.analysis.findings.pauses import without_pauses_ns
+from rankprof.analysis.findings.pauses import without_marked_pauses_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.report import Function
 from rankprof.analysis.wording import part_name, site_text, subject, time_text
-from rankprof.schema import ALL_PARTS, BACKWARD, FORWARDS, OTHER
+from rankprof.schema import ALL_PARTS, BACKWARD, FORWARDS, INFERENCE, OTHER
 
 _LEAST_RISE, _LEAST_RISE_NS = 1.2, 3e6
 _SHORTEST = 5  # iterations before the change, and after it
@@ -122,7 +122,7 @@ def _from_the_start(change: _Change, time_ns: Array, numbers: Array) -> _Change 
 
 def find(case: Case) -> Iterator[Candidate | Doubt]:
     series = case.everyone
-    time_ns = without_pauses_ns(series, keeps_large_batches=True)
+    time_ns = without_pauses_ns(series) if series.phase == INFERENCE else without_marked_pauses_ns(series)
     if len(series) < 2 * _SHORTEST or (change := _change_in(time_ns)) is None:
         return
     lost_ns = np.maximum(time_ns - change.before_ns, 0) * (np.arange(len(series)) >= change.row)

@@ -57,11 +57,16 @@ def longer_answers_ns(series: Series) -> Array:
     return more_ns
 
 
-def without_pauses_ns(series: Series, keeps_large_batches: bool = False) -> Array:
-    """An iteration whose larger batch explains its time is given the median. That would flatten a trend."""
+def without_marked_pauses_ns(series: Series) -> Array:
     explained_ns = recompiling_ns(series) + epoch_start_ns(series) + longer_answers_ns(series)
     rest_ns: Array = np.maximum(series.slowest_ns - explained_ns, 0)
-    if len(series) and (series.phase == INFERENCE or not keeps_large_batches):
+    return rest_ns
+
+
+def without_pauses_ns(series: Series) -> Array:
+    """An iteration whose larger batch explains its time is also given the median, which flattens a trend."""
+    rest_ns = without_marked_pauses_ns(series)
+    if len(series):
         rest_ns[_has_more_to_do(series, rest_ns)] = np.median(rest_ns)
     return rest_ns
 
@@ -72,8 +77,7 @@ def _has_more_to_do(series: Series, time_ns: Array) -> Array:
     Time can grow faster than the input: attention goes with the square of the length, and large inputs miss the caches.
     """
     found: Array = np.zeros(len(series), bool)
-    for name in ("tokens", "samples", "flops"):
-        sizes = np.nan_to_num(series.input_count(name), copy=False).max(axis=1)
+    for sizes in series.input_sizes:
         if usual := np.median(sizes):
             longest_ns = np.inf if series.phase == INFERENCE else _LARGER * np.median(time_ns) * (sizes / usual) ** 2
             found |= (sizes > _LARGER * usual) & (time_ns <= longest_ns)

@@ -47,13 +47,18 @@ class Series:
             return np.where(np.isnan(self.column("generated_tokens")), counts, self.column("prompt_tokens"))
         return counts
 
+    @functools.cached_property
+    def input_sizes(self) -> list[Array]:
+        """The largest rank's tokens, samples and FLOPs in each iteration, or zero. Each may explain more time."""
+        counts = (self.input_count(name) for name in ("tokens", "samples", "flops"))
+        return [np.nan_to_num(each, copy=False).max(axis=1, initial=0) for each in counts]
+
     def input_growth(self, early: slice, late: slice) -> float:
-        """By what factor tokens, samples or FLOPs have grown between two stretches, whichever has grown most."""
+        """By what factor the inputs have grown between two stretches, by whichever measure has grown most."""
         ratios = [1.0]
-        for name in ("tokens", "samples", "flops"):
-            counts = self.column(name).sum(axis=1)
-            before, after = (each[each > 0] for each in (counts[early], counts[late]))
-            if len(before) > len(counts[early]) / 2 and len(after) > len(counts[late]) / 2:
+        for sizes in self.input_sizes:
+            before, after = (each[each > 0] for each in (sizes[early], sizes[late]))
+            if len(before) > len(sizes[early]) / 2 and len(after) > len(sizes[late]) / 2:
                 ratios.append(float(np.median(after) / np.median(before)))
         return max(ratios)
 

@@ -18,6 +18,7 @@ from harness import (
     slow_on_ascend,
     timing,
     torchrun,
+    unscaled,
 )
 from records import SHARED, needs_shared
 
@@ -44,13 +45,8 @@ def load(job, name):
     return rankprof.load(job.folder / name)
 
 
-def median(run, table, column, **where):
-    """On the CPU the job makes each planted time three times as long."""
-    return harness.median(run, table, column, **where) / (3 if KIND == "cpu" else 1)
-
-
 def medians(run, table, columns, **where):
-    return [median(run, table, column, **where) for column in columns.split()]
+    return [unscaled(run, table, column, **where) for column in columns.split()]
 
 
 @modern
@@ -62,7 +58,7 @@ def test_a_collective_has_its_arrival_its_time_and_what_was_exposed(job):
         assert found == list(map(planted, (50 - late_ms, late_ms + WIRE_MS, late_ms + WIRE_MS, late_ms, WIRE_MS)))
         hidden = medians(run, "transfers", "time_ms exposed_ms", rank=rank, kind="all_gather")
         assert hidden == [planted(WIRE_MS), planted(0)]
-        assert median(run, "iterations", "work_ms", rank=rank) == planted(55 + 20 * rank)
+        assert unscaled(run, "iterations", "work_ms", rank=rank) == planted(55 + 20 * rank)
 
 
 @modern
@@ -83,7 +79,7 @@ def test_the_table_of_communication_has_each_kind_and_group_with_its_bandwidth(j
 @timing
 def test_a_functional_collective_is_seen(job):
     run = load(job, "functional")
-    assert median(run, "transfers", "exposed_ms", rank=0, kind="all_reduce") == planted(20 + WIRE_MS)
+    assert unscaled(run, "transfers", "exposed_ms", rank=0, kind="all_reduce") == planted(20 + WIRE_MS)
     assert len(rows(run, "transfers", kind="all_reduce")) == 2 * 8
 
 
@@ -131,8 +127,8 @@ def test_with_one_work_queue_ddp_keeps_its_overlap():
 @timing
 def test_waiting_for_fsdps_streams_is_not_work(job):
     run = load(job, "sharded")
-    assert [median(run, "iterations", "work_ms", rank=rank) for rank in (0, 1)] == [planted(50), planted(70)]
-    assert median(run, "transfers", "exposed_ms", rank=0, kind="all_gather") == planted(20)
+    assert [unscaled(run, "iterations", "work_ms", rank=rank) for rank in (0, 1)] == [planted(50), planted(70)]
+    assert unscaled(run, "transfers", "exposed_ms", rank=0, kind="all_gather") == planted(20)
 
 
 def test_pipeline_traffic_is_recorded_and_never_taken_for_a_ring(job):

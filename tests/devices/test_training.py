@@ -4,7 +4,18 @@ import csv
 import statistics
 
 import pytest
-from harness import KIND, median, needs_accelerator, needs_cuda, needs_simulator, planted, rows, timing, torchrun
+from harness import (
+    KIND,
+    median,
+    needs_accelerator,
+    needs_cuda,
+    needs_simulator,
+    planted,
+    rows,
+    timing,
+    torchrun,
+    unscaled,
+)
 
 import rankprof
 
@@ -15,11 +26,6 @@ MIB = 1 << 20
 def job(tmp_path_factory):
     scenarios = "times", "recomputation", "nested", "threads", "resets", "hidden_peak", "barriers", "benchmark"
     return torchrun(2, "training.py", *scenarios, folder=tmp_path_factory.mktemp("training"))
-
-
-def unscaled(run, table, column, **where):
-    """The median, for a scenario whose planted times the job makes three times as long on the CPU."""
-    return median(run, table, column, **where) / (3 if KIND == "cpu" and column.endswith("_ms") else 1)
 
 
 def load(job, name):

@@ -185,6 +185,11 @@ def median(run, table, column, **where):
     return statistics.median(values)
 
 
+def unscaled(run, table, column, **where):
+    """The median, for a scenario whose planted times the job makes three times as long on the CPU."""
+    return median(run, table, column, **where) / (3 if KIND == "cpu" and column.endswith("_ms") else 1)
+
+
 def planted(ms, kind=KIND):
     """A planted time, within what the device allows: a simulator keeps exact time, and a sleeping host does not."""
     if kind == "cpu":
