@@ -71,6 +71,7 @@ class Session(Context):
         MemoryLines(self)
         self._layout.on_import += Compilations(self.tracker, patches).attach, Resuming(self).attach
         self._layout.on_describe += SetupFacts(self.tracker, job.hooks, patches).describe, self._note_busy_threads
+        self._layout.on_describe.append(lambda: self.detection.inference.fetches.describe())
         self.exits = Exits(self.tracker, patches)
         self._last_peak_bytes: int | None = None
         self.tracker.on_end.append(self._note_peak)

@@ -14,7 +14,7 @@ from rankprof.analysis.readers.facts import CountedStacks
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import Function, Site, StackProfile
 from rankprof.analysis.runs.series import Series
-from rankprof.analysis.tables.frames import site_of
+from rankprof.analysis.tables.frames import frames_from, site_of
 from rankprof.schema import (
     ALL_PARTS,
     CHECKPOINT,
@@ -33,6 +33,7 @@ from rankprof.schema import (
 )
 
 _ASLEEP_SHARE = 0.25  # a thread that runs for less of its time at some line is waiting there
+_LONG_SAMPLE = 2  # periods. A call that holds Python's GIL gets one such sample, at its end
 _MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
 
 
@@ -70,6 +71,7 @@ class HostTime:
         self.read_counts = collections.Counter[Optional[Frame]]()  # in one iteration, by line
         for site, count in () if reads is None else reads.by_site().items():
             self.read_counts[site.location] += count
+        self._reading = {frames_from(each.stack[-1:]) for each in reads.stacks} if reads else set()  # innermost frames
         self.reads_in_all = None if reads is None else reads.count
         self.count = sum(len(each.samples) for each in read.values())
         sampled = table.take(table.numbers.searchsorted(list(read)))
@@ -81,18 +83,20 @@ class HostTime:
         running: dict[Site, Array] = collections.defaultdict(lambda: np.zeros(2))
         for _, samples in self._samples:
             before: Site | None = None
+            long_ns = _LONG_SAMPLE * min((each.ns for each in samples), default=0)
             for each in samples:
                 site = sites.get(id(each.stack)) or sites.setdefault(id(each.stack), site_of(each.stack))
                 # The CPU time is that since the sample before. A thread may also sleep while it waits for its device.
                 is_repeat, before = site == before, None if each.idle_ns == 0 else site
-                if each.cpu_ns is not None and is_repeat and each.idle_ns != 0:
+                if each.cpu_ns is not None and (is_repeat or each.ns >= long_ns) and each.idle_ns != 0:
                     running[site] += each.cpu_ns, each.ns
         asleep = {site for site, (cpu_ns, ns) in running.items() if cpu_ns < _ASLEEP_SHARE * ns}
         for weight, samples in self._samples:
             yield [self._spent(each, sites[id(each.stack)], weight, asleep, has_busy_threads) for each in samples]
 
     def _spent(self, sample: StackSample, site: Site, weight: float, asleep: set[Site], busy_threads: bool) -> Spent:
-        cause, waits_for_gil = sample.cause, False
+        is_counted_read = sample.cause == PYTHON and sample.stack[-1:] in self._reading
+        cause, waits_for_gil = READ if is_counted_read else sample.cause, False
         if cause not in (COMPILATION, PROFILER, TRANSFER, GC) and sample.part in (DATA, GC, CHECKPOINT):
             cause = IO if sample.part == CHECKPOINT else sample.part
         elif (cause == PYTHON or (cause == READ and (self.on_cpu or sample.idle_ns))) and site in asleep:

@@ -12,8 +12,11 @@ from rankprof.analysis.figures.host_time import costliest, exposed_by_site
 from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import epoch_start_ns
+from rankprof.analysis.readers.facts import Fetches
 from rankprof.analysis.replay.sample import KINDS
-from rankprof.analysis.report import FEWEST_ITERATIONS, Function
+from rankprof.analysis.report import FEWEST_ITERATIONS, Function, Site
+from rankprof.analysis.runs.series import Series
+from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import (
     counted,
     sentence,
@@ -21,7 +24,7 @@ from rankprof.analysis.wording import (
     subject,
     time_text,
 )
-from rankprof.schema import DATA, OTHER
+from rankprof.schema import DATA, INFERENCE, OTHER
 
 MORE_WORKERS = "Give the DataLoader more workers (num_workers, prefetch_factor), or keep the data on a local disk."
 _QUEUES = "/queue.py", "/multiprocessing/queues.py"
@@ -89,6 +92,44 @@ class EpochStart(Candidate):
         return Words(problem, evidence, advice, MEAN_COST, self.line and self.line.site.location)
 
 
+@dataclasses.dataclass(frozen=True)
+class LoadingBetweenCalls(Candidate):
+    """In inference, the wait is in no iteration."""
+
+    data_ns: float
+    cycle_ns: float  # from the start of a call to the start of the next
+    site: Site
+
+    kind, generality, least_slowdown, is_replayed = "data_loading", 3, DataLoading.least_slowdown, False
+
+    def whole_ns(self, case: Case) -> float:
+        return self.cycle_ns
+
+    def words(self) -> Words:
+        who = subject(self.ranks, None, "waits", "wait") if self.ranks else "the job waits"
+        at = "" if self.site.location is None else f" at {site_text(*self.site)}"
+        evidence = [f"A call waits {time_text(self.data_ns)} for its batch. That is not in the iterations' times."]
+        cost = "This costs {share} of the time: {lost} of the {whole} from one call to the next."
+        return Words(sentence(f"{who} for data loading{at}"), evidence, MORE_WORKERS, cost, self.site.location)
+
+
+def _between_calls(series: Series) -> Iterator[LoadingBetweenCalls]:
+    """A fetch costs nothing while the device is still running the last call."""
+    fetches = [record.fact_as("fetches_between_calls", Fetches) for record in series.records]
+    between_ns = series.between_ns()
+    lost_ns = np.minimum([0 if each is None else each.mean_ns for each in fetches], between_ns)
+    cycles_ns = between_ns + series.time_ns[:-1].mean(axis=0)
+    if (worst := fetches[int(lost_ns.argmax())]) is not None:
+        waiting = [rank for rank, ns in zip(series.ranks, lost_ns) if ns > lost_ns.max() / 3]
+        yield LoadingBetweenCalls(
+            waiting if len(waiting) < len(series.ranks) else [],
+            float(cycles_ns.max() / max((cycles_ns - lost_ns).max(), 1)),
+            float(lost_ns.max()),
+            float(cycles_ns.max()),
+            Site(location_in(worst.stack), None),
+        )
+
+
 def _line(case: Case, named: list[int], part: str, numbers: Array | None = None) -> Function | None:
     records = [each for each in case.everyone.records if not named or each.rank in named][:_MOST_RANKS]
     hosts = (case.hosts.of(record, numbers, whole=numbers is None) for record in records)
@@ -124,6 +165,8 @@ def find(case: Case) -> Iterator[Candidate]:
     series = case.everyone
     if len(series) < FEWEST_ITERATIONS or not case.mean_ns:
         return
+    if series.phase == INFERENCE:
+        yield from _between_calls(series)
     (slowdown, data_ns, named), (own_ns, saved_ns) = _in_loaders(case), _in_own_functions(case)
     slowdown = case.slowdown_by(min(case.mean_ns * (1 - 1 / slowdown) + saved_ns, case.mean_ns * _MOST_SHARE))
     starts_ns = epoch_start_ns(series)

@@ -87,21 +87,22 @@ def _change_in(time_ns: Array) -> _Change | None:
     shapes = np.concatenate([rows >= steps[:, None], ramps])
     varying = shapes - shapes.mean(axis=1, keepdims=True)
     rises_ns = varying @ points_ns / np.maximum((varying**2).sum(axis=1), 1e-9)
-    best = int(np.argmax(np.maximum(rises_ns, 0) * (varying @ points_ns)))
-    rise_ns, shape = float(rises_ns[best]), shapes[best]
-    before_ns = float(points_ns.mean() - rise_ns * shape.mean())
-    noise_ns = spread(points_ns - before_ns - rise_ns * shape)
-    # From one iteration to the next, so that the change itself is not taken for noise.
-    error_ns = spread(np.diff(time_ns)) / np.sqrt(2 * len(time_ns) * max(shape.var(), 1e-9))
+    fits = np.maximum(rises_ns, 0) * (varying @ points_ns)
     latest_ns = float(np.median(time_ns[-max(_SHORTEST, len(time_ns) // 50) :]))
-    if before_ns <= 0 or rise_ns < max(
-        _LEAST_RISE_NS, (_LEAST_RISE - 1) * before_ns, 5 * noise_ns, _STANDARD_ERRORS * error_ns
-    ):
-        return None
-    if latest_ns < before_ns + rise_ns / 2:
-        return None
-    row = int(np.concatenate([steps, firsts])[best])
-    return _Change(row, best >= len(steps), before_ns, before_ns + rise_ns, rise_ns * float(shape.mean()))
+    # A burst of noise in a ramp can make a step fit best, so the best of the other sort is tried too.
+    bests = int(np.argmax(fits[: len(steps) or 1])), len(steps) + int(np.argmax(fits[len(steps) :]))
+    for best in sorted(bests, key=lambda each: -fits[each]):
+        rise_ns, shape = float(rises_ns[best]), shapes[best]
+        before_ns = float(points_ns.mean() - rise_ns * shape.mean())
+        noise_ns = spread(points_ns - before_ns - rise_ns * shape)
+        # From one iteration to the next, so that the change itself is not taken for noise.
+        error_ns = spread(np.diff(time_ns)) / np.sqrt(2 * len(time_ns) * max(shape.var(), 1e-9))
+        least_ns = max(_LEAST_RISE_NS, (_LEAST_RISE - 1) * before_ns, 5 * noise_ns, _STANDARD_ERRORS * error_ns)
+        if before_ns > 0 and rise_ns >= least_ns:
+            row = int(np.concatenate([steps, firsts])[best])
+            change = _Change(row, best >= len(steps), before_ns, before_ns + rise_ns, rise_ns * float(shape.mean()))
+            return change if latest_ns >= before_ns + rise_ns / 2 else None
+    return None
 
 
 def _from_the_start(change: _Change, time_ns: Array, numbers: Array) -> _Change | None:

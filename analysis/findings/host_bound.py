@@ -44,6 +44,7 @@ class HostBound(Candidate):
     busy_threads: list[str]
     read: Function | None  # where the host waits for the device for longer than the device is idle
     is_steady: bool  # nearly every iteration loses time at the worst line
+    waits_for_gil: bool = False
 
     kind, generality, least_slowdown, is_replayed, json_keys = "host_bound", 3, 1.15, False, ("cause",)
 
@@ -65,7 +66,7 @@ class HostBound(Candidate):
         return self.iteration_ns
 
     def words(self) -> Words:
-        doing, idle = _DOING[self.cause], time_text(self.idle_ns)
+        doing, idle = "waits for Python's GIL" if self.waits_for_gil else _DOING[self.cause], time_text(self.idle_ns)
         problem = f"The job {doing} outside the model" if self.on_cpu else f"The device is idle while the host {doing}"
         if self.worst is not None:
             problem += f", {'most of all ' * self.is_spread}at {site_text(*self.worst.site)}"
@@ -83,9 +84,11 @@ class HostBound(Candidate):
         if self.read is not None:
             waits = f"The host also waits {time_text(self.read.ns)} for the device at {site_text(*self.read.site)}."
             evidence.append(f"{waits} Without that, it could run ahead and the device would hide this time.")
-        if self.busy_threads:
-            evidence.append(f"Other threads may compete for Python's GIL: {listed(self.busy_threads)}.")
         advice = _IF_SPREAD if self.is_spread and self.cause == PYTHON else _ADVICE[self.cause]
+        if self.waits_for_gil:
+            advice = f"Move the work of its other threads to another process: {listed(self.busy_threads)}."
+        elif self.busy_threads:
+            evidence.append(f"Other threads may compete for Python's GIL: {listed(self.busy_threads)}.")
         return Words(
             f"{problem}.", evidence, advice, location=self.worst and self.worst.site.location, other_cost=measured
         )
@@ -146,7 +149,11 @@ def find(case: Case) -> Iterator[Candidate]:
     functions = [each for each in functions_of(by_site)[:_MOST_LINES] if each.ns > _LEAST_LISTED * idle_ns]
     is_spread = worst is None or worst.ns < idle_ns / 2 or not functions or functions[0].ns < idle_ns / 2
     is_spread |= worst is not None and _launches_kernels(worst.site)
-    if is_spread and slowdown < _LEAST_SLOWDOWN_IF_SPREAD:
+    # A thread waits for the GIL at whichever line it is on. One that sleeps at a single line is doing I/O there.
+    gil_ns = sum(each.exposed_ns for rank in typical for each in spent[rank] if each.waits_for_gil) / len(typical)
+    if waits_for_gil := (is_spread or worst is None or worst.ns < 0.75 * idle_ns) and gil_ns > idle_ns / 2:
+        worst, functions, is_spread = None, [], True
+    elif is_spread and slowdown < _LEAST_SLOWDOWN_IF_SPREAD:
         return
     if not is_spread:  # the little that any job idles between its parts would stay
         named_ns = sum(each.ns for each in functions)
@@ -167,4 +174,5 @@ def find(case: Case) -> Iterator[Candidate]:
         sorted({name for record in case.everyone.records for name in record.texts("busy_threads")}),
         None if is_spread else _long_read([hosts[rank] for rank in typical], idle_ns),
         worst is not None and _is_steady([hosts[rank] for rank in typical], worst.site),
+        waits_for_gil,
     )

@@ -154,7 +154,8 @@ def _occasional(case: Case) -> Iterator[tuple[Array, _Cause]]:
         paused_ns, kind = np.nan_to_num(case.everyone.part_ns(part), copy=False), KINDS.index(part)
         lost_ns = paused_ns.max(axis=1)
         # The job need not lose the longest pause in an iteration. A pipeline may hide it, or meet several.
-        if case.work is not None and (sampled_ns := case.work.own_ns[:, :, kind].max(axis=1).mean()):
+        if case.work is not None and case.work.own_ns[:, :, kind].any():
+            sampled_ns = np.average(case.work.own_ns[:, :, kind].max(axis=1), weights=case.sample.weights)
             lost_ns *= case.saved_ns(np.where(case.sample.kind == kind, 0, case.sample.work_ns)) / sampled_ns
         if (lost_ns > 0).any():
             yield lost_ns, _Cause(part, _ranks_in(case.everyone, paused_ns > np.median(lost_ns[lost_ns > 0]) / 2))

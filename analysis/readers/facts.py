@@ -22,6 +22,11 @@ class CountedStacks(Struct):
         return counts_by_site((each.stack, each.count) for each in self.stacks)
 
 
+class Fetches(Struct):
+    mean_ns: Count  # between two calls
+    stack: tuple[str, ...]
+
+
 class DebugSwitch(Struct):
     name: str
     stack: tuple[str, ...]

@@ -62,6 +62,12 @@ class Series:
                 ratios.append(float(np.median(after) / np.median(before)))
         return max(ratios)
 
+    def between_ns(self) -> Array:
+        """By rank: the mean time from the end of an iteration to the start of the next. It takes two iterations."""
+        starts_ns = self.column("at_us") * 1000
+        between_ns: Array = (starts_ns[-1] - starts_ns[0] - self.time_ns[:-1].sum(axis=0)) / (len(self) - 1)
+        return np.maximum(between_ns, 0)
+
     def part_ns(self, part: str) -> Array:
         return self._gathered(lambda table: table.part_ns(part))
 

@@ -11,6 +11,7 @@ from types import CodeType
 _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _INDEXES = ("BINARY_SUBSCR", "STORE_SUBSCR")
+_FILLS = ("append", "extend", "copy_")
 _MOST_HOPS = 4  # assignments between a value and its use
 
 
@@ -42,18 +43,30 @@ def tests_or_indexes(code: CodeType, offset: int) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def flows(code: CodeType, source_line: int, use_line: int, use_offset: int) -> bool:
-    """Whether what one line assigns reaches the arguments of a call, directly or through other assignments."""
+def flows(code: CodeType, source_line: int, callee: CodeType | None, use_line: int, use_offset: int) -> bool:
+    """Whether what one line assigns reaches the arguments of a call, directly or through other assignments.
+
+    The line also assigns to a container that it fills, and to the attributes that the function which it calls sets.
+    """
     loads: dict[int | None, set[str]] = collections.defaultdict(set)
     stores: dict[int | None, set[str]] = collections.defaultdict(set)
     arguments: set[str] = set()
+    since_call: list[str] = []  # the names that this line has used since its last call
+    last_line = None
     for line, each in _by_line(code):
+        if line != last_line or each.opname.startswith("CALL"):
+            since_call, last_line = [], line
+        if each.opname == "STORE_SUBSCR":
+            stores[line].update([name for name in since_call if name != "self"][:1])
         if names := _names(each):
+            stores[line].update(since_call[-1:] if names[0] in _FILLS else ())
             (stores if each.opname.startswith("STORE") else loads)[line].update(names[:1])
             (stores if each.opname.endswith("STORE_FAST") else loads)[line].update(names[1:])
+            since_call += names
             if line is not None and line >= use_line and each.offset < use_offset and "LOAD" in each.opname:
                 arguments.update(names)
-    reached = set(stores[source_line])
+    instructions = () if callee is None or callee.co_name == "__init__" else dis.get_instructions(callee)
+    reached = stores[source_line] | {each.argval for each in instructions if each.opname == "STORE_ATTR"}
     for _ in range(_MOST_HOPS):
         reached.update(*(stores[line] for line in loads if line != use_line and loads[line] & reached))
     return not reached.isdisjoint(arguments)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import inspect
 import itertools
@@ -103,14 +104,20 @@ def threads_in_python() -> tuple[int, ...]:
     return _in_one_step(itertools.chain.from_iterable(itertools.starmap(sys._current_frames, [()])))
 
 
+def frame_reader(ident: int | None) -> Callable[[], tuple[Any, ...]]:
+    """Prepares one call of `frames_of_thread`, so that the call itself takes less time."""
+    innermost = map(methodcaller("get", ident), itertools.starmap(sys._current_frames, [()]))
+    frames = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
+    fields = itertools.chain.from_iterable(map(_fields_of, itertools.takewhile(bool, frames)))
+    return functools.partial(_in_one_step, fields)
+
+
 def frames_of_thread(ident: int | None) -> tuple[Any, ...]:
     """The `FRAME_FIELDS` of each of a thread's frames, in one flat tuple, innermost first.
 
     The thread does not run while we hold any of its frames. If it did, we could keep its tensors alive too long.
     """
-    innermost = map(methodcaller("get", ident), itertools.starmap(sys._current_frames, [()]))
-    frames = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
-    return _in_one_step(itertools.chain.from_iterable(map(_fields_of, itertools.takewhile(bool, frames))))
+    return frame_reader(ident)()
 
 
 def threads_of_autograd() -> list[int]:

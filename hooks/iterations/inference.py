@@ -14,6 +14,7 @@ from typing import Callable
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.optimizers import Optimizers
 from rankprof.hooks.core.stacks import on_return
+from rankprof.hooks.iterations.between_calls import FetchesBetweenCalls
 from rankprof.hooks.iterations.model_calls import Calls, ModelCalls
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.record.identity import distributed
@@ -33,6 +34,7 @@ class Inference:
         self.on_discard: Callable[[], None] = lambda: None
         self.before_end: Callable[[], None] = lambda: None
         self.on_first_call: list[Callable[[], None]] = []
+        self.fetches = FetchesBetweenCalls(self._recorder)
         self._running = threading.Lock()  # held during a call
         self._ends_with: object = None  # the owner of the forward or the generation that is the whole call, if any
         self._frame: weakref.ref[object] | None = None  # otherwise the call ends when this frame does
@@ -75,6 +77,7 @@ class Inference:
         frame = calls.outermost
         self._frame = None if frame is None else on_return(frame, self._frame_returned)
         self._code, self._ends_with = frame and frame.f_code, owner if self._frame is None else None
+        self.fetches.call_begins()
         tracker.begin(self, tracker.phases.get(INFERENCE))
 
     def wrapped_call_begins(self, owner: object) -> None:
@@ -95,6 +98,8 @@ class Inference:
         if self._code is not None and self.is_open_here:
             self._calls.is_a_loop(self._code)
             self._end(finished=True)
+        if self.enabled:
+            self.fetches.fetch_begins()
 
     @guarded
     def _frame_returned(self, reference: object) -> None:
@@ -128,5 +133,5 @@ class Inference:
             self._end(finished=False, keep=False)
         if self._recorder.unopened is not None:
             self._tracker.discard(INFERENCE)
-        self._forwards = 0
+        self._forwards, self.fetches = 0, FetchesBetweenCalls(self._recorder)
         self.on_discard()

@@ -10,6 +10,7 @@ from rankprof.hooks.core.bytecode import flows, line_before, names_before, tests
 from rankprof.hooks.core.guard import GUARD_CODE
 from rankprof.hooks.core.models import Models
 from rankprof.hooks.core.stacks import FRAME_FIELDS, is_ours
+from rankprof.hooks.timing.stack_samples import MAY_READ
 from rankprof.schema import ALLOCATOR, COMPILATION, DATA, GC, IO, LOCK, OTHER, PROFILER, PYTHON, READ, TRANSFER, Frame
 
 _MAX_DEPTH = 256
@@ -22,10 +23,13 @@ _READS = {
     *("item", "tolist", "cpu", "numpy", "float", "int", "bool", "to", "cuda", "npu", "tensor", "as_tensor", "copy_"),
     *("nonzero", "argwhere", "unique", "_unique2", "masked_select", "equal", "allclose", "repeat_interleave"),
     *("bincount", "synchronize", "_cuda_synchronize", "_npu_synchronize", "_accelerator_synchronizeDevice"),
+    *("new_tensor", "unique_consecutive", "is_nonzero", "nms", "inverse", "cholesky", "eigh", "svd"),
 }
+# Python's own functions, which read a tensor if they are given one. Only counting the reads can tell.
+_MAY_READ = {"max", "min", "sorted", "any", "all", "range", "round", "isnan", "isinf", "isfinite", "exp", "log", "sqrt"}
 _EMPTYING = {"_cuda_emptyCache", "_npu_emptyCache", "_accelerator_emptyCache"}
 _WAITS = {"wait", "barrier", "monitored_barrier"}
-_BY_NAME = {ALLOCATOR: _EMPTYING, IO: {"sleep"}, READ: _READS, LOCK: {"acquire", "wait"}}
+_BY_NAME = {ALLOCATOR: _EMPTYING, IO: {"sleep"}, READ: _READS, LOCK: {"acquire", "wait"}, MAY_READ: _MAY_READ}
 _KNOWN_NAMES = set[str]().union(*_BY_NAME.values())
 
 
@@ -87,17 +91,17 @@ class Causes:
     def _feeds_the_model(self, frames: list[_Raw]) -> bool:
         """Finds the function in which this stack parts from the forward's, and follows its result there."""
         parting = None
-        for raw, (code, line, offset) in zip(frames, self._models.forward_callers):
+        for depth, (raw, (code, line, offset)) in enumerate(zip(frames, self._models.forward_callers), 1):
             if raw.code is not code:
                 break
-            parting = raw, line, offset
+            parting = raw, line, offset, frames[depth].code if depth < len(frames) else None
             if raw.line != line:
                 break
         if parting is None:
             return False
-        raw, line, offset = parting
+        raw, line, offset, callee = parting
         is_an_argument = raw.offset < offset and raw.line >= line
-        return is_an_argument or (raw.line != line and flows(raw.code, raw.line, line, offset))
+        return is_an_argument or (raw.line != line and flows(raw.code, raw.line, callee, line, offset))
 
 
 def _is_a_wrapper(frame: _Raw) -> bool:

@@ -18,10 +18,11 @@ from rankprof.hooks.core.stacks import calling_stack
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.iteration import OpenIteration
+from rankprof.hooks.timing.stack_samples import MAY_READ
 from rankprof.hooks.training.recompute import has_compiled
 from rankprof.schema import BACKWARD, FORWARD, READ
 
-_METHODS = "item", "tolist", "cpu", "__bool__", "__float__", "__int__"
+_METHODS = "item", "tolist", "cpu", "__bool__", "__float__", "__int__", "__index__"
 _LEAST_IDLE_SHARE = 0.08
 _TIMES_SEEN = 2  # iterations in which samples must show such reads
 _MOST_STACKS, _MOST_WRITTEN = 2000, 50
@@ -41,7 +42,7 @@ class ReadCounter:
         samples = iteration.timeline.samples
         if not samples or self._times_seen >= _TIMES_SEEN or not iteration.timeline.device.asynchronous:
             return
-        runs = itertools.groupby(list(samples), lambda each: each.cause == READ and not each.is_idle)
+        runs = itertools.groupby(list(samples), lambda each: each.cause in (READ, MAY_READ) and not each.is_idle)
         parts = [next(run).edge.part for is_read, run in runs if is_read]
         idle_share = sum(bool(each.is_idle) for each in samples) / len(samples)
         self._times_seen += idle_share >= _LEAST_IDLE_SHARE and (

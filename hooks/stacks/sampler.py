@@ -16,7 +16,7 @@ from typing import Any
 
 from rankprof.hooks.core.guard import guard, guarded_cleanup
 from rankprof.hooks.core.patches import Patches, wrap_call
-from rankprof.hooks.core.stacks import frames_of_thread, threads_of_autograd
+from rankprof.hooks.core.stacks import frame_reader, frames_of_thread, threads_of_autograd
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.devices.base import Device
@@ -164,23 +164,41 @@ class StackSampler:
         return max(usual_ns, age_ns // (_GROWTH_IF_OVERDUE if is_overdue else _GROWTH))
 
     def _sample_while_wanted(self, overdue: Timeline | None) -> None:
-        now_ns, cpu_ns = perf_counter_ns(), self._cpu_ns()
+        now_ns, cpu_ns, moment = perf_counter_ns(), self._cpu_ns(), self._chance()
         start_ns = self._woken_ns if overdue is None and now_ns - self._woken_ns < _SHORT_BEFORE_NS else now_ns
         while wanted := self._wanted(overdue):
             own_cpu_ns = time.thread_time_ns()
             self.switch_interval.look_at_threads(wanted[-1].thread)
-            period_ns = self._period_ns(wanted[-1], overdue is not None)
-            self._sleep_until(start_ns + int(self._chance() * period_ns))
-            before_ns, now_ns, cpu_before_ns, cpu_ns = now_ns, perf_counter_ns(), cpu_ns, self._cpu_ns()
-            # The sample also stands for any later periods whose moments have passed meanwhile.
-            periods = max(1, (now_ns - start_ns + int(self._chance() * period_ns)) // period_ns)
-            start_ns += periods * period_ns
+            period_ns, read_frames = self._period_ns(wanted[-1], overdue is not None), frame_reader(wanted[-1].thread)
+            self._sleep_until(start_ns + int(moment * period_ns))
+            # A sample that follows a long call which held Python's lock stands for all of that call. So we look before
+            # we can lose the lock again, and then keep it until we are ready for the next sample.
+            before_ns, fields, now_ns, wanted = now_ns, read_frames(), perf_counter_ns(), self._wanted(overdue)
+            if not wanted:
+                break
+            edges = [each.parts.edges[-1] for each in wanted]
+            is_idle = self._is_idle(wanted[-1], edges[-1])
+            self.switch_interval.restore()
+            periods, moment = self._periods_passed(now_ns - start_ns, period_ns)
+            part, ns, cpu_before_ns, cpu_ns = edges[-1].part, periods * period_ns, cpu_ns, self._cpu_ns()
+            start_ns += ns
             running = (
                 None if cpu_ns is None or cpu_before_ns is None else (cpu_ns - cpu_before_ns) / (now_ns - before_ns)
             )
-            if wanted := self._wanted(overdue):
-                is_idle = self._take(wanted, now_ns, periods * period_ns, periods > 1, running)
-                self._budget.note(time.thread_time_ns() - own_cpu_ns, is_idle, running)
+            used_ns = None if running is None else round(min(running, 1) * ns)
+            if part in (BACKWARD, RECOMPUTE) and wanted[-1].device.asynchronous:
+                fields, used_ns = sum(map(frames_of_thread, threads_of_autograd()[:1]), ()) + fields, None
+            stack, cause, _ = self._causes.describe(fields, part)
+            for each, edge in zip(wanted, edges):
+                each.samples.append(TakenSample(now_ns, ns, periods > 1, edge, stack, cause, is_idle, used_ns))
+            self._budget.note(time.thread_time_ns() - own_cpu_ns, is_idle, running)
+
+    def _periods_passed(self, elapsed_ns: int, period_ns: int) -> tuple[int, float]:
+        """A sample stands for each period whose moment has passed. The next one's moment is a share of the period."""
+        (periods, rest_ns), moment = divmod(elapsed_ns, period_ns), self._chance()
+        if periods > 0 and moment * period_ns > rest_ns:
+            return periods, moment
+        return max(periods, 0) + 1, self._chance()
 
     def _sleep_until(self, due_ns: int) -> None:
         if due_ns - perf_counter_ns() > 2 * _SHORT_BEFORE_NS:
@@ -197,20 +215,6 @@ class StackSampler:
         with contextlib.suppress(OSError):  # the thread has ended
             return None if self._cpu_clock is None else time.clock_gettime_ns(self._cpu_clock)
         return None
-
-    def _take(
-        self, timelines: list[Timeline], at_ns: int, ns: int, is_late: bool, running: float | None
-    ) -> bool | None:
-        timeline, edges = timelines[-1], [each.parts.edges[-1] for each in timelines]
-        fields, part = frames_of_thread(timeline.thread), edges[-1].part
-        if part in (BACKWARD, RECOMPUTE) and timeline.device.asynchronous:
-            fields, running = sum(map(frames_of_thread, threads_of_autograd()[:1]), ()) + fields, None
-        is_idle = self._is_idle(timeline, edges[-1])
-        stack, cause, _ = self._causes.describe(fields, part)
-        cpu_ns = None if running is None else round(min(running, 1) * ns)
-        for each, edge in zip(timelines, edges):
-            each.samples.append(TakenSample(at_ns, ns, is_late, edge, stack, cause, is_idle, cpu_ns))
-        return is_idle
 
     def _is_idle(self, timeline: Timeline, edge: Mark) -> bool | None:
         device, number = timeline.device, timeline.start.stream if edge.stream is None else edge.stream

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from rankprof.hooks.timing.marks import Mark
-from rankprof.schema import PAUSED, Frame, StackSample
+from rankprof.schema import PAUSED, PYTHON, Frame, StackSample
+
+MAY_READ = "may read"  # a cause that is written as `PYTHON`
 
 
 class TakenSample(NamedTuple):
@@ -22,7 +24,14 @@ class TakenSample(NamedTuple):
 def finished(samples: list[TakenSample], least_lag_ns: int | None) -> list[StackSample]:
     """`least_lag_ns` is the device's clock less the host's, at the edge where the device was least behind."""
     return [
-        StackSample(each.stack, each.edge.part, each.cause, each.ns, _idle_ns(each, least_lag_ns), each.cpu_ns)
+        StackSample(
+            each.stack,
+            each.edge.part,
+            PYTHON if each.cause is MAY_READ else each.cause,
+            each.ns,
+            _idle_ns(each, least_lag_ns),
+            each.cpu_ns,
+        )
         for each in list(samples)
         if each.edge.part is not PAUSED
     ]

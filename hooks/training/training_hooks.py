@@ -130,6 +130,8 @@ class TrainingHooks:
     def _end_fetch(self, fetch: Fetch, error: BaseException | None, batch: object) -> None:
         self._end_part(fetch, None if isinstance(error, StopIteration) else error)
         self._detection.batches.fetched(fetch.dataset, fetch.mark, fetch.begins_a_pass, exhausted=error is not None)
+        if self._detection.inference.enabled:
+            self._detection.inference.fetches.fetch_ended()
         if fetch.begins_a_pass:
             self._tracker.note_new_pass()
         elif error is None:

@@ -255,6 +255,17 @@ def write_lone_rank(lines_of, count=60, phase="train", gap_ms=0, **header):
     return write_rank("runs", lines, **header).parent
 
 
+def test_a_burst_of_noise_does_not_hide_a_gradual_slowdown():
+    folder = write_lone_rank(lambda number: (65 + number + 35 * (27 <= number < 35) + 7 * number % 9, {}))
+    assert found(report(folder)) == [("drift", [])]
+
+
+def test_the_cost_of_pauses_does_not_depend_on_which_iterations_have_detail():
+    extra = lambda _, number: {"gc": 300 * (number % 2)}  # noqa: E731
+    folder = write_ddp("runs", 2, 62, extra, noise=0, sampled=lambda number: number % 6 == 0 or number % 2 == 1)
+    assert report(folder)["findings"][0]["slowdown"] == pytest.approx(2.5, rel=0.02)
+
+
 @pytest.mark.parametrize(("late_flops", "kinds"), [(3e9, []), (1e9, ["drift"])])
 def test_more_flops_are_no_slowdown(late_flops, kinds):
     folder = write_lone_rank(lambda number: (40, {"flops": 1e9}) if number < 30 else (110, {"flops": late_flops}))

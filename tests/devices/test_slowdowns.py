@@ -70,11 +70,9 @@ def test_the_predicted_gain_is_that_of_removing_the_fault(job, fault):
 @slow
 @timing
 def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
-    of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly"
-    cases = [
-        {**case_of(fault), "iterations": 30}
-        for fault in ("host_bound", *of_the_host, "reads_its_loss", "restarts_its_loader", "shares_the_gil")
-    ]
+    of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly", "holds_the_gil"
+    others = "reads_its_loss", "restarts_its_loader", "shares_the_gil", "all_share_the_gil", "reads_in_a_builtin"
+    cases = [{**case_of(fault), "iterations": 30} for fault in ("host_bound", *of_the_host, *others)]
     folder = run(campaign.command(cases)).folder
     for fault in of_the_host:
         (found,) = (each for each in campaign.report(folder / fault)["findings"] if each.get("cause") != "gc")
@@ -88,6 +86,12 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     found = campaign.report(folder / "shares_the_gil")["findings"][0]
     assert (found["kind"], found["ranks"], found.get("location")) == ("slow_rank", [1], None)
     assert found["advice"].endswith("to another process: tokenizer.")
+    found = campaign.report(folder / "all_share_the_gil")["findings"][0]
+    assert (found["kind"], found.get("location")) == ("host_bound", None)
+    assert found["advice"].endswith("to another process: tokenizer.")
+    assert campaign.report(folder / "holds_the_gil")["findings"][0]["cause"] == "python"
+    found = campaign.report(folder / "reads_in_a_builtin")["findings"][0]
+    assert (found["location"]["line"], found["count"]) == (campaign.culprit("reads_in_a_builtin")[1], 12)
 
 
 @pytest.mark.parametrize("name", ["hidden_work", "closure"])

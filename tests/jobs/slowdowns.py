@@ -362,7 +362,7 @@ def restarts_its_loader(case):
         update(model(batch.to(device)).sum(), optimizer)
 
 
-def shares_the_gil(case):
+def shares_the_gil(case, module=None):
     done = threading.Event()
 
     def tokenize():
@@ -371,8 +371,29 @@ def shares_the_gil(case):
 
     if rank == case.rank:
         threading.Thread(target=tokenize, name="tokenizer").start()
-    train(case)
+    train(case, module)
     done.set()
+
+
+def all_share_the_gil(case):
+    shares_the_gil(case._replace(rank=rank), torch.nn.Sequential(*(planted.Block(0.5, 0.5) for _ in range(10))))
+
+
+def holds_the_gil(case):
+    """One call of a C function, during which no other thread runs."""
+    rows = [{"id": number} for number in range(60_000)]
+    train(case, after=lambda _: json.dumps(rows))  # culprit
+
+
+def reads_in_a_builtin(case):
+    class Checked(planted.Block):
+        def forward(self, x):
+            spin(2)
+            x = super().forward(x)
+            max(x.sum(), x.mean())  # culprit
+            return x
+
+    train(case, torch.nn.Sequential(*(Checked(2.5, 1) for _ in range(12))))
 
 
 def ends_its_loop_slowly(case):

@@ -36,6 +36,29 @@ TAKING_TURNS = """
 
 
 @timing
+def test_an_inference_job_that_waits_for_its_loader_is_told_so():
+    job = python(
+        """
+        import time, torch, planted
+
+        def collate(rows):
+            time.sleep(0.02)
+            return torch.ones(4, 16)
+
+        model = planted.Block(30, 0)
+        for batch in torch.utils.data.DataLoader(range(15), collate_fn=collate):
+            model(batch)
+        """,
+        env=ON,
+    )
+    (found,) = report_json("rankprof-runs")["findings"]
+    assert (found["kind"], found["slowdown"]) == ("data_loading", pytest.approx(50 / 30, rel=0.1))
+    assert (
+        "DataLoader" in (job.folder / found["location"]["file"]).read_text().splitlines()[found["location"]["line"] - 1]
+    )
+
+
+@timing
 def test_roles_that_take_turns_form_one_job():
     job = script(TAKING_TURNS)
     Path("update-0").touch()
