@@ -15,8 +15,9 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.report import Function
+from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import part_name, site_text, subject, time_text
-from rankprof.schema import ALL_PARTS, BACKWARD, FORWARDS, INFERENCE, OTHER
+from rankprof.schema import ALL_PARTS, BACKWARD, DATA, FORWARDS, INFERENCE, OTHER
 
 _LEAST_RISE, _LEAST_RISE_NS = 1.2, 3e6
 _SHORTEST = 5  # iterations before the change, and after it
@@ -101,7 +102,9 @@ def _change_in(time_ns: Array) -> _Change | None:
         if before_ns > 0 and rise_ns >= least_ns:
             row = int(np.concatenate([steps, firsts])[best])
             change = _Change(row, best >= len(steps), before_ns, before_ns + rise_ns, rise_ns * float(shape.mean()))
-            return change if latest_ns >= before_ns + rise_ns / 2 else None
+            halfway_ns = before_ns + rise_ns / 2
+            is_too_early = row == _SHORTEST and np.median(time_ns[row - 3 : row]) > halfway_ns
+            return change if latest_ns >= halfway_ns and (change.is_gradual or not is_too_early) else None
     return None
 
 
@@ -119,6 +122,12 @@ def _from_the_start(change: _Change, time_ns: Array, numbers: Array) -> _Change 
             return None
         before_ns = min(change.before_ns, first_ns - (middle_ns - first_ns) / 2)
     return change._replace(row=0, before_ns=before_ns, mean_ns=change.mean_ns + change.before_ns - before_ns)
+
+
+def _ran_out_of_prefetched(series: Series, change: _Change, iteration: int) -> bool:
+    """Workers that are slower than the model fall behind a little in each iteration, and show only once they are."""
+    ahead = max(record.fact("batches_ahead", int) or 0 for record in series.records)
+    return not change.is_gradual and 0 < iteration * (1 - change.before_ns / change.now_ns) <= 1.25 * ahead
 
 
 def find(case: Case) -> Iterator[Candidate | Doubt]:
@@ -149,6 +158,8 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         return
     parts_ns = {part: float(np.nan_to_num(rise(series.part_ns(part))).mean()) for part in ALL_PARTS}
     grown = max(parts_ns, key=parts_ns.__getitem__)
+    if grown == DATA and parts_ns[DATA] > 0.6 * rise_ns and _ran_out_of_prefetched(series, change, first):
+        return
     lines = {}
     for record in series.records[:: len(series.records) // _MOST_RANKS + 1]:
         # On the CPU, a rank that waits for another inside the model would seem to work there.

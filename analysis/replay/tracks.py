@@ -92,7 +92,7 @@ class Track:
             for post in own:
                 if post.end_ns is None and post.latest_ns is None and end_ns - start_ns > _HELD_NS:
                     post.end_ns = end_ns
-            posts = [*own, *_over_by(unwaited, start_ns, end_ns)] if row.name == STREAM_WAIT else own
+            posts = [*own, *_over_by(unwaited, start_ns, end_ns, row.host_start_ns)] if row.name == STREAM_WAIT else own
             for post in posts:
                 post.latest_ns = end_ns if post.latest_ns is None else post.latest_ns
             # What follows the last transfer's end is the rank's own doing, such as waking up or copying out.
@@ -160,13 +160,21 @@ def _posts(rows: list[Row]) -> dict[int, Post]:
     return posts
 
 
-def _over_by(unwaited: collections.deque[Post], start_ns: int, end_ns: int) -> list[Post]:
-    """Takes the transfers that a wait for a whole stream can have been for."""
+def _over_by(unwaited: collections.deque[Post], start_ns: int, end_ns: int, host_ns: int) -> list[Post]:
+    """Takes the transfers that a wait for a whole stream can have been for.
+
+    One that the host had issued by then may begin only during the wait, since its stream has other work first.
+    """
+
+    def is_awaited(post: Post) -> bool:
+        is_due = post.start_ns <= start_ns or (post.end_ns is not None and post.row.host_start_ns <= host_ns)
+        return is_due and (post.end_ns or 0) <= end_ns + _HELD_NS
+
     begun = []
-    while unwaited and unwaited[0].start_ns <= start_ns:
+    while unwaited and unwaited[0].start_ns <= max(start_ns, end_ns - _HELD_NS):
         begun.append(unwaited.popleft())
-    unwaited.extendleft(post for post in reversed(begun) if (post.end_ns or 0) > end_ns + _HELD_NS)
-    return [post for post in begun if (post.end_ns or 0) <= end_ns + _HELD_NS]
+    unwaited.extendleft(post for post in reversed(begun) if not is_awaited(post))
+    return list(filter(is_awaited, begun))
 
 
 def _queue(posts: list[Post]) -> None:
@@ -205,12 +213,18 @@ def _holding(stretches: list[Stretch], starts: list[int], at_ns: int) -> Stretch
 
 
 def _in_order(posts: list[Post], waits: list[Wait]) -> list[tuple[int, Post | Wait]]:
-    """A transfer comes before any wait for it, and before a wait during which another stream issued it."""
+    """A transfer comes before any wait for it, and before a wait during which another stream issued it.
+
+    One that starts just as a wait ends was held up as well, though its own stream may pass its event a little sooner.
+    """
     starts = [wait.start_ns for wait in waits]
     at: dict[Post, int] = {}
     for post in posts:
         index = bisect.bisect_right(starts, post.start_ns) - 1
-        at[post] = waits[index].start_ns if index >= 0 and post.start_ns < waits[index].end_ns else post.start_ns
+        at[post] = post.start_ns
+        if index >= 0 and post.start_ns < (wait := waits[index]).end_ns:
+            was_held = wait.end_ns - post.start_ns < min(_HELD_NS, post.start_ns - wait.start_ns)
+            at[post] = wait.end_ns if was_held else wait.start_ns
     for wait in waits:
         for post in wait.posts:
             at[post] = min(at[post], wait.start_ns)

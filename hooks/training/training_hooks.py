@@ -26,10 +26,13 @@ _COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
 
 class Fetch:
     mark: Mark | None = None  # at which the fetch began
+    ahead = 0  # how many batches the loader's workers fetch ahead
 
     def __init__(self, source: object) -> None:
         self.dataset = id(vars(source).get("_dataset", vars(source).get("dataset")))
         self.begins_a_pass = isinstance(source, dataloader.DataLoader)
+        if self.begins_a_pass:
+            self.ahead = (vars(source).get("num_workers") or 0) * (vars(source).get("prefetch_factor") or 0)
 
 
 class Step(NamedTuple):
@@ -53,6 +56,7 @@ class TrainingHooks:
         self.saw_nested_backward = False  # every reentrant checkpoint runs one
         self.detects_anomalies = False  # in the latest backward
         self._stepped_in_backward = self._stepped_in_capture = False
+        self._most_ahead = 0
         self._graphs_that_step: weakref.WeakSet[Any] = weakref.WeakSet()
         self._wrap_engine()
         self._patches.on_undo(register_optimizer_step_pre_hook(self._before_hooked_step).remove)
@@ -134,6 +138,9 @@ class TrainingHooks:
             self._detection.inference.fetches.fetch_ended()
         if fetch.begins_a_pass:
             self._tracker.note_new_pass()
+            if fetch.ahead > self._most_ahead:
+                self._most_ahead = fetch.ahead
+                self._tracker.recorder.set_fact("batches_ahead", fetch.ahead)
         elif error is None:
             self._context.counter.saw_batch(batch)
 

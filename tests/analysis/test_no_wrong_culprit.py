@@ -266,6 +266,25 @@ def test_the_cost_of_pauses_does_not_depend_on_which_iterations_have_detail():
     assert report(folder)["findings"][0]["slowdown"] == pytest.approx(2.5, rel=0.02)
 
 
+@pytest.mark.parametrize("period", [2, 4, 8])
+def test_workers_that_deliver_in_bursts_cost_what_all_iterations_waited(period):
+    extra = lambda _, number: {"data": 40 * period * (number % period == period - 1)}  # noqa: E731
+    folder = write_ddp("runs", 2, 2 + 25 * period, extra, noise=0, sampled=lambda number: number < 32)
+    (finding,) = report(folder)["findings"]
+    assert finding["slowdown"] == pytest.approx(1.4, rel=0.03)
+
+
+@pytest.mark.parametrize(("ahead", "kind"), [(8, "data_loading"), (2, "drift")])
+def test_a_loader_whose_prefetched_batches_run_out_has_not_changed(ahead, kind):
+    extra = lambda _, number: {"data": 60 * (number >= 20)}  # noqa: E731
+    folder = write_ddp("runs", 2, 60, extra, facts=lambda _: {"batches_ahead": ahead})
+    assert found(report(folder)) == [(kind, [])]
+
+
+def test_a_few_quick_iterations_at_the_start_are_no_drift():
+    assert found(report(write_lone_rank(lambda number: (60 if number < 3 else 100, {})))) == []
+
+
 @pytest.mark.parametrize(("late_flops", "kinds"), [(3e9, []), (1e9, ["drift"])])
 def test_more_flops_are_no_slowdown(late_flops, kinds):
     folder = write_lone_rank(lambda number: (40, {"flops": 1e9}) if number < 30 else (110, {"flops": late_flops}))
