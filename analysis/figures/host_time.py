@@ -55,6 +55,7 @@ class HostTime:
     def __init__(self, record: Record, phase: str, numbers: Array, most: int, whole: bool = True) -> None:
         """`numbers` are the iterations to stand for. Unless `whole`, those that were sampled only in part count too."""
         table, self.on_cpu = record.phases[phase], record.device == "cpu"
+        self._has_peers = record.header.world_size > 1
         chosen = np.intersect1d(numbers, list(record.sampled.get(phase, ()))).astype(int)
         chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, min(len(chosen), most)).round().astype(int))]
         read = {
@@ -99,6 +100,8 @@ class HostTime:
         cause, waits_for_gil = READ if is_counted_read else sample.cause, False
         if cause not in (COMPILATION, PROFILER, TRANSFER, GC) and sample.part in (DATA, GC, CHECKPOINT):
             cause = IO if sample.part == CHECKPOINT else sample.part
+        elif cause == READ and sample.idle_ns and self._has_peers and _synchronizes(sample):
+            cause = TRANSFER  # the compute stream is empty, so it waits for another
         elif (cause == PYTHON or (cause == READ and (self.on_cpu or sample.idle_ns))) and site in asleep:
             cause, waits_for_gil = LOCK if busy_threads else IO, busy_threads
         elif cause == READ and (self.on_cpu or sample.idle_ns):  # nothing was there to wait for
@@ -117,6 +120,10 @@ class HostTime:
                 sums[each.stack] += weight * self._scales.get(each.part, 1) * np.array([each.ns, each.idle_ns or 0])
         times_ns, idle_ns = np.array(list(sums.values())).reshape(-1, 2).T.tolist()
         return StackProfile(rank, list(sums), times_ns, None if self.on_cpu else idle_ns)
+
+
+def _synchronizes(sample: StackSample) -> bool:
+    return any(frame.function == "synchronize" for frame in sample.stack[-1:])
 
 
 def _scales(weights: Array, iterations: list[Stacks]) -> dict[str, float]:

@@ -76,4 +76,6 @@ def growth_of(phases: dict[str, PhaseTotals]) -> Growth | None:
         return None
     first, middle, last = (statistics.median(sizes[-third * count :][:third]) for count in (3, 2, 1))
     is_steady = min(middle - first, last - middle) > (last - first) / 4 and last - first > max(first / 20, 1 << 20)
+    # Memory that is freed now and then, as by a backend's watchdog, falls back to where it was.
+    is_steady &= min(sizes[-third:]) - min(sizes[-3 * third :][:third]) > (last - first) / 2
     return Growth(round((last - first) / (2 * third * totals.stride)), is_steady, sizes[-1])

@@ -19,7 +19,7 @@ from rankprof.analysis.tables.transfers import waits_of
 from rankprof.schema import BACKWARD, FORWARD, PART, SPAN, Detail, Iteration
 
 _MOST_ITERATIONS = 9
-_NO_WORK = np.zeros(2)
+_NO_WORK = np.zeros(3)
 
 
 class Inside(NamedTuple):
@@ -68,7 +68,10 @@ def _work_by_name(detail: Detail) -> dict[str, Array]:
 
 
 def _pace(iteration: Iteration, detail: Detail) -> dict[str, Array]:
-    """For the work between each two marks: how much ran before the host reached the second, and how much after."""
+    """For the work between each two marks: how much ran before the host reached the second, and how much after.
+
+    A third value is the host's own time between them.
+    """
     marks = [(0, 0, "start"), (iteration.host_ns, iteration.device_ns or 0, "end")]
     for row in detail.rows:
         if row.kind == PART or (row.kind in (SPAN, FORWARD, BACKWARD) and row.stream == detail.stream):
@@ -81,24 +84,26 @@ def _pace(iteration: Iteration, detail: Detail) -> dict[str, Array]:
     marks.sort()
     least_lag_ns, waited = min(device_ns - host_ns for host_ns, device_ns, _ in marks), _waited(detail)
     pace: dict[str, Array] = {}
-    for (_, start_ns, _), (host_ns, end_ns, name) in zip(marks, marks[1:]):
+    for (host_start_ns, start_ns, _), (host_ns, end_ns, name) in zip(marks, marks[1:]):
         left_ns = min(max(host_ns + least_lag_ns, start_ns), end_ns)  # where the device was as the host made the mark
         work_ns = [
             last - first - waited.within_ns(first, last) for first, last in ((start_ns, left_ns), (left_ns, end_ns))
         ]
-        pace[name] = pace.get(name, _NO_WORK) + work_ns
+        pace[name] = pace.get(name, _NO_WORK) + np.array([*work_ns, host_ns - host_start_ns])
     return pace
 
 
 def _held_up_by(own: dict[str, Array], theirs: dict[str, Array], excess_ns: float) -> str | None:
     more = {name: ns - theirs.get(name, _NO_WORK) for name, ns in own.items()}
-    (more_before_ns, more_after_ns), usual_ns = (np.sum(list(each.values()), axis=0) for each in (more, theirs))
+    (more_before_ns, more_after_ns, _), usual_ns = (np.sum(list(each.values()), axis=0) for each in (more, theirs))
     # A full launch queue holds the host back too. But then a slow device also takes longer over what is queued.
-    expected_ns = usual_ns[1] * excess_ns / max(usual_ns.sum(), 1)
+    expected_ns = usual_ns[1] * excess_ns / max(usual_ns[:2].sum(), 1)
     if more_before_ns <= excess_ns / 2 or more_after_ns > max(expected_ns / 2, excess_ns / 50):
         return "device"
     # A host that reads a result back, as with `.item()`, waits for a slow device and looks slow itself. That is ruled
     # out where a peer's host passes the same code at once, or leaves most of its work queued.
     worst = max(more, key=lambda name: more[name][0])
-    before_ns, after_ns = theirs.get(worst, _NO_WORK)
-    return "host" if before_ns < max(more[worst][0] / 10, after_ns) else None
+    before_ns, after_ns, _ = theirs.get(worst, _NO_WORK)
+    # Where hosts barely keep ahead, a slow device also works while its host is still queueing.
+    on_host_ns = sum(max(0, min(each[:2].sum(), each[2])) for each in more.values())
+    return "host" if before_ns < max(more[worst][0] / 10, after_ns) and on_host_ns > 0.75 * excess_ns else None

@@ -40,6 +40,7 @@ class Transfers:
         self._lane_numbers: dict[Hashable, int] = {}
         self.unwaited: dict[int, PendingWork] = {}  # by the id of the Work, or of the object that stands for it
         self.unsampled_issue_ns = 0  # when a send or receive was last issued outside detail, until the next wait
+        self._in_flight: tuple[weakref.ref[Timeline], Interval] | None = None  # the latest transfer, until its wait
         self.dispatcher_is_hooked = False
         self.issuing_threads: set[int] = set()  # that have issued a collective while the dispatcher was hooked
         self.running_module: Callable[[], str | None] = lambda: None
@@ -156,7 +157,7 @@ class Transfers:
                 thread.marked_pass is not None or call is not None or issue.point_to_point
             ):
                 timeline.note_issue(issue.rows[0].start)
-            first = self.tracker.open[-1]
+            first, self._in_flight = self.tracker.open[-1], (weakref.ref(timeline), issue.rows[0])
             self._ends.follow(issue, work, backend, timeline.device, first.number == 0 and bool(first.flags & WARMUP))
         else:
             issue.stand_in = self._follow_on_host(issue, work, backend)
@@ -246,17 +247,21 @@ class Transfers:
 
     @guarded
     def before_synchronize(self, *args: Any) -> tuple[Waiting, list[PendingWork]] | None:
-        """A ring may synchronise the device in place of waiting. That is a wait for all its transfers in flight."""
+        """A job may synchronise the device in place of waiting. That is a wait for all its transfers in flight."""
         ring = self.thread.marked_pass or self.thread.found_call
         issues = [] if ring is None else [each for each in ring.issues if not each.waited]
-        waiting = self.before_wait(None) if issues else None
+        has_other = ring is None and self._in_flight is not None and self._in_flight[0]() is self.tracker.detail_here()
+        waiting = self.before_wait(None) if issues or has_other else None
         return None if waiting is None else (waiting, issues)
 
     @guarded
     def after_synchronize(self, begun: tuple[Waiting, list[PendingWork]], error: object, result: object) -> None:
         (timeline, row, _), issues = begun
+        in_flight, self._in_flight = self._in_flight, None
         if timeline is not None and row is not None:
-            self._end_wait(timeline, row, issues[-1])
+            self._end_wait(timeline, row, issues[-1] if issues else None)
+            if not issues and in_flight is not None:
+                row.transfer = in_flight[1]
             for issue in issues:
                 issue.waited = True
                 if self.thread.marked_pass is not None:
@@ -277,6 +282,8 @@ class Transfers:
         timeline.note_wait()
         timeline.close(row)
         if issue is not None and issue.timeline is timeline and row.end is not None:
+            if self._in_flight is not None and self._in_flight[1] is issue.rows[0]:
+                self._in_flight = None
             row.transfer = issue.rows[0]
             if issue.synchronous:
                 issue.end_at(row.end)

@@ -285,6 +285,12 @@ def test_a_few_quick_iterations_at_the_start_are_no_drift():
     assert found(report(write_lone_rank(lambda number: (60 if number < 3 else 100, {})))) == []
 
 
+def test_memory_that_falls_back_is_no_leak():
+    held_mib = [69, 92, 114, 137, 74, 97, 120, 143, 166, 189, 212, 235, 92, 190, 213]
+    folder = write_lone_rank(lambda number: (50, {"allocated_bytes": held_mib[number] << 20}), 15, device="npu:0")
+    assert found(report(folder)) == []
+
+
 @pytest.mark.parametrize(("late_flops", "kinds"), [(3e9, []), (1e9, ["drift"])])
 def test_more_flops_are_no_slowdown(late_flops, kinds):
     folder = write_lone_rank(lambda number: (40, {"flops": 1e9}) if number < 30 else (110, {"flops": late_flops}))

@@ -32,13 +32,14 @@ SCENARIOS = ["pipeline", "late_peer", "nameless", "recomputed", "switched_off", 
 SCENARIOS += ["collectives", "functional"] * MODERN
 SCENARIOS += ["few_events"] * (KIND != "cpu")
 # These come last, since a backend keeps a finished model's buffers until its watchdog gets to them.
-SCENARIOS += ["sharded"] * (KIND == "cuda") + ["slow_backward"]
+SCENARIOS += ["sharded"] * (KIND == "cuda") + ["synchronizing"] * (KIND != "cpu") + ["slow_backward"]
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    counting = ["between_samples", "interrupted"] * MODERN
-    return torchrun(2, "communication.py", *SCENARIOS, *counting, folder=tmp_path_factory.mktemp("communication"))
+    # These are not compared with a bare job. Even there, the peak of the first differs from run to run.
+    others = ["accumulating"] * (KIND == "cuda") + ["between_samples", "interrupted"] * MODERN
+    return torchrun(2, "communication.py", *SCENARIOS, *others, folder=tmp_path_factory.mktemp("communication"))
 
 
 def load(job, name):
@@ -121,6 +122,21 @@ def test_with_one_work_queue_ddp_keeps_its_overlap():
     job = torchrun(2, "communication.py", "slow_backward", env={"CUDA_DEVICE_MAX_CONNECTIONS": 1})
     # With the reductions' ends unseen, the wait runs on until DDP has copied the last bucket out.
     assert_rank_1_is_slow(load(job, "slow_backward"), copying_ms=0.4)
+
+
+@needs_cuda
+@timing
+def test_the_replay_waits_for_fsdps_streams(job):
+    replay = campaign.report(job.folder / "accumulating")["replay"]
+    assert replay["replayed_ms"] == pytest.approx(replay["measured_ms"], rel=0.03)
+
+
+@needs_accelerator
+@timing
+def test_synchronising_the_device_is_a_wait_for_the_transfers_in_flight(job):
+    (finding,) = campaign.report(job.folder / "synchronizing")["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("slow_rank", [1])
+    assert finding["slowdown"] == pytest.approx(88 / 68, rel=0.05)
 
 
 @needs_cuda

@@ -127,6 +127,32 @@ def sharded():
         model(torch.ones(4, 16, device=device)).sum().backward()
 
 
+def accumulating():
+    """With one layer, FSDP2 overlaps nothing. Each reduction begins after the compute stream has begun to wait."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = planted.Block(5, 10)
+    model.large = torch.nn.Parameter(torch.zeros(4_000_000))
+    model.register_forward_pre_hook(lambda module, args: args[0] + module.large[0])
+    optimizer = torch.optim.SGD(fully_shard(model.to(device)).parameters(), lr=0.01)
+    for _ in range(8):
+        for _ in range(2):
+            model(torch.ones(4, 16, device=device)).sum().backward()
+        optimizer.step()
+        planted.synchronize()
+
+
+def synchronizing():
+    """It never calls `wait`. Rank 1 works 20 ms longer."""
+    model = planted.Block(30 + 20 * rank, 30).to(device)
+    optimizer, gradients = torch.optim.SGD(model.parameters(), lr=0.01), buffer(8)
+    for _ in range(8):
+        model(torch.ones(4, 16, device=device)).sum().backward()
+        dist.all_reduce(gradients, async_op=True)
+        planted.synchronize()
+        optimizer.step()
+
+
 class Stage(torch.autograd.Function):
     """Pipeline traffic, even inside a Function, with a halo exchange for good measure."""
 
