@@ -48,7 +48,8 @@ class DataLoading(Candidate):
 
     def replaces(self, other: Candidate) -> bool:
         """A loader that is always too slow is also slower now and then."""
-        is_its_spike = other.kind == "spike" and other.explains == {DATA} and other.ranks in ([], self.ranks)
+        is_its_spike = other.kind == "spike" and other.explains == {DATA}
+        is_its_spike &= not self.ranks or set(other.ranks) <= set(self.ranks)
         return is_its_spike and self.weight / other.weight >= self.least_slowdown
 
     def whole_ns(self, case: Case) -> float:
@@ -146,9 +147,11 @@ def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
         return case.slowdown_by(saved_ns), data_ns, []
     if not (own_ns := work.own_ns[:, :, data]).any():
         return 1, 0, []
-    waiting = np.flatnonzero(own_ns.mean(axis=0) > own_ns.mean(axis=0).max() / 10)
+    means_ns = np.average(own_ns, 0, case.sample.weights)
+    waiting = np.flatnonzero(means_ns > means_ns.max() / 4)
     named = case.ranks_at(waiting) if len(waiting) < own_ns.shape[1] and case.sample.has_all_ranks else []
-    slowdown = case.slowdown(np.where(case.sample.kind == data, 0, case.sample.work_ns))
+    is_removed = (case.sample.kind == data) & np.isin(case.sample.rank, waiting)
+    slowdown = case.slowdown(np.where(is_removed, 0, case.sample.work_ns))
     return slowdown, float(np.average(own_ns.max(axis=1), 0, case.sample.weights)), named
 
 

@@ -84,6 +84,12 @@ def _has_more_to_do(series: Series, time_ns: Array) -> Array:
     return found
 
 
+def period_of(numbers: Array) -> int | None:
+    """Every how many iterations these come, if they are regular."""
+    gaps = np.diff(numbers)
+    return int(np.median(gaps)) if len(gaps) > 1 and np.mean(gaps == np.median(gaps)) >= 0.7 else None
+
+
 def excess_ns(time_ns: Array) -> Array:
     """By how much each iteration stands out from its neighbours. Zero for all but spikes."""
     if len(time_ns) <= NEIGHBOURS:

@@ -16,7 +16,7 @@ from rankprof.analysis.findings.candidate import HOST, LEAST_SLOWDOWN, MEAN_COST
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
-from rankprof.analysis.findings.pauses import LEAST_PAUSE_NS, NEIGHBOURS, excess_ns, without_pauses_ns
+from rankprof.analysis.findings.pauses import LEAST_PAUSE_NS, NEIGHBOURS, excess_ns, period_of, without_pauses_ns
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.readers.facts import CountedStack
 from rankprof.analysis.replay.sample import KINDS
@@ -227,8 +227,7 @@ def _pausing_site(case: Case, cause: _Cause, lost_ns: Array, long: Array) -> Sit
 def _spike(case: Case, cause: _Cause, lost_ns: Array) -> Spike:
     series = case.everyone
     total_ns, long = float(series.slowest_ns.sum()), lost_ns > np.median(lost_ns[lost_ns > 0]) / 4
-    gaps = np.diff(series.numbers[long])
-    period = int(np.median(gaps)) if len(gaps) > 1 and np.mean(gaps == np.median(gaps)) >= 0.7 else None
+    period = period_of(series.numbers[long])
     # Ranks are named only if they are the same ones again and again, or if the job itself chose them.
     usual, count = collections.Counter(cause.paused or [()]).most_common(1)[0]
     is_planned = cause.is_phase or cause.name == CHECKPOINT

@@ -5,15 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from rankprof.analysis.arrays import Array
+from rankprof.analysis.findings.pauses import period_of
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import listed
 
 _LEAST_SHARE = 0.6  # of a pause, that must have been stolen at about that time
+_FEWEST_REGULAR = 4
 
 
 def stolen_pauses(series: Series, lost_ns: Array) -> tuple[Array, list[str]]:
     """Which iterations' pauses were stolen, and on which hosts. Stolen time explains only one pause."""
     is_stolen, hosts = np.zeros(len(series), bool), dict[str, None]()
+    long = series.numbers[lost_ns > lost_ns.max(initial=0) / 4]
+    if len(long) >= _FEWEST_REGULAR and (period_of(long) or 1) > 1:  # a hypervisor does not count iterations
+        return is_stolen, []
     # Ranks on one host see the same counters.
     by_host = {record.header.host: at for at, record in enumerate(series.records) if record.steals}
     for host, position in by_host.items():

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankprof.analysis.arrays import Array, correlation
-from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEAN_COST, Candidate, Words
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEAN_COST, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.replay.work import MODEL, numbers_of
@@ -25,6 +25,7 @@ _WITH_COUNTS = 0.7
 # A hiccup slows a forward or a backward. A long sequence slows both.
 _WITH_EACH_OTHER = 0.85
 _FEWEST_ITERATIONS = 5  # for a correlation
+_LEAST_UNEXPLAINED, _FEWEST_UNEXPLAINED = 1.12, 20  # a slowdown, and iterations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +66,7 @@ class UnevenWork(Candidate):
         )
 
 
-def find(case: Case) -> Iterator[Candidate]:
+def find(case: Case) -> Iterator[Candidate | Doubt]:
     work, stages = case.work, case.sample.stages
     if work is None or len(case.sample) < _FEWEST_ITERATIONS:
         return
@@ -81,8 +82,9 @@ def find(case: Case) -> Iterator[Candidate]:
     if follows is None:
         halves = ((FORWARD, RING_KINDS["fwd"]), (BACKWARD, RING_KINDS["bwd"]))
         strength = correlation(*(_varying(work.own_ns[:, :, numbers_of(half)].sum(axis=2), stages) for half in halves))
-        if strength < _WITH_EACH_OTHER:
-            return
+    is_explained = follows is not None or strength >= _WITH_EACH_OTHER
+    if not (is_explained or _ranks_take_turns(case, total_ns)):
+        return
     totals_ns, busiest_ns = work.own_ns.copy(), np.zeros(len(total_ns))
     for stage in np.unique(stages):
         members = np.flatnonzero(stages == stage)
@@ -90,8 +92,20 @@ def find(case: Case) -> Iterator[Candidate]:
         totals_ns[np.ix_(np.arange(len(total_ns)), members, np.array(model))] = level_ns
         busiest_ns += total_ns[:, members].max(axis=1) * len(members) / len(stages)
     levelled_ns = np.where(work.in_ring, work.scaled_to(totals_ns), work.levelled_to(totals_ns))
-    if (slowdown := case.slowdown(levelled_ns)) >= LEAST_SLOWDOWN:
+    slowdown = case.slowdown(levelled_ns)
+    if is_explained and slowdown >= LEAST_SLOWDOWN:
         yield UnevenWork([], slowdown, float(busiest_ns.mean()), float(total_ns.mean()), follows, strength, equal)
+    elif slowdown >= _LEAST_UNEXPLAINED:
+        text = "Work varies from rank to rank for no known reason, so a different one is late each time."
+        yield Doubt(f"{text} That is {1 - 1 / slowdown:.0%} of the time.", is_minor=True)
+
+
+def _ranks_take_turns(case: Case, work_ns: Array) -> bool:
+    """It takes many iterations to tell that from a few hiccups. On the CPU, ranks that share cores always do."""
+    if len(work_ns) < _FEWEST_UNEXPLAINED or case.sample.stages.any() or case.series.records[0].device == "cpu":
+        return False
+    is_late = work_ns.max(axis=1) > _LEAST_UNEXPLAINED * work_ns.mean(axis=1)
+    return bool(is_late.mean() > 1 / 3 and np.bincount(work_ns[is_late].argmax(axis=1)).max() < 0.8 * is_late.sum())
 
 
 def _varying(values: Array, stages: Array) -> Array:

@@ -166,14 +166,21 @@ def test_a_note_does_not_repeat_a_finding():
 
 
 @pytest.mark.parametrize(
-    ("stolen_ms", "late_s", "paused", "stolen"),
-    [((100,) * 6, 0, 0, 6), ((100, 100, 100), 0, 3, 3), ((30,) * 6, 0, 6, 0), ((100,) * 6, 0.4, 6, 0)],
+    ("stolen_ms", "late_s", "gaps", "paused", "stolen"),
+    [
+        ((100,) * 6, 0, (14, 13, 15), 0, 6),
+        ((100, 100, 100), 0, (14, 13, 15), 3, 3),
+        ((30,) * 6, 0, (14, 13, 15), 6, 0),
+        ((100,) * 6, 0.4, (14, 13, 15), 6, 0),
+        ((100,) * 6, 0, (14, 14, 14), 6, 0),
+    ],
 )
-def test_pauses_in_which_the_hypervisor_took_the_cores_are_not_the_jobs(stolen_ms, late_s, paused, stolen):
-    times_ms = [160 if number % 14 == 7 else 60 for number in range(84)]
+def test_pauses_in_which_the_hypervisor_took_the_cores_are_not_the_jobs(stolen_ms, late_s, gaps, paused, stolen):
+    long = list(itertools.accumulate([7, *gaps, *gaps]))[:6]
+    times_ms = [160 if number in long else 60 for number in range(84)]
     starts_ns = [sum(times_ms[:number]) * 10**6 for number in range(84)]
     lines = [each._replace(at_ns=at_ns) for each, at_ns in zip(iterations(times_ms), starts_ns)]
-    steals = zip(starts_ns[7::14], stolen_ms)
+    steals = zip((starts_ns[number] for number in long), stolen_ms)
     lines += [Steal(at_ns + round((late_s - 0.1) * 1e9), 3 * 10**8, ms * 10**6) for at_ns, ms in steals]
     result = report(write_rank("runs", lines))
     assert [each["problem"].split()[0] for each in result["findings"]] == [str(paused)] * bool(paused)
@@ -289,6 +296,21 @@ def test_memory_that_falls_back_is_no_leak():
     held_mib = [69, 92, 114, 137, 74, 97, 120, 143, 166, 189, 212, 235, 92, 190, 213]
     folder = write_lone_rank(lambda number: (50, {"allocated_bytes": held_mib[number] << 20}), 15, device="npu:0")
     assert found(report(folder)) == []
+
+
+def test_one_ranks_slow_workers_give_one_finding_that_names_it():
+    extra = lambda rank, number: {"data": 90 * (rank == 1 and number % 3 == 0) + 3}  # noqa: E731
+    result = report(write_ddp("runs", 2, 62, extra, noise=0))
+    assert found(result) == [("data_loading", [1])]
+    assert result["findings"][0]["slowdown"] == pytest.approx(133 / 103, rel=0.02)
+
+
+def test_ranks_that_are_late_in_turn_for_no_known_reason_are_mentioned():
+    chance = random.Random(0)
+    more_ms = [[chance.uniform(0, 100) for _ in range(40)] for _ in range(4)]
+    extra = lambda rank, number: {"backward": more_ms[rank][number]}  # noqa: E731
+    result = report(write_ddp("runs", 4, 40, extra, header=lambda rank: {"device": f"cuda:{rank}"}))
+    assert found(result) == [] and "a different one is late each time. That is 1" in result["verdict"]
 
 
 @pytest.mark.parametrize(("late_flops", "kinds"), [(3e9, []), (1e9, ["drift"])])
