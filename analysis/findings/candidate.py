@@ -59,6 +59,11 @@ class Candidate(abc.ABC):
         """The slowdown by which it is ranked."""
         return self.slowdown or 1
 
+    @property
+    def is_frequent(self) -> bool:
+        """Whether it strikes at least one iteration in eight or so."""
+        return True
+
     def whole_ns(self, case: Case) -> float:
         """The iteration time from which its slowdown was worked out."""
         return case.measured_ns if self.is_replayed else case.mean_ns

@@ -47,10 +47,10 @@ class DataLoading(Candidate):
         return {DATA, *[OTHER] * self.is_own_function}
 
     def replaces(self, other: Candidate) -> bool:
-        """A loader that is always too slow is also slower now and then."""
-        is_its_spike = other.kind == "spike" and other.explains == {DATA}
-        is_its_spike &= not self.ranks or set(other.ranks) <= set(self.ranks)
-        return is_its_spike and self.weight / other.weight >= self.least_slowdown
+        """A loader that is always too slow is also slower now and then, and slow workers deliver in bursts."""
+        if other.kind != "spike" or other.explains != {DATA} or (self.ranks and set(other.ranks) - set(self.ranks)):
+            return False
+        return other.is_frequent or self.weight / other.weight >= self.least_slowdown
 
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns

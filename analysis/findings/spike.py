@@ -72,6 +72,10 @@ class Spike(Candidate):
         is_in_the_hosts_code = self.site is not None and self.cause not in (*OCCASIONAL, DATA)
         return {*([] if self.cause is None else [self.cause]), *[HOST] * is_in_the_hosts_code}
 
+    @property
+    def is_frequent(self) -> bool:
+        return self.iterations > self.of_iterations / 9
+
     def whole_ns(self, case: Case) -> float:
         return float(case.everyone.slowest_ns.mean())
 
@@ -113,7 +117,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         rest_ns -= lost_ns
         if (spike := _spike(case, cause, lost_ns)).weight >= LEAST_SLOWDOWN:
             yield spike
-    if not (lost_ns := excess_ns(rest_ns)).any():
+    if not (lost_ns := excess_ns(rest_ns)).any() or _only_let_others_catch_up(series, lost_ns):
         return
     is_stolen, hosts = stolen_pauses(series, lost_ns)
     if _is_worth_naming(series, stolen_ns := lost_ns * is_stolen):
@@ -130,6 +134,14 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     elif len(_glaring_ns(series, lost_ns)):
         said = spike.words()
         yield Doubt(f"{said.problem} That is {1 - 1 / spike.weight:.1%} of the time. {said.evidence[0]}", is_minor=True)
+
+
+def _only_let_others_catch_up(series: Series, lost_ns: Array) -> bool:
+    """Ranks that meet only now and then wait there for the slowest. It never pauses, and takes as long in all."""
+    totals_ns, is_paused = series.time_ns.sum(axis=0), lost_ns > 0
+    paused_ns = series.time_ns[is_paused].sum(axis=0)
+    more_ns = paused_ns - (totals_ns - paused_ns) * is_paused.sum() / max(np.sum(~is_paused), 1)
+    return bool(((more_ns < lost_ns.sum() / 10) & (totals_ns.max() - totals_ns < lost_ns.sum() / 4)).any())
 
 
 def _glaring_ns(series: Series, lost_ns: Array) -> Array:

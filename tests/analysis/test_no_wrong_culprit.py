@@ -313,6 +313,12 @@ def test_ranks_that_are_late_in_turn_for_no_known_reason_are_mentioned():
     assert found(result) == [] and "a different one is late each time. That is 1" in result["verdict"]
 
 
+def test_ranks_that_wait_now_and_then_for_a_slow_one_do_not_pause_the_job():
+    write_rank("runs", iterations([90] * 42), rank=1, world_size=2)
+    path = write_rank("runs", iterations([300 if number % 8 == 1 else 60 for number in range(42)]), world_size=2)
+    assert "spike" not in dict(found(report(path.parent)))
+
+
 @pytest.mark.parametrize(("late_flops", "kinds"), [(3e9, []), (1e9, ["drift"])])
 def test_more_flops_are_no_slowdown(late_flops, kinds):
     folder = write_lone_rank(lambda number: (40, {"flops": 1e9}) if number < 30 else (110, {"flops": late_flops}))
