@@ -7,6 +7,7 @@ while `Scaling` cannot yet tell theirs, or now and then as a check. Generation i
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Hashable, Mapping
 from typing import Any, Callable
@@ -29,7 +30,7 @@ from rankprof.schema import BACKWARD, FORWARD, GENERATION, INFERENCE, OPTIMIZER,
 _MOST_COUNTED = 24  # iterations, besides the checks
 _SHAPES_COUNTED = 4
 _FIRST_CHECK, _MOST_BETWEEN_CHECKS = 32, 1024
-_MOST_FEATURES = 200
+_MOST_FEATURES, _MOST_ARGUMENTS = 600, 8
 _CACHES = "past_key_values", "past_key_value", "kv_cache", "cache"
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 
@@ -88,6 +89,7 @@ class FlopCounter:
         sizes = [first, first * first / rows]
         if target_shape and (second := math.prod(target_shape)):
             sizes += second, second * second / rows, first * second / rows
+        sizes += _sizes_of_others(arguments, source, target, rows)
         features, key = tally.features, (id(caller), torch.is_grad_enabled())
         for place, size in enumerate(sizes):
             features[key, place] = features.get((key, place), 0) + size
@@ -189,6 +191,16 @@ class FlopCounter:
         else:
             self._give_up("compiled code recomputes inside a backward that has frozen weights")
         return None
+
+
+def _sizes_of_others(arguments: Mapping[Any, Any], source: Any, target: Any, rows: int) -> list[float]:
+    """Further inputs may vary in size by themselves, such as images beside text, or a graph's edges."""
+    sizes: list[float] = []
+    for each in itertools.islice(arguments.values(), _MOST_ARGUMENTS):
+        if type(each) is torch.Tensor and each is not source and each is not target and not each.is_nested:
+            size = each.numel()
+            sizes += size, size * size / rows
+    return sizes
 
 
 def _main_dtype(tally: _Tally) -> str | None:

@@ -123,6 +123,17 @@ def test_an_unknown_device_gets_flops_and_no_mfu_until_the_command_is_given_a_pe
     assert report_json(run.folder)["phases"]["train"]["mfu"] == pytest.approx(phase["flops_per_s"] / 2e12)
 
 
+def test_a_second_input_whose_size_varies_by_itself_is_scaled_too():
+    model, lengths = nn.Bilinear(8, 8, 1), [3 + 7 * number % 11 for number in range(60)]
+    model.forward = lambda image, text: (image @ model.weight[0]).sum() + (text @ model.weight[0]).sum()
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for length in lengths:
+            model(torch.ones(4, 8), torch.ones(length, 8)).backward()
+            optimizer.step()
+    assert flops(run) == pytest.approx([2 * 2 * (4 + length) * 64 for length in lengths])
+
+
 def test_layers_that_are_unfrozen_later_are_noticed():
     model = partly_frozen()
 
