@@ -78,6 +78,7 @@ PROFILER = "rankprof"
 # A cause is written as its position here, so new causes go at the end.
 CAUSES = (PYTHON, READ, COMPILATION, DATA, GC, ALLOCATOR, LOCK, TRANSFER, PROFILER, IO)
 MAX_FIRST_CALLS = 64  # that a record has for one group, and as many again of known calls in a new order
+MAX_STACK_FRAMES = 48  # of a stack that is written as text. The outermost are dropped
 
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"
 SIGNAL_EXIT_CODES = (130, 143)  # by the shell's convention, a job's handler for SIGINT or SIGTERM exits with these

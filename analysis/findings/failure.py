@@ -8,13 +8,17 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.collective_mismatch import mismatch_among
 from rankprof.analysis.findings.held_memory import HOST_MEMORY, HostGrowth, host_growth, lines_holding, lines_text
 from rankprof.analysis.findings.left_behind import (
     LATE_START,
+    LEFT_LOOP,
     OUT_OF_DATA,
     late_for_the_start,
+    left_the_loop,
     out_of_data,
     waiting_at_start,
 )
@@ -26,6 +30,7 @@ from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, TERMINATED, VANIS
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import (
+    counted,
     line_text,
     memory_sentences,
     part_name,
@@ -43,6 +48,7 @@ from rankprof.schema import (
     INCOMPLETE,
     OTHER,
     OUT_OF_MEMORY,
+    TRAIN,
     UNFINISHED,
     MemorySnapshot,
 )
@@ -94,6 +100,7 @@ class Failure(Candidate):
 
     cause: str | None = None
     batches: int | None = None  # that its data gave before it ended
+    iterations: int = 0  # that it trained for before it left its loop
     host_growth: HostGrowth | None = None
     memory_lines: Sequence[tuple[Site, int]] = ()
     notes: Sequence[str] = ()  # further evidence
@@ -138,6 +145,12 @@ class Failure(Candidate):
             went_on = "left" if self.how == FINISHED else "went on" + ("" if line is None else f" to {line_text(line)}")
             ran_out = f"{who} ran out of data after {self.batches} batches and {went_on}"
             return f"the job hung: {ran_out}, while others had more", f"{_SAME_COUNT}, or use DDP's join()."
+        if self.cause == LEFT_LOOP:
+            went_on = "" if line is None else f" and went on to {line_text(line)}"
+            left = f"{who} left the training loop after {counted(self.iterations, 'iteration')}{went_on}"
+            why = "It may have run out of data, skipped a batch or stopped early"
+            advice = f"{_SAME_COUNT}, and let all ranks agree on what to skip and when to stop."
+            return f"the job hung: {left}, while others had more. {why}", advice
         if self.cause == LATE_START:
             at = "" if line is None else f", and is still at {line_text(line)}"
             advice = "Make that code faster, or set a longer timeout." if line else _THEIR_LOGS
@@ -271,6 +284,8 @@ def _particular(run: Run, every: list[RankStatus]) -> Candidate | None:
     if (short := out_of_data(every)) and not (is_killed and mismatch_among(every) is None):
         batches = short[0].position and short[0].position.batches
         return dataclasses.replace(_failure(run, every, short, True), cause=OUT_OF_DATA, batches=batches)
+    if not is_killed and (left := left_the_loop(every)):
+        return dataclasses.replace(_failure(run, every, left, True), cause=LEFT_LOOP, iterations=_trained(left[0]))
     if late := late_for_the_start(every):
         return dataclasses.replace(_failure(run, every, late, True), cause=LATE_START)
     if run.missing_ranks and len(waiting_at_start(every)) == len(every) and every[0].record.fact("starting", bool):
@@ -279,6 +294,13 @@ def _particular(run: Run, every: list[RankStatus]) -> Candidate | None:
             absent, ranks=run.missing_ranks, notes=[f"There is no record of {ranks(run.missing_ranks)}."]
         )
     return mismatch_among(every)
+
+
+def _trained(one: RankStatus) -> int:
+    """A rank that is still running has yet to write its last iteration."""
+    table, seen = one.record.phases.get(TRAIN), _seen_in(one)
+    written = 0 if table is None else int(np.sum(table.flags & UNFINISHED == 0))
+    return max(written, seen[1] if seen is not None and seen[0] == TRAIN and one.record.end is None else 0)
 
 
 def _with_memory(run: Run, failure: Failure, culprits: list[RankStatus]) -> Failure:
@@ -379,5 +401,5 @@ def _waiters(every: list[RankStatus], others: list[RankStatus], counts_are_fresh
     grouped = collections.defaultdict(list)
     for rank, each in sorted(first.items(), key=lambda pair: (pair[1].on[0] in waiting, pair[0])):
         grouped[each.operation, each.group, each.sequence].append(rank)
-    counted = [Waiters(ranks, *operation) for operation, ranks in grouped.items()]
-    return counted + _all_in([one for one in others if one.rank not in first], True)
+    known = [Waiters(ranks, *operation) for operation, ranks in grouped.items()]
+    return known + _all_in([one for one in others if one.rank not in first], True)

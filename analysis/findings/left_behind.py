@@ -1,11 +1,12 @@
-"""Two common ways for one rank to leave its peers waiting: its data ends early, or it never gets to training."""
+"""Common ways for one rank to leave its peers waiting: it stops training early, or it never gets to training."""
 
 from __future__ import annotations
 
 from rankprof.analysis.runs.rank_status import CUT_OFF, RankStatus
-from rankprof.schema import CRASHED, OUT_OF_MEMORY, WAITS_FOR_PEERS
+from rankprof.analysis.tables.frames import frames_from
+from rankprof.schema import BACKWARD, CRASHED, FORWARD, MAX_STACK_FRAMES, OTHER, OUT_OF_MEMORY, WAITS_FOR_PEERS
 
-OUT_OF_DATA, LATE_START = "out_of_data", "late_start"  # a hang's `cause`
+OUT_OF_DATA, LEFT_LOOP, LATE_START = "out_of_data", "left_loop", "late_start"  # a hang's `cause`
 _LONG_WAIT_NS = 3 * 10**9
 
 
@@ -14,6 +15,26 @@ def out_of_data(every: list[RankStatus]) -> list[RankStatus]:
     positions = [(one, one.position) for one in every if one.position is not None]
     most = max((position.batches or 0 for _, position in positions), default=0)
     return [one for one, position in positions if position.data_ended and (position.batches or 0) < most]
+
+
+def left_the_loop(every: list[RankStatus]) -> list[RankStatus]:
+    """The ranks that have gone on past their training loop, while all the others are in its forward or backward.
+
+    That is all that shows of data which ends early, if no `DataLoader` gives it.
+    """
+    left = [one for one in every if _is_past_its_loop(one)]
+    parts = [one.position and one.position.part for one in every if all(one is not each for each in left)]
+    return left if parts and set(parts) <= {FORWARD, BACKWARD} else []
+
+
+def _is_past_its_loop(one: RankStatus) -> bool:
+    ends, stack = frames_from(one.record.texts("training_loop")), frames_from(one.stack)
+    if one.position is None or one.position.part != OTHER or one.position.batches is not None:
+        return False
+    if len(ends) != 2 or not stack or len(stack) >= MAX_STACK_FRAMES:
+        return False
+    lines = (frame.line for frame in stack if (frame.file, frame.function) == (ends[0].file, ends[0].function))
+    return not any(ends[0].line <= line <= ends[1].line for line in lines)
 
 
 def waiting_at_start(every: list[RankStatus]) -> list[RankStatus]:

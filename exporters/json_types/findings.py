@@ -11,7 +11,9 @@ class FindingDetails(TypedDict, total=False):
     part: Annotated[str, about("The part of the iteration, such as `backward`.")]
     host: Annotated[str, about("The host that the blamed ranks or links have in common.")]
     held_up_by: Annotated[str, about("What holds a slow rank up.", "host", "device")]
-    cause: Annotated[str, about("A part, a phase, a cause of idle time, `out_of_data`, `late_start` or `host_memory`.")]
+    cause: Annotated[
+        str, about("A part, a phase, a cause of idle time, `out_of_data`, `left_loop`, `late_start` or `host_memory`.")
+    ]
     iteration: Annotated[int, about("The iteration of a failure, or the first of a slow stretch.")]
     spans: Annotated[list[str], about("The spans that were open at a failure.")]
     stack: Annotated[list[str], about("The stack of the rank that stopped first.")]

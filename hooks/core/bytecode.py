@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 
 _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
+_JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _INDEXES = ("BINARY_SUBSCR", "STORE_SUBSCR")
 _FILLS = ("append", "extend", "copy_")
@@ -70,6 +71,18 @@ def flows(code: CodeType, source_line: int, callee: CodeType | None, use_line: i
     for _ in range(_MOST_HOPS):
         reached.update(*(stores[line] for line in loads if line != use_line and loads[line] & reached))
     return not reached.isdisjoint(arguments)
+
+
+def loop_around(code: CodeType, first_offset: int, last_offset: int) -> tuple[int, int] | None:
+    """The first and the last line of the outermost loop that holds both instructions."""
+    every = list(_by_line(code))
+    jumps = [(each.argval, each.offset) for _, each in every if each.opcode in _JUMPS]
+    start = min((target for target, at in jumps if target <= first_offset and at >= last_offset), default=None)
+    if start is None:
+        return None
+    end = max(at for target, at in jumps if target == start)
+    lines = [line for line, each in every if line and start <= each.offset <= end]
+    return min(lines), max(lines)
 
 
 def line_before(code: CodeType, offset: int) -> int:

@@ -16,7 +16,8 @@ from operator import attrgetter, methodcaller
 from types import CodeType, FrameType, TracebackType
 from typing import Any, Callable
 
-_MAX_FRAMES = 48
+from rankprof.schema import MAX_STACK_FRAMES
+
 HOOKS_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 FRAME_FIELDS = "f_code", "f_lineno", "f_lasti", "f_globals"
 _fields_of = attrgetter(*FRAME_FIELDS)
@@ -41,7 +42,7 @@ def _lines(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
         for frame, line in frames
         if not is_ours(frame.f_globals)
     ]
-    return tuple(lines[-_MAX_FRAMES:])
+    return tuple(lines[-MAX_STACK_FRAMES:])
 
 
 def calling_frames() -> Iterator[FrameType]:
@@ -132,7 +133,7 @@ def stack_of_thread(ident: int | None) -> tuple[str, ...]:
     fields = iter([field for thread in threads for field in frames_of_thread(thread)])
     frames = zip(*[fields] * len(FRAME_FIELDS))
     lines = [frame_text(code.co_filename, line, code.co_name) for code, line, _, scope in frames if not is_ours(scope)]
-    return tuple(reversed(lines[:_MAX_FRAMES]))
+    return tuple(reversed(lines[:MAX_STACK_FRAMES]))
 
 
 def qualified_name(frame: FrameType) -> str:

@@ -17,6 +17,7 @@ from rankprof.hooks.iterations.inference import Inference
 from rankprof.hooks.iterations.model_calls import Calls, ModelCalls
 from rankprof.hooks.iterations.rollouts import Rollouts
 from rankprof.hooks.iterations.tracker import IterationTracker
+from rankprof.hooks.iterations.training_loop import training_loop
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.timing.marks import Mark
 from rankprof.schema import EVAL, TRAIN
@@ -146,4 +147,6 @@ class Detection:
         optimizers.note_step(optimizer, iteration.number)
         if iteration.has_trained and iteration is self._own_iteration():
             tracker.recorder.open()
+            if iteration.number == 0:
+                tracker.recorder.set_fact("training_loop", training_loop(self._models.forward_callers))
             tracker.place_boundary(optimizers.another_is_due(optimizer, iteration.number, self._models), end)

@@ -51,6 +51,12 @@ def uneven_batches_in_one_group():
     dist.barrier(group)  # culprit
 
 
+def own_batches_end():
+    group = new_group()
+    train(replicated(group), (torch.ones(4, 16) for _ in range(20 - at_fault)))
+    dist.barrier(group)  # culprit
+
+
 def never_starts():
     group = new_group()
     time.sleep(60 * at_fault)  # culprit

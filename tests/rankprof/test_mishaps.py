@@ -41,6 +41,7 @@ def report_of(fault, ranks, *arguments):
             "workers_leak", 2, r"rank 1's DataLoader workers grew to .* by [789]\.\d MiB per iteration", marks=slow
         ),
         pytest.param("uneven_batches_in_one_group", 2, "after 19 batches", marks=slow),
+        pytest.param("own_batches_end", 2, "rank 1 left the training loop after 19 iterations", marks=slow),
         pytest.param("never_reduces", 3, "rank 1 never reached", marks=slow),
         pytest.param("other_size", 3, "4,096 float32", marks=slow),
         ("skips_a_batch", 2, r"3 float32 values at .*\. Rank 0 called all_reduce for DDP's gradients at .* in train\."),

@@ -43,6 +43,7 @@ SLOWDOWNS = {
 }
 MISHAPS = {
     "uneven_batches": {"kind": "hang", "cause": "out_of_data"},
+    "own_batches_end": {"kind": "hang", "cause": "left_loop"},
     "uneven_batches_in_one_group": {"kind": "hang", "cause": "out_of_data"},
     "never_starts": {"kind": "hang", "cause": "late_start"},
     "never_reduces": {"kind": "hang", "cause": "late_start"},
