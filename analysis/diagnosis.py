@@ -128,7 +128,7 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
         if failures
         else _lead(run)
         + _verdict(run, case, findings, doubts)
-        + _bound(report, findings)
+        + _bound(report, findings) * all(each.is_minor for each in doubts)
         + _other_phases(report, findings)
         + _between_calls(case, findings),
         findings,
@@ -147,7 +147,7 @@ def _with_breakdowns(report: Report, run: Run, case: Case | None) -> Report:
     for phase in report.phases:
         if phase.parts:
             hosts = case.hosts if case is not None and phase is report.main else Hosts(Series(run, phase.name))
-            phase = phase._replace(breakdown=breakdown_of(phase, hosts, on_cpu, run.world_size == 1))
+            phase = phase._replace(breakdown=breakdown_of(phase, hosts, on_cpu, run))
         phases.append(phase)
     main = next((phase for phase in phases if report.main is not None and phase.name == report.main.name), None)
     return report._replace(phases=phases, main=main, experts=[] if case is None else layers_of(case.expert_trips))

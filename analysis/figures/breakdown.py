@@ -7,6 +7,7 @@ import collections
 from rankprof.analysis.figures.host_time import Hosts, functions_of
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
 from rankprof.analysis.report import GAP_TO_SLOWEST, Account, Breakdown, Function, Phase, Site
+from rankprof.analysis.runs.run import Run
 from rankprof.schema import CHECKPOINT, DATA, GC, IO, OPTIMIZER, OTHER, PROFILER, READ, TRANSFER
 
 FEWEST_SAMPLES = 40  # over all ranks
@@ -15,7 +16,7 @@ _MOST_FUNCTIONS = 10
 _FEWEST_FOR_A_FUNCTION = 3  # samples
 
 
-def breakdown_of(phase: Phase, hosts: Hosts, on_cpu: bool, is_alone: bool) -> Breakdown | None:
+def breakdown_of(phase: Phase, hosts: Hosts, on_cpu: bool, run: Run) -> Breakdown | None:
     """Samples give each part's idle share, and detail its waiting. They are applied to the part's mean over the run."""
     parts = {name: part for name, part in phase.parts.items() if name != GAP_TO_SLOWEST}
     count = sum(host.count for host in hosts.by_rank.values())
@@ -34,7 +35,7 @@ def breakdown_of(phase: Phase, hosts: Hosts, on_cpu: bool, is_alone: bool) -> Br
             own, total_ns = exposed_ns[name], max(1, sum(exposed_ns[name][cause] for cause in HOST_CAUSES))
             own.subtract({cause: round(own[cause] * lost_ns / total_ns) for cause in HOST_CAUSES})
             own[READ] += round(lost_ns)
-    accounts, causes_ns = {}, collections.defaultdict[str, float](float)
+    accounts, causes_ns, hides_waiting = {}, collections.defaultdict[str, float](float), run.hides_waiting
     for name, part in parts.items():
         sampled_ns = paused_ns[name] + sum(host.parts_ns.get(name, 0) for host in hosts.by_rank.values())
         own = exposed_ns[name]
@@ -45,7 +46,7 @@ def breakdown_of(phase: Phase, hosts: Hosts, on_cpu: bool, is_alone: bool) -> Br
         blocked_ns, idle_ns = shares.pop(TRANSFER, 0) * part.ns, sum(shares.values()) * part.ns
         for cause, share in shares.items():
             causes_ns[cause] += share * part.ns
-        if part.waiting_ns is None and not is_alone:
+        if run.world_size > 1 and (part.waiting_ns is None or hides_waiting):
             accounts[name] = Account(None, None, idle_ns)
         else:
             waiting_ns = min(max(part.waiting_ns or 0, blocked_ns), part.ns - idle_ns)

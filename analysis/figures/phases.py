@@ -133,8 +133,7 @@ def _straggler(
     """Ranks that wait for each other all take the same time, so only their work can tell. It cannot where they may
     wait inside kernels or graphs.
     """
-    hides_waiting = any(record.texts("fused_communication") for record in run.records)
-    if hides_waiting or any(
+    if run.hides_waiting or any(
         each.whole.work_ns is None or (GRAPH in each.parts and each.parts[GRAPH].ns) for each in ranks.values()
     ):
         return None

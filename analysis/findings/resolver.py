@@ -14,6 +14,8 @@ from rankprof.analysis.replay.work import MODEL
 from rankprof.analysis.wording import listed, ranks, time_text
 from rankprof.schema import GRAPH, SEND
 
+_ONE_QUEUE = "in the device's one work queue"
+
 
 class Cause(NamedTuple):
     candidate: Candidate
@@ -40,14 +42,21 @@ def resolve(case: Case, candidates: list[Candidate]) -> tuple[list[Cause], list[
 def _unless_waiting(case: Case, causes: list[Cause], doubts: list[Doubt]) -> list[Cause]:
     """Where communication hides inside kernels or graphs, a rank that waits there looks like one that works."""
     fused = sorted({name for record in case.series.run.records for name in record.texts("fused_communication")})
+    is_hidden = case.series.run.hides_waiting
+    inside = (
+        f"inside the kernels of {listed(fused)}" if fused else _ONE_QUEUE if is_hidden else "inside replayed graphs"
+    )
     kept = []
     for cause in causes:
         each = cause.candidate
-        hiding = each.explains.intersection(MODEL if fused else [GRAPH])
+        hiding = each.explains.intersection(MODEL if is_hidden else [GRAPH])
         if hiding and each.ranks and each.generality == 0:
-            inside = f"the kernels of {listed(fused)}" if fused else "replayed graphs"
             differ = f"The ranks differ in their time in {' and '.join(sorted(hiding))}."
-            doubts.append(Doubt(f"{differ} That may be waiting, since communication hides inside {inside}."))
+            doubts.append(Doubt(f"{differ} That may be waiting, since communication hides {inside}."))
+        elif each.kind == "slow_rank" and len(each.ranks) == len(case.everyone.ranks):
+            doubts.append(
+                Doubt("Each rank is slower than its peers in some part, so some of that may be unseen waiting.")
+            )
         else:
             kept.append(cause)
     return kept

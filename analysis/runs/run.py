@@ -58,6 +58,11 @@ class Run:
     def damage(self) -> list[str]:
         return [record.damage for record in self.records if record.damage is not None]
 
+    @property
+    def hides_waiting(self) -> bool:
+        """Whether some of the ranks' waiting is known to look like work."""
+        return any(each.texts("fused_communication") or each.fact("untimed_waits", bool) for each in self.records)
+
     def since(self, firsts: Mapping[str, int]) -> Run:
         """A copy without the iterations before these numbers, by phase."""
         recent = copy.copy(self)

@@ -21,6 +21,8 @@ from rankprof.hooks.timing.marks import Interval, Mark
 from rankprof.hooks.timing.timeline import Timeline
 from rankprof.schema import STREAM_WAIT, TRANSFER, WAIT, WARMUP, Splits
 
+_ASIDE = "with CUDA_DEVICE_MAX_CONNECTIONS=1, waiting for collectives on other streams, such as FSDP's, looks like work"
+
 
 def _runs_on_device(backend: Any) -> bool:
     """In a job on an accelerator, any backend but these is taken to queue its transfers on a stream."""
@@ -182,6 +184,12 @@ class Transfers:
         """Recent NCCL groups run a synchronous collective on the current stream, which waits for all of it."""
         timeline, thread = issue.timeline, self.thread
         issue.tensors.clear()
+        is_aside = issue.rows[0].start.stream != timeline.start.stream
+        if timeline.device.one_queue and is_aside and thread.found_call is None and thread.marked_pass is None:
+            # An event after it would hold up the computation that hides it.
+            self.tracker.recorder.set_fact("untimed_waits", True)
+            self.tracker.recorder.note_unmeasured(_ASIDE)
+            return
         if thread.found_call is not None:
             thread.found_call.saw_issue(issue, issue.rows[0].start)
         issue.synchronous = True

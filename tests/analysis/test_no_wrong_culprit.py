@@ -319,6 +319,11 @@ def test_ranks_that_wait_now_and_then_for_a_slow_one_do_not_pause_the_job():
     assert "spike" not in dict(found(report(path.parent)))
 
 
+def test_ranks_that_are_each_slower_than_the_other_are_not_blamed():
+    result = report(write_ddp("runs", 2, extra=lambda rank, _: {("forward", "backward")[rank]: 20}))
+    assert found(result) == [] and result["verdict"].startswith("Cannot tell who is to blame. Each rank is slower")
+
+
 @pytest.mark.parametrize(("late_flops", "kinds"), [(3e9, []), (1e9, ["drift"])])
 def test_more_flops_are_no_slowdown(late_flops, kinds):
     folder = write_lone_rank(lambda number: (40, {"flops": 1e9}) if number < 30 else (110, {"flops": late_flops}))

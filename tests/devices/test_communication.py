@@ -118,8 +118,10 @@ def test_ranks_that_sample_different_iterations_count_ddps_buckets_alike(job, na
 
 @needs_cuda
 @timing
-def test_with_one_work_queue_ddp_keeps_its_overlap():
-    job = torchrun(2, "communication.py", "slow_backward", env={"CUDA_DEVICE_MAX_CONNECTIONS": 1})
+def test_with_one_work_queue_ddp_and_other_streams_keep_their_overlap():
+    job = torchrun(2, "communication.py", "slow_backward", "on_another_stream", env={"CUDA_DEVICE_MAX_CONNECTIONS": 1})
+    assert unscaled(load(job, "on_another_stream"), "iterations", "time_ms") == planted(50)
+    assert any("looks like work" in note for note in campaign.report(job.folder / "on_another_stream")["notes"])
     # With the reductions' ends unseen, the wait runs on until DDP has copied the last bucket out.
     assert_rank_1_is_slow(load(job, "slow_backward"), copying_ms=0.4)
 

@@ -142,10 +142,22 @@ def accumulating():
         planted.synchronize()
 
 
+def on_another_stream():
+    """As in FSDP, a synchronous collective on a stream of its own is hidden by the computation that follows."""
+    side, gradients = planted.accelerator.Stream(), buffer()
+    for _ in rankprof.iterate(range(8)):
+        lead()
+        side.wait_stream(planted.accelerator.current_stream())
+        with planted.accelerator.stream(side):
+            dist.all_reduce(gradients)
+        planted.work(20)
+        planted.accelerator.current_stream().wait_stream(side)
+
+
 def synchronizing():
     """It never calls `wait`. Rank 1 works 20 ms longer."""
     model = planted.Block(30 + 20 * rank, 30).to(device)
-    optimizer, gradients = torch.optim.SGD(model.parameters(), lr=0.01), buffer(8)
+    optimizer, gradients = torch.optim.SGD(model.parameters(), lr=0.01), buffer()
     for _ in range(8):
         model(torch.ones(4, 16, device=device)).sum().backward()
         dist.all_reduce(gradients, async_op=True)
