@@ -81,7 +81,10 @@ def find(case: Case) -> Iterator[Candidate]:
         own = [index for link, indices in by_link.items() if frozenset(link) in pairs for index in indices]
         others = [index for link, indices in by_link.items() if link not in links for index in indices]
         if own and others:
-            wire_ns[own] = np.minimum(wire_ns[own], np.median(wire_ns[others]))
+            usual_ns, slow_ns = np.median(wire_ns[others]), wire_ns[own].max()
+            # Where the clocks were not well aligned, links further round the ring take on the slow one's time too.
+            echoes = [index for index in others if (usual_ns + worst.wire_ns) / 2 < wire_ns[index] <= slow_ns]
+            wire_ns[[*own, *echoes]] = np.minimum(wire_ns[[*own, *echoes]], usual_ns)
     if (slowdown := case.slowdown(wire_ns=wire_ns)) < LEAST_SLOWDOWN:
         return
     host_of = {record.rank: record.header.host for record in case.series.records}
