@@ -109,6 +109,8 @@ class Model:
         self.trains_in_eval_mode = False  # it was in that mode in the latest such forward
         self.updated = False  # an optimizer has stepped since then
         self.step_count_at_first_forward: int | None = None
+        self.step_count_at_first_use: int | None = None  # a forward that was no training
+        self.labels_in_eval_mode = False  # it runs in that mode on a training batch, before it trains on it
         self.takes_tokens = False
         # The arguments that its embeddings look up, each with by how much it is cut short first. None until it has run.
         self.looked_up: dict[Any, int] | None = None

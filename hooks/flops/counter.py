@@ -50,6 +50,7 @@ class _PhaseFlops:
     def __init__(self, phase: Phase) -> None:
         self.phase, self.scaling = phase, Scaling()
         self.shapes: set[Hashable] = set()  # of the first forwards of counted iterations
+        self.unexplained: Features | None = None  # of the latest iteration that the fit did not cover
         self.counted, self.next_check = 0, _FIRST_CHECK
         self.wants_count, self.has_given_up = True, False
 
@@ -173,7 +174,10 @@ class FlopCounter:
             state.scaling.add(tally.features, counted)
             self._tracker.phases.set_fact(state.phase.name, "flops_dtype", _main_dtype(tally))
         scaled = None if state.has_given_up else state.scaling.predict(tally.features)
-        state.wants_count = scaled is None and state.counted < _MOST_COUNTED
+        # An iteration that differs now and then shows that only after it has begun, so we count until the next comes.
+        if scaled is None or (state.unexplained and state.scaling.predict(state.unexplained)):
+            state.unexplained = tally.features if scaled is None else None
+        state.wants_count = state.unexplained is not None and state.counted < _MOST_COUNTED
         if flops := counted or scaled:
             tally.iteration.counts.seen_flops, tally.iteration.counts.hardware_flops = flops
 

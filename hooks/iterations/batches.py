@@ -35,6 +35,7 @@ class Batches:
         self._prefetched: set[int] = set()  # the job fetches from these before it has used their last batch
         self._latest = _NO_LOADER
         self._exhausted = False
+        self._training_batch_waits = False  # it has been fetched, and no model has trained since
         self._passes: dict[int, Passes] = collections.defaultdict(Passes)
         self._training_passes: Passes | None = None
 
@@ -52,6 +53,7 @@ class Batches:
             self._passes.clear()
         self._passes[dataset].note(new_pass, exhausted)
         self._latest, self._exhausted = dataset, exhausted
+        self._training_batch_waits |= not (new_pass or exhausted) and self.phase_of.get(dataset) == TRAIN
         self._unused[dataset] = 0 if new_pass else self._unused.get(dataset, 0) + (not exhausted)
         if self._unused[dataset] > 1:
             self._prefetched.add(dataset)
@@ -76,6 +78,11 @@ class Batches:
         """Whether the batch that was fetched last is the only one that the next forward can be given."""
         return self._latest not in self._prefetched and len(self._sources) < 2
 
+    @property
+    def has_several(self) -> bool:
+        """Whether the latest batch came from several datasets."""
+        return sum(not self._passes[each].has_ended for each in self._sources) > 1
+
     def take(self) -> bool:
         """Returns whether the job is starting on a batch that it fetched for now, or one fetch ago."""
         unused = self._unused.get(self._latest, 0)
@@ -96,12 +103,26 @@ class Batches:
     def is_fresh_from_training(self) -> bool:
         return self.is_fresh and not self.is_held_out
 
+    @property
+    def is_used(self) -> bool:
+        """Whether a model has run since the latest fetch."""
+        return self._used
+
+    @property
+    def is_all_there_is_to_train_on(self) -> bool:
+        """Whether the latest batch is fresh, and a training forward with no further fetch would have to be on it."""
+        is_the_only = self._training_passes is not None and not self._training_batch_waits
+        return self.is_fresh and (is_the_only or not self.is_held_out)
+
     def used(self, in_training: bool) -> None:
         self._used = True
         if in_training:
             self._training_passes = self._passes.get(self._latest)
             for dataset in list(self._sources):
-                self.phase_of[dataset] = TRAIN
+                # A job may fetch a training batch, evaluate on a few others, and only then train.
+                if not (self._training_batch_waits and self.phase_of.get(dataset) == EVAL):
+                    self.phase_of[dataset] = TRAIN
+            self._training_batch_waits = False
 
     def claim_for_evaluation(self) -> Mark | None:
         """Returns the mark at which the latest batch was asked for, unless a model has used that batch already."""

@@ -2,7 +2,8 @@
 
 An iteration ends at the last optimizer step before the next batch or forward. We learn only later that a step was the
 last, so each step places a tentative boundary, and the first work of the next iteration confirms it. While another
-optimizer's step is due, as in a GAN, only a new batch or a second step of the same optimizer confirms it.
+optimizer's step is due, as in a GAN, only a new batch confirms it. Without a loader, so does a second step of the same
+optimizer.
 """
 
 from __future__ import annotations
@@ -20,7 +21,9 @@ from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.iterations.training_loop import training_loop
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.timing.marks import Mark
-from rankprof.schema import EVAL, TRAIN
+from rankprof.schema import EVAL, FORWARD, NO_GRAD, TRAIN
+
+_MOST_REPEATS = 16
 
 
 class Detection:
@@ -30,6 +33,7 @@ class Detection:
         self.evaluation = Evaluation(tracker, self.batches)
         self.calls, self._rollouts = ModelCalls(), Rollouts(optimizers, self.batches)
         self.inference = Inference(tracker, optimizers, self.calls)
+        self._repeats_left = 0  # steps that an optimizer may repeat on the latest batch, while another's is due
         self._enabled = True  # until the script marks its own training
 
     def _own_iteration(self) -> OpenIteration | None:
@@ -53,6 +57,7 @@ class Detection:
 
     def fetch_begins(self, dataset: int) -> None:
         self.inference.fetch_begins()
+        self._repeats_left = _MOST_REPEATS
         if self._own_iteration() is None:
             return
         if self.batches.phase_of.get(dataset) == EVAL:
@@ -76,6 +81,9 @@ class Detection:
         tracker, model.trains_in_eval_mode = self._tracker, model.in_eval_mode
         if is_new and tracker.boundary is not None and tracker.open[0].number == 0:
             tracker.expect_another_step()  # the first iteration may have a second model to train
+        if len(tracker.open) > 1 and self.evaluation.scored_a_training_batch:
+            model.labels_in_eval_mode |= not self.batches.is_held_out
+            self.evaluation.take_back(NO_GRAD)
         self.other_work_begins()
         self.training_begins()
         self._rollouts.note_training()
@@ -83,6 +91,8 @@ class Detection:
 
     def other_forward_begins(self, model: Model, module: object, calls: Calls, owner: object) -> None:
         """A teacher also runs without gradients, but on the training batch, so its forward is no evaluation."""
+        if model.step_count_at_first_use is None:
+            model.step_count_at_first_use = self._optimizers.step_count
         if calls.generate is not None:
             self._rollouts.note_generation(model)
         if self._own_iteration() is None:
@@ -97,6 +107,8 @@ class Detection:
         if torch.is_grad_enabled():
             return self._evaluates_with_gradients(model)
         if self._rollouts.holds(generates) and not (self.evaluation.is_open and self.batches.is_held_out):
+            return False
+        if model.labels_in_eval_mode and self.batches.is_fresh_from_training:
             return False
         return self.batches.is_held_out or (model.trained and model.in_eval_mode)
 
@@ -115,12 +127,19 @@ class Detection:
         if tracker.open:
             tracker.open[-1].has_trained = True
 
-    def backward_begins(self) -> None:
-        """After an update, a backward with no forward of its own belongs to it, unless forwards cannot be seen."""
+    def backward_begins(self, accumulates: bool) -> None:
+        """After an update, a backward with no forward of its own belongs to it, unless forwards cannot be seen.
+
+        An evaluation may take gradients that it does not accumulate, as for an attack or a saliency map.
+        """
         tracker = self._tracker
         if (tracker.boundary is not None or len(tracker.open) > 1) and self._own_iteration() is not None:
+            if self.evaluation.had_gradients and not accumulates:
+                tracker.drop_boundary()
+                return
             if self.evaluation.had_gradients:
-                self.evaluation.take_back()
+                self.batches.used(in_training=True)  # the job trains on that data after all
+                self.evaluation.take_back(FORWARD)
             self.evaluation.leave()
             step_is_due = tracker.boundary is not None and tracker.boundary.step_is_due
             if not step_is_due and any(model.trained for model, _ in self._models.alive()):
@@ -135,14 +154,18 @@ class Detection:
         """`optimizer` is None for steps inside a backward or a replayed graph. `end` is the step's last mark."""
         tracker, optimizers = self._tracker, self._optimizers
         if len(tracker.open) > 1 and self._own_iteration() is not None:
+            if self.evaluation.had_gradients:
+                self.batches.used(in_training=True)
             self.evaluation.leave()
             end = None
         if not tracker.open:
             return
         boundary, iteration = tracker.boundary, tracker.open[-1]
         if boundary and boundary.work_followed and optimizers.has_stepped(optimizer, iteration.number):
-            tracker.split()  # the step that was due has not come
-            iteration, end = tracker.open[-1], None
+            self._repeats_left -= 1
+            if self._repeats_left < 0:
+                tracker.split()  # the step that was due has not come
+                iteration, end = tracker.open[-1], None
         iteration.has_updated = True
         optimizers.note_step(optimizer, iteration.number)
         if iteration.has_trained and iteration is self._own_iteration():

@@ -23,7 +23,7 @@ class Evaluation:
     def __init__(self, tracker: IterationTracker, batches: Batches) -> None:
         self._tracker, self._batches = tracker, batches
         self._modules: set[int] = set()  # the ids of those that have run in this iteration
-        self._from_loader = False
+        self._from_loader = self._on_training_batch = False
         self.had_gradients = False  # the latest forward of the evaluation that is open
         # While it has had only one iteration: the training iteration's edges that it paused, with their own parts.
         self._paused: list[tuple[Mark, str]] = []
@@ -44,7 +44,10 @@ class Evaluation:
         tracker = self._tracker
         if not self.is_open:
             tracker.split()
-            training = tracker.open[-1].timeline.parts
+            training, self._on_training_batch = (
+                tracker.open[-1].timeline.parts,
+                self._batches.is_all_there_is_to_train_on,
+            )
             paused = training.pause_since(self._batches.claim_for_evaluation())
             self.fetch_begins()
             self._paused = [*paused, (training.edges[-1], FORWARD)]
@@ -71,18 +74,23 @@ class Evaluation:
         if self._modules and not self._tracker.threads.mine().parts:
             self.forward_ended()
 
-    def take_back(self) -> None:
-        """Call this when a backward shows that the latest batch was for training."""
+    @property
+    def scored_a_training_batch(self) -> bool:
+        """Whether it has had one iteration, on a fresh batch of training data, and nothing was fetched since."""
+        return self.is_open and bool(self._paused) and self._on_training_batch and self._batches.is_used
+
+    def take_back(self, part: str) -> None:
+        """Call this when its only iteration turns out to be that part of the training iteration."""
         tracker, evaluated = self._tracker, self._tracker.open[-1]
-        self._batches.used(in_training=True)
         if not self.is_open or not self._paused or self._paused[0][0] not in tracker.open[-2].timeline.parts.edges:
             return
-        for edge, part in self._paused:
-            edge.part = part
+        for edge, own_part in self._paused:
+            edge.part = part if own_part == FORWARD else own_part
         if self._after_last_forward is not None:
             self._after_last_forward.part = OTHER
         tracker.end(self, keep=False)
-        tracker.open[-1].counts.add(evaluated.counts)
+        if part == FORWARD:
+            tracker.open[-1].counts.add(evaluated.counts)
         tracker.drop_detail()
         if not evaluated.number:
             tracker.phases.discard(EVAL)

@@ -31,6 +31,7 @@ class NewRuns:
             return False
         return (
             self._step_count_at_old_model != step_count
+            and model.step_count_at_first_use in (None, step_count)  # a GAN's generator serves its critic first
             and self._newest_model_since is not None
             and phase.count - self._newest_model_since >= _LEAST_ITERATIONS - 1
             and not (tracker.boundary is not None and tracker.boundary.work_followed)

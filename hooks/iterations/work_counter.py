@@ -171,6 +171,8 @@ class WorkCounter:
         if type(first) is not torch.Tensor or first.dim() < 2:
             return 0
         if self._fetched_size is not None:
+            if is_counted and self._batches.has_several:  # these may be another loader's samples, or the same again
+                self._counts().unlike_batches += 1
             return 0 if is_counted or first.shape[0] != self._fetched_size else self._fetched_size
         # With no loader to go by, a sequence may come first, and a model may see one batch several times.
         if not first.is_floating_point() or first.dim() == 3 or self._models.trained_count > 1:

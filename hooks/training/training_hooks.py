@@ -159,7 +159,7 @@ class TrainingHooks:
         if in_backward() or self._tracker.recorder.device.capturing():
             return None
         if not self._busy():
-            self._detection.backward_begins()
+            self._detection.backward_begins(kwargs.get("accumulate_grad", True))
         self.detects_anomalies = torch.is_anomaly_enabled()
         self._context.counter.backward_begins()
         self.before_backward()
@@ -169,6 +169,8 @@ class TrainingHooks:
     def _end_backward(self, owner: object, error: BaseException | None, result: object) -> None:
         end = self._end_part(owner, error)
         self.after_backward()
+        if self._detection.evaluation.had_gradients and not self._tracker.threads.mine().parts:
+            self._detection.evaluation.forward_ended()
         if self._stepped_in_backward:
             self._stepped_in_backward = False
             self._detection.step_ended(None, end)

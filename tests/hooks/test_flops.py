@@ -134,6 +134,17 @@ def test_a_second_input_whose_size_varies_by_itself_is_scaled_too():
     assert flops(run) == pytest.approx([2 * 2 * (4 + length) * 64 for length in lengths])
 
 
+def test_a_model_that_trains_only_now_and_then_comes_to_be_counted():
+    always, sometimes = nn.Linear(8, 8), nn.Linear(8, 8)
+    optimizer = sgd(always, sometimes)
+    with rankprof.profile() as run:
+        for number in range(40):
+            loss = always(torch.ones(4, 8)).sum()
+            (loss + sometimes(torch.ones(4, 8)).sum() if number % 5 == 4 else loss).backward()
+            optimizer.step()
+    assert flops(run)[5:] == pytest.approx([1024 * (1 + (number % 5 == 4)) for number in range(5, 40)])
+
+
 def test_layers_that_are_unfrozen_later_are_noticed():
     model = partly_frozen()
 

@@ -226,6 +226,75 @@ def test_an_evaluation_that_leaves_gradients_on_is_no_training(backward):
         assert list(run.records[0].phases) == ["train"]
 
 
+def test_an_evaluation_may_take_gradients_of_its_inputs():
+    model, training = Sleepy(), DataLoader([X] * 5, batch_size=None)
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for _ in range(2):
+            for batch in training:
+                update(optimizer, model.train()(batch))
+            for batch in HELD_OUT:
+                attacked = batch.clone().requires_grad_()
+                (gradient,) = torch.autograd.grad(model.eval()(attacked).sum(), attacked)
+                with torch.no_grad():
+                    model(attacked + gradient)
+    assert (counts(run), set(run.table("iterations")["samples"])) == ({"train": 10, "eval": 6}, {4})
+    assert all(row["backward_ms"] > 0 for row in rows(run, "iterations"))
+
+
+def test_labelling_a_training_batch_in_eval_mode_is_no_evaluation():
+    model, labelled, unlabelled = Sleepy(), *(DataLoader([X] * 8, batch_size=None) for _ in range(2))
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for first, second in zip(labelled, unlabelled):
+            with torch.no_grad():
+                labels = model.eval()(second)
+            update(optimizer, model.train()(first) + model(second) * labels)
+        with torch.no_grad():
+            for batch in HELD_OUT:
+                model.eval()(batch)
+    assert counts(run) == {"train": 8, "eval": 3}
+    assert all(row["forward_no_grad_ms"] > 0 for row in rows(run, "iterations", phase="train")[1:])
+    assert {row["samples"] for row in rows(run, "iterations", phase="train")} == {None}  # 4 or 8
+
+
+def test_a_teacher_that_runs_first_on_each_epochs_new_dataset_is_no_evaluation():
+    teacher, student = Sleepy().eval(), Sleepy()
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(student)
+        for loader in [DataLoader([X] * 3, batch_size=None) for _ in range(3)]:
+            for batch in loader:
+                with torch.no_grad():
+                    target = teacher(batch)
+                update(optimizer, student(batch) - target)
+    assert counts(run) == {"train": 9}
+
+
+def test_an_evaluation_of_one_batch_may_come_between_a_fetch_and_its_training():
+    model = Sleepy()
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for number, batch in enumerate(DataLoader([X] * 12, batch_size=None)):
+            if number % 3 == 2:
+                with torch.no_grad():
+                    model.eval()(next(iter(HELD_OUT)))
+            update(optimizer, model.train()(batch))
+    assert counts(run) == {"train": 12, "eval": 4}
+
+
+def test_several_updates_of_a_critic_and_one_of_its_generator_on_a_batch_are_one_iteration():
+    generator, critic = Sleepy(), Sleepy()
+    with rankprof.profile("runs") as run:
+        generating, criticising = sgd(generator), sgd(critic)
+        for batch in DataLoader([X] * 3, batch_size=None):
+            for _ in range(5):
+                with torch.no_grad():
+                    fake = generator(batch)
+                update(criticising, critic(fake))
+            update(generating, critic(generator(batch)))
+    assert (len(run.runs), counts(run)) == (1, {"train": 3})
+
+
 def test_samples_are_unknown_where_one_backward_follows_batches_of_several_sizes():
     model = Sleepy()
     with rankprof.profile("runs") as run:
