@@ -289,9 +289,9 @@ class Transfers:
     def _end_wait(self, timeline: Timeline, row: Interval, issue: PendingWork | None, by_the_job: bool = True) -> None:
         timeline.note_wait()
         timeline.close(row)
+        if self._in_flight is not None and (issue is None or self._in_flight[1] is issue.rows[0]):
+            self._in_flight = None  # a wait for nothing that we know, as DDP's is, may well have been for it
         if issue is not None and issue.timeline is timeline and row.end is not None:
-            if self._in_flight is not None and self._in_flight[1] is issue.rows[0]:
-                self._in_flight = None
             row.transfer = issue.rows[0]
             if issue.synchronous:
                 issue.end_at(row.end)
