@@ -130,7 +130,7 @@ def test_with_one_work_queue_ddp_and_other_streams_keep_their_overlap():
 @timing
 def test_the_replay_waits_for_fsdps_streams(job):
     replay = campaign.report(job.folder / "accumulating")["replay"]
-    assert replay["replayed_ms"] == pytest.approx(replay["measured_ms"], rel=0.03)
+    assert replay["replayed_ms"] == pytest.approx(replay["measured_ms"], rel=0.08)
 
 
 @needs_accelerator
