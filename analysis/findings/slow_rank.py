@@ -187,7 +187,8 @@ def _now_and_then(case: Case) -> Iterator[SlowRank]:
     more_ns = (comparison.own_ns - comparison.typical_ns)[:, :, numbers_of(MODEL)].sum(axis=2)
     is_late = more_ns > _LEAST_SCATTERED_EXCESS * np.median(comparison.time_ns)
     is_late &= (pauses.excess_ns(series.slowest_ns)[rows] == 0)[:, None]
-    own = is_late[:, position := int(is_late.sum(axis=0).argmax())]
+    position = int(is_late.sum(axis=0).argmax())
+    own = is_late[:, position]
     if own.sum() < _FEWEST_SCATTERED or own.sum() < _OWN_SHARE * is_late.sum():
         return
     found = _judge(case.within(rows[own]), case, None)
