@@ -141,3 +141,12 @@ def test_links_in_the_docs_lead_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
+
+
+def test_no_index_holds_an_assignment():
+    """Python 3.9 cannot parse one that lacks parentheses, and ruff lets that pass in a tuple."""
+    folders = (ROOT / name for name in (*ALLOWED, "rankprof"))
+    for path in (path for folder in folders for path in folder.rglob("*.py")):
+        indices = (node.slice for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Subscript))
+        members = (each for index in indices if isinstance(index, ast.Tuple) for each in index.elts)
+        assert not any(isinstance(each, ast.NamedExpr) for each in members), path
