@@ -36,6 +36,7 @@ class Batches:
         self._latest = _NO_LOADER
         self._exhausted = False
         self._training_batch_waits = False  # it has been fetched, and no model has trained since
+        self._follows_training = False  # a model trained on the batch before it, in the same pass
         self._passes: dict[int, Passes] = collections.defaultdict(Passes)
         self._training_passes: Passes | None = None
 
@@ -47,7 +48,8 @@ class Batches:
 
     def fetched(self, dataset: int, began: Mark | None, new_pass: bool, exhausted: bool) -> None:
         if self._used:
-            self._sources, self._used = {}, False
+            self._sources, self._used, self._follows_training = {}, False, not self._training_batch_waits
+        self._follows_training &= not new_pass
         if len(self._unused) > _MAX_DATASETS:
             self.phase_of, self._unused, self._prefetched = {}, {}, set()
             self._passes.clear()
@@ -100,8 +102,9 @@ class Batches:
         return bool(self._sources) and not self._used
 
     @property
-    def is_fresh_from_training(self) -> bool:
-        return self.is_fresh and not self.is_held_out
+    def continues_training(self) -> bool:
+        """Whether the latest batch has yet to be trained on, in a pass that has been training."""
+        return self._training_batch_waits and self._follows_training and not self.is_held_out
 
     @property
     def is_used(self) -> bool:

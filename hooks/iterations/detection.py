@@ -57,7 +57,6 @@ class Detection:
 
     def fetch_begins(self, dataset: int) -> None:
         self.inference.fetch_begins()
-        self._repeats_left = _MOST_REPEATS
         if self._own_iteration() is None:
             return
         if self.batches.phase_of.get(dataset) == EVAL:
@@ -81,9 +80,12 @@ class Detection:
         tracker, model.trains_in_eval_mode = self._tracker, model.in_eval_mode
         if is_new and tracker.boundary is not None and tracker.open[0].number == 0:
             tracker.expect_another_step()  # the first iteration may have a second model to train
-        if len(tracker.open) > 1 and self.evaluation.scored_a_training_batch:
+        was_scored = len(tracker.open) > 1 and self.evaluation.scored_a_training_batch
+        if was_scored:
             model.labels_in_eval_mode |= not self.batches.is_held_out
             self.evaluation.take_back(NO_GRAD)
+        if was_scored or self.batches.is_fresh:
+            self._repeats_left = _MOST_REPEATS
         self.other_work_begins()
         self.training_begins()
         self._rollouts.note_training()
@@ -101,6 +103,8 @@ class Detection:
             self.evaluation.forward_begins(model, module)
         else:
             self.other_work_begins()
+        if self.batches.is_fresh and not self.evaluation.is_open:
+            self._repeats_left = _MOST_REPEATS
         self.batches.used(in_training=False)
 
     def _evaluates(self, model: Model, generates: bool) -> bool:
@@ -108,7 +112,7 @@ class Detection:
             return self._evaluates_with_gradients(model)
         if self._rollouts.holds(generates) and not (self.evaluation.is_open and self.batches.is_held_out):
             return False
-        if model.labels_in_eval_mode and self.batches.is_fresh_from_training:
+        if model.labels_in_eval_mode and self.batches.continues_training:
             return False
         return self.batches.is_held_out or (model.trained and model.in_eval_mode)
 
@@ -172,4 +176,7 @@ class Detection:
             tracker.recorder.open()
             if iteration.number == 0:
                 tracker.recorder.set_fact("training_loop", training_loop(self._models.forward_callers))
-            tracker.place_boundary(optimizers.another_is_due(optimizer, iteration.number, self._models), end)
+            step_is_due = optimizers.another_is_due(optimizer, iteration.number, self._models)
+            if not step_is_due:
+                self._repeats_left = 0
+            tracker.place_boundary(step_is_due, end)

@@ -22,7 +22,8 @@ class Rollouts:
             self._came_before_training |= not step_count
             recurs = self._came_before_training and before is not None and step_count - before <= _MOST_UPDATES
             self._generated_at, self._is_rollout = step_count, recurs
-        self._awaits_training = self._is_rollout or not model.in_eval_mode or self._batches.is_fresh_from_training
+        is_on_training_data = self._batches.is_fresh and not self._batches.is_held_out
+        self._awaits_training = self._is_rollout or not model.in_eval_mode or is_on_training_data
 
     def note_training(self) -> None:
         self._awaits_training = False

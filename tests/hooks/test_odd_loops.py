@@ -295,6 +295,37 @@ def test_several_updates_of_a_critic_and_one_of_its_generator_on_a_batch_are_one
     assert (len(run.runs), counts(run)) == (1, {"train": 3})
 
 
+@pytest.mark.parametrize("evaluates", [False, True])
+def test_an_evaluations_loader_does_not_join_the_iterations_of_a_gan_that_has_none(evaluates):
+    generator, critic = Sleepy(), Sleepy()
+    with rankprof.profile("runs") as run:
+        generating, criticising = sgd(generator), sgd(critic)
+        for number in range(24):
+            update(criticising, critic(generator.train()(X).detach()))
+            if number % 4 == 0:
+                update(generating, critic(generator(X)))
+            with torch.no_grad():
+                for batch in HELD_OUT if evaluates and number % 8 == 4 else ():
+                    generator.eval()(batch)
+    assert counts(run) == {"train": 24, **({"eval": 9} if evaluates else {})}
+
+
+@pytest.mark.parametrize("views", [1, 2])
+def test_a_model_that_labels_its_batches_can_still_be_evaluated_on_them(views):
+    model, loader = Sleepy(), DataLoader([X] * 4, batch_size=None)
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for _ in range(2):
+            for batch in loader:
+                with torch.no_grad():
+                    labels = sum(model.eval()(batch) for _ in range(views))
+                update(optimizer, model.train()(batch) * labels)
+            with torch.no_grad():
+                for batch in loader:
+                    model.eval()(batch)
+    assert counts(run) == {"train": 8, "eval": 8}
+
+
 def test_samples_are_unknown_where_one_backward_follows_batches_of_several_sizes():
     model = Sleepy()
     with rankprof.profile("runs") as run:
