@@ -21,7 +21,7 @@ class Operation(NamedTuple):
     name: str
     ends: list[End]  # it starts when all these have posted it
     wire_ns: int  # an upper bound, unless it is `seen`
-    seen: bool  # some end saw it finish
+    seen: bool  # some end saw it finish, or its length follows from one that did
     size_bytes: int | None
     payload: str | None
     link: tuple[int, int] | None  # sender and receiver

@@ -13,6 +13,7 @@ from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.replay.alignment import clocks_of
 from rankprof.analysis.replay.graph import Graph
 from rankprof.analysis.replay.operations import Operation, operations_of
+from rankprof.analysis.replay.queues import with_queued_lengths
 from rankprof.analysis.replay.stages import declared_stages, stages_seen
 from rankprof.analysis.replay.survey import Survey
 from rankprof.analysis.replay.tracks import RING_KINDS, Track
@@ -162,7 +163,7 @@ class Sample:
             group = next((post.row.group for post in tracks[-1].posts if post.in_ring), None)
             if group is not None and record.rank in group.ranks:
                 places[index] = (group.name, group.ranks[0]), group.ranks.index(record.rank)
-        stages, operations = stages_seen(tracks), operations_of(tracks, self._clocks)
+        stages, operations = stages_seen(tracks), with_queued_lengths(operations_of(tracks, self._clocks))
         graph = Graph(tracks, operations)
         firsts = np.cumsum([0, *(len(track.activities) for track in tracks)])
         nodes, owners, own_numbers, lengths, issued = np.array(graph.pieces, np.int64).reshape(-1, 5).T
