@@ -199,8 +199,7 @@ def _between_calls(case: Case | None, findings: list[Finding]) -> str:
     """An inference job's calls may be healthy, and yet wait long for their inputs. This is of the busiest rank."""
     if findings or case is None or case.everyone.phase != INFERENCE or len(series := case.everyone) < FEWEST_ITERATIONS:
         return ""
-    between_ns = series.between_ns()
-    share = float((between_ns / np.maximum(between_ns + series.time_ns[:-1].mean(axis=0), 1)).min())
+    share = float((series.between_ns() / np.maximum(series.cycle_ns(), 1)).min())
     between = f" But the job spends {share:.0%} of its time between calls, on loading data, waiting or other code."
     return between * (share >= _LARGE_PHASE_SHARE)
 

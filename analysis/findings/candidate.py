@@ -60,9 +60,9 @@ class Candidate(abc.ABC):
         return self.slowdown or 1
 
     @property
-    def is_frequent(self) -> bool:
-        """Whether it strikes at least one iteration in eight or so."""
-        return True
+    def fits_a_slow_loader(self) -> bool:
+        """Whether a loader that is always too slow would look like this."""
+        return False
 
     def whole_ns(self, case: Case) -> float:
         """The iteration time from which its slowdown was worked out."""

@@ -47,10 +47,11 @@ class DataLoading(Candidate):
         return {DATA, *[OTHER] * self.is_own_function}
 
     def replaces(self, other: Candidate) -> bool:
-        """A loader that is always too slow is also slower now and then, and slow workers deliver in bursts."""
-        if other.kind != "spike" or other.explains != {DATA} or (self.ranks and set(other.ranks) - set(self.ranks)):
+        """A loader that is always too slow is also slower now and then."""
+        if self.ranks and set(other.ranks) - set(self.ranks):
             return False
-        return other.is_frequent or self.weight / other.weight >= self.least_slowdown
+        is_a_pause = other.kind == "spike" and other.explains == {DATA}
+        return other.fits_a_slow_loader or (is_a_pause and self.weight / other.weight >= self.least_slowdown)
 
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns
@@ -117,9 +118,8 @@ class LoadingBetweenCalls(Candidate):
 def _between_calls(series: Series) -> Iterator[LoadingBetweenCalls]:
     """A fetch costs nothing while the device is still running the last call."""
     fetches = [record.fact_as("fetches_between_calls", Fetches) for record in series.records]
-    between_ns = series.between_ns()
+    between_ns, cycles_ns = series.between_ns(), series.cycle_ns()
     lost_ns = np.minimum([0 if each is None else each.mean_ns for each in fetches], between_ns)
-    cycles_ns = between_ns + series.time_ns[:-1].mean(axis=0)
     if (worst := fetches[int(lost_ns.argmax())]) is not None:
         waiting = [rank for rank, ns in zip(series.ranks, lost_ns) if ns > lost_ns.max() / 3]
         yield LoadingBetweenCalls(

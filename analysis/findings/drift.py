@@ -12,6 +12,7 @@ from rankprof.analysis.arrays import Array, spread
 from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
 from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.report import Function
@@ -41,6 +42,7 @@ class Drift(Candidate):
     iterations_since: int
     part: str | None  # that holds most of the rise
     line: Function | None
+    ran_out_of_prefetched: bool
 
     # It is named for how slow the run has become, though that may be recent and so have cost little yet.
     kind, generality, least_slowdown, is_replayed, json_keys = "drift", 1, 1, False, ("iteration", "part")
@@ -52,6 +54,10 @@ class Drift(Candidate):
     @property
     def weight(self) -> float:
         return self.change.now_ns / self.change.before_ns
+
+    @property
+    def fits_a_slow_loader(self) -> bool:
+        return self.ran_out_of_prefetched
 
     def words(self) -> Words:
         change = self.change
@@ -70,6 +76,8 @@ class Drift(Candidate):
                 f"{hosts} spends {time_text(self.line.ns)} more than before at {site_text(*self.line.site)}."
             )
             advice = f"Look for what {'grows' if change.is_gradual else 'changed'} at {site_text(*self.line.site)}."
+        if self.ran_out_of_prefetched:
+            advice = f"The batches that the loader had fetched ahead ran out at that iteration. {MORE_WORKERS}"
         cost = "So far this has cost {share} of the time: on average, {lost} of each {whole} iteration."
         return Words(problem, evidence, advice, cost, self.line and self.line.site.location)
 
@@ -158,8 +166,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         return
     parts_ns = {part: float(np.nan_to_num(rise(series.part_ns(part))).mean()) for part in ALL_PARTS}
     grown = max(parts_ns, key=parts_ns.__getitem__)
-    if grown == DATA and parts_ns[DATA] > 0.6 * rise_ns and _ran_out_of_prefetched(series, change, first):
-        return
+    part = grown if parts_ns[grown] > 0.6 * rise_ns else None
     lines = {}
     for record in series.records[:: len(series.records) // _MOST_RANKS + 1]:
         # On the CPU, a rank that waits for another inside the model would seem to work there.
@@ -178,6 +185,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         change,
         first,
         max(1, int(series.numbers[-1]) - first),
-        grown if parts_ns[grown] > 0.6 * rise_ns else None,
+        part,
         line,
+        part == DATA and _ran_out_of_prefetched(series, change, first),
     )

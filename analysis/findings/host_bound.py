@@ -32,6 +32,11 @@ _ADVICE = {
 _IF_SPREAD = "Use larger batches, or launch fewer kernels with torch.compile, a fused optimizer or captured graphs."
 
 
+def move_threads(names: list[str]) -> str:
+    """The advice for a training thread that waits for the GIL."""
+    return f"Move the work of its other threads to another process: {listed(names)}."
+
+
 @dataclasses.dataclass(frozen=True)
 class HostBound(Candidate):
     idle_ns: float
@@ -86,7 +91,7 @@ class HostBound(Candidate):
             evidence.append(f"{waits} Without that, it could run ahead and the device would hide this time.")
         advice = _IF_SPREAD if self.is_spread and self.cause == PYTHON else _ADVICE[self.cause]
         if self.waits_for_gil:
-            advice = f"Move the work of its other threads to another process: {listed(self.busy_threads)}."
+            advice = move_threads(self.busy_threads)
         elif self.busy_threads:
             evidence.append(f"Other threads may compete for Python's GIL: {listed(self.busy_threads)}.")
         return Words(

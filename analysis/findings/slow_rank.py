@@ -15,6 +15,7 @@ from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.health import health_lines, typical_health
+from rankprof.analysis.findings.host_bound import move_threads
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside
 from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE
@@ -24,7 +25,6 @@ from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, compare
 from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import (
-    listed,
     part_name,
     sentence,
     site_text,
@@ -140,7 +140,7 @@ class SlowRank(Candidate):
         if self.line is not None and self.kind == "slow_rank":
             advice = f"Look at {site_text(*self.line.site)}."
         if self.busy_threads and self.kind == "slow_rank":
-            advice = f"Move the work of its other threads to another process: {listed(self.busy_threads)}."
+            advice = move_threads(self.busy_threads)
         location = None if self.line is None or self.kind == "uneven_work" else self.line.site.location
         return Words(problem, list(self._evidence()), advice, cost, location)
 

@@ -73,8 +73,9 @@ class Spike(Candidate):
         return {*([] if self.cause is None else [self.cause]), *[HOST] * is_in_the_hosts_code}
 
     @property
-    def is_frequent(self) -> bool:
-        return self.iterations > self.of_iterations / 9
+    def fits_a_slow_loader(self) -> bool:
+        """Slow workers deliver in bursts."""
+        return self.cause == DATA and self.iterations > self.of_iterations / 9
 
     def whole_ns(self, case: Case) -> float:
         return float(case.everyone.slowest_ns.mean())

@@ -62,11 +62,16 @@ class Series:
                 ratios.append(float(np.median(after) / np.median(before)))
         return max(ratios)
 
-    def between_ns(self) -> Array:
-        """By rank: the mean time from the end of an iteration to the start of the next. It takes two iterations."""
+    def cycle_ns(self) -> Array:
+        """By rank: the mean time from the start of an iteration to the start of the next. It takes two iterations."""
         starts_ns = self.column("at_us") * 1000
-        between_ns: Array = (starts_ns[-1] - starts_ns[0] - self.time_ns[:-1].sum(axis=0)) / (len(self) - 1)
-        return np.maximum(between_ns, 0)
+        cycle_ns: Array = np.maximum(starts_ns[-1] - starts_ns[0], self.time_ns[:-1].sum(axis=0)) / (len(self) - 1)
+        return cycle_ns
+
+    def between_ns(self) -> Array:
+        """By rank: how much of `cycle_ns` is in no iteration."""
+        between_ns: Array = np.maximum(self.cycle_ns() - self.time_ns[:-1].mean(axis=0), 0)
+        return between_ns
 
     def part_ns(self, part: str) -> Array:
         return self._gathered(lambda table: table.part_ns(part))

@@ -288,6 +288,13 @@ def test_a_loader_whose_prefetched_batches_run_out_has_not_changed(ahead, kind):
     assert found(report(folder)) == [(kind, [])]
 
 
+def test_a_loader_that_ran_out_too_late_to_cost_much_is_still_named():
+    extra = lambda _, number: {"data": 30 * (number >= 40)}  # noqa: E731
+    result = report(write_ddp("runs", 2, 60, extra, facts=lambda _: {"batches_ahead": 16}))
+    assert found(result) == [("drift", [])]
+    assert "had fetched ahead ran out" in result["findings"][0]["advice"]
+
+
 def test_a_few_quick_iterations_at_the_start_are_no_drift():
     assert found(report(write_lone_rank(lambda number: (60 if number < 3 else 100, {})))) == []
 
