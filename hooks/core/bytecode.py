@@ -12,6 +12,7 @@ _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _INDEXES = ("BINARY_SUBSCR", "STORE_SUBSCR")
+_MAY_TAKE_LONG = ("CONTAINS", "BINARY", "COMPARE", "STORE", "DELETE", "POP_TOP")  # the last three free objects
 _FILLS = ("append", "extend", "copy_")
 _MOST_HOPS = 4  # assignments between a value and its use
 
@@ -37,10 +38,28 @@ def names_before(code: CodeType, line: int, offset: int) -> frozenset[str]:
     return frozenset(name for each in used if each.opcode in dis.hasname for name in _names(each))
 
 
+def mentions(code: CodeType, line: int, name: str) -> bool:
+    return any(name in _names(each) for own, each in _by_line(code) if own == line)
+
+
 def tests_or_indexes(code: CodeType, offset: int) -> bool:
     """Whether the instruction is like `if x` or `x[y]`. Python changes threads there only if C code lets it."""
     name = dis.opname[code.co_code[offset]]
     return name in _INDEXES or (name.startswith(_TESTS_A_VALUE) and "BACKWARD" not in name and "NONE" not in name)
+
+
+def has_just_begun(code: CodeType, offset: int) -> bool:
+    return offset < 0 or dis.opname[code.co_code[offset]] == "RESUME"
+
+
+def repeats_a_loop(code: CodeType, offset: int) -> bool:
+    return "JUMP_BACKWARD" in dis.opname[code.co_code[offset]]
+
+
+def step_before(code: CodeType, offset: int) -> tuple[int, int] | None:
+    """The line and offset of the nearest earlier instruction that is no call, and yet can take long."""
+    steps = [(line, each.offset) for line, each in _by_line(code) if line and each.opname.startswith(_MAY_TAKE_LONG)]
+    return next((each for each in reversed(steps) if each[1] < offset), None)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -53,6 +53,16 @@ def calling_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def shared_depth(first: Iterable[tuple[CodeType, int]], second: Iterable[tuple[CodeType, int]]) -> int:
+    """How many functions two stacks have in common. Each frame is a code and a place in it, outermost first."""
+    depth = 0
+    for (code, place), (other_code, other_place) in zip(first, second):
+        depth += code is other_code
+        if code is not other_code or place != other_place:
+            break
+    return depth
+
+
 class _FrameTag:
     """It is stored as a frame's trace function, so it is freed with the frame. Only a debugger would call it."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import CodeType
 
 from rankprof.hooks.core.bytecode import loop_around
-from rankprof.hooks.core.stacks import calling_frames, frame_text
+from rankprof.hooks.core.stacks import calling_frames, frame_text, shared_depth
 
 
 def training_loop(forward_callers: list[tuple[CodeType, int, int]]) -> list[str] | None:
@@ -13,11 +13,9 @@ def training_loop(forward_callers: list[tuple[CodeType, int, int]]) -> list[str]
 
     A rank that has left only an inner loop may just be between two epochs.
     """
-    for frame, (code, _, offset) in zip(reversed(list(calling_frames())), forward_callers):
-        if frame.f_code is not code:
-            break
-        if lines := loop_around(code, *sorted((offset, frame.f_lasti))):
+    stepping = [(frame.f_code, frame.f_lasti) for frame in calling_frames()][::-1]
+    forwarding = [(code, offset) for code, _, offset in forward_callers]
+    for (code, at_step), (_, at_forward) in zip(stepping[: shared_depth(stepping, forwarding)], forwarding):
+        if lines := loop_around(code, *sorted((at_step, at_forward))):
             return [frame_text(code.co_filename, line, code.co_name) for line in lines]
-        if frame.f_lasti != offset:
-            break
     return None

@@ -6,10 +6,19 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
-from rankprof.hooks.core.bytecode import flows, line_before, names_before, tests_or_indexes
+from rankprof.hooks.core.bytecode import (
+    flows,
+    has_just_begun,
+    line_before,
+    mentions,
+    names_before,
+    repeats_a_loop,
+    step_before,
+    tests_or_indexes,
+)
 from rankprof.hooks.core.guard import GUARD_CODE
 from rankprof.hooks.core.models import Models
-from rankprof.hooks.core.stacks import FRAME_FIELDS, is_ours
+from rankprof.hooks.core.stacks import FRAME_FIELDS, is_ours, shared_depth
 from rankprof.hooks.timing.stack_samples import MAY_READ
 from rankprof.schema import ALLOCATOR, COMPILATION, DATA, GC, IO, LOCK, OTHER, PROFILER, PYTHON, READ, TRANSFER, Frame
 
@@ -52,21 +61,22 @@ class Causes:
         self._stacks: dict[object, Described] = {}
         self._frames: dict[tuple[int, int], tuple[Frame | None, bool, CodeType]] = {}  # and whether it is a compiler's
 
-    def describe(self, fields: tuple[Any, ...], part: str) -> Described:
-        """`fields` are from `frames_of_thread`."""
+    def describe(self, fields: tuple[Any, ...], part: str, is_late: bool) -> Described:
+        """`fields` are from `frames_of_thread`. A late sample had to wait long for Python's lock."""
         codes, offsets = fields[0 :: len(FRAME_FIELDS)], fields[2 :: len(FRAME_FIELDS)]
-        key = part, tuple(map(id, codes)), offsets
+        key = part, is_late, tuple(map(id, codes)), offsets
         if key not in self._stacks:
             if len(self._stacks) + len(self._frames) > _MAX_KNOWN:
                 self._stacks, self._frames = {}, {}
             frames = list(map(_Raw._make, zip(*[iter(fields)] * len(FRAME_FIELDS))))[::-1]
             frames = [each if each.line else each._replace(line=line_before(each.code, each.offset)) for each in frames]
-            self._stacks[key] = Described(*self._describe(frames, part), codes)
+            self._stacks[key] = Described(*self._describe(frames, part, is_late), codes)
         return self._stacks[key]
 
-    def _describe(self, frames: list[_Raw], part: str) -> tuple[tuple[Frame, ...], str]:
+    def _describe(self, frames: list[_Raw], part: str, is_late: bool) -> tuple[tuple[Frame, ...], str]:
         """What happens inside a compiler or a hook of ours is of no use to the reader, so the stack ends there."""
-        stack, cause = [], None
+        holder = _lock_holder(frames) if is_late and frames else None
+        frames, stack, cause = holder or frames, [], None
         for raw in frames:
             frame, compiles, _ = self._frames.get((id(raw.code), raw.line)) or self._frame(raw)
             if frame is not None:
@@ -77,7 +87,7 @@ class Causes:
         if cause is None:
             # A wrapper of ours may stand between the job's line and the C function that it calls.
             innermost = next((each for each in reversed(frames) if not _is_a_wrapper(each)), None)
-            cause = PYTHON if innermost is None else _by_innermost(innermost)
+            cause = PYTHON if innermost is None or holder else _by_innermost(innermost)
             if part == OTHER and cause != TRANSFER and self._feeds_the_model(frames):
                 cause = DATA
         return tuple(stack[-_MAX_DEPTH:]), cause
@@ -90,18 +100,29 @@ class Causes:
 
     def _feeds_the_model(self, frames: list[_Raw]) -> bool:
         """Finds the function in which this stack parts from the forward's, and follows its result there."""
-        parting = None
-        for depth, (raw, (code, line, offset)) in enumerate(zip(frames, self._models.forward_callers), 1):
-            if raw.code is not code:
-                break
-            parting = raw, line, offset, frames[depth].code if depth < len(frames) else None
-            if raw.line != line:
-                break
-        if parting is None:
+        callers = self._models.forward_callers
+        if not (depth := shared_depth([(each.code, each.line) for each in frames], [each[:2] for each in callers])):
             return False
-        raw, line, offset, callee = parting
+        raw, (_, line, offset) = frames[depth - 1], callers[depth - 1]
+        callee = frames[depth].code if depth < len(frames) else None
         is_an_argument = raw.offset < offset and raw.line >= line
         return is_an_argument or (raw.line != line and flows(raw.code, raw.line, callee, line, offset))
+
+
+def _lock_holder(frames: list[_Raw]) -> list[_Raw] | None:
+    """Where a long step that is no call held Python's lock, such as `x in a_list` or freeing a large object.
+
+    Python hands its lock over only later, at the start of the next function or at the end of a loop's body.
+    """
+    *callers, last = frames
+    if callers and has_just_begun(last.code, last.offset) and not (is_ours(last.scope) or is_ours(callers[-1].scope)):
+        callee, last = last, callers.pop()
+        if not mentions(last.code, last.line, callee.code.co_name):
+            return [*callers, last]  # C code on that line may have called it
+    elif not repeats_a_loop(last.code, last.offset):
+        return None
+    line, offset = step_before(last.code, last.offset) or (last.line, last.offset)
+    return [*callers, last._replace(line=line, offset=offset)]
 
 
 def _is_a_wrapper(frame: _Raw) -> bool:

@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 from rankprof.hooks.core.guard import guard, guarded_cleanup
 from rankprof.hooks.core.patches import Patches, wrap_call
@@ -34,6 +34,7 @@ _OVERDUE_SAVED, _OVERDUE_EVERY_NS = 20, 5 * 10**9  # so many overdue iterations 
 _GROWTH = 200  # in an iteration that goes on and on, the period grows to this fraction of its age
 _GROWTH_IF_OVERDUE = 10
 _SHORT_BEFORE_NS = 6_000_000  # the switch interval is short for this long before a sample
+_MOST_LOOKS = 4  # in a row, before they are turned into samples
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # the system call's number
 _SLICE_NS = 100_000
 
@@ -47,6 +48,17 @@ def _ask_for_short_slices() -> None:
         # Its size, the policy, flags, the niceness, a priority, and the slice.
         attributes = struct.pack("IIQiIQ16x", 48, os.SCHED_OTHER, 0, os.getpriority(os.PRIO_PROCESS, 0), 0, _SLICE_NS)
         ctypes.CDLL(None).syscall(number, 0, attributes, 0)
+
+
+class _Look(NamedTuple):
+    """What must be read at the moment of a sample."""
+
+    fields: tuple[Any, ...]  # of the training thread's frames
+    at_ns: int
+    timelines: list[Timeline]  # that want the sample
+    edges: list[Mark]  # at which the part that each is in began
+    is_idle: bool | None
+    cpu_ns: int | None
 
 
 class StackSampler:
@@ -171,27 +183,42 @@ class StackSampler:
             self.switch_interval.look_at_threads(wanted[-1].thread)
             period_ns, read_frames = self._period_ns(wanted[-1], overdue is not None), frame_reader(wanted[-1].thread)
             self._sleep_until(start_ns + int(moment * period_ns))
-            # A sample that follows a long call which held Python's lock stands for all of that call. So we look before
-            # we can lose the lock again, and then keep it until we are ready for the next sample.
-            before_ns, fields, now_ns, wanted = now_ns, read_frames(), perf_counter_ns(), self._wanted(overdue)
+            looks = self._looks(read_frames, overdue, period_ns)
+            self.switch_interval.restore()
+            for look in looks:
+                periods, moment = self._periods_passed(look.at_ns - start_ns, period_ns)
+                running = None
+                if look.cpu_ns is not None and cpu_ns is not None:
+                    running = (look.cpu_ns - cpu_ns) / (look.at_ns - now_ns)
+                self._add_sample(look, periods, period_ns, running)
+                start_ns, now_ns, cpu_ns = start_ns + periods * period_ns, look.at_ns, look.cpu_ns
+            if looks:
+                self._budget.note((time.thread_time_ns() - own_cpu_ns) // len(looks), looks[-1].is_idle, running)
+
+    def _looks(
+        self, read_frames: Callable[[], tuple[Any, ...]], overdue: Timeline | None, period_ns: int
+    ) -> list[_Look]:
+        """A look that follows a long call which held Python's lock stands for all of that call, so it comes before we
+        can lose the lock again. Asking the device lets go of the lock, and another such call may run meanwhile.
+        """
+        looks: list[_Look] = []
+        while not looks or (perf_counter_ns() - looks[-1].at_ns > 2 * period_ns and len(looks) < _MOST_LOOKS):
+            fields = frames_of_thread(looks[-1].timelines[-1].thread) if looks else read_frames()
+            at_ns, wanted = perf_counter_ns(), self._wanted(overdue)
             if not wanted:
                 break
-            edges = [each.parts.edges[-1] for each in wanted]
-            is_idle = self._is_idle(wanted[-1], edges[-1])
-            self.switch_interval.restore()
-            periods, moment = self._periods_passed(now_ns - start_ns, period_ns)
-            part, ns, cpu_before_ns, cpu_ns = edges[-1].part, periods * period_ns, cpu_ns, self._cpu_ns()
-            start_ns += ns
-            running = (
-                None if cpu_ns is None or cpu_before_ns is None else (cpu_ns - cpu_before_ns) / (now_ns - before_ns)
-            )
-            used_ns = None if running is None else round(min(running, 1) * ns)
-            if part in (BACKWARD, RECOMPUTE) and wanted[-1].device.asynchronous:
-                fields, used_ns = sum(map(frames_of_thread, threads_of_autograd()[:1]), ()) + fields, None
-            stack, cause, _ = self._causes.describe(fields, part)
-            for each, edge in zip(wanted, edges):
-                each.samples.append(TakenSample(now_ns, ns, periods > 1, edge, stack, cause, is_idle, used_ns))
-            self._budget.note(time.thread_time_ns() - own_cpu_ns, is_idle, running)
+            edges, cpu_ns = [each.parts.edges[-1] for each in wanted], self._cpu_ns()
+            looks.append(_Look(fields, at_ns, wanted, edges, self._is_idle(wanted[-1], edges[-1]), cpu_ns))
+        return looks
+
+    def _add_sample(self, look: _Look, periods: int, period_ns: int, running_share: float | None) -> None:
+        fields, part, ns = look.fields, look.edges[-1].part, periods * period_ns
+        used_ns = None if running_share is None else round(min(running_share, 1) * ns)
+        if part in (BACKWARD, RECOMPUTE) and look.timelines[-1].device.asynchronous:
+            fields, used_ns = sum(map(frames_of_thread, threads_of_autograd()[:1]), ()) + fields, None
+        stack, cause, _ = self._causes.describe(fields, part, is_late=periods > 1)
+        for timeline, edge in zip(look.timelines, look.edges):
+            timeline.samples.append(TakenSample(look.at_ns, ns, periods > 1, edge, stack, cause, look.is_idle, used_ns))
 
     def _periods_passed(self, elapsed_ns: int, period_ns: int) -> tuple[int, float]:
         """A sample stands for each period whose moment has passed. The next one's moment is a share of the period."""

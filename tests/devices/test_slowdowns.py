@@ -71,6 +71,7 @@ def test_the_predicted_gain_is_that_of_removing_the_fault(job, fault):
 @timing
 def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly", "holds_the_gil"
+    of_the_host += ("searches_a_list",)
     others = "reads_its_loss", "restarts_its_loader", "shares_the_gil", "all_share_the_gil", "reads_in_a_builtin"
     cases = [{**case_of(fault), "iterations": 30} for fault in ("host_bound", *of_the_host, *others)]
     folder = run(campaign.command(cases)).folder

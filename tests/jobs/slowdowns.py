@@ -385,6 +385,21 @@ def holds_the_gil(case):
     train(case, after=lambda _: json.dumps(rows))  # culprit
 
 
+def searches_a_list(case):
+    """The search is no call, so Python hands its lock over only in the next function."""
+    seen = list(range(3_000_000))
+
+    def innocent():
+        pass
+
+    def after(index):
+        is_seen = -index - 1 in seen  # culprit
+        innocent()
+        return is_seen
+
+    train(case, after=after)
+
+
 def reads_in_a_builtin(case):
     class Checked(planted.Block):
         def forward(self, x):
