@@ -34,8 +34,10 @@ from rankprof.analysis.wording import (
 from rankprof.schema import DATA, Health
 
 _LEAST_EXCESS = 0.03  # of the iteration
+_PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
 _STANDARD_ERRORS = 6
 _FEW_ITERATIONS = 4  # so few say little about the noise
+_FEWEST_FOR_ONE_PART = 8  # iterations. Each part is one more chance for noise to pass
 _SUMMARIES_COMPARED = 200_000  # iterations times ranks
 # For a rank that is slow now and then: its extra share of an iteration, in how many, and its share of all lateness.
 _LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
@@ -75,7 +77,7 @@ class SlowRank(Candidate):
     iteration_ns: float  # the mean of those iterations
     period: _Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
 
-    json_keys = "stage", "part", "host", "held_up_by"
+    least_slowdown, json_keys = 1.02, ("stage", "part", "host", "held_up_by")
 
     @property
     def part(self) -> str:
@@ -220,13 +222,17 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     unit = "samples" if np.isnan(series.input_count("tokens")).all() else "tokens"
     tokens = series.input_count(unit)[series.numbers.searchsorted(comparison.numbers)]
     rise_ns = 0 if stretch is None else stretch.time_ns - stretch.usual_ns
-    slow = _slow(by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens), comparison.time_ns, rise_ns)
+    excess_ns = by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens)
+    slow = _slow(excess_ns, comparison.time_ns, rise_ns) or _slow_in_one_part(
+        by_kind, excess_ns, comparison.time_ns, rise_ns
+    )
     if not slow:
         return None
     position = max(slow, key=slow.__getitem__)
     blamed = [each for each, ns in slow.items() if ns >= slow[position] / 2]
     slowdown = _slowdown(case, comparison, blamed, stretch, bool(stages.any()))
-    if slowdown is not None and slowdown < LEAST_SLOWDOWN:
+    is_plain = slow[position] > _PLAIN_EXCESS * np.median(comparison.time_ns)
+    if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
         return None
     numbers, more_ns = comparison.numbers.tolist(), np.median(by_kind[:, position], axis=0)
     kinds = [kind for kind in np.argsort(-more_ns).tolist() if more_ns[kind] >= min(more_ns.max(), more_ns.max() / 4)]
@@ -298,6 +304,16 @@ def _slow(excess_ns: Array, time_ns: Array, rise_ns: float) -> dict[int, float]:
         least_ns = max(least_ns, min(0.2 * iteration_ns, 10 * noise_ns), 0.7 * rise_ns)
     is_slow = (usual_ns > least_ns) & ((excess_ns > usual_ns / 3).mean(axis=0) >= 0.8)
     return {position: float(usual_ns[position]) for position in np.flatnonzero(is_slow).tolist()}
+
+
+def _slow_in_one_part(by_kind: Array, excess_ns: Array, time_ns: Array, rise_ns: float) -> dict[int, float]:
+    """A busy host's noise in other parts can hide a steady excess. One that only moved between parts does not count."""
+    usual_ns, slow = np.median(excess_ns, axis=0), {}
+    for kind in np.flatnonzero(by_kind.any(axis=(0, 1))) if len(time_ns) >= _FEWEST_FOR_ONE_PART else ():
+        for position, ns in _slow(by_kind[:, :, kind], time_ns, rise_ns).items():
+            if usual_ns[position] > 0.7 * ns:
+                slow[position] = float(usual_ns[position])
+    return slow
 
 
 def _slowdown(

@@ -295,6 +295,15 @@ def test_a_loader_that_ran_out_too_late_to_cost_much_is_still_named():
     assert "had fetched ahead ran out" in result["findings"][0]["advice"]
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("backward_ms", "expected"), [(12, [("slow_rank", [2])]), (0, [])])
+def test_the_hosts_hiccups_in_one_part_do_not_hide_a_slow_device_in_another(seed, backward_ms, expected):
+    chance = random.Random(seed)
+    hiccups_ms = [[chance.expovariate(1 / 9) for _ in range(16)] for _ in range(4)]
+    extra = lambda rank, number: {"forward": hiccups_ms[rank][number], "backward": backward_ms * (rank == 2)}  # noqa: E731
+    assert found(report(write_ddp("runs", 4, 16, extra))) == expected
+
+
 def test_a_few_quick_iterations_at_the_start_are_no_drift():
     assert found(report(write_lone_rank(lambda number: (60 if number < 3 else 100, {})))) == []
 
