@@ -41,8 +41,7 @@ def resolve(case: Case, candidates: list[Candidate]) -> tuple[list[Cause], list[
 
 def _unless_waiting(case: Case, causes: list[Cause], doubts: list[Doubt]) -> list[Cause]:
     """Where communication hides inside kernels or graphs, a rank that waits there looks like one that works."""
-    fused = sorted({name for record in case.series.run.records for name in record.texts("fused_communication")})
-    is_hidden = case.series.run.hides_waiting
+    fused, is_hidden = case.series.run.fused_communication, case.series.run.hides_waiting
     inside = (
         f"inside the kernels of {listed(fused)}" if fused else _ONE_QUEUE if is_hidden else "inside replayed graphs"
     )

@@ -59,9 +59,14 @@ class Run:
         return [record.damage for record in self.records if record.damage is not None]
 
     @property
+    def fused_communication(self) -> list[str]:
+        """The libraries whose kernels communicate."""
+        return sorted({name for record in self.records for name in record.texts("fused_communication")})
+
+    @property
     def hides_waiting(self) -> bool:
         """Whether some of the ranks' waiting is known to look like work."""
-        return any(each.texts("fused_communication") or each.fact("untimed_waits", bool) for each in self.records)
+        return bool(self.fused_communication) or any(each.fact("untimed_waits", bool) for each in self.records)
 
     def since(self, firsts: Mapping[str, int]) -> Run:
         """A copy without the iterations before these numbers, by phase."""

@@ -12,19 +12,18 @@ _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _INDEXES = ("BINARY_SUBSCR", "STORE_SUBSCR")
-_MAY_TAKE_LONG = ("CONTAINS", "BINARY", "COMPARE", "STORE", "DELETE", "POP_TOP")  # the last three free objects
 _FILLS = ("append", "extend", "copy_")
 _MOST_HOPS = 4  # assignments between a value and its use
 
 
-def _by_line(code: CodeType) -> Iterator[tuple[int | None, dis.Instruction]]:
+def by_line(code: CodeType) -> Iterator[tuple[int | None, dis.Instruction]]:
     starts, line = dict(dis.findlinestarts(code)), None
     for instruction in dis.get_instructions(code):
         line = starts.get(instruction.offset, line)
         yield line, instruction
 
 
-def _names(instruction: dis.Instruction) -> tuple[str, ...]:
+def names_of(instruction: dis.Instruction) -> tuple[str, ...]:
     """From Python 3.13 on, one instruction can name two variables."""
     if instruction.opcode not in _NAMED:
         return ()
@@ -34,32 +33,14 @@ def _names(instruction: dis.Instruction) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=4096)
 def names_before(code: CodeType, line: int, offset: int) -> frozenset[str]:
     """The names that a line has used by the instruction at that offset. One of them is what that instruction calls."""
-    used = (each for own, each in _by_line(code) if own == line and each.offset <= offset)
-    return frozenset(name for each in used if each.opcode in dis.hasname for name in _names(each))
-
-
-def mentions(code: CodeType, line: int, name: str) -> bool:
-    return any(name in _names(each) for own, each in _by_line(code) if own == line)
+    used = (each for own, each in by_line(code) if own == line and each.offset <= offset)
+    return frozenset(name for each in used if each.opcode in dis.hasname for name in names_of(each))
 
 
 def tests_or_indexes(code: CodeType, offset: int) -> bool:
     """Whether the instruction is like `if x` or `x[y]`. Python changes threads there only if C code lets it."""
     name = dis.opname[code.co_code[offset]]
     return name in _INDEXES or (name.startswith(_TESTS_A_VALUE) and "BACKWARD" not in name and "NONE" not in name)
-
-
-def has_just_begun(code: CodeType, offset: int) -> bool:
-    return offset < 0 or dis.opname[code.co_code[offset]] == "RESUME"
-
-
-def repeats_a_loop(code: CodeType, offset: int) -> bool:
-    return "JUMP_BACKWARD" in dis.opname[code.co_code[offset]]
-
-
-def step_before(code: CodeType, offset: int) -> tuple[int, int] | None:
-    """The line and offset of the nearest earlier instruction that is no call, and yet can take long."""
-    steps = [(line, each.offset) for line, each in _by_line(code) if line and each.opname.startswith(_MAY_TAKE_LONG)]
-    return next((each for each in reversed(steps) if each[1] < offset), None)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -73,12 +54,12 @@ def flows(code: CodeType, source_line: int, callee: CodeType | None, use_line: i
     arguments: set[str] = set()
     since_call: list[str] = []  # the names that this line has used since its last call
     last_line = None
-    for line, each in _by_line(code):
+    for line, each in by_line(code):
         if line != last_line or each.opname.startswith("CALL"):
             since_call, last_line = [], line
         if each.opname == "STORE_SUBSCR":
             stores[line].update([name for name in since_call if name != "self"][:1])
-        if names := _names(each):
+        if names := names_of(each):
             stores[line].update(since_call[-1:] if names[0] in _FILLS else ())
             (stores if each.opname.startswith("STORE") else loads)[line].update(names[:1])
             (stores if each.opname.endswith("STORE_FAST") else loads)[line].update(names[1:])
@@ -94,7 +75,7 @@ def flows(code: CodeType, source_line: int, callee: CodeType | None, use_line: i
 
 def loop_around(code: CodeType, first_offset: int, last_offset: int) -> tuple[int, int] | None:
     """The first and the last line of the outermost loop that holds both instructions."""
-    every = list(_by_line(code))
+    every = list(by_line(code))
     jumps = [(each.argval, each.offset) for _, each in every if each.opcode in _JUMPS]
     start = min((target for target, at in jumps if target <= first_offset and at >= last_offset), default=None)
     if start is None:

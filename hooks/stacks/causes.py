@@ -6,19 +6,11 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
-from rankprof.hooks.core.bytecode import (
-    flows,
-    has_just_begun,
-    line_before,
-    mentions,
-    names_before,
-    repeats_a_loop,
-    step_before,
-    tests_or_indexes,
-)
+from rankprof.hooks.core.bytecode import flows, line_before, names_before, tests_or_indexes
 from rankprof.hooks.core.guard import GUARD_CODE
 from rankprof.hooks.core.models import Models
 from rankprof.hooks.core.stacks import FRAME_FIELDS, is_ours, shared_depth
+from rankprof.hooks.stacks.lock_holder import earlier_step, has_just_begun
 from rankprof.hooks.timing.stack_samples import MAY_READ
 from rankprof.schema import ALLOCATOR, COMPILATION, DATA, GC, IO, LOCK, OTHER, PROFILER, PYTHON, READ, TRANSFER, Frame
 
@@ -33,6 +25,7 @@ _READS = {
     *("nonzero", "argwhere", "unique", "_unique2", "masked_select", "equal", "allclose", "repeat_interleave"),
     *("bincount", "synchronize", "_cuda_synchronize", "_npu_synchronize", "_accelerator_synchronizeDevice"),
     *("new_tensor", "unique_consecutive", "is_nonzero", "nms", "inverse", "cholesky", "eigh", "svd"),
+    *("where", "one_hot", "arange", "_pack_padded_sequence", "ctc_loss", "histc", "inv", "solve", "lstsq", "eigvalsh"),
 }
 # Python's own functions, which read a tensor if they are given one. Only counting the reads can tell.
 _MAY_READ = {"max", "min", "sorted", "any", "all", "range", "round", "isnan", "isinf", "isfinite", "exp", "log", "sqrt"}
@@ -75,7 +68,7 @@ class Causes:
 
     def _describe(self, frames: list[_Raw], part: str, is_late: bool) -> tuple[tuple[Frame, ...], str]:
         """What happens inside a compiler or a hook of ours is of no use to the reader, so the stack ends there."""
-        holder = _lock_holder(frames) if is_late and frames else None
+        holder = _at_earlier_step(frames, is_late) if frames and not is_ours(frames[-1].scope) else None
         frames, stack, cause = holder or frames, [], None
         for raw in frames:
             frame, compiles, _ = self._frames.get((id(raw.code), raw.line)) or self._frame(raw)
@@ -109,20 +102,14 @@ class Causes:
         return is_an_argument or (raw.line != line and flows(raw.code, raw.line, callee, line, offset))
 
 
-def _lock_holder(frames: list[_Raw]) -> list[_Raw] | None:
-    """Where a long step that is no call held Python's lock, such as `x in a_list` or freeing a large object.
-
-    Python hands its lock over only later, at the start of the next function or at the end of a loop's body.
-    """
+def _at_earlier_step(frames: list[_Raw], is_late: bool) -> list[_Raw] | None:
+    """The stack of the step that took the time, if the thread has gone on since."""
     *callers, last = frames
-    if callers and has_just_begun(last.code, last.offset) and not (is_ours(last.scope) or is_ours(callers[-1].scope)):
-        callee, last = last, callers.pop()
-        if not mentions(last.code, last.line, callee.code.co_name):
-            return [*callers, last]  # C code on that line may have called it
-    elif not repeats_a_loop(last.code, last.offset):
-        return None
-    line, offset = step_before(last.code, last.offset) or (last.line, last.offset)
-    return [*callers, last._replace(line=line, offset=offset)]
+    callee = None
+    if callers and has_just_begun(last.code, last.offset) and not is_ours(callers[-1].scope):
+        callee, last = last.code, callers.pop()
+    line = earlier_step(last.code, last.line, last.offset, callee, is_late)
+    return [*callers, last._replace(line=line or last.line)] if line or (callee and is_late) else None
 
 
 def _is_a_wrapper(frame: _Raw) -> bool:
