@@ -36,8 +36,8 @@ def earlier_step(code: CodeType, line: int, offset: int, callee: CodeType | None
         is_quick = repeats_a_loop or _makes_one_quick_call(every, line)
     if not is_quick:
         return None
-    nearest = None
-    for own, each in reversed([step for step in every if step[1].offset < offset]):
+    nearest, before = None, [(own, each) for own, each in every if each.offset < offset]
+    for own, each in before[::-1]:
         if each.opname == "CONTAINS_OP":
             return own
         if nearest is None and is_late and each.opname.startswith(_MAY_TAKE_LONG):
