@@ -25,7 +25,7 @@ _READS = {
     *("nonzero", "argwhere", "unique", "_unique2", "masked_select", "equal", "allclose", "repeat_interleave"),
     *("bincount", "synchronize", "_cuda_synchronize", "_npu_synchronize", "_accelerator_synchronizeDevice"),
     *("new_tensor", "unique_consecutive", "is_nonzero", "nms", "inverse", "cholesky", "eigh", "svd"),
-    *("where", "one_hot", "arange", "_pack_padded_sequence", "ctc_loss", "histc", "inv", "solve", "lstsq", "eigvalsh"),
+    *("where", "one_hot", "arange", "ctc_loss", "histc", "inv", "solve", "lstsq", "eigvalsh"),
 }
 # Python's own functions, which read a tensor if they are given one. Only counting the reads can tell.
 _MAY_READ = {"max", "min", "sorted", "any", "all", "range", "round", "isnan", "isinf", "isfinite", "exp", "log", "sqrt"}

@@ -26,10 +26,11 @@ def report_of(fault, ranks, *arguments):
             "rank 1 never reached the collective in which others wait, and is still at mishaps.py",
             marks=slow,
         ),
-        (
+        pytest.param(
             "other_collective",
             2,
             r"called broadcast of 4 float32 values at .*\. Rank 0 called all_reduce .* in after\.",
+            marks=slow,
         ),
         pytest.param(
             "other_size",
