@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from rankprof.hooks.core.stacks import calling_frames
+from rankprof.hooks.core.tensors import is_fake, stored_items
 
 # The only child of DDP, FSDP, DeepSpeed's engine, a checkpoint wrapper or a compiled module.
 _WRAPPED = ("module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
@@ -133,7 +134,7 @@ class Model:
     @property
     def trainable(self) -> bool:
         if not self._trainable and (module := self.module) is not None:
-            self._trainable = any(parameter.requires_grad for parameter in parameters(module))
+            self._trainable = any(each.requires_grad and not is_fake(each) for each in parameters(module))
         return self._trainable
 
     @property
@@ -170,7 +171,7 @@ class Model:
         if not args:
             return kwargs
         if type(args[0]) is not torch.Tensor and isinstance(args[0], Mapping):
-            return args[0]
+            return stored_items(args[0])
         return {**dict(zip(self._argument_names or ["input"], args)), **kwargs}
 
     def describe(self, arguments: Mapping[Any, Any]) -> dict[str, Any]:

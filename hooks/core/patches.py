@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, Callable
 
 from rankprof.hooks.core.guard import skip_dynamo
@@ -47,6 +49,20 @@ def subclasses(base: type | None) -> Iterator[type]:
         yield from subclasses(subclass)
 
 
+class _LikeABuiltin:
+    """Unlike a Python function, it gets no `self` where a class keeps it, as in `class Runner: exit = sys.exit`."""
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __reduce__(self) -> str:
+        return self._function.__name__
+
+
 class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
@@ -61,6 +77,12 @@ class Patches:
             return False
         self._wrapped.add((id(owner), name))
         wrapper: Any = skip_dynamo(functools.wraps(original)(make(original)))
+        # Pickle finds a function by these names, as when a job hands `torch.save` to a pool of processes.
+        if isinstance(owner, ModuleType):
+            wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
+        elif wrapper.__module__ == owner.__module__:
+            wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
+        wrapper = _LikeABuiltin(wrapper) if owner is sys else wrapper
         self.replace(owner, name, staticmethod(wrapper) if isinstance(vars(owner).get(name), staticmethod) else wrapper)
         return True
 

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from rankprof.hooks.core.models import Models, parameters, submodules
 from rankprof.hooks.core.optimizers import Optimizers
-from rankprof.hooks.core.tensors import tensors_in
+from rankprof.hooks.core.tensors import is_fake, tensors_in
 from rankprof.hooks.core.upstream import loaded
 
 _WORTH_SEARCHING_BYTES = 4 << 20
@@ -73,7 +73,7 @@ def _bytes(tensors: Iterable[Any], device: str, seen: set[int]) -> int:
     total, wanted = 0, torch.device(device)
     for tensor in filter(lambda each: each is not None, tensors):
         local = getattr(tensor, "_local_tensor", tensor)  # a DTensor's share
-        if isinstance(local, torch.Tensor) and not is_lazy(local) and local.device == wanted:
+        if isinstance(local, torch.Tensor) and not (is_lazy(local) or is_fake(local)) and local.device == wanted:
             try:
                 storage = local.untyped_storage()
                 address = storage.data_ptr()

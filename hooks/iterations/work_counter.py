@@ -16,7 +16,7 @@ import torch
 
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.models import Model, Models
-from rankprof.hooks.core.tensors import tensors_in
+from rankprof.hooks.core.tensors import stored_items, tensors_in
 from rankprof.hooks.iterations.batches import Batches
 from rankprof.hooks.iterations.token_inputs import DECODER_TOKENS, TOKENS, TokenInputs, named_integers
 from rankprof.hooks.iterations.tracker import IterationTracker
@@ -114,17 +114,16 @@ class WorkCounter:
         first = next(tensors_in(batch), None)
         self._fetched_size = first.shape[0] if type(first) is torch.Tensor and first.dim() else None
         readable = isinstance(batch, Mapping) and self._tracker.recorder.device.asynchronous
-        self._fetched = (
-            _unpadded(batch, self._may_have_decoder) if readable and self._batches.latest_is_current else None
-        )
+        is_wanted = readable and self._batches.latest_is_current
+        self._fetched = _unpadded(stored_items(batch), self._may_have_decoder) if is_wanted else None
 
     def saw_move(self, batch: Any, moved: Any) -> None:
         """Call this when a framework has copied a batch to the device."""
         if isinstance(batch, Mapping) and isinstance(moved, Mapping):
-            key = named_integers(moved, (*TOKENS, *DECODER_TOKENS))
+            key = named_integers(stored_items(moved), (*TOKENS, *DECODER_TOKENS))
             if key is not None and not key.is_cpu:
                 reference = weakref.ref(key, functools.partial(self._moved.pop, id(key)))
-                self._moved[id(key)] = reference, _unpadded(batch, self._may_have_decoder)
+                self._moved[id(key)] = reference, _unpadded(stored_items(batch), self._may_have_decoder)
 
     def backward_begins(self) -> None:
         self._awaits_backward = False

@@ -81,9 +81,6 @@ class ModuleCallWrapper:
                     raise
                 finally:
                     listener.outermost = None
-            is_inside = info and outermost and outermost[0] == get_ident() and info.name in (outermost[1], None)
-            if info and is_inside and info.observer is None:
-                return original(module, *args, **kwargs)
             if (info is None and in_backward()) or compiling() or torch.jit.is_tracing():
                 return original(module, *args, **kwargs)
             entered = listener.enter(module, args, kwargs)
@@ -105,7 +102,10 @@ class ModuleCallWrapper:
         def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if tracing():
                 return original(self, *args, **kwargs)
-            if not listener.outermost or id(self) in infos:
+            if not (outermost := listener.outermost):
+                return observe(self, args, kwargs)
+            info = infos.get(id(self))
+            if info and (outermost[0] != get_ident() or info.name not in (outermost[1], None) or info.observer):
                 return observe(self, args, kwargs)
             # Inside the outermost call, a module that has no name of its own has nothing to add. Most calls end here,
             # so we make torch's choice for it, and the job runs no more frames than it would without us.

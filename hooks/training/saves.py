@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import itertools
 from typing import Any, Callable, NamedTuple
@@ -35,7 +36,12 @@ def _holds_optimizer(value: object, depth: int = _DEEPEST) -> bool:
 class Saves:
     def __init__(self, context: Context, is_in_a_part: Callable[[], bool]) -> None:
         self._context, self._is_in_a_part = context, is_in_a_part
+        # TorchScript knows `torch.save` by its id.
+        operators, unwrapped = loaded("torch.jit._builtins", "_get_builtin_table")(), id(torch.save)
         context.patches.wrap(torch, "save", wrap_call(self._begin_torch_save, self._end))
+        if unwrapped in operators:
+            operators[id(torch.save)] = operators[unwrapped]
+            context.patches.on_undo(functools.partial(operators.pop, id(torch.save), None))
 
     def attach(self) -> None:
         """Call this again when the job has imported more."""
