@@ -11,7 +11,7 @@ from typing import Any, Callable, TypeVar, cast
 
 import torch
 
-from rankprof.hooks.core.stacks import calling_frames
+from rankprof.hooks.core.stacks import calling_frames, is_interruption
 from rankprof.text import say, say_once
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,12 +40,17 @@ class Guard:
         self.on_failure = None
 
     def fail(self, error: Exception) -> None:
+        """The job still gets an exception that its own signal handler has raised inside a hook."""
         if raising():
             raise error
         # What the failed hook left half done could give wrong numbers, so nothing more is measured.
         self.disabled = True
-        if self.warned:
-            return
+        if not self.warned:
+            self._warn(error)
+        if is_interruption(error):
+            raise error
+
+    def _warn(self, error: Exception) -> None:
         self.warned = True
         where = traceback.extract_tb(error.__traceback__)[-1]
         cause = f"{type(error).__name__}: {error} ({os.path.basename(where.filename)}:{where.lineno})"
@@ -101,7 +106,7 @@ def tolerating(what: str) -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError, LookupError, TypeError, ValueError, RuntimeError, AssertionError) as error:
-        if raising():
+        if raising() or is_interruption(error):
             raise
         say_once(f"not recording {what}, as this version is not one that rankprof knows ({type(error).__name__})")
 

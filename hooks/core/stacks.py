@@ -92,6 +92,14 @@ def hide_our_frames(error: BaseException, most: int) -> None:
     error.__traceback__ = entries[0] if entries else None
 
 
+def is_interruption(error: BaseException) -> bool:
+    """Whether a signal handler raised it, wherever the thread was. A handler is given the frame that it interrupts."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    values = (each for frame in frames if not is_ours(frame.f_globals) for each in frame.f_locals.values())
+    given = {id(each) for value in values for each in (value if type(value) is tuple else [value])}
+    return not isinstance(error, Exception) or not given.isdisjoint(map(id, frames))
+
+
 def stack_of_error(error: BaseException) -> tuple[str, ...]:
     return _lines(traceback.walk_tb(error.__traceback__))
 

@@ -10,6 +10,7 @@ from typing import Any, Callable
 
 from rankprof.hooks.core.bytecode import names_before
 from rankprof.hooks.core.guard import guarded, inside_hook
+from rankprof.hooks.core.interruptions import pass_on_interruptions
 from rankprof.hooks.core.patches import Patches
 from rankprof.hooks.core.stacks import calling_stack
 from rankprof.hooks.devices.ranges import capture_ranges
@@ -32,6 +33,7 @@ class Parts:
         self._asked_collections: collections.Counter[tuple[str, ...]] = collections.Counter()  # by stack
         gc.callbacks.append(self._on_collection)
         patches.on_undo(lambda: gc.callbacks.remove(self._on_collection))
+        pass_on_interruptions(patches, lambda: self.leave(self))
 
     def push(self, owner: object, part: str) -> Mark | None:
         """Returns the mark at which the part begins, if it placed one."""

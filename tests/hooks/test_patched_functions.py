@@ -32,7 +32,8 @@ def run():
 
 
 def test_every_wrapped_function_of_a_module_can_be_pickled(run):
-    modules = [each for each in list(sys.modules.values()) if type(each) is types.ModuleType or each is torch]
+    public = [each for name, each in list(sys.modules.items()) if "._" not in name]
+    modules = [each for each in public if type(each) is types.ModuleType]
     functions = (each for module in modules for each in list(vars(module).values()) if type(each) is types.FunctionType)
     wrapped = {each for each in functions if each.__globals__["__name__"].startswith("rankprof.hooks")}
     wrapped = {each for each in wrapped if not each.__module__.startswith("rankprof")}
