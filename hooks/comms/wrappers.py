@@ -107,6 +107,12 @@ def _followed(transfers: Transfers, pending: PendingWork | None, work: Any) -> A
     return work if stand_in is None else stand_in
 
 
+def _named_like(method: Function, wrapper: Function) -> Function:
+    """For a group whose class is written in Python, pybind11 calls the method again unless its caller has its name."""
+    wrapper.__code__ = wrapper.__code__.replace(co_name=method.__name__)
+    return wrapper
+
+
 def _single(transfers: Transfers, name: str, has_peer: bool, original: Function) -> Function:
     tracker, groups = transfers.tracker, transfers.groups.known
 
@@ -128,7 +134,7 @@ def _single(transfers: Transfers, name: str, has_peer: bool, original: Function)
         transfers.unsampled_issue_ns = perf_counter_ns()
         return original(group, *args, **kwargs)
 
-    return issue
+    return _named_like(original, issue)
 
 
 def collective_operations(name: str, sides: list[Any], splits: Any, sequence: int) -> list[Operation]:
@@ -192,7 +198,7 @@ def _collective(transfers: Transfers, name: str, original: Function, sized: bool
             thread.in_wrapper = False
         return _followed(transfers, pending, work)
 
-    return issue
+    return _named_like(original, issue)
 
 
 def _start_batch(transfers: Transfers, original: Function) -> Function:

@@ -10,6 +10,7 @@ import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint
 from cpu_loops import Sleepy, X, counts, sgd
 from torch._subclasses import FakeTensorMode
@@ -64,6 +65,22 @@ def test_torchscript_may_save(run):
         return x
 
     assert "aten::save" in str(torch.jit.script(save).graph)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="its groups take backends in another way")
+def test_a_process_group_may_be_written_in_python(run):
+    class Counting(dist.ProcessGroup):
+        calls = 0
+
+        def allreduce(self, *args):
+            self.calls += 1
+            return super().allreduce(*args)
+
+    group, gloo = Counting(0, 1), dist.ProcessGroup.BackendType.GLOO
+    group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(dist.HashStore(), 0, 1))
+    assert group.allreduce([X.clone()], dist.AllreduceOptions()).wait()
+    assert group.broadcast([X.clone()], dist.BroadcastOptions()).wait()
+    assert group.calls == 1
 
 
 def test_a_lazy_batch_is_read_only_by_the_job():
