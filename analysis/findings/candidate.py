@@ -7,6 +7,7 @@ import dataclasses
 from typing import Any, ClassVar, NamedTuple
 
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.wording import listed
 from rankprof.schema import Frame
 
 LEAST_SLOWDOWN = 1.05  # a cause that costs less is not worth a finding
@@ -14,6 +15,11 @@ LEAST_SLOWDOWN = 1.05  # a cause that costs less is not worth a finding
 TRANSFERS, MEMORY, HOST = "transfers", "memory", "host"
 STEADY_COST = "This costs {share} of the time: {lost} of each {whole} iteration."
 MEAN_COST = "This costs {share} of the time: on average, {lost} of each {whole} iteration."
+
+
+def move_threads(names: list[str]) -> str:
+    """The advice for a training thread that waits for the GIL."""
+    return f"Move the work of its other threads to another process: {listed(names)}."
 
 
 class Words(NamedTuple):

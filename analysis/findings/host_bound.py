@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from rankprof.analysis.figures.host_time import HostTime, Spent, costliest, exposed_by_site, functions_of
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
-from rankprof.analysis.findings.candidate import HOST, Candidate, Words
+from rankprof.analysis.findings.candidate import HOST, Candidate, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.report import Function, Site
@@ -30,11 +30,6 @@ _ADVICE = {
     ALLOCATOR: "Remove the call of empty_cache(), which waits for the device and makes it allocate everything again.",
 }
 _IF_SPREAD = "Use larger batches, or launch fewer kernels with torch.compile, a fused optimizer or captured graphs."
-
-
-def move_threads(names: list[str]) -> str:
-    """The advice for a training thread that waits for the GIL."""
-    return f"Move the work of its other threads to another process: {listed(names)}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +58,8 @@ class HostBound(Candidate):
 
     def replaces(self, other: Candidate) -> bool:
         """A line that is always slow is also slower now and then."""
+        if self.waits_for_gil and isinstance(other, Spike) and other.busy_threads:
+            return True
         if not (self.is_steady and isinstance(other, Spike) and HOST in other.explains):
             return False
         return self.worst is not None and other.site is not None and other.site.location == self.worst.site.location

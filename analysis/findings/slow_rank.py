@@ -11,11 +11,10 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array, correlation, lower_median, spread
 from rankprof.analysis.findings import pauses
-from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_COST, Candidate, Words
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_COST, Candidate, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.health import health_lines, typical_health
-from rankprof.analysis.findings.host_bound import move_threads
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside
 from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE

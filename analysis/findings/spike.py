@@ -12,7 +12,7 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
-from rankprof.analysis.findings.candidate import HOST, LEAST_SLOWDOWN, MEAN_COST, Candidate, Doubt, Words
+from rankprof.analysis.findings.candidate import HOST, LEAST_SLOWDOWN, MEAN_COST, Candidate, Doubt, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
@@ -31,7 +31,7 @@ from rankprof.analysis.wording import (
     site_text,
     time_text,
 )
-from rankprof.schema import CHECKPOINT, DATA, GC, OTHER
+from rankprof.schema import CHECKPOINT, DATA, GC, OTHER, TRANSFER
 
 _GLARING_NS, _LONE_NS = 100e6, 250e6
 _LEAST_GLARING_SLOWDOWN = 1.02
@@ -60,6 +60,7 @@ class Spike(Candidate):
     period: int | None
     worst_iteration: int
     site: Site | None  # at which the host pauses, or asks for a collection
+    busy_threads: list[str]  # that hold Python's GIL during the pauses
 
     kind, generality, least_slowdown, is_replayed, json_keys = "spike", 2, _LEAST_GLARING_SLOWDOWN, False, ("cause",)
 
@@ -106,6 +107,8 @@ class Spike(Candidate):
         elif self.site is not None:
             problem += f", at {site_text(*self.site)}"
             advice = _ADVICE.get(self.cause or "", "Run that code less often, or in the background.")
+        elif self.busy_threads:
+            problem, advice = f"{problem}, waiting for Python's GIL", move_threads(self.busy_threads)
         return Words(f"{problem}.", evidence, advice, MEAN_COST, self.site and self.site.location)
 
 
@@ -237,6 +240,16 @@ def _pausing_site(case: Case, cause: _Cause, lost_ns: Array, long: Array) -> Sit
     return worst and worst.site
 
 
+def _threads_that_pause_it(case: Case, long: Array) -> list[str]:
+    """A thread waits for the GIL at whichever line it is on, so that line is not to blame."""
+    series, names = case.everyone, set[str]()
+    for record in [each for each in series.records if each.texts("busy_threads")][:_MOST_RANKS]:
+        spent = [each for each in case.hosts.of(record, series.numbers[long], whole=False) if each.cause != TRANSFER]
+        if sum(each.exposed_ns for each in spent if each.waits_for_gil) > sum(each.exposed_ns for each in spent) / 2:
+            names.update(record.texts("busy_threads"))
+    return sorted(names)
+
+
 def _spike(case: Case, cause: _Cause, lost_ns: Array) -> Spike:
     series = case.everyone
     total_ns, long = float(series.slowest_ns.sum()), lost_ns > np.median(lost_ns[lost_ns > 0]) / 4
@@ -247,8 +260,8 @@ def _spike(case: Case, cause: _Cause, lost_ns: Array) -> Spike:
     is_named = len(usual) < len(series.ranks) and count >= max(0.8 * len(cause.paused), 1 if is_planned else 2)
     slowdown, worst = total_ns / max(total_ns - float(lost_ns.sum()), 1), int(series.numbers[np.argmax(lost_ns)])
     named = list(usual) if is_named else []
-    site = None
-    if slowdown >= _LEAST_GLARING_SLOWDOWN and not cause.is_phase:
+    site, threads = None, [] if cause.is_phase or cause.name in OCCASIONAL else _threads_that_pause_it(case, long)
+    if slowdown >= _LEAST_GLARING_SLOWDOWN and not (cause.is_phase or threads):
         site = _asking_site(series, int(long.sum())) if cause.name == GC else _pausing_site(case, cause, lost_ns, long)
     pauses = int(long.sum()), len(series), float(np.median(lost_ns[long]))
-    return Spike(named, slowdown, cause, *pauses, period, worst, site)
+    return Spike(named, slowdown, cause, *pauses, period, worst, site, threads)

@@ -65,7 +65,11 @@ class ReadCounter:
 
     @guarded
     def _read(self, tensor: Any, *args: Any, **kwargs: Any) -> None:
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_cpu:
+        """`__torch_function__` would be handed our wrapper, which a subclass's table of functions does not have."""
+        if torch.overrides.has_torch_function_unary(tensor):
+            self._counting = None
+            self._patches.undo()
+        elif type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_cpu:
             self._count()
 
     @guarded

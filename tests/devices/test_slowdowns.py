@@ -73,6 +73,7 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly", "holds_the_gil"
     of_the_host += ("searches_a_list",)
     others = "reads_its_loss", "restarts_its_loader", "shares_the_gil", "all_share_the_gil", "reads_in_a_builtin"
+    others += ("reads_a_subclass",)
     cases = [{**case_of(fault), "iterations": 30} for fault in ("host_bound", *of_the_host, *others)]
     folder = run(campaign.command(cases)).folder
     for fault in of_the_host:
@@ -93,6 +94,8 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     assert campaign.report(folder / "holds_the_gil")["findings"][0]["cause"] == "python"
     found = campaign.report(folder / "reads_in_a_builtin")["findings"][0]
     assert (found["location"]["line"], found["count"]) == (campaign.culprit("reads_in_a_builtin")[1], 12)
+    found = campaign.report(folder / "reads_a_subclass")["findings"][0]
+    assert (found["location"]["line"], found.get("count")) == (campaign.culprit("reads_a_subclass")[1], None)
 
 
 @pytest.mark.parametrize("name", ["hidden_work", "closure"])

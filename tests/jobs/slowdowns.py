@@ -411,6 +411,27 @@ def reads_in_a_builtin(case):
     train(case, torch.nn.Sequential(*(Checked(2.5, 1) for _ in range(12))))
 
 
+def reads_a_subclass(case):
+    """It knows torch's functions by a table, as sharded and quantised tensors do."""
+    handlers = {torch.Tensor.item: lambda: 1.0}
+
+    class Tabled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return handlers[function]()
+
+    class Checked(planted.Block):
+        def forward(self, x):
+            spin(2)
+            x = super().forward(x)
+            x.sum().item()  # culprit
+            scale.item()
+            return x
+
+    scale = torch.ones(1).as_subclass(Tabled)
+    train(case, torch.nn.Sequential(*(Checked(2.5, 1) for _ in range(12))))
+
+
 def ends_its_loop_slowly(case):
     """Python 3.10 to 3.12 give the jump at the end of this loop no line, and that is where the sample is taken."""
     model, optimizer = replicated()
