@@ -12,7 +12,20 @@ from rankprof.analysis import diagnosis
 from rankprof.analysis.replay import sample
 from rankprof.cli import main
 from rankprof.commands import long_work
-from rankprof.schema import FORWARD, GRAPH, PART, PARTS, WAIT, Detail, Iteration, Steal
+from rankprof.schema import (
+    FORWARD,
+    GRAPH,
+    PART,
+    PARTS,
+    WAIT,
+    Detail,
+    Fact,
+    Frame,
+    Iteration,
+    Stacks,
+    StackSample,
+    Steal,
+)
 
 MS = 10**6
 
@@ -260,6 +273,22 @@ def write_lone_rank(lines_of, count=60, phase="train", gap_ms=0, **header):
         lines.append(Iteration(phase, number, at_ns, ms * MS, ms * MS, **fields))
         at_ns += (ms + gap_ms) * MS
     return write_rank("runs", lines, **header).parent
+
+
+@pytest.mark.parametrize("threads", [[], ["tokenizer"]])
+def test_a_pause_that_is_a_wait_for_the_gil_names_the_busy_threads_and_no_line(threads):
+    lines, at_ns = [Fact("busy_threads", threads)], 0
+    for number in range(60):
+        pause_ns = 100 * MS * (number % 15 == 7)
+        working = StackSample((Frame("train.py", 5, "main"),), FORWARD, "python", 5 * MS, 0, 5 * MS)
+        asleep = StackSample((Frame("train.py", 9, "main"),), "other", "python", 5 * MS, 5 * MS, 0)
+        samples, time_ns = [working] * 10 + [asleep] * (pause_ns // asleep.ns), 50 * MS + pause_ns
+        lines.append(Iteration("train", number, at_ns, time_ns, time_ns))
+        lines.append(Stacks("train", number, True, samples, {FORWARD: 50 * MS, "other": pause_ns}))
+        at_ns += time_ns
+    (spike,) = report(write_rank("runs", lines).parent)["findings"]
+    assert (spike["kind"], spike.get("location", {}).get("line")) == ("spike", None if threads else 9)
+    assert ("tokenizer" in spike["advice"]) == bool(threads)
 
 
 def test_a_burst_of_noise_does_not_hide_a_gradual_slowdown():
