@@ -33,6 +33,7 @@ def alarm_raises():
 @pytest.mark.parametrize("error", [Timeout(), KeyboardInterrupt(), SystemExit(143)])
 def test_a_signal_during_a_collection(alarm_raises, error):
     alarm_raises(error)
+    gc.collect()  # Python also drops what is raised in the weak references' callbacks of earlier tests' garbage
     with rankprof.profile("runs") as run:
         model = Sleepy()
         optimizer = sgd(model)

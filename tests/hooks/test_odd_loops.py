@@ -375,7 +375,7 @@ def test_a_copy_of_the_model_in_each_iteration_adds_a_bounded_amount_to_the_reco
         assert counts(run) == {"train": iterations}
         return Path(run.folder, "rank-00000.jsonl").stat().st_size
 
-    assert size(600) - size(300) < 300 * 300
+    assert size(600) < 2 * size(300)  # growth with the square would give four times
 
 
 def test_the_calls_that_nested_spans_take_grow_in_step_with_their_depth():

@@ -103,7 +103,9 @@ def profiled(train, on_entry):
             and not callback
             and inside_guard(frame)
         ):
-            on_entry(f"{name}:{frame.f_code.co_name}:{frame.f_code.co_firstlineno}")
+            code = frame.f_code
+            del frame  # an error of code that holds the interrupted frame is the job's own, as from a signal handler
+            on_entry(f"{name}:{code.co_name}:{code.co_firstlineno}")
 
     text._said.clear()
     with contextlib.redirect_stderr(io.StringIO()) as said, rankprof.profile("runs", module_depth=1):
