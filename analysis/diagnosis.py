@@ -12,7 +12,7 @@ from rankprof.analysis.figures.breakdown import breakdown_of
 from rankprof.analysis.figures.engine import Totals, report_from, totals_of, with_details
 from rankprof.analysis.figures.experts import layers_of
 from rankprof.analysis.figures.host_time import Hosts
-from rankprof.analysis.figures.notes import HOW_TO_MARK
+from rankprof.analysis.figures.notes import HOW_TO_MARK, NEVER_UPDATED
 from rankprof.analysis.findings import (
     allocator_retries,
     data_loading,
@@ -113,8 +113,10 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
     totals, causes, doubts = totals_of(run), list[Cause](), list[Doubt]()
     case = None if totals.main_phase is None else Case(Series(run, totals.main_phase), totals.own, mapper)
     if case is not None:
-        found = [each for finder in FINDERS for each in finder.find(case)]
+        found = [] if run.never_updated else [each for finder in FINDERS for each in finder.find(case)]
         causes, doubts = resolve(case, [each for each in found if isinstance(each, Candidate)])
+        if run.never_updated:
+            doubts.insert(0, Doubt(NEVER_UPDATED))
         doubts += sorted((each for each in found if isinstance(each, Doubt)), key=lambda each: each.is_minor)
     failures = [_finding(Cause(each), case) for each in failure.find(run)]
     findings = [*failures, *(_finding(each, case) for each in causes)]
@@ -136,8 +138,8 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
         slowdown=None if case is None else case.overall_slowdown(),
         replay=None if case is None else case.replay,
     )
-    unsaid = [each.text for each in doubts if each.text not in diagnosis.verdict]
-    notes = [*unsaid, *report.notes, *([] if case is None else _notes(case, totals))]
+    notes = [*(each.text for each in doubts), *report.notes, *([] if case is None else _notes(case, totals))]
+    notes = [each for each in dict.fromkeys(notes) if each not in diagnosis.verdict]
     charts = charts_of(report, case, totals.details, blamed) if with_charts and case is not None else None
     return report._replace(diagnosis=diagnosis, notes=notes, charts=charts)
 

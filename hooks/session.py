@@ -195,6 +195,8 @@ class Session(Context):
     def _end_iterations(self, status: str) -> None:
         self.tracker.barrier.leave()
         self.detection.end_at_boundary()
+        if self.detection.never_updated:
+            self.recorder.set_fact("never_updated", True)
         self.tracker.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S, status != FINISHED)
 
     def _write_end(self, status: str, error: BaseException | None, superseded: bool) -> None:

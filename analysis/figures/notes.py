@@ -16,6 +16,7 @@ from rankprof.schema import DROPPED_LINES, FINISHED, INCOMPLETE, INFERENCE, OTHE
 HOW_TO_MARK = (
     "No optimizer stepped. Loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()."
 )
+NEVER_UPDATED = f"The job's training is not recorded. {HOW_TO_MARK}"
 _MOST_ALIKE = 6
 OwnTotals = dict[int, dict[str, PhaseTotals]]
 
@@ -99,6 +100,8 @@ def _about_iterations(run: Run, report: Report, own: OwnTotals) -> Iterator[str]
         yield f"no iteration was recorded, so there are no timings{f'. {HOW_TO_MARK}' * (run.status == FINISHED)}"
         if outside := max(record.fact("outside_iterations", int) or 0 for record in run.records):
             yield f"spans and ring passes are timed only inside iterations, and {outside} were outside"
+    elif run.never_updated:
+        yield NEVER_UPDATED
     for phase in report.phases:
         yield from _about_phase(
             phase, {rank: each[phase.name].count for rank, each in own.items() if phase.name in each}

@@ -10,7 +10,7 @@ from rankprof.analysis.readers.record import Record
 from rankprof.analysis.runs.label import label_of
 from rankprof.analysis.runs.status import outcome_of
 from rankprof.redaction import redact_meta
-from rankprof.schema import CAPTURED
+from rankprof.schema import CAPTURED, EVAL, FINISHED
 
 
 def _leave_out_captures(records: list[Record]) -> list[tuple[str, int, int]]:
@@ -67,6 +67,12 @@ class Run:
     def hides_waiting(self) -> bool:
         """Whether some of the ranks' waiting is known to look like work."""
         return bool(self.fused_communication) or any(each.fact("untimed_waits", bool) for each in self.records)
+
+    @property
+    def never_updated(self) -> bool:
+        """Whether it trained to its end with an optimizer that is not seen, so that only its evaluation is recorded."""
+        is_unseen = any(each.fact("never_updated", bool) for each in self.records)
+        return is_unseen and self.status == FINISHED and list(self.phases) == [EVAL]
 
     def since(self, firsts: Mapping[str, int]) -> Run:
         """A copy without the iterations before these numbers, by phase."""

@@ -13,6 +13,8 @@ from rankprof.hooks.frameworks import (
     deepspeed,
     device_mesh,
     diffusers,
+    fastai,
+    keras,
     lightning,
     megatron,
     pipelining,
@@ -33,5 +35,7 @@ FRAMEWORKS: dict[str, ModuleType] = {
     "Transformers": transformers,
     "diffusers": diffusers,
     "Lightning": lightning,
+    "fastai": fastai,
+    "Keras": keras,
     "TransformerEngine": transformer_engine,
 }

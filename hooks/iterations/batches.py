@@ -61,7 +61,8 @@ class Batches:
             self._prefetched.add(dataset)
         elif new_pass:
             self._prefetched.discard(dataset)
-        if exhausted and self.phase_of.get(dataset) == EVAL:
+        # A job that fetches ahead has yet to evaluate its last batch when the pass ends.
+        if exhausted and self.phase_of.get(dataset) == EVAL and not self._unused[dataset]:
             self._sources.pop(dataset, None)
         elif len(self._sources) < _MAX_DATASETS:
             self._sources[dataset] = self._sources.pop(dataset, began)
@@ -123,7 +124,8 @@ class Batches:
             self._training_passes = self._passes.get(self._latest)
             for dataset in list(self._sources):
                 # A job may fetch a training batch, evaluate on a few others, and only then train.
-                if not (self._training_batch_waits and self.phase_of.get(dataset) == EVAL):
+                is_over = self._training_batch_waits or self._passes[dataset].has_ended
+                if not (is_over and self.phase_of.get(dataset) == EVAL):
                     self.phase_of[dataset] = TRAIN
             self._training_batch_waits = False
 

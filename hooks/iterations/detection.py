@@ -24,6 +24,7 @@ from rankprof.hooks.timing.marks import Mark
 from rankprof.schema import EVAL, FORWARD, NO_GRAD, TRAIN
 
 _MOST_REPEATS = 16
+_MOST_CHECKS = 2  # backward passes that a job may run only to try its model
 
 
 class Detection:
@@ -34,6 +35,7 @@ class Detection:
         self.calls, self._rollouts = ModelCalls(), Rollouts(optimizers, self.batches)
         self.inference = Inference(tracker, optimizers, self.calls)
         self._repeats_left = 0  # steps that an optimizer may repeat on the latest batch, while another's is due
+        self._backwards_before_a_step = 0
         self._enabled = True  # until the script marks its own training
 
     def _own_iteration(self) -> OpenIteration | None:
@@ -42,6 +44,11 @@ class Detection:
         return (
             iteration if iteration is not None and iteration.detected and iteration.timeline.on_own_thread() else None
         )
+
+    @property
+    def never_updated(self) -> bool:
+        """Whether the job has run backward again and again, and no optimizer that we know has stepped."""
+        return self._backwards_before_a_step > _MOST_CHECKS and not self._optimizers.step_count
 
     def yield_to_script(self, phase_name: str) -> None:
         """Call this before the script begins an iteration of its own."""
@@ -95,6 +102,7 @@ class Detection:
         """A teacher also runs without gradients, but on the training batch, so its forward is no evaluation."""
         if model.step_count_at_first_use is None:
             model.step_count_at_first_use = self._optimizers.step_count
+        self._rollouts.note_forward_without_gradients()
         if calls.generate is not None:
             self._rollouts.note_generation(model)
         if self._own_iteration() is None:
@@ -114,7 +122,9 @@ class Detection:
             return False
         if model.labels_in_eval_mode and self.batches.continues_training:
             return False
-        return self.batches.is_held_out or (model.trained and model.in_eval_mode)
+        if self.batches.is_held_out or not (model.trained and model.in_eval_mode):
+            return self.batches.is_held_out
+        return self.evaluation.is_open_on_a_loader or not self._rollouts.agent_acts(model)
 
     def other_work_begins(self) -> None:
         """Call this for work that follows the last update and any evaluation."""
@@ -151,6 +161,8 @@ class Detection:
             else:
                 tracker.confirm_boundary(even_in_step=True)
         self.training_begins()
+        if not self._optimizers.step_count and self._own_iteration() is not None:
+            self._backwards_before_a_step += 1
         if tracker.recorder.header is None and self._own_iteration() is not None:
             tracker.recorder.open()
 

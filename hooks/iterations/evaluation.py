@@ -34,6 +34,10 @@ class Evaluation:
     def is_open(self) -> bool:
         return bool(self._tracker.open) and self._tracker.open[-1].owner is self
 
+    @property
+    def is_open_on_a_loader(self) -> bool:
+        return self.is_open and self._from_loader
+
     def fetch_begins(self) -> None:
         self._tracker.split()
         self._modules, self._paused = set(), []

@@ -1,9 +1,11 @@
-"""Tells generation that feeds training, as in reinforcement learning, from generation that evaluates a model."""
+"""Tells forwards that feed training, as generation and acting do in reinforcement learning, from evaluation."""
 
 from __future__ import annotations
 
 from rankprof.hooks.core.models import Model
 from rankprof.hooks.core.optimizers import Optimizers
+from rankprof.hooks.core.stacks import calling_frames, is_ours
+from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.iterations.batches import Batches
 
 _MOST_UPDATES = 16  # on one rollout
@@ -14,6 +16,20 @@ class Rollouts:
         self._optimizers, self._batches = optimizers, batches
         self._generated_at: int | None = None  # how many steps the optimizers had made by the latest generation
         self._came_before_training = self._is_rollout = self._awaits_training = False
+        self._first_scored_at: int | None = None  # how many steps they had made by the first forward without gradients
+
+    def note_forward_without_gradients(self) -> None:
+        if self._first_scored_at is None:
+            self._first_scored_at = self._optimizers.step_count
+
+    def agent_acts(self, model: Model) -> bool:
+        """An agent acts in eval mode too. Unlike an evaluation, that begins with training and needs no loader."""
+        if self._batches.is_fresh or (self._first_scored_at or 0) > _MOST_UPDATES:
+            return False
+        if not (loaded("gymnasium") or loaded("gym")):
+            return False
+        callers = {frame.f_code for frame in calling_frames() if not is_ours(frame.f_globals)}
+        return not any("eval" in code.co_name for code in callers - model.training_callers)
 
     def note_generation(self, model: Model) -> None:
         """It is a rollout in train mode, on a batch of the training data, or if it keeps coming before updates."""

@@ -50,6 +50,11 @@ def _unpadded(arguments: Mapping[Any, Any], with_target: bool) -> Unpadded:
     return Unpadded(_count_real(arguments.get("attention_mask")), target)
 
 
+def _rows_are_samples(shape: torch.Size, batch_size: int | None) -> bool:
+    """They may be the nodes of several graphs, or the positions of sequences. A pass's last batch may be short."""
+    return batch_size is None or shape[0] == batch_size or (shape[0] < batch_size and shape[1] != batch_size)
+
+
 def _standing(model: Model) -> tuple[bool, bool, int]:
     """A call such as `vae.decode` runs several pieces of a model, of which the largest says most."""
     return model.takes_tokens, model.trained, 0 if model.trained else model.size
@@ -61,6 +66,7 @@ class WorkCounter:
         self._before_training: Counts | None = None
         self._source: Model | None = None  # several models may be given the same batch, so only one's inputs count
         self._fetched_size: int | None = None
+        self._batch_size: int | None = None  # of the loader that gave the latest batch
         self._fetched: Unpadded | None = None
         self._moved: dict[int, tuple[weakref.ref[Any], Unpadded]] = {}  # by the id of a tensor on the device
         self._awaits_backward = False
@@ -110,8 +116,8 @@ class WorkCounter:
             self._batches.given_directly()
             self.saw_batch(holder[0])
 
-    def saw_batch(self, batch: Any) -> None:
-        first = next(tensors_in(batch), None)
+    def saw_batch(self, batch: Any, batch_size: int | None = None) -> None:
+        first, self._batch_size = next(tensors_in(batch), None), batch_size
         self._fetched_size = first.shape[0] if type(first) is torch.Tensor and first.dim() else None
         readable = isinstance(batch, Mapping) and self._tracker.recorder.device.asynchronous
         is_wanted = readable and self._batches.latest_is_current
@@ -167,7 +173,7 @@ class WorkCounter:
             if name in arguments and type(arguments[name]) is torch.Tensor and arguments[name].dim() > 1:
                 return int(arguments[name].shape[0])
         first = next(iter(arguments.values()), None)
-        if type(first) is not torch.Tensor or first.dim() < 2:
+        if type(first) is not torch.Tensor or first.dim() < 2 or not _rows_are_samples(first.shape, self._batch_size):
             return 0
         if self._fetched_size is not None:
             if is_counted and self._batches.has_several:  # these may be another loader's samples, or the same again

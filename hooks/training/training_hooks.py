@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import dataloader
+from torch.utils.data import BatchSampler, dataloader
 
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.patches import subclasses, wrap_call
@@ -18,7 +18,7 @@ from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.timing.marks import Mark
 from rankprof.hooks.timing.timeline import in_backward
 from rankprof.hooks.training.saves import Saves
-from rankprof.schema import BACKWARD, DATA, GRAPH, OPTIMIZER
+from rankprof.schema import BACKWARD, DATA, GRAPH, OPTIMIZER, OTHER
 
 # Before PyTorch 2.3, the first `torch.compile` takes the hooks off every built-in optimizer.
 _COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
@@ -27,12 +27,15 @@ _COMPILE_STRIPS_STEP_HOOKS = torch.__version__ < "2.3"
 class Fetch:
     mark: Mark | None = None  # at which the fetch began
     ahead = 0  # how many batches the loader's workers fetch ahead
+    batch_size: int | None = None  # that the loader was given
 
     def __init__(self, source: object) -> None:
         self.dataset = id(vars(source).get("_dataset", vars(source).get("dataset")))
         self.begins_a_pass = isinstance(source, dataloader.DataLoader)
         if self.begins_a_pass:
             self.ahead = (vars(source).get("num_workers") or 0) * (vars(source).get("prefetch_factor") or 0)
+        elif type(sampler := vars(source).get("_index_sampler")) is BatchSampler:
+            self.batch_size = sampler.batch_size
 
 
 class Step(NamedTuple):
@@ -57,6 +60,7 @@ class TrainingHooks:
         self.detects_anomalies = False  # in the latest backward
         self._stepped_in_backward = self._stepped_in_capture = False
         self._most_ahead = 0
+        self._latest_pass: Fetch | None = None  # the call of a loader's `__iter__` that began it
         self._graphs_that_step: weakref.WeakSet[Any] = weakref.WeakSet()
         self._wrap_engine()
         self._patches.on_undo(register_optimizer_step_pre_hook(self._before_hooked_step).remove)
@@ -123,12 +127,23 @@ class TrainingHooks:
     @guarded
     def _begin_fetch(self, source: Any, *args: Any, **kwargs: Any) -> Fetch | None:
         timeline = self._tracker.timeline
-        if self._busy() or (timeline is not None and not timeline.reaches_device()):
+        if self._busy():
             return None
         fetch = Fetch(source)
+        if timeline is not None and not timeline.reaches_device():
+            self._fetched_on_another_thread(fetch)
+            return None
         self._detection.fetch_begins(fetch.dataset)
         fetch.mark = self._parts.push(fetch, DATA)
+        if fetch.begins_a_pass:
+            self._latest_pass = fetch
         return fetch
+
+    def _fetched_on_another_thread(self, fetch: Fetch) -> None:
+        """The job waits for such batches unseen, so the start of their pass must not stand for all of its loading."""
+        begun = self._latest_pass
+        if begun is not None and begun.dataset == fetch.dataset and begun.mark is not None and begun.mark.part is DATA:
+            begun.mark.part = OTHER
 
     @guarded
     def _end_fetch(self, fetch: Fetch, error: BaseException | None, batch: object) -> None:
@@ -142,7 +157,7 @@ class TrainingHooks:
                 self._most_ahead = fetch.ahead
                 self._tracker.recorder.set_fact("batches_ahead", fetch.ahead)
         elif error is None:
-            self._context.counter.saw_batch(batch)
+            self._context.counter.saw_batch(batch, fetch.batch_size)
 
     # Backward
 

@@ -32,13 +32,12 @@ SCENARIOS = ["pipeline", "late_peer", "nameless", "recomputed", "switched_off", 
 SCENARIOS += ["collectives", "functional"] * MODERN
 SCENARIOS += ["few_events"] * (KIND != "cpu")
 # These come last, since a backend keeps a finished model's buffers until its watchdog gets to them.
-SCENARIOS += ["sharded"] * (KIND == "cuda") + ["synchronizing"] * (KIND != "cpu") + ["slow_backward"]
+SCENARIOS += ["sharded", "accumulating"] * (KIND == "cuda") + ["synchronizing"] * (KIND != "cpu") + ["slow_backward"]
 
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    # These are not compared with a bare job. Even there, the peak of the first differs from run to run.
-    others = ["accumulating"] * (KIND == "cuda") + ["between_samples", "interrupted"] * MODERN
+    others = ["between_samples", "interrupted"] * MODERN  # they read rankprof's own counts, so a bare job lacks them
     return torchrun(2, "communication.py", *SCENARIOS, *others, folder=tmp_path_factory.mktemp("communication"))
 
 

@@ -10,18 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 from campaign import report
-from cpu_loops import Sleepy, X, counts, sgd
+from cpu_loops import Sleepy, X, counts, sgd, update
 from harness import planted, rows, timing
 from torch import nn
 from torch.utils.data import DataLoader
 
 import rankprof
-
-
-def update(optimizer, loss):
-    loss.sum().backward()
-    optimizer.step()
-    optimizer.zero_grad()
 
 
 def least_ms(run, phase):
@@ -376,6 +370,21 @@ def test_a_copy_of_the_model_in_each_iteration_adds_a_bounded_amount_to_the_reco
         return Path(run.folder, "rank-00000.jsonl").stat().st_size
 
     assert size(600) < 2 * size(300)  # growth with the square would give four times
+
+
+def test_an_evaluation_does_not_stand_for_training_that_was_not_seen():
+    model, held_out = Sleepy(), DataLoader([X] * 8, batch_size=None)
+    with rankprof.profile("runs") as run:
+        for _ in range(4):
+            model(X).sum().backward()
+            model.weight.data -= 0.01 * model.weight.grad
+        with torch.no_grad():
+            for batch in held_out:
+                model(batch)
+    found = report("runs")
+    assert len(rows(run, "iterations", phase="eval")) == 8
+    assert "training is not recorded. No optimizer stepped." in found["verdict"]
+    assert not any("No optimizer stepped" in note for note in found["notes"])
 
 
 def test_the_calls_that_nested_spans_take_grow_in_step_with_their_depth():

@@ -30,7 +30,8 @@ def lead():
 
 def empty_backend(pause_s=0.3):
     """When a backend frees the tensors of Works that nobody waited for is up to its watchdog. This leaves it none."""
-    gc.collect()
+    while gc.collect():  # a sharded model can take more than one collection to free
+        pass
     for _ in range(2):
         planted.synchronize()
         time.sleep(0 if ON_CPU else pause_s)

@@ -23,6 +23,12 @@ def sgd(*modules, kind=torch.optim.SGD):
     return kind([parameter for module in modules for parameter in module.parameters()], lr=0.01)
 
 
+def update(optimizer, loss):
+    loss.sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def counts(run):
     phases = [row["phase"] for row in rows(run, "iterations", finished=True)]
     assert len(phases) == len(run.table("iterations")["phase"])
