@@ -33,7 +33,7 @@ class Batches:
         self._used = False  # a model has run since the latest fetch
         self._unused: dict[int, int] = {}  # batches that a loader's current pass has given, and no model has run on
         self._prefetched: set[int] = set()  # the job fetches from these before it has used their last batch
-        self._latest = _NO_LOADER
+        self.latest = _NO_LOADER  # the dataset that was last fetched from
         self._exhausted = False
         self._training_batch_waits = False  # it has been fetched, and no model has trained since
         self._follows_training = False  # a model trained on the batch before it, in the same pass
@@ -54,7 +54,7 @@ class Batches:
             self.phase_of, self._unused, self._prefetched = {}, {}, set()
             self._passes.clear()
         self._passes[dataset].note(new_pass, exhausted)
-        self._latest, self._exhausted = dataset, exhausted
+        self.latest, self._exhausted = dataset, exhausted
         self._training_batch_waits |= not (new_pass or exhausted) and self.phase_of.get(dataset) == TRAIN
         self._unused[dataset] = 0 if new_pass else self._unused.get(dataset, 0) + (not exhausted)
         if self._unused[dataset] > 1:
@@ -69,7 +69,7 @@ class Batches:
 
     def given_directly(self) -> None:
         """Call this for an item of `iterate`, whose loader we do not watch."""
-        self._latest, self._unused[_NO_LOADER] = _NO_LOADER, 1
+        self.latest, self._unused[_NO_LOADER] = _NO_LOADER, 1
         self._passes[_NO_LOADER].note(new_pass=False, exhausted=False)
 
     def ended_directly(self) -> None:
@@ -79,7 +79,7 @@ class Batches:
     @property
     def latest_is_current(self) -> bool:
         """Whether the batch that was fetched last is the only one that the next forward can be given."""
-        return self._latest not in self._prefetched and len(self._sources) < 2
+        return self.latest not in self._prefetched and len(self._sources) < 2
 
     @property
     def has_several(self) -> bool:
@@ -88,8 +88,8 @@ class Batches:
 
     def take(self) -> bool:
         """Returns whether the job is starting on a batch that it fetched for now, or one fetch ago."""
-        unused = self._unused.get(self._latest, 0)
-        self._unused[self._latest] = max(0, unused - 1)
+        unused = self._unused.get(self.latest, 0)
+        self._unused[self.latest] = max(0, unused - 1)
         return unused == 1 or (unused == 2 and not self._exhausted)
 
     @property
@@ -121,7 +121,7 @@ class Batches:
     def used(self, in_training: bool) -> None:
         self._used = True
         if in_training:
-            self._training_passes = self._passes.get(self._latest)
+            self._training_passes = self._passes.get(self.latest)
             for dataset in list(self._sources):
                 # A job may fetch a training batch, evaluate on a few others, and only then train.
                 is_over = self._training_batch_waits or self._passes[dataset].has_ended

@@ -16,6 +16,7 @@ class Rollouts:
         self._optimizers, self._batches = optimizers, batches
         self._generated_at: int | None = None  # how many steps the optimizers had made by the latest generation
         self._came_before_training = self._is_rollout = self._awaits_training = False
+        self._prompts: int | None = None  # the dataset of the last generation before the first update
         self._first_scored_at: int | None = None  # how many steps they had made by the first forward without gradients
 
     def note_forward_without_gradients(self) -> None:
@@ -32,13 +33,21 @@ class Rollouts:
         return not any("eval" in code.co_name for code in callers - model.training_callers)
 
     def note_generation(self, model: Model) -> None:
-        """It is a rollout in train mode, on a batch of the training data, or if it keeps coming before updates."""
-        step_count, before = self._optimizers.step_count, self._generated_at
+        """It is a rollout in train mode, on a batch of the training data, or if it keeps coming before updates.
+
+        That last kind has prompts of its own, and any other held-out data is for evaluation.
+        """
+        step_count, before, batches = self._optimizers.step_count, self._generated_at, self._batches
+        if not step_count:
+            self._prompts = batches.latest
+        elif model.in_eval_mode and batches.is_held_out and batches.latest != self._prompts:
+            self._awaits_training = False
+            return
         if step_count != before:
             self._came_before_training |= not step_count
             recurs = self._came_before_training and before is not None and step_count - before <= _MOST_UPDATES
             self._generated_at, self._is_rollout = step_count, recurs
-        is_on_training_data = self._batches.is_fresh and not self._batches.is_held_out
+        is_on_training_data = batches.is_fresh and not batches.is_held_out
         self._awaits_training = self._is_rollout or not model.in_eval_mode or is_on_training_data
 
     def note_training(self) -> None:

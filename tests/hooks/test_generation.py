@@ -11,6 +11,7 @@ from harness import median, planted, rows, timing
 from outputs import report_json
 from tiny_gpt import Gpt
 from torch import nn
+from torch.utils.data import DataLoader
 
 import rankprof
 from rankprof.hooks.timing.sampling import Sampler
@@ -180,6 +181,23 @@ def test_generation_in_eval_mode_is_a_rollout_only_if_it_comes_as_often_as_one(e
             optimizer.step()
     assert counts(run).get("eval", 0) == evaluations
     assert sum(row["generation_ms"] > 0 for row in rows(run, "iterations")) == 40 * (every == 1)
+
+
+@pytest.mark.parametrize("trains_from_a_buffer", [False, True])
+def test_generation_on_held_out_prompts_is_evaluation_however_often_the_job_rolls_out(trains_from_a_buffer):
+    model = Gpt()
+    optimizer = sgd(model)
+    training, held_out, buffer = (DataLoader([PROMPTS] * count, batch_size=None) for count in (12, 2, 1))
+    with rankprof.profile() as run:
+        for index, prompts in enumerate(training):
+            model.eval().generate(prompts, 3)
+            for batch in buffer if trains_from_a_buffer else [prompts]:
+                model.train()(batch, batch).backward()
+                optimizer.step()
+            for batch in held_out if index % 4 == 3 else ():
+                model.eval().generate(batch, 5)
+    assert counts(run) == {"train": 12, "eval": 6}
+    assert {row["steps"] for row in rows(run, "iterations", phase="train", warmup=False)} == {3}
 
 
 def test_a_note_says_how_to_give_tokens_that_are_not_known():
