@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from rankprof.analysis.findings.candidate import TRANSFERS, Candidate, Words
+from rankprof.analysis.findings.candidate import STEADY_COST, TRANSFERS, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.tables.transfers import match_key
@@ -24,6 +24,7 @@ class ExtraCommunication(Candidate):
     count: int
     size_bytes: int
     lost_ns: float
+    on_cpu: bool  # there, reductions also slow the computation beside them, by an amount that is not seen
 
     kind, generality, json_keys = "extra_communication", 1, ("count",)
 
@@ -38,6 +39,7 @@ class ExtraCommunication(Candidate):
             [f"Each reduction carries {size}, and the extra ones take {lost} per iteration."],
             "Reduce them only once. Under DDP, run the forward and backward of every micro-batch but the last inside "
             "model.no_sync().",
+            STEADY_COST.replace("costs", "costs at least") if self.on_cpu else STEADY_COST,
         )
 
 
@@ -104,4 +106,5 @@ def find(case: Case) -> Iterator[Candidate]:
         waits_ns = np.median([_waits_ns(case, record, extra) for record in records], axis=1)
         slowdown = max(slowdown, case.measured_ns / max(case.measured_ns - float(waits_ns.min()), 1))
     longest = max((each for _, each in repeats), key=len)
-    yield ExtraCommunication([], slowdown, len(longest), _size(longest[0]), case.measured_ns * (1 - 1 / slowdown))
+    lost_ns = case.measured_ns * (1 - 1 / slowdown)
+    yield ExtraCommunication([], slowdown, len(longest), _size(longest[0]), lost_ns, records[0].device == "cpu")

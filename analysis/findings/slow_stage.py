@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankprof.analysis.arrays import Array, lower_median
-from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Words
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.inside import line_of_excess
 from rankprof.analysis.replay.sample import KINDS
@@ -21,6 +21,8 @@ from rankprof.analysis.wording import (
     site_text,
     time_text,
 )
+
+_QUIET = 0.2  # the quantile of a rank's work that stands for an undisturbed iteration
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,14 +67,18 @@ class SlowStage(Candidate):
         )
 
 
-def find(case: Case) -> Iterator[Candidate]:
+def _loads(work_ns: Array, stage_of: Array) -> Array:
+    """A slow rank is not its stage's fault, so a stage's load is that of its typical rank."""
+    return np.array([lower_median(work_ns[stage_of == stage], axis=0) for stage in range(stage_of.max() + 1)])
+
+
+def find(case: Case) -> Iterator[Candidate | Doubt]:
     work, stages, model = case.work, case.sample.stages, numbers_of(MODEL)
     if work is None or not stages.any():
         return
     names, stage_of = np.unique(stages, return_inverse=True)
     by_iteration = work.own_ns[:, :, model].sum(axis=2)
-    # A slow rank is not its stage's fault, so a stage's load is that of its typical rank.
-    loads = np.array([lower_median(np.median(by_iteration[:, stages == name], axis=0), axis=0) for name in names])
+    loads, quiet_loads = (_loads(np.quantile(by_iteration, each, axis=0), stage_of) for each in (0.5, _QUIET))
     typical_ns, worst = float(lower_median(loads, axis=0)), int(np.argmax(loads))
     heavy = loads - typical_ns > (loads[worst] - typical_ns) / 2
     lead_ns = np.median(by_iteration[:, stage_of == worst], axis=1) - typical_ns
@@ -86,7 +92,12 @@ def find(case: Case) -> Iterator[Candidate]:
         return case.slowdown(work.scaled_to(totals_ns))
 
     without = slowdown(np.where(heavy, typical_ns / np.maximum(loads, 1), 1))
-    if without >= LEAST_SLOWDOWN:
+    # A busy host only ever adds time, so a stage that has more work also takes longer in its quiet iterations.
+    comes_and_goes = quiet_loads[worst] - lower_median(quiet_loads, axis=0) < (loads[worst] - typical_ns) / 3
+    if without >= LEAST_SLOWDOWN and comes_and_goes:
+        text = f"Pipeline stage {names[worst]} takes longer than the others, but only some of its ranks always do."
+        yield Doubt(f"{text} Those ranks may be slow, or their hosts may be busy.")
+    elif without >= LEAST_SLOWDOWN:
         also = [int(name) for name in names[heavy] if name != names[worst]]
         shared = slowdown(loads.mean() / np.maximum(loads, 1))
         members, parts = (

@@ -92,6 +92,10 @@ class Batches:
         self._unused[self.latest] = max(0, unused - 1)
         return unused == 1 or (unused == 2 and not self._exhausted)
 
+    def give_back(self) -> None:
+        """Undoes `take`."""
+        self._unused[self.latest] = self._unused.get(self.latest, 0) + 1
+
     @property
     def is_held_out(self) -> bool:
         """Whether the latest batch is from a dataset that no model has trained on."""
@@ -99,8 +103,8 @@ class Batches:
 
     @property
     def is_fresh(self) -> bool:
-        """Whether a batch has been fetched since a model last ran."""
-        return bool(self._sources) and not self._used
+        """Whether a batch has been fetched since a model last ran. The fetch that ends a pass gives none."""
+        return not self._used and any(map(self._unused.get, self._sources))
 
     @property
     def continues_training(self) -> bool:

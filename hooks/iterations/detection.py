@@ -103,23 +103,28 @@ class Detection:
         if model.step_count_at_first_use is None:
             model.step_count_at_first_use = self._optimizers.step_count
         self._rollouts.note_forward_without_gradients()
-        if calls.generate is not None:
-            self._rollouts.note_generation(model)
+        if calls.sampling is not None:  # scripts leave their model in train mode to sample from it
+            self._rollouts.note_generation(in_train_mode=False)
+        elif calls.generate is not None:
+            self._rollouts.note_generation(in_train_mode=not model.in_eval_mode)
         if self._own_iteration() is None:
             self.inference.call_begins(calls, owner)
-        elif self._evaluates(model, calls.generate is not None):
-            self.evaluation.forward_begins(model, module)
+        elif self._evaluates(model, calls):
+            self.evaluation.forward_begins(model, module, calls.sampling)
         else:
             self.other_work_begins()
         if self.batches.is_fresh and not self.evaluation.is_open:
             self._repeats_left = _MOST_REPEATS
         self.batches.used(in_training=False)
 
-    def _evaluates(self, model: Model, generates: bool) -> bool:
+    def _evaluates(self, model: Model, calls: Calls) -> bool:
         if torch.is_grad_enabled():
             return self._evaluates_with_gradients(model)
+        generates = calls.generate is not None or calls.sampling is not None
         if self._rollouts.holds(generates) and not (self.evaluation.is_open and self.batches.is_held_out):
             return False
+        if calls.sampling is not None:
+            return True
         if model.labels_in_eval_mode and self.batches.continues_training:
             return False
         if self.batches.is_held_out or not (model.trained and model.in_eval_mode):

@@ -1,12 +1,14 @@
 """Finds the iterations of an evaluation that the script does not mark. Each batch is one.
 
 A batch may take many forwards, as in generation. They stay together if a loader gave the batch, or if one call of a
-method such as `model.generate` makes them all. Otherwise a module that runs again begins the next iteration.
+method such as `model.generate`, or of a diffusers pipeline, makes them all. Otherwise a module that runs again
+begins the next iteration.
 """
 
 from __future__ import annotations
 
 import weakref
+from types import FrameType
 
 import torch
 
@@ -44,7 +46,8 @@ class Evaluation:
         if not self.is_open:
             self._tracker.begin(self, self._tracker.phases.get(EVAL), detected=True)
 
-    def forward_begins(self, model: Model, module: object) -> None:
+    def forward_begins(self, model: Model, module: object, sampling: FrameType | None) -> None:
+        """`sampling` is the frame of a pipeline's call. All its forwards are one iteration."""
         tracker = self._tracker
         if not self.is_open:
             tracker.split()
@@ -60,11 +63,11 @@ class Evaluation:
         else:
             tracker.drop_boundary()
         if not self._modules:
-            self._from_loader = self._batches.take()
+            self._from_loader = (sampling is None or self._batches.is_held_out) and self._batches.take()
         self._modules.add(id(module))
         self.had_gradients = torch.is_grad_enabled()
         if self._method_call is None and not self._from_loader:
-            methods = [frame for frame in calling_frames() if frame.f_code in model.methods]
+            methods = [frame for frame in calling_frames() if frame is sampling or frame.f_code in model.methods]
             self._method_call = on_return(methods[-1], self._method_returned) if methods else None
 
     def forward_ended(self) -> None:
@@ -95,6 +98,8 @@ class Evaluation:
         tracker.end(self, keep=False)
         if part == FORWARD:
             tracker.open[-1].counts.add(evaluated.counts)
+        elif self._from_loader:
+            self._batches.give_back()
         tracker.drop_detail()
         if not evaluated.number:
             tracker.phases.discard(EVAL)

@@ -27,7 +27,8 @@ class Calls(NamedTuple):
     outermost: FrameType | None  # of a method of a model or of a pipeline, or else `generate`
     generate: FrameType | None  # the innermost function of that name
     part: str  # that the forward is, in inference
-    in_pipeline: bool
+    in_pipeline: bool  # in any method of a pipeline, such as `encode_prompt`
+    sampling: FrameType | None  # the outermost call of a whole pipeline
 
 
 class ModelCalls:
@@ -36,7 +37,7 @@ class ModelCalls:
         self._codes: list[CodeType] = []  # they are held so that their ids stay their own
 
     def on_the_stack(self) -> Calls:
-        outermost = generate = None
+        outermost = generate = sampling = None
         part, in_pipeline = None, False
         for frame in calling_frames():
             code = frame.f_code
@@ -47,10 +48,12 @@ class ModelCalls:
                 outermost = generate = frame
             if kind != _NEITHER:
                 outermost, in_pipeline = frame, in_pipeline or kind == _PIPELINE
+                if kind == _PIPELINE and code.co_name == "__call__":
+                    sampling = frame
                 if part is None and code.co_name != "__call__" and in_pipeline:
                     part = FORWARD
                 part = DECODE if "decode" in code.co_name else part or (FORWARD if "encode" in code.co_name else None)
-        return Calls(outermost, generate, part or (DENOISING if in_pipeline else FORWARD), in_pipeline)
+        return Calls(outermost, generate, part or (DENOISING if in_pipeline else FORWARD), in_pipeline, sampling)
 
     def is_a_method(self, code: CodeType) -> bool:
         return self._kinds.get(id(code), _NEITHER) != _NEITHER

@@ -32,7 +32,7 @@ class Rollouts:
         callers = {frame.f_code for frame in calling_frames() if not is_ours(frame.f_globals)}
         return not any("eval" in code.co_name for code in callers - model.training_callers)
 
-    def note_generation(self, model: Model) -> None:
+    def note_generation(self, in_train_mode: bool) -> None:
         """It is a rollout in train mode, on a batch of the training data, or if it keeps coming before updates.
 
         That last kind has prompts of its own, and any other held-out data is for evaluation.
@@ -40,7 +40,7 @@ class Rollouts:
         step_count, before, batches = self._optimizers.step_count, self._generated_at, self._batches
         if not step_count:
             self._prompts = batches.latest
-        elif model.in_eval_mode and batches.is_held_out and batches.latest != self._prompts:
+        elif not in_train_mode and batches.is_held_out and batches.latest != self._prompts:
             self._awaits_training = False
             return
         if step_count != before:
@@ -48,7 +48,7 @@ class Rollouts:
             recurs = self._came_before_training and before is not None and step_count - before <= _MOST_UPDATES
             self._generated_at, self._is_rollout = step_count, recurs
         is_on_training_data = batches.is_fresh and not batches.is_held_out
-        self._awaits_training = self._is_rollout or not model.in_eval_mode or is_on_training_data
+        self._awaits_training = self._is_rollout or in_train_mode or is_on_training_data
 
     def note_training(self) -> None:
         self._awaits_training = False

@@ -72,7 +72,7 @@ class Forwards:
                 self._flops.saw_forward(info, model, arguments, tokens)
             return
         part = calls.part if phase == INFERENCE else FORWARD
-        if phase == INFERENCE and calls.in_pipeline:  # guidance doubles its batches, so they are no samples
+        if phase != TRAIN and calls.in_pipeline:  # guidance doubles its batches, so they are no samples
             if part == DENOISING and info.model is not None:
                 context.counter.describes(model, arguments, tokens)
         elif info.model is not None:

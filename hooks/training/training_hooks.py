@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import BatchSampler, dataloader
+from torch.utils.data import BatchSampler, SubsetRandomSampler, dataloader
 
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.patches import subclasses, wrap_call
@@ -30,12 +30,15 @@ class Fetch:
     batch_size: int | None = None  # that the loader was given
 
     def __init__(self, source: object) -> None:
-        self.dataset = id(vars(source).get("_dataset", vars(source).get("dataset")))
-        self.begins_a_pass = isinstance(source, dataloader.DataLoader)
+        held, self.begins_a_pass = vars(source), isinstance(source, dataloader.DataLoader)
+        sampler: Any = held.get("batch_sampler", held.get("_index_sampler"))
+        if type(sampler) is BatchSampler:
+            self.batch_size, sampler = sampler.batch_size, sampler.sampler
+        # Two such samplers may split one dataset into training data and held-out data.
+        is_subset = type(sampler) is SubsetRandomSampler and self.batch_size is not None
+        self.dataset = id(sampler.indices if is_subset else held.get("_dataset", held.get("dataset")))
         if self.begins_a_pass:
-            self.ahead = (vars(source).get("num_workers") or 0) * (vars(source).get("prefetch_factor") or 0)
-        elif type(sampler := vars(source).get("_index_sampler")) is BatchSampler:
-            self.batch_size = sampler.batch_size
+            self.ahead = (held.get("num_workers") or 0) * (held.get("prefetch_factor") or 0)
 
 
 class Step(NamedTuple):

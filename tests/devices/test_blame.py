@@ -27,6 +27,7 @@ FAULTS = [
     {"name": "gc", "fault": "gc", "since": 2},
     {"name": "oom", "fault": "oom", "rank": 1, "since": 8},
 ]
+DISTURBED = {"name": "disturbed", "layout": "hybrid", "fault": "forward", "rank": 0, "disturbed": 2, "iterations": 14}
 BY_NAME = {case["name"]: case for case in FAULTS}
 # Each fault with the case that lacks it. Their work is longer, since a busy host delays two runs by different amounts.
 CURED = {"backward": "ddp", "stage": "pipeline", "causal": "zigzag"}
@@ -36,7 +37,7 @@ CURED = {"backward": "ddp", "stage": "pipeline", "causal": "zigzag"}
 def job(tmp_path_factory):
     if KIND != "cpu" and DEVICES < campaign.RANKS:
         pytest.skip("needs 4 devices")
-    cases = [{"iterations": 11, **case} for case in ({"name": "ddp"}, *HEALTHY, *FAULTS)]
+    cases = [{"iterations": 11, **case} for case in ({"name": "ddp"}, *HEALTHY, DISTURBED, *FAULTS)]
     for case in cases:
         case["time_scale"] = 3 if case["name"] in (*CURED, *CURED.values()) else 1
     return run(
@@ -80,6 +81,12 @@ def test_without_the_record_that_could_tell_nobody_is_blamed(job, name, missing)
     assert campaign.report("run")["verdict"].startswith(
         f"Cannot tell who is to blame. There is no record of rank {missing}"
     )
+
+
+@timing
+def test_a_stage_is_not_blamed_for_one_slow_rank_and_another_that_is_often_disturbed(job):
+    report = campaign.report(job.folder / "disturbed")
+    assert "slow_stage" not in campaign.kinds_found(report) and not report["verdict"].startswith("Nothing is to blame")
 
 
 @timing

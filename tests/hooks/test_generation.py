@@ -200,6 +200,19 @@ def test_generation_on_held_out_prompts_is_evaluation_however_often_the_job_roll
     assert {row["steps"] for row in rows(run, "iterations", phase="train", warmup=False)} == {3}
 
 
+def test_a_sample_that_is_generated_after_each_epoch_is_an_evaluation():
+    model, training = Gpt(), DataLoader([PROMPTS] * 3, batch_size=None)
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for _ in range(3):
+            for batch in training:
+                model.train()(batch, batch).backward()
+                optimizer.step()
+            model.eval().generate(PROMPTS, 5)
+    assert counts(run) == {"train": 9, "eval": 3}
+    assert not any(run.table("iterations")["generation_ms"])
+
+
 def test_a_note_says_how_to_give_tokens_that_are_not_known():
     class TakesText(Gpt):
         def forward(self, text):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from cpu_loops import Sleepy, X, counts, sgd, update
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import rankprof
 
@@ -36,6 +36,32 @@ def test_the_last_batch_of_an_evaluation_that_fetches_ahead_is_evaluated(trains_
                     model(batch)
     assert counts(run) == {"train": 12, "eval": 9}
     assert not any(run.table("iterations")["forward_no_grad_ms"])
+
+
+def test_samplers_may_split_one_dataset_and_its_evaluation_may_leave_gradients_on():
+    model, data = Sleepy(), torch.ones(24, 2)
+    training, held_out = (DataLoader(data, 4, sampler=SubsetRandomSampler(each)) for each in (range(16), range(16, 24)))
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for _ in range(3):
+            for batch in training:
+                update(optimizer, model.train()(batch))
+            for batch in held_out:
+                model.eval()(batch)
+    assert counts(run) == {"train": 12, "eval": 6}
+    assert set(run.table("iterations")["samples"]) == {4}
+
+
+def test_a_teacher_on_the_first_batch_of_a_new_dataset_leaves_its_samples_to_be_counted():
+    model, teacher = Sleepy(), Sleepy().eval()
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for loader in [DataLoader(torch.ones(16, 2), 4) for _ in range(3)]:
+            for batch in loader:
+                with torch.no_grad():
+                    target = teacher(batch)
+                update(optimizer, model(batch) - target)
+    assert (counts(run), run.table("iterations")["samples"]) == ({"train": 12}, [4] * 12)
 
 
 class InBackground(DataLoader):

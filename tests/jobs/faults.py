@@ -43,6 +43,7 @@ class Case(NamedTuple):
     direction: int = 1  # of a ring
     reads_back: bool = False  # whether forward ends by reading a result, as `.item()` does
     time_scale: float = 1  # of the device's work
+    disturbed: Optional[int] = None  # a rank of a pipeline that is as slow as the fault in two iterations of three
 
     def has(self, fault, iteration=None, who=None):
         begun = iteration is None or iteration >= self.since
@@ -119,10 +120,12 @@ def pipeline(case):
     stages = world if case.layout == "pipeline" else 2
     stage = rank % stages
     slow = case.has("stage", who=stage) or case.has("forward", who=rank)
-    ms = STAGE_MS * (1 + slow * case.size * (MICROBATCHES + stages - 1) / MICROBATCHES * 1.1)
-    block = planted.Block(ms, 2 * ms).to(device)
+    block = planted.Block(0, 0).to(device)
     optimizer = torch.optim.SGD(block.parameters(), lr=0.01)
-    for _ in range(case.iterations):
+    for number in range(case.iterations):
+        is_slow = slow or (rank == case.disturbed and number % 3 > 0)
+        ms = STAGE_MS * (1 + is_slow * case.size * (MICROBATCHES + stages - 1) / MICROBATCHES * 1.1)
+        block.times_ms = ms, 2 * ms
         pairs = []
         for _ in range(MICROBATCHES):
             x = torch.ones(4, 16, device=device)

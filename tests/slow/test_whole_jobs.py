@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 
 import pytest
+from cpu_loops import counts
 from harness import JOBS, exported, median, rows, run_in, torchrun_command
 from outputs import printed, report_json
 from tiny_gpt import flops_in_training
@@ -26,6 +27,13 @@ def on_and_off(name, ranks=1):
 def assert_times_match(run, facts):
     times_ms = [row["time_ms"] for row in rows(run, "iterations", rank=0, phase="inference")]
     assert (len(times_ms), times_ms[2:]) == (6, pytest.approx(facts["times_ms"][2:], rel=0.03, abs=4))
+
+
+def test_each_sample_from_a_pipeline_during_training_is_an_evaluation():
+    run, _, _ = on_and_off("diffusion_training")
+    assert counts(run) == {"train": 8, "eval": 6}
+    assert not any(run.table("iterations")["forward_no_grad_ms"])
+    assert {row["samples"] for row in rows(run, "iterations", phase="eval")} == {None}
 
 
 def test_generate_with_beams():

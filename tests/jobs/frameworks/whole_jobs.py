@@ -82,7 +82,7 @@ def decode():
         timed(lambda: model.decode(latents).sample, 6)
 
 
-def pipeline():
+def stable_diffusion():
     from diffusers import DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
 
     denoiser = UNet2DConditionModel(
@@ -99,7 +99,26 @@ def pipeline():
     )
     pipe.set_progress_bar_config(disable=True)
     prompts = {"prompt_embeds": torch.randn(1, 8, 32), "negative_prompt_embeds": torch.zeros(1, 8, 32)}
-    timed(lambda: pipe(**prompts, num_inference_steps=4, output_type="pt").images, 6)
+    return pipe, lambda: pipe(**prompts, num_inference_steps=4, output_type="pt").images
+
+
+def pipeline():
+    timed(stable_diffusion()[1], 6)
+
+
+def diffusion_training():
+    """As in diffusers' own scripts, the denoiser stays in train mode for the samples after each epoch."""
+    pipe, sample = stable_diffusion()
+    optimizer, text = torch.optim.SGD(pipe.unet.parameters(), lr=0.01), torch.randn(2, 8, 32)
+    pipe.vae.requires_grad_(False)
+    sums = []
+    for _ in range(2):
+        for images in torch.utils.data.DataLoader(torch.randn(8, 3, 32, 32), batch_size=2):
+            latents = pipe.vae.encode(images).latent_dist.mean
+            pipe.unet(latents, 1, text).sample.square().mean().backward()
+            optimizer.step()
+        sums += [sample().sum().item() for _ in range(3)]
+    planted.tell(results=sums)
 
 
 def arguments(kind, **more):
