@@ -65,7 +65,7 @@ class FlopCounter:
         context.generation.on_change = self._generation_changed
         context.patches.on_undo(self._operators.unhook)
 
-    def saw_forward(self, caller: object, model: Model, arguments: Mapping[Any, Any], tokens: TokenInputs) -> None:
+    def saw_forward(self, caller: Hashable, model: Model, arguments: Mapping[Any, Any], tokens: TokenInputs) -> None:
         """Call this in an iteration of the calling thread. `caller` stands for the module that is called."""
         iteration, tally = self._tracker.open[-1], self._tally
         if iteration.phase.name not in (TRAIN, INFERENCE):
@@ -91,7 +91,7 @@ class FlopCounter:
         if target_shape and (second := math.prod(target_shape)):
             sizes += second, second * second / rows, first * second / rows
         sizes += _sizes_of_others(arguments, source, target, rows)
-        features, key = tally.features, (id(caller), torch.is_grad_enabled())
+        features, key = tally.features, (caller, torch.is_grad_enabled())
         for place, size in enumerate(sizes):
             features[key, place] = features.get((key, place), 0) + size
 

@@ -48,7 +48,7 @@ class Forwards:
             arguments, tokens = self._inputs(info, model, args, kwargs)
             if info.model is not None:
                 context.counter.saw_forward(model, arguments, tokens)
-            self._flops.saw_forward(info, model, arguments, tokens)
+            self._flops.saw_forward(info.key, model, arguments, tokens)
         context.parts.push(info, FORWARD)
 
     def begin_other(
@@ -69,7 +69,7 @@ class Forwards:
         if is_scoring:
             part = context.generation.push_forward(info, module, next(iter(arguments.values()), None), tokens.source)
             if part == NO_GRAD:
-                self._flops.saw_forward(info, model, arguments, tokens)
+                self._flops.saw_forward(info.key, model, arguments, tokens)
             return
         part = calls.part if phase == INFERENCE else FORWARD
         if phase != TRAIN and calls.in_pipeline:  # guidance doubles its batches, so they are no samples
@@ -77,5 +77,5 @@ class Forwards:
                 context.counter.describes(model, arguments, tokens)
         elif info.model is not None:
             context.counter.saw_forward(model, arguments, tokens)
-        self._flops.saw_forward(info, model, arguments, tokens)
+        self._flops.saw_forward(info.key, model, arguments, tokens)
         context.parts.push(info, part)

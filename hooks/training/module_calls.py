@@ -43,6 +43,11 @@ class ModuleInfo:
     observer: Callable[[nn.Module, tuple[Any, ...]], None] | None = None  # it is shown the next call
     decodes_in: GenerateCall | None = None  # while that call lasts, the module's forwards need only be counted
 
+    @property
+    def key(self) -> str | int:
+        """A job may wrap its model anew in each iteration. Each wrapper then takes the name of one that is gone."""
+        return self.name or id(self)
+
 
 class Entered(NamedTuple):
     info: ModuleInfo

@@ -81,8 +81,11 @@ def _open(profile: Profile) -> Session | None:
     except Exception as error:  # noqa: BLE001
         say_once(f"not profiling, as rankprof cannot load beside this PyTorch: {type(error).__name__}: {error}")
         return None
-    session = state.session = open_session(with_variables(profile.settings), span, profile.automatic)
+    settings = with_variables(profile.settings)
+    settings = settings._replace(dir=str(profile.root or settings.dir))
+    session = state.session = open_session(settings, span, profile.automatic)
     if session is not None:
+        profile.root = session.recorder.root
         state.profile, state.live, state.files = profile, LiveMetrics(session), Files(session)
         profile.is_running, session.recorder.sequel = True, profile.runs_begun
         profile.runs_begun += 1

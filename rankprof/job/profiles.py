@@ -32,6 +32,7 @@ class Profile:
         self.settings, self.automatic = settings, automatic
         self.watched: list[tuple[weakref.ref[Any], str | None]] = []
         self.ended: list[tuple[Path, int]] = []  # each run's folder and world size
+        self.root: Path | None = None  # of its first run. The job may change directory before the next, as under Hydra
         self.is_running = False
         self.runs_begun = self.short_runs_in_a_row = 0
 

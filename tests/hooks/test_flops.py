@@ -17,6 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import rankprof
 from rankprof.hooks.flops.operators import Operators
 from rankprof.hooks.flops.scaling import Scaling
+from rankprof.hooks.training.module_calls import ModuleInfo
 
 pytestmark = pytest.mark.skipif(not Operators(print).can_hook, reason="this PyTorch cannot show its operators")
 
@@ -88,6 +89,19 @@ def test_lengths_that_vary_are_scaled_from_a_few_counts_and_tokens_are_what_the_
     assert flops(run) == pytest.approx([sum(flops_in_training(2, n) for n in each) for each in lengths], rel=1e-5)
     assert flops(run, "tokens") == [2 * sum(each) for each in lengths]
     assert sum(hooked) <= 4
+
+
+def test_a_model_that_is_wrapped_anew_in_each_iteration_is_not_counted_in_each():
+    model, batch, hooked, kept = nn.Linear(8, 8), torch.ones(4, 8), [], []
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for _ in range(40):
+            nn.Sequential(model, nn.ReLU())(batch).sum().backward()
+            hooked.append(is_hooked())
+            optimizer.step()
+            kept += [ModuleInfo() for _ in range(8)]  # so that no address is used again
+    assert flops(run)[2:] == pytest.approx([counted_apart(model, batch)] * 38)
+    assert sum(hooked) <= 6
 
 
 class Attends(nn.Module):

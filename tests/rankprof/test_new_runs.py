@@ -29,6 +29,11 @@ def runs_in(root):
     return sorted(map(rankprof.load, folders), key=lambda run: run.records[0].header.wall_ns)
 
 
+def test_later_runs_stay_beside_the_first_when_the_job_changes_directory(tmp_path):
+    python(f"{TRAIN}\nimport os\nfor name in 'ab': os.mkdir(name); os.chdir(name); train(0)", env=ON)
+    assert len(runs_in(tmp_path / "rankprof-runs")) == 2
+
+
 @timing
 @pytest.mark.parametrize("loop", [range, lambda count: rankprof.iterate(range(count))], ids=["detected", "marked"])
 @pytest.mark.parametrize("built_first", [False, True])

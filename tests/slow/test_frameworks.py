@@ -80,6 +80,7 @@ def test_the_hugging_face_trainer():
 def test_lightning():
     run = loaded(on_and_off(lambda: torchrun(2, "lightning_fit.py")), "dp2-tp1-pp1-cp1-noRC", evaluations=6)
     assert parts_seen(run) == {*TRAINING, "data", "checkpoint"}
+    assert [each.has_optimizer for each in run.records[0].saves] == [True, True, False]
 
 
 def test_accelerate_launch():

@@ -44,6 +44,7 @@ def main():
         accelerator="cpu", devices=RANKS, strategy="ddp", max_epochs=2, enable_progress_bar=False
     )
     trainer.fit(model, loader(4), loader(3))
+    trainer.save_checkpoint("weights.ckpt", weights_only=True)
     planted.tell(updates=trainer.global_step, losses=model.losses)
     planted.finish()
 
