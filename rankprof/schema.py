@@ -353,6 +353,13 @@ class Steal(NamedTuple):
     stolen_ns: int  # summed over the cores that lost much
 
 
+class Collection(NamedTuple):
+    """A long garbage collection that is no part of an iteration, as it began on another thread or inside a hook."""
+
+    at_ns: int
+    ns: int
+
+
 class Save(NamedTuple):
     """A checkpoint, or one of its files. It may come outside any iteration."""
 
@@ -387,6 +394,7 @@ Line = Union[
     Health,
     HostMemory,
     Steal,
+    Collection,
     Save,
     Incident,
     End,

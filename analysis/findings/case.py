@@ -13,7 +13,7 @@ from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
 from rankprof.analysis.figures.experts import RoundTrip, round_trips
 from rankprof.analysis.figures.host_time import Hosts, HostTime
 from rankprof.analysis.figures.totals import PhaseTotals
-from rankprof.analysis.findings.pauses import excess_ns, without_pauses_ns
+from rankprof.analysis.findings.pauses import excess_ns, unmarked_collections_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stolen_pauses
 from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.replay.sample import KINDS, Sample
@@ -83,13 +83,15 @@ class Case:
     def sampled_hosts(self) -> dict[int, HostTime]:
         """By rank. It is empty if there are too few samples or iterations to blame anything.
 
-        A host whose cores are taken away seems to stay at whatever line it is on, so such iterations are left out.
+        A host seems to stay at whatever line it is on while its cores are taken away, or while another thread collects
+        garbage. So such iterations are left out.
         """
         series, hosts = self.everyone, self.hosts
+        is_stalled = unmarked_collections_ns(series).any(axis=1)
         if any(record.steals for record in series.records):
-            is_stolen, _ = stolen_pauses(series, excess_ns(without_pauses_ns(series)))
-            if is_stolen.any():
-                hosts = Hosts(Series(series.run, series.phase, series.records, series.numbers[~is_stolen]))
+            is_stalled |= stolen_pauses(series, excess_ns(without_pauses_ns(series)))[0]
+        if is_stalled.any():
+            hosts = Hosts(Series(series.run, series.phase, series.records, series.numbers[~is_stalled]))
         count = sum(each.count for each in hosts.by_rank.values())
         return (
             hosts.by_rank

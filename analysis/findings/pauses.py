@@ -6,7 +6,7 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array, running_median, spread
 from rankprof.analysis.runs.series import Series
-from rankprof.schema import DATA, DECODE, DENOISING, GENERATION, INFERENCE, NEW_PASS
+from rankprof.schema import DATA, DECODE, DENOISING, GC, GENERATION, INFERENCE, NEW_PASS
 
 NEIGHBOURS = 4  # on each side. A longer stretch is a change of pace
 LEAST_PAUSE_NS = 20e6
@@ -82,6 +82,23 @@ def _has_more_to_do(series: Series, time_ns: Array) -> Array:
             longest_ns = np.inf if series.phase == INFERENCE else _LARGER * np.median(time_ns) * (sizes / usual) ** 2
             found |= (sizes > _LARGER * usual) & (time_ns <= longest_ns)
     return found
+
+
+def unmarked_collections_ns(series: Series) -> Array:
+    """By iteration and rank: the pauses that are garbage collections, though their time is in some other part.
+
+    A device may hide such a collection, so it counts only as far as its iteration stands out.
+    """
+    collecting_ns = np.zeros(series.time_ns.shape)
+    for position, (record, table, rows) in enumerate(zip(series.records, series.tables, series.rows)):
+        if record.collections:
+            at_ns, ns = np.array(record.collections, float).T
+            begun = table["at_us"].searchsorted(at_ns / 1e3, "right")
+            collecting_ns[:, position] = np.bincount(begun, ns, len(table) + 1)[1:][rows]
+    if not collecting_ns.any():
+        return collecting_ns
+    lost_ns = excess_ns(without_pauses_ns(series) - np.nan_to_num(series.part_ns(GC)).max(axis=1))[:, None]
+    return np.where(collecting_ns > lost_ns / 2, np.minimum(collecting_ns, lost_ns), 0)
 
 
 def period_of(numbers: Array) -> int | None:

@@ -16,7 +16,14 @@ from rankprof.analysis.findings.candidate import HOST, LEAST_SLOWDOWN, MEAN_COST
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
-from rankprof.analysis.findings.pauses import LEAST_PAUSE_NS, NEIGHBOURS, excess_ns, period_of, without_pauses_ns
+from rankprof.analysis.findings.pauses import (
+    LEAST_PAUSE_NS,
+    NEIGHBOURS,
+    excess_ns,
+    period_of,
+    unmarked_collections_ns,
+    without_pauses_ns,
+)
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.readers.facts import CountedStack
 from rankprof.analysis.replay.sample import KINDS
@@ -173,6 +180,8 @@ def _occasional(case: Case) -> Iterator[tuple[Array, _Cause]]:
         if case.work is not None and case.work.own_ns[:, :, kind].any():
             sampled_ns = np.average(case.work.own_ns[:, :, kind].max(axis=1), weights=case.sample.weights)
             lost_ns *= case.saved_ns(np.where(case.sample.kind == kind, 0, case.sample.work_ns)) / sampled_ns
+        if part == GC and (unmarked_ns := unmarked_collections_ns(case.everyone)).any():
+            paused_ns, lost_ns = paused_ns + unmarked_ns, lost_ns + unmarked_ns.max(axis=1)
         if (lost_ns > 0).any():
             yield lost_ns, _Cause(part, _ranks_in(case.everyone, paused_ns > np.median(lost_ns[lost_ns > 0]) / 2))
 

@@ -131,6 +131,11 @@ class Steal(Struct, tag="steal"):
     stolen_ns: Count
 
 
+class Collection(Struct, tag="collection"):
+    at_ns: Count
+    ns: Count
+
+
 class Save(Struct, tag="save"):
     at_ns: Count
     ns: Count
@@ -267,5 +272,5 @@ def line_decoder(parts: int, counts: tuple[str, ...]) -> tuple["json.Decoder[Any
     values = defstruct("Values", fields, array_like=True, gc=False)
     iteration: Any = defstruct("Iteration", [("v", values)], tag="iteration", gc=False)
     every: Any = Union[iteration, AnotherHeader, Define, DetailPlace, StacksPlace, Compilation, FirstCall]
-    states: Any = Union[Heartbeat, Health, HostMemory, Steal, Save, Incident, End]
+    states: Any = Union[Heartbeat, Health, HostMemory, Steal, Collection, Save, Incident, End]
     return json.Decoder(Union[every, states]), iteration

@@ -26,6 +26,7 @@ from rankprof.analysis.tables.iterations import Iterations
 from rankprof.redaction import redact_message
 from rankprof.schema import (
     Capture,
+    Collection,
     Compilation,
     Detail,
     End,
@@ -58,13 +59,14 @@ _KNOWN_TYPES = (
     "first_call",
     "host_memory",
     "steal",
+    "collection",
     "save",
 )
 _ANOTHER_RECORD = "another record begins"
 _HEALTH_KEPT = 30
 _STEALS_KEPT = 4096
 _HOST_MEMORY_KEPT = 512  # readings, which are thinned evenly
-_EVENTS_KEPT = 10_000  # compilations, or first calls
+_EVENTS_KEPT = 10_000  # compilations, first calls, or garbage collections
 _SAVES_KEPT = 1_000_000
 _DETAILS_HELD = 64
 _BATCH_BYTES = 1 << 18
@@ -99,6 +101,7 @@ class Record:
         self.first_call_line = 0  # of the latest
         self.host_memory: list[HostMemory] = []
         self.steals: collections.deque[Steal] = collections.deque(maxlen=_STEALS_KEPT)
+        self.collections: collections.deque[Collection] = collections.deque(maxlen=_EVENTS_KEPT)
         self.saves: collections.deque[Save] = collections.deque(maxlen=_SAVES_KEPT)
         self.incidents: list[Incident] = []
         self.heartbeat: Heartbeat | None = None  # the last, unless an iteration followed it
@@ -203,6 +206,8 @@ class Record:
             self.host_memory.append(HostMemory(*astuple(line)))
         elif isinstance(line, lines.Steal):
             self.steals.append(Steal(*astuple(line)))
+        elif isinstance(line, lines.Collection):
+            self.collections.append(Collection(*astuple(line)))
         elif isinstance(line, lines.Save):
             self.saves.append(Save(*astuple(line)))
         elif isinstance(line, lines.Define) and line.of == "fact":

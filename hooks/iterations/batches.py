@@ -107,6 +107,11 @@ class Batches:
         return not self._used and any(map(self._unused.get, self._sources))
 
     @property
+    def may_be_evaluated(self) -> bool:
+        """A training batch that was fetched ahead is not what an evaluation is given."""
+        return self.is_held_out or self.is_fresh
+
+    @property
     def continues_training(self) -> bool:
         """Whether the latest batch has yet to be trained on, in a pass that has been training."""
         return self._training_batch_waits and self._follows_training and not self.is_held_out

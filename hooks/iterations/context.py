@@ -8,6 +8,7 @@ from rankprof.hooks.core.optimizers import Optimizers
 from rankprof.hooks.core.patches import Patches
 from rankprof.hooks.iterations.captures import Captures
 from rankprof.hooks.iterations.detection import Detection
+from rankprof.hooks.iterations.garbage import GarbageCollections
 from rankprof.hooks.iterations.generation import Generation
 from rankprof.hooks.iterations.marked import MarkedIterations
 from rankprof.hooks.iterations.parts import Parts
@@ -27,7 +28,8 @@ class Context:
         self.marked = MarkedIterations(tracker, self.detection)
         self.captures = Captures(tracker, patches)
         self.peaks = Peaks(tracker, self.models, self.optimizers, self.errors)
-        self.parts, self.spans = Parts(tracker, self.peaks, patches), Spans(tracker, self.peaks, self.errors)
+        self.parts, self.spans = Parts(tracker, self.peaks), Spans(tracker, self.peaks, self.errors)
+        GarbageCollections(tracker, self.parts, patches)
         self.counter = WorkCounter(tracker, self.models, self.detection.batches)
         self.generation = Generation(tracker, self.detection, self.parts)
         self.detection.inference.on_discard = self.counter.forget_model

@@ -123,7 +123,7 @@ class Detection:
         generates = calls.generate is not None or calls.sampling is not None
         if self._rollouts.holds(generates) and not (self.evaluation.is_open and self.batches.is_held_out):
             return False
-        if calls.sampling is not None:
+        if generates:
             return True
         if model.labels_in_eval_mode and self.batches.continues_training:
             return False

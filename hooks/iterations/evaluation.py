@@ -63,7 +63,7 @@ class Evaluation:
         else:
             tracker.drop_boundary()
         if not self._modules:
-            self._from_loader = (sampling is None or self._batches.is_held_out) and self._batches.take()
+            self._from_loader = self._batches.may_be_evaluated and self._batches.take()
         self._modules.add(id(module))
         self.had_gradients = torch.is_grad_enabled()
         if self._method_call is None and not self._from_loader:

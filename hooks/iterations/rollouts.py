@@ -46,7 +46,7 @@ class Rollouts:
         if step_count != before:
             self._came_before_training |= not step_count
             recurs = self._came_before_training and before is not None and step_count - before <= _MOST_UPDATES
-            self._generated_at, self._is_rollout = step_count, recurs
+            self._generated_at, self._is_rollout = step_count, recurs or not step_count
         is_on_training_data = batches.is_fresh and not batches.is_held_out
         self._awaits_training = self._is_rollout or in_train_mode or is_on_training_data
 

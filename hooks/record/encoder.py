@@ -11,6 +11,7 @@ import msgspec
 from rankprof import schema
 from rankprof.schema import (
     Call,
+    Collection,
     Compilation,
     Detail,
     End,
@@ -112,7 +113,7 @@ class Encoder:
             return self._stacks(line)
         if isinstance(line, FirstCall):
             return {"type": "first_call", "group": self._group_number(line.group), "call": self._call(line.call)}
-        assert isinstance(line, (Header, Compilation, Health, HostMemory, Steal, Save, Incident, End))
+        assert isinstance(line, (Header, Compilation, Health, HostMemory, Steal, Collection, Save, Incident, End))
         fields = _plain(line._asdict())
         if isinstance(line, Header):
             return {"type": "header", "format": schema.FORMAT, "version": schema.FORMAT_VERSION, **fields}

@@ -200,15 +200,17 @@ def test_generation_on_held_out_prompts_is_evaluation_however_often_the_job_roll
     assert {row["steps"] for row in rows(run, "iterations", phase="train", warmup=False)} == {3}
 
 
-def test_a_sample_that_is_generated_after_each_epoch_is_an_evaluation():
+@pytest.mark.parametrize("by_a_copy", [False, True])
+def test_a_sample_that_is_generated_after_each_epoch_is_an_evaluation(by_a_copy):
     model, training = Gpt(), DataLoader([PROMPTS] * 3, batch_size=None)
+    sampled = Gpt() if by_a_copy else model
     optimizer = sgd(model)
     with rankprof.profile() as run:
         for _ in range(3):
             for batch in training:
                 model.train()(batch, batch).backward()
                 optimizer.step()
-            model.eval().generate(PROMPTS, 5)
+            sampled.eval().generate(PROMPTS, 5)
     assert counts(run) == {"train": 9, "eval": 3}
     assert not any(run.table("iterations")["generation_ms"])
 

@@ -10,7 +10,7 @@ from cpu_loops import Sleepy, X, sgd
 from harness import rows
 
 import rankprof
-from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.guard import guard, guarded
 
 
 class Timeout(Exception):
@@ -28,6 +28,7 @@ def alarm_raises():
     before = signal.getsignal(signal.SIGALRM)
     yield set_handler
     signal.signal(signal.SIGALRM, before)
+    guard.reset()
 
 
 @pytest.mark.parametrize("error", [Timeout(), KeyboardInterrupt(), SystemExit(143)])

@@ -38,6 +38,18 @@ def test_the_last_batch_of_an_evaluation_that_fetches_ahead_is_evaluated(trains_
     assert not any(run.table("iterations")["forward_no_grad_ms"])
 
 
+def test_a_training_batch_that_was_fetched_ahead_does_not_join_the_forwards_of_an_evaluation():
+    model = Sleepy()
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for number, batch in enumerate(one_ahead(DataLoader([X] * 12, batch_size=None))):
+            update(optimizer, model.train()(batch))
+            with torch.no_grad():
+                for _ in range(3 * (number % 4 == 1)):
+                    model.eval()(X)
+    assert counts(run) == {"train": 12, "eval": 9}
+
+
 def test_samplers_may_split_one_dataset_and_its_evaluation_may_leave_gradients_on():
     model, data = Sleepy(), torch.ones(24, 2)
     training, held_out = (DataLoader(data, 4, sampler=SubsetRandomSampler(each)) for each in (range(16), range(16, 24)))
