@@ -245,6 +245,10 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     )
     own_ns, typical_ns = (float(np.median(each[:, position, kinds[0]])) for each in comparison[2:])
     parts, own_record = [KINDS[kind] for kind in kinds], series.records[position]
+    # Workers that fetch ahead keep a rank waiting only if they are slower than the job. If its peers wait too, theirs
+    # are just as slow, and the rank that waits longest is only the one whose workers began last.
+    if parts[0] == DATA and own_record.fact("batches_ahead", int) and typical_ns > own_ns / 3:
+        return None
     line = line_of_excess(case, own_record, series.records[peer], parts, slow[position])
     busy_threads = _threads_that_hold_it_up(case, own_record, series.records[peer], slow[position])
     return SlowRank(

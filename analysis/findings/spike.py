@@ -42,6 +42,7 @@ from rankprof.schema import CHECKPOINT, DATA, GC, OTHER, TRANSFER
 
 _GLARING_NS, _LONE_NS = 100e6, 250e6
 _LEAST_GLARING_SLOWDOWN = 1.02
+_MOST_FIRST_COLLECTIONS, _LONGEST_FIRST_COLLECTION_NS = 2, 1e9  # the first counts iterations
 _MOST_EXAMINED = 200
 _MOST_RANKS = 4  # whose stacks are read
 _ADVICE = {
@@ -85,6 +86,17 @@ class Spike(Candidate):
         """Slow workers deliver in bursts."""
         return self.cause == DATA and self.iterations > self.of_iterations / 9
 
+    @property
+    def is_a_first_collection(self) -> bool:
+        """Python collects once some time after large imports. That shows only in a short run."""
+        paused = [rank for each in self.found.paused for rank in each]
+        is_once = self.iterations <= _MOST_FIRST_COLLECTIONS and len(paused) == len(set(paused))
+        return self.cause == GC and self.site is None and is_once and self.pause_ns < _LONGEST_FIRST_COLLECTION_NS
+
+    def as_a_doubt(self) -> Doubt:
+        said = self.words()
+        return Doubt(f"{said.problem} That is {1 - 1 / self.weight:.1%} of the time. {said.evidence[0]}", is_minor=True)
+
     def whole_ns(self, case: Case) -> float:
         return float(case.everyone.slowest_ns.mean())
 
@@ -127,7 +139,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     for lost_ns, cause in itertools.chain(_occasional(case), _other_phases(series)):
         rest_ns -= lost_ns
         if (spike := _spike(case, cause, lost_ns)).weight >= LEAST_SLOWDOWN:
-            yield spike
+            yield spike.as_a_doubt() if spike.is_a_first_collection else spike
     if not (lost_ns := excess_ns(rest_ns)).any() or _only_let_others_catch_up(series, lost_ns):
         return
     is_stolen, hosts = stolen_pauses(series, lost_ns)
@@ -143,8 +155,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if _is_worth_naming(series, lost_ns):
         yield spike
     elif len(_glaring_ns(series, lost_ns)):
-        said = spike.words()
-        yield Doubt(f"{said.problem} That is {1 - 1 / spike.weight:.1%} of the time. {said.evidence[0]}", is_minor=True)
+        yield spike.as_a_doubt()
 
 
 def _only_let_others_catch_up(series: Series, lost_ns: Array) -> bool:

@@ -317,6 +317,21 @@ def test_a_loader_whose_prefetched_batches_run_out_has_not_changed(ahead, kind):
     assert found(report(folder)) == [(kind, [])]
 
 
+@pytest.mark.parametrize(("ahead", "peers_ms", "named"), [(2, 25, False), (0, 25, True), (2, 0, True)])
+def test_a_rank_is_not_blamed_for_workers_that_are_as_slow_as_its_peers(ahead, peers_ms, named):
+    extra = lambda rank, _: {"data": peers_ms if rank else 40}  # noqa: E731
+    result = report(write_ddp("runs", 2, 30, extra, facts=lambda _: {"batches_ahead": ahead}))
+    assert (("data_loading", [0]) in found(result)) == named
+    assert named or found(result) == [("data_loading", [])]
+
+
+@pytest.mark.parametrize(("pauses", "kinds"), [({(0, 9), (1, 14)}, []), ({(0, 9), (0, 14)}, ["spike"])])
+def test_one_collection_on_each_rank_is_mentioned_and_is_no_finding(pauses, kinds):
+    result = report(write_ddp("runs", 2, 30, lambda *place: {"gc": 300 * (place in pauses)}))
+    assert [each["kind"] for each in result["findings"]] == kinds
+    assert "2 of 28 iterations paused" in result["verdict"]
+
+
 def test_a_loader_that_ran_out_too_late_to_cost_much_is_still_named():
     extra = lambda _, number: {"data": 30 * (number >= 40)}  # noqa: E731
     result = report(write_ddp("runs", 2, 60, extra, facts=lambda _: {"batches_ahead": 16}))
