@@ -95,8 +95,8 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     # A busy host only ever adds time, so a stage that has more work also takes longer in its quiet iterations.
     comes_and_goes = quiet_loads[worst] - lower_median(quiet_loads, axis=0) < (loads[worst] - typical_ns) / 3
     if without >= LEAST_SLOWDOWN and comes_and_goes:
-        text = f"Pipeline stage {names[worst]} takes longer than the others, but only some of its ranks always do."
-        yield Doubt(f"{text} Those ranks may be slow, or their hosts may be busy.")
+        text = f"Pipeline stage {names[worst]} takes longer than the others in most iterations, but not in all."
+        yield Doubt(f"{text} A rank of it may be slow, or its host may be busy.")
     elif without >= LEAST_SLOWDOWN:
         also = [int(name) for name in names[heavy] if name != names[worst]]
         shared = slowdown(loads.mean() / np.maximum(loads, 1))

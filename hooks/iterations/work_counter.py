@@ -50,11 +50,6 @@ def _unpadded(arguments: Mapping[Any, Any], with_target: bool) -> Unpadded:
     return Unpadded(_count_real(arguments.get("attention_mask")), target)
 
 
-def _rows_are_samples(shape: torch.Size, batch_size: int | None) -> bool:
-    """They may be the nodes of several graphs, or the positions of sequences. A pass's last batch may be short."""
-    return batch_size is None or shape[0] == batch_size or (shape[0] < batch_size and shape[1] != batch_size)
-
-
 def _standing(model: Model) -> tuple[bool, bool, int]:
     """A call such as `vae.decode` runs several pieces of a model, of which the largest says most."""
     return model.takes_tokens, model.trained, 0 if model.trained else model.size
@@ -67,6 +62,7 @@ class WorkCounter:
         self._source: Model | None = None  # several models may be given the same batch, so only one's inputs count
         self._fetched_size: int | None = None
         self._batch_size: int | None = None  # of the loader that gave the latest batch
+        self._batch_was_full = False  # the latest that was not short
         self._fetched: Unpadded | None = None
         self._moved: dict[int, tuple[weakref.ref[Any], Unpadded]] = {}  # by the id of a tensor on the device
         self._awaits_backward = False
@@ -173,7 +169,7 @@ class WorkCounter:
             if name in arguments and type(arguments[name]) is torch.Tensor and arguments[name].dim() > 1:
                 return int(arguments[name].shape[0])
         first = next(iter(arguments.values()), None)
-        if type(first) is not torch.Tensor or first.dim() < 2 or not _rows_are_samples(first.shape, self._batch_size):
+        if type(first) is not torch.Tensor or first.dim() < 2 or not self._rows_are_samples(first.shape):
             return 0
         if self._fetched_size is not None:
             if is_counted and self._batches.has_several:  # these may be another loader's samples, or the same again
@@ -186,6 +182,15 @@ class WorkCounter:
         if self._awaits_backward and before != first.shape[0]:  # an agent acts on one state, and learns from many
             self._counts().unlike_batches += 1
         return 0 if self._awaits_backward else first.shape[0]
+
+    def _rows_are_samples(self, shape: torch.Size) -> bool:
+        """They may be the nodes of several graphs, or the positions of sequences. A pass's last batch may be short."""
+        if self._batch_size is None:
+            return True
+        if shape[0] >= self._batch_size:
+            self._batch_was_full = shape[0] == self._batch_size
+            return self._batch_was_full
+        return self._batch_was_full or shape[1] != self._batch_size
 
     def _count_tokens(
         self, counts: Counts, arguments: Mapping[Any, Any], source: Any, target: Any, fresh: bool

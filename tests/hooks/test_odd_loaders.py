@@ -102,18 +102,19 @@ class Graphs:
 
 
 @pytest.mark.parametrize(
-    ("collate", "samples"),
+    ("collate", "length", "samples"),
     [
-        (torch.stack, [4, 4, 4, 2]),
-        (nn.utils.rnn.pad_sequence, [None] * 4),  # the sequence comes first
-        (torch.cat, [None] * 4),
-        (Graphs, [None] * 4),
+        (torch.stack, 6, [4, 4, 4, 2]),
+        (torch.stack, 4, [4, 4, 4, 2]),
+        (nn.utils.rnn.pad_sequence, 6, [None] * 4),  # the sequence comes first
+        (torch.cat, 6, [None] * 4),
+        (Graphs, 6, [None] * 4),
     ],
 )
-def test_rows_count_as_samples_only_if_they_fit_the_size_of_the_loaders_batches(collate, samples):
+def test_rows_count_as_samples_only_if_they_fit_the_size_of_the_loaders_batches(collate, length, samples):
     model = Sleepy()
     with rankprof.profile("runs") as run:
         optimizer = sgd(model)
-        for batch in DataLoader([torch.ones(6, 2)] * 14, batch_size=4, collate_fn=collate):
+        for batch in DataLoader([torch.ones(length, 2)] * 14, batch_size=4, collate_fn=collate):
             update(optimizer, model(batch() if callable(batch) else batch))
     assert run.table("iterations")["samples"] == samples
