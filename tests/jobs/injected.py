@@ -20,6 +20,8 @@ from rankprof.hooks.iterations import new_runs
 from rankprof.hooks.timing import sampling
 
 GUARD = guarded(print).__code__
+# Python runs these, and some lambdas, whenever it likes, and swallows their errors itself.
+CALLBACKS = "_on_collection", "_forget", "forget", "ended"
 
 
 class Exchange(torch.autograd.Function):
@@ -85,9 +87,9 @@ def train_plainly():
 
 
 def inside_guard(frame):
-    while frame is not None and frame.f_code is not GUARD:
+    while frame is not None and frame.f_code is not GUARD and frame.f_code.co_name not in CALLBACKS:
         frame = frame.f_back
-    return frame is not None
+    return frame is not None and frame.f_code is GUARD
 
 
 def profiled(train, on_entry):
@@ -95,14 +97,8 @@ def profiled(train, on_entry):
 
     def trace(frame, event, argument):
         name = frame.f_globals.get("__name__", "")
-        # Python runs these callbacks whenever it likes, and swallows their errors itself.
-        callback = frame.f_code.co_name in ("<lambda>", "_on_collection", "_forget", "forget", "ended")
-        if (
-            name.startswith("rankprof.")
-            and name != "rankprof.hooks.core.guard"
-            and not callback
-            and inside_guard(frame)
-        ):
+        is_ours = name.startswith("rankprof.") and name != "rankprof.hooks.core.guard"
+        if is_ours and frame.f_code.co_name != "<lambda>" and inside_guard(frame):
             code = frame.f_code
             del frame  # an error of code that holds the interrupted frame is the job's own, as from a signal handler
             on_entry(f"{name}:{code.co_name}:{code.co_firstlineno}")
@@ -117,12 +113,12 @@ def profiled(train, on_entry):
     return losses, said.getvalue().count("recording has stopped and the job goes on")
 
 
-def inject(train, step):
+def inject(train, chosen):
     expected, reached = train(), {}
     for _ in range(2):  # some are reached only in a process's first profile
         reached.clear()
         assert profiled(train, reached.setdefault) == (expected, 0)
-    shared = [list(reached)[::step]]
+    shared = [list(reached)[chosen]]
     dist.broadcast_object_list(shared)
     for target in shared[0]:
         fired = []
@@ -141,9 +137,10 @@ def inject(train, step):
 planted.start()
 # Where the error stops rank 0, only rank 1 would begin a new run, and each would then wait a second for the other.
 new_runs._LEAST_ITERATIONS = 100
+chosen = slice(int(sys.argv[1]), None, int(sys.argv[2]))  # of the functions
 rank, harmful, tried = dist.get_rank(), [], []
-inject(lambda: train(False) + train(True), int(sys.argv[1]))
+inject(lambda: train(False) + train(True), chosen)
 sampling.Sampler.wants = lambda sampler, number: number < 3
-inject(train_plainly, int(sys.argv[1]))
+inject(train_plainly, chosen)
 planted.tell(tried=tried, harmful=harmful)
 planted.finish()

@@ -69,8 +69,9 @@ def test_the_jobs_handlers_traceback_and_exit_status_are_its_own(exits, way, exi
     assert (run.status, len(run.table("iterations")["rank"]) >= 3) == (status, True)
 
 
-def test_an_error_in_any_hook_gets_one_warning_and_the_losses_are_the_same():
-    facts = torchrun(2, "injected.py", 1 if SLOW else 30, env=UNGUARDED).facts
+@pytest.mark.parametrize("first", range(4 if SLOW else 1))  # all the functions would take too long for one job
+def test_an_error_in_any_hook_gets_one_warning_and_the_losses_are_the_same(first):
+    facts = torchrun(2, "injected.py", first, 4 if SLOW else 30, env=UNGUARDED).facts
     assert len(facts[0]["tried"]) > (150 if SLOW else 12)
     assert facts[0]["harmful"] == facts[1]["harmful"] == []
 
