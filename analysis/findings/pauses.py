@@ -90,11 +90,10 @@ def unmarked_collections_ns(series: Series) -> Array:
     A device may hide such a collection, so it counts only as far as its iteration stands out.
     """
     collecting_ns = np.zeros(series.time_ns.shape)
-    for position, (record, table, rows) in enumerate(zip(series.records, series.tables, series.rows)):
+    for position, record in enumerate(series.records):
         if record.collections:
             at_ns, ns = np.array(record.collections, float).T
-            begun = table["at_us"].searchsorted(at_ns / 1e3, "right")
-            collecting_ns[:, position] = np.bincount(begun, ns, len(table) + 1)[1:][rows]
+            collecting_ns[:, position] = series.sum_by_iteration(position, at_ns / 1e3, ns)
     if not collecting_ns.any():
         return collecting_ns
     lost_ns = excess_ns(without_pauses_ns(series) - np.nan_to_num(series.part_ns(GC)).max(axis=1))[:, None]

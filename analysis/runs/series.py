@@ -92,12 +92,18 @@ class Series:
     def time_in_ns(self, phase: str) -> Array:
         """The time in another phase's iterations, from the start of each of these to the start of the next."""
         spent_ns = np.zeros(self.time_ns.shape)
-        for position, (record, table, rows) in enumerate(zip(self.records, self.tables, self.rows)):
+        for position, record in enumerate(self.records):
             if (other := record.phases.get(phase)) is not None:
-                after = table["at_us"].searchsorted(other["at_us"], "right")
                 times_ns = np.fmax(other["device_ns"], other["host_ns"])
-                spent_ns[:, position] = np.bincount(after, times_ns, len(table) + 1)[1:][rows]
+                spent_ns[:, position] = self.sum_by_iteration(position, other["at_us"], times_ns)
         return spent_ns
+
+    def sum_by_iteration(self, position: int, at_us: Array, values: Array) -> Array:
+        """Gives each of one rank's values to the iteration that had last begun at its moment."""
+        table = self.tables[position]
+        begun = table["at_us"].searchsorted(at_us, "right")
+        sums: Array = np.bincount(begun, values, len(table) + 1)[1:][self.rows[position]]
+        return sums
 
 
 def _common(first: Array, second: Array) -> Array:

@@ -127,8 +127,10 @@ class Detection:
             return True
         if model.labels_in_eval_mode and self.batches.continues_training:
             return False
-        if self.batches.is_held_out or not (model.trained and model.in_eval_mode):
-            return self.batches.is_held_out
+        if self.batches.is_held_out:
+            return True
+        if not (model.trained and model.in_eval_mode):
+            return False
         return self.evaluation.is_open_on_a_loader or not self._rollouts.agent_acts(model)
 
     def other_work_begins(self) -> None:

@@ -15,8 +15,8 @@ class Rollouts:
     def __init__(self, optimizers: Optimizers, batches: Batches) -> None:
         self._optimizers, self._batches = optimizers, batches
         self._generated_at: int | None = None  # how many steps the optimizers had made by the latest generation
-        self._came_before_training = self._is_rollout = self._awaits_training = False
-        self._prompts: int | None = None  # the dataset of the last generation before the first update
+        self._is_rollout = self._awaits_training = False
+        self._prompts: int | None = None  # the dataset of the last generation before the first update, if any
         self._first_scored_at: int | None = None  # how many steps they had made by the first forward without gradients
 
     def note_forward_without_gradients(self) -> None:
@@ -44,8 +44,7 @@ class Rollouts:
             self._awaits_training = False
             return
         if step_count != before:
-            self._came_before_training |= not step_count
-            recurs = self._came_before_training and before is not None and step_count - before <= _MOST_UPDATES
+            recurs = self._prompts is not None and before is not None and step_count - before <= _MOST_UPDATES
             self._generated_at, self._is_rollout = step_count, recurs or not step_count
         is_on_training_data = batches.is_fresh and not batches.is_held_out
         self._awaits_training = self._is_rollout or in_train_mode or is_on_training_data

@@ -5,21 +5,11 @@ import threading
 
 import pytest
 import torch
-from cpu_loops import Sleepy, X, counts, sgd, update
+from cpu_loops import Sleepy, X, counts, one_ahead, sgd, update
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
 import rankprof
-
-
-def one_ahead(loader):
-    """As Accelerate's loader does."""
-    batches = iter(loader)
-    current = next(batches)
-    for following in batches:
-        yield current
-        current = following
-    yield current
 
 
 @pytest.mark.parametrize("trains_from_a_loader", [True, False])

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from campaign import report
-from cpu_loops import Sleepy, X, counts, sgd, update
+from cpu_loops import Sleepy, X, counts, one_ahead, sgd, update
 from harness import planted, rows, timing
 from torch import nn
 from torch.utils.data import DataLoader
@@ -147,15 +147,6 @@ class Translator(nn.Module):
             update(optimizer, self.train()(X))
             with torch.no_grad():
                 evaluate(self.eval())
-
-
-def one_ahead(loader):
-    batches = iter(loader)
-    batch = next(batches)
-    for following in batches:
-        yield batch
-        batch = following
-    yield batch
 
 
 HELD_OUT = DataLoader([X] * 3, batch_size=None)

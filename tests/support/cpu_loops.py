@@ -29,6 +29,16 @@ def update(optimizer, loss):
     optimizer.zero_grad()
 
 
+def one_ahead(loader):
+    """As Accelerate's loader does."""
+    batches = iter(loader)
+    current = next(batches)
+    for following in batches:
+        yield current
+        current = following
+    yield current
+
+
 def counts(run):
     phases = [row["phase"] for row in rows(run, "iterations", finished=True)]
     assert len(phases) == len(run.table("iterations")["phase"])
