@@ -217,7 +217,7 @@ def _finding(cause: Cause, case: Case | None) -> Finding:
     return Finding(
         candidate.kind,
         candidate.ranks,
-        slowdown,
+        None if candidate.is_a_lower_bound else slowdown,
         message=" ".join(filter(None, [said.problem, cost, said.advice])),
         evidence=said.evidence,
         advice=said.advice,

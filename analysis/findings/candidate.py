@@ -70,6 +70,11 @@ class Candidate(abc.ABC):
         """Whether a loader that is always too slow would look like this."""
         return False
 
+    @property
+    def is_a_lower_bound(self) -> bool:
+        """If so, its slowdown ranks it, but the report does not give that as the gain of a fix."""
+        return False
+
     def whole_ns(self, case: Case) -> float:
         """The iteration time from which its slowdown was worked out."""
         return case.measured_ns if self.is_replayed else case.mean_ns

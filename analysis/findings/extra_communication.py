@@ -11,6 +11,7 @@ import numpy as np
 
 from rankprof.analysis.findings.candidate import STEADY_COST, TRANSFERS, Candidate, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.slow_rank import SlowRank
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.tables.transfers import match_key
 from rankprof.analysis.wording import size_text, time_text
@@ -24,6 +25,7 @@ class ExtraCommunication(Candidate):
     count: int
     size_bytes: int
     lost_ns: float
+    wire_ns: float  # of the extra reductions, in each iteration
     on_cpu: bool  # there, reductions also slow the computation beside them, by an amount that is not seen
 
     kind, generality, json_keys = "extra_communication", 1, ("count",)
@@ -31,6 +33,15 @@ class ExtraCommunication(Candidate):
     @property
     def explains(self) -> set[str]:
         return {TRANSFERS}
+
+    @property
+    def is_a_lower_bound(self) -> bool:
+        return self.on_cpu
+
+    def replaces(self, other: Candidate) -> bool:
+        """The threads that reduce may take more from one rank's backward than from another's."""
+        in_backward = isinstance(other, SlowRank) and other.part == BACKWARD and other.excess_ns < self.wire_ns
+        return self.on_cpu and in_backward
 
     def words(self) -> Words:
         size, lost = size_text(self.size_bytes), time_text(self.lost_ns)
@@ -100,11 +111,13 @@ def find(case: Case) -> Iterator[Candidate]:
         return
     repeats = [(record.rank, each) for record in records for each in _in_record(case, record, sample.numbers)]
     extra = {match_key(rank, row) for rank, each in repeats for rows in each[:-1] for row in rows}
-    slowdown = case.slowdown(wire_ns=np.where([each.key in extra for each in sample.transfers], 0, sample.wire_ns))
+    is_extra = np.array([each.key in extra for each in sample.transfers], bool)
+    slowdown = case.slowdown(wire_ns=np.where(is_extra, 0, sample.wire_ns))
     if not sample.stages.any():
         # A wait for DDP's reductions also copies their results out, which on the CPU takes as long as they do.
         waits_ns = np.median([_waits_ns(case, record, extra) for record in records], axis=1)
         slowdown = max(slowdown, case.measured_ns / max(case.measured_ns - float(waits_ns.min()), 1))
     longest = max((each for _, each in repeats), key=len)
-    lost_ns = case.measured_ns * (1 - 1 / slowdown)
-    yield ExtraCommunication([], slowdown, len(longest), _size(longest[0]), lost_ns, records[0].device == "cpu")
+    lost_ns, wire_ns = case.measured_ns * (1 - 1 / slowdown), float(sample.wire_ns[is_extra].sum()) / len(sample)
+    on_cpu = records[0].device == "cpu"
+    yield ExtraCommunication([], slowdown, len(longest), _size(longest[0]), lost_ns, wire_ns, on_cpu)

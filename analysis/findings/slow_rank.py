@@ -221,7 +221,7 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     unit = "samples" if np.isnan(series.input_count("tokens")).all() else "tokens"
     tokens = series.input_count(unit)[series.numbers.searchsorted(comparison.numbers)]
     rise_ns = 0 if stretch is None else stretch.time_ns - stretch.usual_ns
-    excess_ns = by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens)
+    excess_ns = by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens, 0 if case is whole else _chance(whole, unit))
     slow = _slow(excess_ns, comparison.time_ns, rise_ns) or _slow_in_one_part(
         by_kind, excess_ns, comparison.time_ns, rise_ns
     )
@@ -282,8 +282,18 @@ def _threads_that_hold_it_up(case: Case, own: Record, peer: Record, excess_ns: f
     return list(threads) if sum(each.exposed_ns for each in waits) > excess_ns / 2 else []
 
 
-def _due_to_tokens(comparison: Comparison, tokens: Array) -> Array | float:
-    """The part of each excess that comes and goes with the rank's tokens."""
+def _chance(case: Case, unit: str) -> float:
+    """The standard deviation of a rank's lead in tokens or samples, as it varies from one iteration to the next."""
+    counts = case.everyone.input_count(unit)[-_SUMMARIES_COMPARED // len(case.everyone.ranks) :]
+    changes = np.diff(counts - lower_median(counts, axis=1)[:, None], axis=0)
+    return float(np.sqrt(np.mean(np.nan_to_num(changes) ** 2) / 2))
+
+
+def _due_to_tokens(comparison: Comparison, tokens: Array, chance: float) -> Array | float:
+    """The part of each excess that comes and goes with the rank's tokens.
+
+    Iterations that were chosen for being slow vary less than others, so `chance` is from the whole run.
+    """
     if np.isnan(tokens).any():
         return 0.0
     work_ns = comparison.own_ns[:, :, numbers_of(MODEL)].sum(axis=2)
@@ -292,7 +302,9 @@ def _due_to_tokens(comparison: Comparison, tokens: Array) -> Array | float:
         return 0.0
     ahead = tokens - lower_median(tokens, axis=1)[:, None]
     # A lead that chance cannot explain stays, to be named as the rank's own.
-    lasting = np.abs(ahead.mean(axis=0)) > _STANDARD_ERRORS * ahead.std(axis=0) / np.sqrt(len(ahead))
+    lasting = np.abs(ahead.mean(axis=0)) > _STANDARD_ERRORS * np.maximum(ahead.std(axis=0), chance) / np.sqrt(
+        len(ahead)
+    )
     due_ns: Array = (ahead - ahead.mean(axis=0) * lasting) * np.sum(work_ns * varying) / np.sum(varying**2)
     return due_ns
 

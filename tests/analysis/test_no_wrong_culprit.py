@@ -442,3 +442,18 @@ def test_a_slowdown_keeps_its_size_where_batches_vary():
     (finding,) = report(write_lone_rank(lines_of))["findings"]
     assert (finding["kind"], finding["iteration"]) == ("drift", 30)
     assert finding["slowdown"] == pytest.approx(62.4 / 42.4, rel=0.02)
+
+
+@pytest.mark.parametrize(("spread", "ranks"), [(1, []), (0.05, [3])])
+def test_a_rank_has_more_tokens_of_late_only_if_chance_cannot_explain_that(spread, ranks):
+    def more(rank, number):
+        chance = random.Random(f"{rank} {number}").random()
+        if number >= 19:
+            return 0.85 + 0.15 * chance if rank == 3 else 0.2 + 0.2 * chance
+        return spread * chance**2
+
+    def extra(rank, number):
+        return {"forward": 30 * more(rank, number), "backward": 60 * more(rank, number)}
+
+    folder = write_ddp("runs", 4, 24, extra=extra, tokens=lambda *place: round(1000 * (1 + more(*place))))
+    assert found(report(folder))[0] == ("uneven_work", ranks)

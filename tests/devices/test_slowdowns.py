@@ -61,6 +61,10 @@ def test_the_predicted_gain_is_that_of_removing_the_fault(job, fault):
     times_ms = job.facts[0]
     real = times_ms[fault] / times_ms[f"{fault} cured"]
     predicted = report(job, fault)["findings"][0]["slowdown"]
+    if fault == "no_sync_missing" and KIND == "cpu":
+        least = int(re.search(r"costs at least (\d+)", report(job, fault)["verdict"])[1]) / 100
+        assert predicted is None and least < 1.2 * (1 - 1 / real)
+        return
     if fault == "tidies_up":  # so little is left that the cold caches after each collection weigh much in the ratio
         predicted, real = 1 - 1 / predicted, 1 - 1 / real
     assert predicted == pytest.approx(real, rel=0.2 if KIND == "cpu" else 0.1)
