@@ -141,6 +141,16 @@ class Model:
     def in_eval_mode(self) -> bool:
         return not getattr(self._inner(), "training", False)
 
+    @property
+    def gets_gradients(self) -> bool:
+        """Of a forward that begins now. A reentrant checkpoint turns them off, and computes them in backward.
+
+        It is an `autograd.Function`, whose forward turns forward-mode gradients off too. `torch.no_grad` does not.
+        """
+        if torch.is_grad_enabled():
+            return True
+        return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled() or self.in_eval_mode)
+
     def _submodules(self) -> list[nn.Module]:
         return [] if (module := self.module) is None else list(submodules(module))
 

@@ -34,16 +34,15 @@ class Batches:
         self._unused: dict[int, int] = {}  # batches that a loader's current pass has given, and no model has run on
         self._prefetched: set[int] = set()  # the job fetches from these before it has used their last batch
         self.latest = _NO_LOADER  # the dataset that was last fetched from
-        self._exhausted = False
         self._training_batch_waits = False  # it has been fetched, and no model has trained since
         self._follows_training = False  # a model trained on the batch before it, in the same pass
         self._passes: dict[int, Passes] = collections.defaultdict(Passes)
-        self._training_passes: Passes | None = None
+        self._trained_on: int | None = None  # the dataset of the latest training forward
 
     @property
     def progress(self) -> tuple[int | None, bool]:
         """A heartbeat's `batches` and `data_ended`. Any thread may ask."""
-        passes = self._training_passes
+        passes = None if self._trained_on is None else self._passes.get(self._trained_on)
         return (None, False) if passes is None else (max(passes.given, passes.last_length), passes.has_ended)
 
     def fetched(self, dataset: int, began: Mark | None, new_pass: bool, exhausted: bool) -> None:
@@ -54,7 +53,7 @@ class Batches:
             self.phase_of, self._unused, self._prefetched = {}, {}, set()
             self._passes.clear()
         self._passes[dataset].note(new_pass, exhausted)
-        self.latest, self._exhausted = dataset, exhausted
+        self.latest = dataset
         self._training_batch_waits |= not (new_pass or exhausted) and self.phase_of.get(dataset) == TRAIN
         self._unused[dataset] = 0 if new_pass else self._unused.get(dataset, 0) + (not exhausted)
         if self._unused[dataset] > 1:
@@ -90,7 +89,7 @@ class Batches:
         """Returns whether the job is starting on a batch that it fetched for now, or one fetch ago."""
         unused = self._unused.get(self.latest, 0)
         self._unused[self.latest] = max(0, unused - 1)
-        return unused == 1 or (unused == 2 and not self._exhausted)
+        return unused == 1 or (unused == 2 and not self._passes[self.latest].has_ended)
 
     def give_back(self) -> None:
         """Undoes `take`."""
@@ -124,19 +123,26 @@ class Batches:
     @property
     def is_all_there_is_to_train_on(self) -> bool:
         """Whether the latest batch is fresh, and a training forward with no further fetch would have to be on it."""
-        is_the_only = self._training_passes is not None and not self._training_batch_waits
+        is_the_only = self._trained_on in self._passes and not self._training_batch_waits
         return self.is_fresh and (is_the_only or not self.is_held_out)
+
+    def forget_an_early_evaluation(self) -> None:
+        """Call this before a model first trains, if it has run already. The latest batch may be what it ran on then."""
+        if len(self._passes) > len(self._sources) == 1 and (self._used or self._passes[self.latest].has_ended):
+            self._sources, self.latest = {}, _NO_LOADER
+            self._unused = {dataset: max(0, count - 1) for dataset, count in self._unused.items()}
 
     def used(self, in_training: bool) -> None:
         self._used = True
         if in_training:
-            self._training_passes = self._passes.get(self.latest)
             for dataset in list(self._sources):
                 # A job may fetch a training batch, evaluate on a few others, and only then train.
                 is_over = self._training_batch_waits or self._passes[dataset].has_ended
                 if not (is_over and self.phase_of.get(dataset) == EVAL):
                     self.phase_of[dataset] = TRAIN
-            self._training_batch_waits = False
+            if self.phase_of.get(self.latest) == EVAL and self._trained_on is not None:
+                self.latest = self._trained_on
+            self._trained_on, self._training_batch_waits = self.latest, False
 
     def claim_for_evaluation(self) -> Mark | None:
         """Returns the mark at which the latest batch was asked for, unless a model has used that batch already."""

@@ -8,14 +8,13 @@ optimizer.
 
 from __future__ import annotations
 
-import torch
-
 from rankprof.hooks.core.models import Model, Models
 from rankprof.hooks.core.optimizers import Optimizers
 from rankprof.hooks.iterations.batches import Batches
 from rankprof.hooks.iterations.evaluation import Evaluation
 from rankprof.hooks.iterations.inference import Inference
 from rankprof.hooks.iterations.model_calls import Calls, ModelCalls
+from rankprof.hooks.iterations.model_copies import ModelCopies
 from rankprof.hooks.iterations.rollouts import Rollouts
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.iterations.training_loop import training_loop
@@ -33,6 +32,7 @@ class Detection:
         self.batches = Batches()
         self.evaluation = Evaluation(tracker, self.batches)
         self.calls, self._rollouts = ModelCalls(), Rollouts(optimizers, self.batches)
+        self._copies = ModelCopies(models)
         self.inference = Inference(tracker, optimizers, self.calls)
         self._repeats_left = 0  # steps that an optimizer may repeat on the latest batch, while another's is due
         self._backwards_before_a_step = 0
@@ -73,7 +73,7 @@ class Detection:
 
     def trains(self, model: Model) -> bool:
         """Whether a forward that begins now is training. A script that has no optimizer may leave gradients on."""
-        if not torch.is_grad_enabled() or not model.trainable or self._evaluates_with_gradients(model):
+        if not model.gets_gradients or not model.trainable or self._evaluates_with_gradients(model):
             return False
         return not self.inference.enabled or self.inference.may_train
 
@@ -96,12 +96,15 @@ class Detection:
         self.other_work_begins()
         self.training_begins()
         self._rollouts.note_training()
+        if is_new and model.step_count_at_first_use == self._optimizers.step_count == 0:
+            self.batches.forget_an_early_evaluation()
         self.batches.used(in_training=True)
 
     def other_forward_begins(self, model: Model, module: object, calls: Calls, owner: object) -> None:
         """A teacher also runs without gradients, but on the training batch, so its forward is no evaluation."""
         if model.step_count_at_first_use is None:
             model.step_count_at_first_use = self._optimizers.step_count
+        self._copies.note_forward(model, self._tracker.training_number)
         self._rollouts.note_forward_without_gradients()
         if calls.sampling is not None:  # scripts leave their model in train mode to sample from it
             self._rollouts.note_generation(in_train_mode=False)
@@ -118,7 +121,7 @@ class Detection:
         self.batches.used(in_training=False)
 
     def _evaluates(self, model: Model, calls: Calls) -> bool:
-        if torch.is_grad_enabled():
+        if model.gets_gradients:
             return self._evaluates_with_gradients(model)
         generates = calls.generate is not None or calls.sampling is not None
         if self._rollouts.holds(generates) and not (self.evaluation.is_open and self.batches.is_held_out):
@@ -129,7 +132,7 @@ class Detection:
             return False
         if self.batches.is_held_out:
             return True
-        if not (model.trained and model.in_eval_mode):
+        if not (model.in_eval_mode and (model.trained or self._copies.is_evaluated(model))):
             return False
         return self.evaluation.is_open_on_a_loader or not self._rollouts.agent_acts(model)
 

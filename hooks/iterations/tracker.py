@@ -66,6 +66,12 @@ class IterationTracker:
         is_past = boundary is not None and not boundary.step_is_due
         return innermost[0].number + (is_past and innermost[0].phase.name == TRAIN) if innermost else None
 
+    @property
+    def training_number(self) -> int:
+        """The training iteration that the job is in, also during an evaluation."""
+        phase = self.phases.by_name.get(TRAIN)
+        return 0 if phase is None else phase.count - (self.boundary is None or len(self.open) > 1)
+
     def detail_here(self) -> Timeline | None:
         """The timeline on which the calling thread should record an interval now, if any."""
         if self.boundary is not None:

@@ -149,7 +149,7 @@ class WorkCounter:
             return
         source, target, unnamed_count = tokens
         counts, phase = self._counts(), self._tracker.open[-1].phase.name
-        trains = torch.is_grad_enabled() and phase not in (INFERENCE, EVAL)
+        trains = model.gets_gradients and phase not in (INFERENCE, EVAL)
         is_new_batch, named = trains and self._batches.take(), source if source is not None else target
         if trains or not counts.samples or (phase == INFERENCE and named is not None):
             # In evaluation, generation gives the same samples to many forwards.

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
 from rankprof.hooks.core.models import Model, is_embedding, submodules
 from rankprof.hooks.flops.counter import FlopCounter
 from rankprof.hooks.iterations.context import Context
@@ -61,7 +59,7 @@ class Forwards:
             return
         arguments, tokens = self._inputs(info, model, args, kwargs)
         # In training, a forward without gradients sees inputs again, or tokens that are only generated.
-        is_scoring = phase == TRAIN and not torch.is_grad_enabled()
+        is_scoring = phase == TRAIN and not model.gets_gradients
         if (is_scoring or phase == INFERENCE) and context.generation.begins_with(module, calls, tokens.source):
             if phase == INFERENCE and info.model is not None:
                 context.counter.describes(model, arguments, tokens)

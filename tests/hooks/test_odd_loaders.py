@@ -6,6 +6,7 @@ import threading
 import pytest
 import torch
 from cpu_loops import Sleepy, X, counts, one_ahead, sgd, update
+from harness import rows
 from torch import nn
 from torch.utils.data import DataLoader, SubsetRandomSampler
 
@@ -108,3 +109,20 @@ def test_rows_count_as_samples_only_if_they_fit_the_size_of_the_loaders_batches(
         for batch in DataLoader([torch.ones(length, 2)] * 14, batch_size=4, collate_fn=collate):
             update(optimizer, model(batch() if callable(batch) else batch))
     assert run.table("iterations")["samples"] == samples
+
+
+@pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.parametrize("endless", [False, True])
+def test_an_evaluation_between_the_first_fetch_and_its_training_does_not_make_its_data_training_data(ahead, endless):
+    model, loader = Sleepy(), DataLoader([X] * 9, batch_size=None)
+    held_out = DataLoader([X] * (20 if endless else 2), batch_size=None)
+    with rankprof.profile("runs") as run:
+        optimizer, stream = sgd(model), iter(held_out)
+        for number, batch in enumerate(one_ahead(loader) if ahead else loader):
+            if number % 4 == 0:
+                with torch.no_grad():
+                    for each in (next(stream) for _ in range(2)) if endless else held_out:
+                        model.eval()(each)
+            update(optimizer, model.train()(batch))
+    assert counts(run) == {"train": 9, "eval": 4}
+    assert {(row["samples"], row["forward_no_grad_ms"]) for row in rows(run, "iterations", warmup=False)} == {(4, 0)}

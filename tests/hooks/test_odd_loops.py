@@ -13,6 +13,7 @@ from campaign import report
 from cpu_loops import Sleepy, X, counts, one_ahead, sgd, update
 from harness import planted, rows, timing
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import rankprof
@@ -403,3 +404,33 @@ def test_a_crash_is_not_put_where_an_earlier_error_was_caught():
         with rankprof.span("loss"):
             raise ValueError("fatal")
     assert report("runs")["findings"][0]["spans"] == ["loss"]
+
+
+@pytest.mark.parametrize("anew", [False, True])
+@pytest.mark.parametrize(("every", "evaluated"), [(4, {"eval": 6}), (1, {})])
+def test_a_copy_that_runs_now_and_then_is_evaluated_and_one_that_always_runs_is_a_teacher(every, evaluated, anew):
+    model = Sleepy()
+    average = copy.deepcopy(model).eval()
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for number in range(1, 13):
+            update(optimizer, model(X))
+            if number % every == 0:
+                average = copy.deepcopy(model).eval() if anew else average
+                with torch.no_grad():
+                    average(X), average(X)
+    assert counts(run) == {"train": 12, **evaluated}
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+def test_a_forward_inside_a_reentrant_checkpoint_trains_unless_it_is_in_eval_mode():
+    model = Sleepy(5)
+    with rankprof.profile("runs") as run:
+        optimizer = sgd(model)
+        for batch in DataLoader([X] * 6, batch_size=None):
+            update(optimizer, checkpoint(model, batch.clone().requires_grad_(), use_reentrant=True))
+        with torch.no_grad():
+            checkpoint(model.eval(), X, use_reentrant=True)
+    assert counts(run) == {"train": 6, "eval": 1}
+    for row in rows(run, "iterations", phase="train"):
+        assert (row["forward_ms"] >= 5, row["forward_no_grad_ms"], row["samples"]) == (True, 0, 4)
