@@ -12,7 +12,7 @@ from rankprof.analysis.api_tables import TABLES
 from rankprof.settings import VARIABLES
 
 ALLOWED = {
-    "hooks": {"hooks", "files", "redaction", "schema", "settings", "text", "version"},
+    "hooks": {"hooks", "files", "imports", "redaction", "schema", "settings", "text", "version"},
     "analysis": {"analysis", "redaction", "schema"},
     "exporters": {"exporters", "analysis", "schema", "text", "version"},
 }

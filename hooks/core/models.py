@@ -42,6 +42,18 @@ def parameters(module: nn.Module) -> Iterator[torch.Tensor]:
     return (each for part in submodules(module) for each in part._parameters.values() if each is not None)
 
 
+def is_frozen_script(module: nn.Module) -> bool:
+    return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")
+
+
+def has_weights(module: nn.Module) -> bool:
+    """Quantisation packs the weights into other objects, and freezing a TorchScript module makes them constants."""
+    return next(parameters(module), None) is not None or any(
+        type(each).__module__.startswith("torch.ao.nn.quantized") or is_frozen_script(each)
+        for each in submodules(module)
+    )
+
+
 def wrappers(module: nn.Module) -> Iterator[nn.Module]:
     """The module, what it wraps, and so on down to the model itself."""
     yield module
@@ -101,7 +113,7 @@ def dtype_in_use(layer: nn.Module) -> str | None:
 
 
 class Model:
-    """A module with parameters that the job calls from outside any other. It may be called through wrappers or not."""
+    """A module with weights that the job calls from outside any other. It may be called through wrappers or not."""
 
     def __init__(self, module: nn.Module) -> None:
         self._inner = weakref.ref(unwrapped(module))

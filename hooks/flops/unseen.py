@@ -7,7 +7,7 @@ import sys
 
 from torch import nn
 
-from rankprof.hooks.core.models import children, submodules
+from rankprof.hooks.core.models import children, is_frozen_script, submodules
 
 _OWN_KERNELS = {
     "transformer_engine": "TransformerEngine",
@@ -34,6 +34,8 @@ def unseen_kernels(models: list[nn.Module], saw_attention: bool) -> str | None:
         for start, name in _OWN_KERNELS.items():
             if any(each.startswith(start) for each in packages) and "Cell" not in kind.__name__:
                 return name
+        if is_frozen_script(module):
+            return "frozen TorchScript"
         if vars(module).get("gradient_accumulation_fusion") is True or kind.__name__.startswith(_GROUPED):
             return f"the fused products of {kind.__name__}"
         if not saw_attention and any(_QUERIES.search(name) for name, _ in children(module)):

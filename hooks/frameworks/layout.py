@@ -12,7 +12,7 @@ from rankprof.hooks.core.guard import tolerating
 from rankprof.hooks.core.models import is_compiled, trainable_bytes
 from rankprof.hooks.core.upstream import losses
 from rankprof.hooks.devices.choice import choose_devices
-from rankprof.hooks.frameworks import FRAMEWORKS
+from rankprof.hooks.frameworks import FRAMEWORKS, transformers
 from rankprof.hooks.frameworks.fused import fused_communication
 from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.frameworks.model_shape import shape_of
@@ -34,6 +34,7 @@ class Layout:
         self._recomputes = False
         self._axes: dict[str, Axis] = {}
         self._sources: list[str] = []
+        transformers.prepare(job)
 
     def attach(self) -> None:
         """Wraps what the job has imported since the last call."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from rankprof import imports
 from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.patches import wrap_call
 from rankprof.hooks.core.tensors import tensors_in
@@ -14,13 +15,23 @@ from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.iterations.generation import GenerateCall
 
 _PROMPTS = "input_ids", "input_features", "inputs_embeds", "pixel_values"
+_GENERATION = "transformers.generation.utils"
+
+
+def prepare(job: Job) -> None:
+    """A script may call `generate` only once, and no hook of ours runs before that call."""
+    imports.after_import(_GENERATION, guarded(lambda: _wrap_generate(job)))
+    job.patches.on_undo(lambda: imports.cancel(_GENERATION))
 
 
 def attach(job: Job) -> None:
     trainer = loaded("transformers.trainer", "Trainer")
     job.hooks.saves.wrap(trainer, "_save_checkpoint")
     job.hooks.saves.wrap(trainer, "save_model", lambda *_, **__: False)
+    _wrap_generate(job)
 
+
+def _wrap_generate(job: Job) -> None:
     @guarded
     def begin(model: Any, inputs: Any = None, *args: Any, **kwargs: Any) -> tuple[GenerateCall, int | None] | None:
         if (outer := job.generation.draft_begins()) is not None:
@@ -45,7 +56,7 @@ def attach(job: Job) -> None:
         generated = sequences.shape[0] * max(0, sequences.shape[1] - given_length) if is_known else None
         job.generation.call_ended(call, error is not None, generated)
 
-    job.patches.wrap(loaded("transformers.generation.utils", "GenerationMixin"), "generate", wrap_call(begin, end))
+    job.patches.wrap(loaded(_GENERATION, "GenerationMixin"), "generate", wrap_call(begin, end))
 
 
 def _given_length(model: Any, inputs: Any, kwargs: dict[str, Any]) -> int:

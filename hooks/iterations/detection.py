@@ -157,6 +157,8 @@ class Detection:
         An evaluation may take gradients that it does not accumulate, as for an attack or a saliency map.
         """
         tracker = self._tracker
+        if self._only_infers():
+            return
         if (tracker.boundary is not None or len(tracker.open) > 1) and self._own_iteration() is not None:
             if self.evaluation.had_gradients and not accumulates:
                 tracker.drop_boundary()
@@ -175,6 +177,12 @@ class Detection:
             self._backwards_before_a_step += 1
         if tracker.recorder.header is None and self._own_iteration() is not None:
             tracker.recorder.open()
+
+    def _only_infers(self) -> bool:
+        """Guided sampling takes gradients too, but with no optimizer, and with its models in eval mode."""
+        if not self.inference.enabled or self.inference.may_train:
+            return False
+        return {model.in_eval_mode for model, _ in self._models.alive()} == {True}
 
     def step_ended(self, optimizer: object, end: Mark | None = None) -> None:
         """`optimizer` is None for steps inside a backward or a replayed graph. `end` is the step's last mark."""

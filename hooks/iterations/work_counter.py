@@ -156,6 +156,8 @@ class WorkCounter:
             counts.samples += self._samples(
                 arguments, named if unnamed_count is None else None, trains and not is_new_batch
             )
+        elif phase == INFERENCE:  # a call may run its model on one slice of the batch after another
+            counts.unlike_batches += 1
         self._awaits_backward = trains
         if unnamed_count is not None:
             counts.input_tokens += unnamed_count

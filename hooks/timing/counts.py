@@ -33,6 +33,7 @@ class Counts:
 
     def forget_inputs(self) -> None:
         self.input_tokens = self.samples = self.decoder_tokens = self.real_tokens = self.tokens_with_mask = 0
+        self.unlike_batches = 0
 
     @property
     def were_given(self) -> bool:

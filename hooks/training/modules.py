@@ -13,7 +13,7 @@ from rankprof.hooks.core.models import (
     Model,
     dtype_in_use,
     first_matrix_layer,
-    parameters,
+    has_weights,
     submodules,
     unwrapped,
     wrappers,
@@ -150,7 +150,7 @@ class Modules:
         return not (needs_edges or self._context.recorder.settings.markers or info.observer)
 
     def _adopt(self, info: ModuleInfo, module: nn.Module) -> None:
-        if next(parameters(module), None) is None:
+        if not has_weights(module):
             return
         model, outer = self._context.models.get(module), set(map(id, wrappers(module)))
         for each in submodules(module):

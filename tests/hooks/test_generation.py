@@ -229,3 +229,33 @@ def test_a_note_says_how_to_give_tokens_that_are_not_known():
     assert "Tokens are not known for train. Call rankprof.count(tokens=...)" in " ".join(
         report_json(run.folder)["notes"]
     )
+
+
+@pytest.mark.filterwarnings("ignore")  # PyTorch has deprecated both
+@pytest.mark.parametrize(
+    "packed", [lambda model: torch.jit.freeze(torch.jit.script(model)), torch.ao.quantization.quantize_dynamic]
+)
+def test_a_model_whose_weights_are_no_parameters_is_recorded(packed):
+    model = packed(nn.Sequential(nn.Linear(2, 2)).eval())
+    with rankprof.profile() as run:
+        for _ in range(5):
+            model(X)
+    assert counts(run) == {"inference": 5}
+    assert run.table("iterations")["flops"] == [None] * 5
+
+
+@pytest.mark.parametrize(("slices", "samples"), [(1, 4), (4, None)])
+def test_a_slice_of_a_batch_is_not_taken_for_its_samples(slices, samples):
+    class Vae(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.decoder = Sleepy()
+
+        def decode(self, x):
+            return torch.cat([self.decoder(each) for each in x.chunk(slices)])
+
+    model = Vae()
+    with rankprof.profile() as run, torch.no_grad():
+        for _ in range(5):
+            model.decode(X)
+    assert run.table("iterations")["samples"] == [samples] * 5

@@ -97,6 +97,12 @@ def test_a_script_that_never_trains_is_told_what_to_add():
     assert not Path("rankprof-runs").exists()
 
 
+def test_a_script_that_takes_gradients_in_eval_mode_with_no_optimizer_runs_inference():
+    loop = "for _ in range(5): torch.autograd.grad(model(x).sum(), x)"
+    python(program("model, x = torch.nn.Linear(2, 2).eval(), torch.ones(2, requires_grad=True)", loop), env=ON)
+    assert rankprof.load("rankprof-runs").table("iterations")["phase"] == ["inference"] * 5
+
+
 def test_profile_takes_over_and_a_bad_variable_is_reported_once():
     job = python(
         program("import rankprof", "with rankprof.profile('mine'): train()"), env={**ON, "RANKPROF_WARMUP": "x"}

@@ -40,6 +40,7 @@ def test_generate_with_beams():
     run, found, facts = on_and_off("generate")
     assert_times_match(run, facts)
     assert [median(run, "iterations", column) for column in ("tokens", "steps")] == [24, 12]
+    assert {(row["tokens"], row["samples"]) for row in rows(run, "iterations")} == {(24, 2)}  # the first call too
     phase = found["phases"]["inference"]
     assert phase["time_to_first_token_ms"] + 11 * phase["ms_per_step"] == pytest.approx(phase["step_time_ms"], rel=0.01)
     assert phase["tokens_per_s"] == pytest.approx(24e3 / statistics.mean(facts["times_ms"][2:]), rel=0.03)
