@@ -256,7 +256,8 @@ def _verdict(run: Run, case: Case | None, findings: list[Finding], doubts: list[
             "Only whole iterations were timed, so nothing more can be told."
         )
     if case.work is None:
-        return f"Too few iterations to tell: all ranks were timed in detail in {len(case.sample)}, {needed}{doubt}"
+        detailed = f"all ranks were timed in detail in {len(case.sample)}, {needed}"
+        return f"Too few iterations to tell: {detailed} Run the job for longer.{doubt}"
     over = counted(len(case.series), "iteration")
     if doubt:
         return f"No rank, stage or link stands out over {over}.{doubt}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Optional
 
@@ -112,6 +113,13 @@ class HostTime:
 
     def __iter__(self) -> Iterator[Spent]:
         return (each for samples in self.iterations for each in samples)
+
+    def with_exposure_scaled(self, factor: float) -> HostTime:
+        scaled = copy.copy(self)
+        scaled.iterations = [
+            [each._replace(exposed_ns=factor * each.exposed_ns) for each in samples] for samples in self.iterations
+        ]
+        return scaled
 
     def profile(self, rank: int) -> StackProfile:
         sums: dict[tuple[Frame, ...], Array] = collections.defaultdict(lambda: np.zeros(2))

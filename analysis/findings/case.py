@@ -13,6 +13,7 @@ from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
 from rankprof.analysis.figures.experts import RoundTrip, round_trips
 from rankprof.analysis.figures.host_time import Hosts, HostTime
 from rankprof.analysis.figures.totals import PhaseTotals
+from rankprof.analysis.findings.hosts_ahead import if_they_kept_step
 from rankprof.analysis.findings.pauses import excess_ns, unmarked_collections_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stolen_pauses
 from rankprof.analysis.mapping import Mapper
@@ -80,14 +81,30 @@ class Case:
         return Hosts(self.everyone)
 
     @functools.cached_property
-    def sampled_hosts(self) -> dict[int, HostTime]:
-        """By rank. It is empty if there are too few samples or iterations to blame anything.
+    def unmarked_collections_ns(self) -> Array:
+        return unmarked_collections_ns(self.everyone)
 
-        A host seems to stay at whatever line it is on while its cores are taken away, or while another thread collects
-        garbage. So such iterations are left out.
+    @property
+    def sampled_hosts(self) -> dict[int, HostTime]:
+        """By rank. It is empty if there are too few samples or iterations to blame anything."""
+        return {**self._undisturbed_hosts, **self.hosts_ahead}
+
+    @functools.cached_property
+    def hosts_ahead(self) -> dict[int, HostTime]:
+        """By rank, those that lose time in waiting for a host that has no more to do, as if they lost it themselves."""
+        hosts, sample = self._undisturbed_hosts, self.sample
+        if not len(sample) or sample.stages.any() or any(host.on_cpu for host in hosts.values()):
+            return {}
+        waiting_ns = np.average(sample.waiting_ns, 0, sample.weights).tolist()
+        return if_they_kept_step(hosts, dict(zip(self.series.ranks, waiting_ns)), self.mean_ns)
+
+    @functools.cached_property
+    def _undisturbed_hosts(self) -> dict[int, HostTime]:
+        """A host seems to stay at whatever line it is on while its cores are taken away, or while another thread
+        collects garbage. So such iterations are left out.
         """
         series, hosts = self.everyone, self.hosts
-        is_stalled = unmarked_collections_ns(series).any(axis=1)
+        is_stalled = self.unmarked_collections_ns.any(axis=1)
         if any(record.steals for record in series.records):
             is_stalled |= stolen_pauses(series, excess_ns(without_pauses_ns(series)))[0]
         if is_stalled.any():
@@ -117,7 +134,7 @@ class Case:
             kept = np.minimum(1, _SHARED * lower_median(totals_ns, axis=0) / np.maximum(totals_ns, 1))
             shared_ns[stage] = (own_ns[stages == stage] * kept[:, None]).mean(axis=0)
         mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
-        if self.work is None or not mean_ns:
+        if self.work is None or not mean_ns or self.hosts_ahead:
             return mean_ns, mean_ns
         if len(shared_ns) == 1:
             return mean_ns, mean_ns * self._with_waiting(self.work, *shared_ns.values())

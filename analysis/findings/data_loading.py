@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.figures.host_time import costliest, exposed_by_site
+from rankprof.analysis.figures.host_time import HostTime, costliest, exposed_by_site
 from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import epoch_start_ns
@@ -138,6 +138,10 @@ def _line(case: Case, named: list[int], part: str, numbers: Array | None = None)
     return costliest(exposed_by_site(loading, len(records)))
 
 
+def _exposed_ns(host: HostTime, part: str) -> float:
+    return sum(each.exposed_ns for each in host if each.cause == DATA and each.part == part)
+
+
 def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
     """The slowdown, the wait in an iteration, and the ranks that wait, unless all do."""
     work, data = case.work, KINDS.index(DATA)
@@ -148,7 +152,9 @@ def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
     if not (own_ns := work.own_ns[:, :, data]).any():
         return 1, 0, []
     means_ns = np.average(own_ns, 0, case.sample.weights)
-    waiting = np.flatnonzero(means_ns > means_ns.max() / 4)
+    least_ns = means_ns.max() / 4
+    ahead = [rank for rank, host in case.hosts_ahead.items() if _exposed_ns(host, DATA) > least_ns]
+    waiting = np.flatnonzero((means_ns > least_ns) | np.isin(case.series.ranks, ahead))
     named = case.ranks_at(waiting) if len(waiting) < own_ns.shape[1] and case.sample.has_all_ranks else []
     is_removed = (case.sample.kind == data) & np.isin(case.sample.rank, waiting)
     slowdown = case.slowdown(np.where(is_removed, 0, case.sample.work_ns))
@@ -156,10 +162,7 @@ def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
 
 
 def _in_own_functions(case: Case) -> tuple[float, float]:
-    lost_ns = {
-        rank: {OTHER: sum(each.exposed_ns for each in host if each.cause == DATA and each.part == OTHER)}
-        for rank, host in case.sampled_hosts.items()
-    }
+    lost_ns = {rank: {OTHER: _exposed_ns(host, OTHER)} for rank, host in case.sampled_hosts.items()}
     own_ns, saved_ns = case.shared_loss(lost_ns) if lost_ns else (0, 0)
     return (own_ns, saved_ns) if own_ns >= _LEAST_OWN_LOADER_NS else (0, 0)
 

@@ -23,6 +23,7 @@ from rankprof.schema import ALL_PARTS, BACKWARD, DATA, FORWARDS, INFERENCE, OTHE
 _LEAST_RISE, _LEAST_RISE_NS = 1.2, 3e6
 _SHORTEST = 5  # iterations before the change, and after it
 _STANDARD_ERRORS = 8  # many shapes are tried, and one of them fits any noise
+_CHANCE_OF_A_LATER_START = 6  # in variances of the noise, by which it may fit better
 _MOST_POINTS = 200
 _MOST_RANKS = 8  # whose stacks are compared
 
@@ -99,8 +100,12 @@ def _change_in(time_ns: Array) -> _Change | None:
     fits = np.maximum(rises_ns, 0) * (varying @ points_ns)
     latest_ns = float(np.median(time_ns[-max(_SHORTEST, len(time_ns) // 50) :]))
     # A burst of noise in a ramp can make a step fit best, so the best of the other sort is tried too.
-    bests = int(np.argmax(fits[: len(steps) or 1])), len(steps) + int(np.argmax(fits[len(steps) :]))
-    for best in sorted(bests, key=lambda each: -fits[each]):
+    step, ramp = int(np.argmax(fits[: len(steps) or 1])), len(steps) + int(np.argmax(fits[len(steps) :]))
+    # Noise always makes some later start fit a little better than the run's own.
+    misfits = np.sum((points_ns - points_ns.mean()) ** 2) - fits
+    if misfits[len(steps)] < misfits[ramp] * (1 + _CHANCE_OF_A_LATER_START * width / len(time_ns)):
+        ramp = len(steps)
+    for best in sorted((step, ramp), key=lambda each: -fits[each]):
         rise_ns, shape = float(rises_ns[best]), shapes[best]
         before_ns = float(points_ns.mean() - rise_ns * shape.mean())
         noise_ns = spread(points_ns - before_ns - rise_ns * shape)

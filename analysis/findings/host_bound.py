@@ -13,7 +13,7 @@ from rankprof.analysis.findings.candidate import HOST, Candidate, Words, move_th
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.report import Function, Site
-from rankprof.analysis.wording import listed, site_text, time_text
+from rankprof.analysis.wording import listed, ranks, site_text, time_text
 from rankprof.schema import ALLOCATOR, CHECKPOINT, GC, IO, LOCK, OTHER, PYTHON, READ
 
 # Every job has some idle time, so it takes more of it if no one function of the user's holds it.
@@ -44,7 +44,8 @@ class HostBound(Candidate):
     busy_threads: list[str]
     read: Function | None  # where the host waits for the device for longer than the device is idle
     is_steady: bool  # nearly every iteration loses time at the worst line
-    waits_for_gil: bool = False
+    waits_for_gil: bool
+    ahead: list[int]  # ranks whose devices spend that time in waiting for a peer
 
     kind, generality, least_slowdown, is_replayed, json_keys = "host_bound", 3, 1.15, False, ("cause",)
 
@@ -83,6 +84,8 @@ class HostBound(Candidate):
         evidence += [
             f"{waits} for {time_text(each.ns)} per iteration at {site_text(*each.site)}." for each in self.functions
         ]
+        if self.ahead:
+            evidence.append(f"On {ranks(self.ahead)}, the host is ahead, so the device waits for its peers instead.")
         if self.read is not None:
             waits = f"The host also waits {time_text(self.read.ns)} for the device at {site_text(*self.read.site)}."
             evidence.append(f"{waits} Without that, it could run ahead and the device would hide this time.")
@@ -177,4 +180,5 @@ def find(case: Case) -> Iterator[Candidate]:
         None if is_spread else _long_read([hosts[rank] for rank in typical], idle_ns),
         worst is not None and _is_steady([hosts[rank] for rank in typical], worst.site),
         waits_for_gil,
+        sorted(case.hosts_ahead),
     )

@@ -8,9 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
-from rankprof.analysis.findings.case import Case
-from rankprof.analysis.readers.record import Record
+from rankprof.analysis.figures.host_time import HostTime, costliest, excess_by_site, exposed_by_site
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.report import Function
 from rankprof.analysis.runs.series import Series
@@ -38,12 +36,10 @@ def look_inside(series: Series, position: int, peer: int, numbers: list[int], ex
     return Inside(narrowest, _held_up_by(own_pace, their_pace, excess_ns) if can_tell else None)
 
 
-def line_of_excess(case: Case, own: Record, peer: Record, parts: list[str], excess_ns: float) -> Function | None:
+def line_of_excess(own: HostTime, peer: HostTime, parts: list[str], excess_ns: float) -> Function | None:
     """The line at which a rank's host holds up the job for longer than a peer's, if that is much of the excess."""
     parts = [*parts, *(part for part, kind in zip((FORWARD, BACKWARD), RING_KINDS.values()) if kind in parts)]
-    more, less = (
-        exposed_by_site(each for each in case.hosts.of(record) if each.part in parts) for record in (own, peer)
-    )
+    more, less = (exposed_by_site(each for each in host if each.part in parts) for host in (own, peer))
     return costliest(excess_by_site(more, less), excess_ns / 2)
 
 

@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, correlation, lower_median, spread
+from rankprof.analysis.figures.host_time import HostTime
 from rankprof.analysis.findings import pauses
 from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_COST, Candidate, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.health import health_lines, typical_health
+from rankprof.analysis.findings.hosts_ahead import shortest_iteration_ns
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside
 from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE
@@ -34,6 +36,7 @@ from rankprof.schema import DATA, Health
 
 _LEAST_EXCESS = 0.03  # of the iteration
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
+_LEAST_OWN_SHARE = 0.3  # of what a rank seems to cost, that its peers' hosts would not cost in its place
 _STANDARD_ERRORS = 6
 _FEW_ITERATIONS = 4  # so few say little about the noise
 _FEWEST_FOR_ONE_PART = 8  # iterations. Each part is one more chance for noise to pass
@@ -230,13 +233,20 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     position = max(slow, key=slow.__getitem__)
     blamed = [each for each, ns in slow.items() if ns >= slow[position] / 2]
     slowdown = _slowdown(case, comparison, blamed, stretch, bool(stages.any()))
-    is_plain = slow[position] > _PLAIN_EXCESS * np.median(comparison.time_ns)
-    if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
-        return None
     numbers, more_ns = comparison.numbers.tolist(), np.median(by_kind[:, position], axis=0)
     kinds = [kind for kind in np.argsort(-more_ns).tolist() if more_ns[kind] >= min(more_ns.max(), more_ns.max() / 4)]
     peers = [each for each in np.flatnonzero(stages == stages[position]).tolist() if each not in blamed] or [position]
     peer = peers[int(np.argsort(by_kind[:, peers].sum(axis=(0, 2)))[len(peers) // 2])]
+    iteration_ns = float(comparison.time_ns.mean()) if case.work is None else case.measured_ns
+    is_plain = slow[position] > _PLAIN_EXCESS * np.median(comparison.time_ns)
+    if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
+        return None
+    own_host, peer_host = (case.hosts.of(series.records[each]) for each in (position, peer))
+    most = case.mean_ns / max(shortest_iteration_ns(own_host, peer_host, slow[position]), 1)
+    if slowdown is not None and most < slowdown:
+        if most < LEAST_SLOWDOWN or 1 - 1 / most < _LEAST_OWN_SHARE * (1 - 1 / slowdown):
+            return None
+        slowdown = most
     inside = Inside() if case.work is None else look_inside(series, position, peer, numbers, slow[position])
     waiting_ns = None if case.work is None else np.median(case.sample.waiting_ns, axis=0)
     counts = float(tokens[:, position].mean()), float(np.median(tokens[:, peers].mean(axis=0)))
@@ -249,8 +259,8 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     # are just as slow, and the rank that waits longest is only the one whose workers began last.
     if parts[0] == DATA and own_record.fact("batches_ahead", int) and typical_ns > own_ns / 3:
         return None
-    line = line_of_excess(case, own_record, series.records[peer], parts, slow[position])
-    busy_threads = _threads_that_hold_it_up(case, own_record, series.records[peer], slow[position])
+    line = line_of_excess(own_host, peer_host, parts, slow[position])
+    busy_threads = _threads_that_hold_it_up(own_record, series.records[peer], own_host, slow[position])
     return SlowRank(
         [series.ranks[each] for each in blamed],
         slowdown,
@@ -269,16 +279,16 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         busy_threads=busy_threads,
         next_in_line=[series.ranks[each] for each in slow if each not in blamed],
         health=(own_health, peer_health),
-        iteration_ns=float(comparison.time_ns.mean()) if case.work is None else case.measured_ns,
+        iteration_ns=iteration_ns,
     )
 
 
-def _threads_that_hold_it_up(case: Case, own: Record, peer: Record, excess_ns: float) -> list[str]:
+def _threads_that_hold_it_up(own: Record, peer: Record, host: HostTime, excess_ns: float) -> list[str]:
     """Its busy threads, if its peer has none, and half of its excess is waiting at lines that take no lock."""
     threads = own.texts("busy_threads")
     if not threads or peer.texts("busy_threads"):
         return []
-    waits = (each for each in case.hosts.of(own) if each.waits_for_gil)
+    waits = (each for each in host if each.waits_for_gil)
     return list(threads) if sum(each.exposed_ns for each in waits) > excess_ns / 2 else []
 
 

@@ -105,5 +105,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
             [KINDS[at] for at in model if work.own_ns[..., at].any()],
         )
         own, peer = (case.series.records[int(np.argmax(stage_of == each))] for each in (worst, np.argmin(loads)))
-        line = None if own.device == "cpu" else line_of_excess(case, own, peer, parts, loads[worst] - typical_ns)
+        line = None
+        if own.device != "cpu":
+            line = line_of_excess(case.hosts.of(own), case.hosts.of(peer), parts, loads[worst] - typical_ns)
         yield SlowStage(members, without, int(names[worst]), float(loads[worst]), typical_ns, parts, shared, also, line)

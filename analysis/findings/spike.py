@@ -21,7 +21,6 @@ from rankprof.analysis.findings.pauses import (
     NEIGHBOURS,
     excess_ns,
     period_of,
-    unmarked_collections_ns,
     without_pauses_ns,
 )
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
@@ -192,7 +191,7 @@ def _occasional(case: Case) -> Iterator[tuple[Array, _Cause]]:
         if case.work is not None and case.work.own_ns[:, :, kind].any():
             sampled_ns = np.average(case.work.own_ns[:, :, kind].max(axis=1), weights=case.sample.weights)
             lost_ns *= case.saved_ns(np.where(case.sample.kind == kind, 0, case.sample.work_ns)) / sampled_ns
-        if part == GC and (unmarked_ns := unmarked_collections_ns(case.everyone)).any():
+        if part == GC and (unmarked_ns := case.unmarked_collections_ns).any():
             paused_ns, lost_ns = paused_ns + unmarked_ns, lost_ns + unmarked_ns.max(axis=1)
         if (lost_ns > 0).any():
             yield lost_ns, _Cause(part, _ranks_in(case.everyone, paused_ns > np.median(lost_ns[lost_ns > 0]) / 2))

@@ -9,6 +9,7 @@ _SHOWING_SHARE = 0.05  # in an accelerator's iteration of a few ms, even a delay
 _SPARSE_RATE = 1 / 8  # of the early iterations, where that is so or the job has a ring
 _EARLY_TIME_BUDGET = 0.002  # of the early iterations' time, if detail in all of them would not be harmless
 _FIRST_FEW, _AFTER_THE_FIRST_FEW = 10, 5  # from then on one sample weighs less, so that budget is multiplied
+_SAMPLES_FOR_A_VERDICT = 8  # that budget goes on until a phase has about so many iterations with detail
 TIME_BUDGET = 0.0005  # of the later iterations' time
 BYTE_BUDGET_PER_S = 8e6 / 3600
 
@@ -70,7 +71,9 @@ class Sampler:
             return position(number) < self._early_rate
         if number < EARLY_ITERATIONS:
             return position(number) < max(self._early_rate * _AFTER_THE_FIRST_FEW, needs_some * _SPARSE_RATE)
-        return position(number) < (max(self.rate, _RING_SAMPLES / number) if self.has_ring else self.rate)
+        rate = max(self.rate, _RING_SAMPLES / number) if self.has_ring else self.rate
+        early_rate = self._early_rate * _AFTER_THE_FIRST_FEW
+        return position(number) < (max(rate, early_rate) if number * early_rate < _SAMPLES_FOR_A_VERDICT else rate)
 
     def wants_stacks(self, number: int) -> bool:
         """Its choice does not follow that of detail, whose own cost would then show in most of the samples."""

@@ -155,6 +155,16 @@ def test_a_rise_that_speeds_up_is_dated_from_its_start(earlier_pace_ms, since):
     assert finding["slowdown"] == pytest.approx(sum(times_ms) / 5000, rel=0.03)
 
 
+def test_noise_does_not_date_a_steady_rise_late():
+    late = 0
+    for seed in range(20):
+        chance = random.Random(seed)
+        times_ms = [round(35 + 1.6 * number + chance.expovariate(1 / 6)) for number in range(40)]
+        (finding,) = report(write_rank(f"runs{seed}", iterations(times_ms)))["findings"]
+        late += finding["iteration"] > 0
+    assert late <= 1
+
+
 @pytest.mark.parametrize(("stolen_ms", "kinds"), [(40, []), (5, ["drift"])])
 def test_a_rise_that_the_hypervisor_causes_is_not_the_jobs(stolen_ms, kinds):
     times_ms = [60] * 30 + [100] * 10

@@ -11,7 +11,8 @@ from rankprof.cli import main
 
 pytestmark = slow_but_on_cuda
 
-QUICK = "host_bound", "reads_back", "own_loader", "loads_onto_device_0"  # the rest run only with the slow tests
+# The rest run only with the slow tests.
+QUICK = "host_bound", "reads_back", "own_loader", "loads_onto_device_0", "one_host_falls_behind"
 FAULTS = [
     fault for fault, (_, on_cpu) in campaign.SLOWDOWNS.items() if (on_cpu or KIND != "cpu") and (SLOW or fault in QUICK)
 ]
@@ -19,7 +20,14 @@ WITHOUT_GAIN = "debugging_left_on", "keeps_tensors", "crowded_allocator", "loads
 STRAY_MIB = 66 if KIND == "npu" else 64  # torch-npu pads a block
 ITERATIONS = {"tidies_up": 10, "rollout": 10, "epoch_start": 30, "rare_pause": 30, "drift": 30}
 # A busy host delays two runs by different amounts, and that counts for less in a longer iteration.
-TIME_SCALES = {"host_bound": 3, "reads_back": 3, "hidden_work": 3, "own_loader": 3, "closure": 3}
+TIME_SCALES = {
+    "one_host_falls_behind": 2,
+    "host_bound": 3,
+    "reads_back": 3,
+    "hidden_work": 3,
+    "own_loader": 3,
+    "closure": 3,
+}
 
 
 def case_of(fault, cured=False):

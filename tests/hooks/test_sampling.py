@@ -46,7 +46,7 @@ def test_a_burst_that_slows_the_job_starts_no_other():
     for number in range(1000):
         detailed += [number] * sampler.wants(number)
         sampler.watch(10**8 * (1 + (number >= 500) + 2 * sampler.wants(number)), number, number + 1)
-    assert [number for number in detailed if number >= 32] == [503, 504, 505]
+    assert [number for number in detailed if number >= 400] == [503, 504, 505]
 
 
 def test_bursts_are_bounded_however_the_pace_swings():
@@ -56,6 +56,13 @@ def test_bursts_are_bounded_however_the_pace_swings():
         detailed += sampler.wants(number)
         sampler.watch(10**8 * (1 + number // 20 % 2), number, number + 1)
     assert detailed <= 32 + 30
+
+
+def test_a_job_that_detail_delays_soon_has_enough_of_it_for_a_verdict():
+    sampler = Sampler()
+    sampler.learn(500, 130_000_000, with_events=True)
+    detailed = [number for number in range(2, 400) if sampler.wants(number)]
+    assert 5 <= sum(number < 100 for number in detailed) <= len(detailed) <= 10
 
 
 @pytest.mark.parametrize(("exposed_share", "early"), [(1, [0, 1]), (0.01, list(range(32)))])

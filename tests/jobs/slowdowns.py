@@ -7,6 +7,7 @@ the machine's hypervisor took its cores away meanwhile.
 
 import contextlib
 import gc
+import itertools
 import json
 import os
 import sys
@@ -467,6 +468,42 @@ def crowded_allocator(case):
     api.set_per_process_memory_fraction(1.0 if case.cured else 200 * 2**20 / api.mem_get_info()[1])
     train(case, after=lambda index: torch.empty((100 + 2 * index) << 20, dtype=torch.uint8, device=device))
     api.set_per_process_memory_fraction(1.0)
+
+
+def never_waits(case, batches, after=lambda: None):
+    """The hosts do not wait for their devices, so each keeps its own pace."""
+    model, optimizer = replicated()
+    for batch in itertools.islice(batches, case.iterations):
+        model(batch.to(device, non_blocking=True)).sum().backward()
+        optimizer.step()
+        after()
+        ends.append(time.perf_counter())
+    planted.synchronize()
+    ends[-1] = time.perf_counter()
+
+
+def one_host_falls_behind(case):
+    def log():
+        time.sleep(case.ms(60 + 3 * (rank == case.rank)) * case.time_scale / 1e3)  # culprit
+
+    never_waits(case, itertools.repeat(torch.ones(4, 16, device=device)), log)
+
+
+def one_of_two_busy_hosts_is_slower(case):
+    def log():
+        time.sleep((40 + case.ms(25 * (rank == case.rank))) * case.time_scale / 1e3)  # culprit
+
+    never_waits(case, itertools.repeat(torch.ones(4, 16, device=device)), log)
+
+
+def one_loader_falls_behind(case):
+    class Slow(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            while True:
+                time.sleep(case.ms(60 + 3 * (rank == case.rank)) * case.time_scale / 1e3)  # culprit
+                yield torch.ones(4, 16)
+
+    never_waits(case, iter(torch.utils.data.DataLoader(Slow(), batch_size=None)))
 
 
 def run(case):

@@ -23,6 +23,9 @@ SLOWDOWNS = {
     "tests_a_tensor": ("device_sync", False),
     "times_its_layers": ("device_sync", False),
     "waits_unevenly": ("host_bound", True),
+    "one_host_falls_behind": ("host_bound", False),
+    "one_loader_falls_behind": ("data_loading", False),
+    "one_of_two_busy_hosts_is_slower": ("slow_rank", False),
     "recompiles": ("recompilation", True),
     "no_sync_missing": ("extra_communication", True),
     "epoch_start": ("data_loading", True),
@@ -93,7 +96,8 @@ def expected(case):
     if fault in MISHAPS:
         return {**MISHAPS[fault], "ranks": [rank], **({"line": culprit(fault)} if culprit(fault) else {})}
     if fault in SLOWDOWNS:
-        named = {"hot_expert": [rank], "slow_logger": [rank], "loads_onto_device_0": list(range(1, SHARED_RANKS))}
+        named = {each: [rank] for each in ("hot_expert", "slow_logger", "one_of_two_busy_hosts_is_slower")}
+        named["loads_onto_device_0"] = list(range(1, SHARED_RANKS))
         line = {"line": culprit(fault)} if culprit(fault) else {}
         return {"kind": SLOWDOWNS[fault][0], "ranks": named.get(fault, []), **line}
     if fault == "stage":
