@@ -134,7 +134,7 @@ class Case:
             kept = np.minimum(1, _SHARED * lower_median(totals_ns, axis=0) / np.maximum(totals_ns, 1))
             shared_ns[stage] = (own_ns[stages == stage] * kept[:, None]).mean(axis=0)
         mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
-        if self.work is None or not mean_ns or self.hosts_ahead:
+        if self.work is None or not mean_ns:
             return mean_ns, mean_ns
         if len(shared_ns) == 1:
             return mean_ns, mean_ns * self._with_waiting(self.work, *shared_ns.values())
@@ -148,11 +148,12 @@ class Case:
         if len(self.sample) < _FEWEST_FOR_WAITING:
             return 1
         means_ns = np.average(work.own_ns, 0, self.sample.weights)  # by rank and kind
-        typical_ns = np.maximum(lower_median(means_ns, axis=0), 1)
+        typical_ns = np.maximum(lower_median(means_ns, axis=0), np.maximum(lost_ns * bool(self.hosts_ahead), 1))
         # A rank that is always much slower keeps what it has beyond the others.
         shared_ns = np.minimum(means_ns, _SHARED * typical_ns)
         shares = np.minimum(1, lost_ns / np.maximum(shared_ns.mean(axis=0), 1)) * shared_ns / np.maximum(means_ns, 1)
-        removed_ns = float((means_ns * shares).sum(axis=1).mean())
+        # A rank whose host is ahead has that loss as waiting, which goes once the last rank's idle time does.
+        removed_ns = float(lost_ns.sum() if self.hosts_ahead else (means_ns * shares).sum(axis=1).mean())
         return max(1, self.saved_ns(work.scaled_to(work.own_ns * (1 - shares))) / max(removed_ns, 1))
 
     def slowdown_by(self, saved_ns: float) -> float:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, spread
-from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
+from rankprof.analysis.figures.host_time import Spent, costliest, excess_by_site, exposed_by_site
 from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
@@ -18,7 +18,7 @@ from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.report import Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import part_name, site_text, subject, time_text
-from rankprof.schema import ALL_PARTS, BACKWARD, DATA, FORWARDS, INFERENCE, OTHER
+from rankprof.schema import ALL_PARTS, BACKWARD, DATA, FORWARDS, INFERENCE, OTHER, READ
 
 _LEAST_RISE, _LEAST_RISE_NS = 1.2, 3e6
 _SHORTEST = 5  # iterations before the change, and after it
@@ -34,6 +34,12 @@ class _Change(NamedTuple):
     before_ns: float
     now_ns: float
     mean_ns: float  # that it adds to an iteration, over the whole run
+
+
+class _Growth(NamedTuple):
+    line: Function  # that holds most of the rise
+    part: str  # in which it runs
+    ranks: list[int]  # on which it has grown, unless those are most
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +149,32 @@ def _ran_out_of_prefetched(series: Series, change: _Change, iteration: int) -> b
     return not change.is_gradual and 0 < iteration * (1 - change.before_ns / change.now_ns) <= 1.25 * ahead
 
 
+def _grown_line(case: Case, early: slice, late: slice, rise_ns: float) -> _Growth | None:
+    series, lines, hosts = case.everyone, [], {}
+    for record in series.records[:: len(series.records) // _MOST_RANKS + 1]:
+        # On the CPU, a rank that waits for another inside the model would seem to work there.
+        hidden = {*FORWARDS, BACKWARD} - set(case.parts_without_waits) if record.device == "cpu" else ()
+        before, after = hosts[record.rank] = [
+            [each for each in case.hosts.of(record, series.numbers[rows]) if each.part not in hidden]
+            for rows in (early, late)
+        ]
+        if before and (own := costliest(excess_by_site(exposed_by_site(after), exposed_by_site(before)), rise_ns / 2)):
+            lines.append((own, record.rank))
+    if not lines:
+        return None
+    line, worst = max(lines, key=lambda each: each[0].ns)
+
+    def spent_ns(samples: list[Spent]) -> float:
+        return sum(each.ns for each in samples if each.site.location == line.site.location and each.cause != READ)
+
+    # A host that is ahead spends that time too, though its device does not idle for it.
+    grown = {rank for rank, (before, after) in hosts.items() if spent_ns(after) - spent_ns(before) > rise_ns / 2}
+    grown.update(rank for _, rank in lines)
+    is_some = len(hosts) == len(series.records) and len(grown) <= len(hosts) / 2
+    there = (each for each in hosts[worst][1] if each.site.location == line.site.location)
+    return _Growth(line, max(there, key=lambda each: each.exposed_ns).part, sorted(grown) if is_some else [])
+
+
 def find(case: Case) -> Iterator[Candidate | Doubt]:
     series = case.everyone
     time_ns = without_pauses_ns(series) if series.phase == INFERENCE else without_marked_pauses_ns(series)
@@ -172,20 +204,14 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     parts_ns = {part: float(np.nan_to_num(rise(series.part_ns(part))).mean()) for part in ALL_PARTS}
     grown = max(parts_ns, key=parts_ns.__getitem__)
     part = grown if parts_ns[grown] > 0.6 * rise_ns else None
-    lines = {}
-    for record in series.records[:: len(series.records) // _MOST_RANKS + 1]:
-        # On the CPU, a rank that waits for another inside the model would seem to work there.
-        hidden = {*FORWARDS, BACKWARD} - set(case.parts_without_waits) if record.device == "cpu" else ()
-        before, after = (case.hosts.of(record, series.numbers[rows]) for rows in (early, late))
-        more, less = (exposed_by_site(each for each in host if each.part not in hidden) for host in (after, before))
-        lines[record.rank] = costliest(excess_by_site(more, less), rise_ns / 2) if before.count else None
-    found = {rank: line for rank, line in lines.items() if line is not None}
-    line = max(found.values(), key=lambda each: each.ns, default=None)
-    # Few late iterations may have samples, and the line cannot hold more than the whole rise.
-    line = line and line._replace(ns=min(line.ns, change.now_ns - change.before_ns))
-    is_some = len(lines) == len(series.records) and len(found) <= len(lines) / 2
+    line, ranks = None, []
+    if (growth := _grown_line(case, early, late, rise_ns)) is not None:
+        # Few late iterations may have samples, and the line cannot hold more than the whole rise.
+        line, ranks = growth.line._replace(ns=min(growth.line.ns, change.now_ns - change.before_ns)), growth.ranks
+        if part is not None and part not in case.parts_without_waits:  # other ranks may only wait there
+            part = growth.part
     yield Drift(
-        list(found) if is_some else [],
+        ranks,
         case.slowdown_by(change.mean_ns),
         change,
         first,

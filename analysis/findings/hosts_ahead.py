@@ -58,9 +58,10 @@ def if_they_kept_step(
     idle_ns, busy_ns, found = _idle_ns(hosts[last]), sum(_busy_by_line(hosts[last]).values()), {}
     for rank in known:
         own_ns, least_ns = _idle_ns(hosts[rank]), _LEAST_SHARE * iteration_ns
-        if (more_waiting_ns := waiting_ns[rank] - waiting_ns[last]) > least_ns:
-            more_blocked_ns = _blocked_ns(hosts[rank]) - _blocked_ns(hosts[last])
-            less_work_ns = max(busy_ns - _shared_work_ns(hosts[last], hosts[rank]), more_blocked_ns)
+        # As far as a host waits along with its device, it keeps step.
+        more_blocked_ns = max(0, _blocked_ns(hosts[rank]) - _blocked_ns(hosts[last]))
+        if (more_waiting_ns := waiting_ns[rank] - waiting_ns[last] - more_blocked_ns) > least_ns:
+            less_work_ns = busy_ns - _shared_work_ns(hosts[last], hosts[rank])
             lost_ns = min(idle_ns - less_work_ns, own_ns + more_waiting_ns)
             if lost_ns > own_ns + least_ns:
                 found[rank] = hosts[last].with_exposure_scaled(lost_ns / idle_ns)

@@ -36,7 +36,7 @@ from rankprof.schema import DATA, Health
 
 _LEAST_EXCESS = 0.03  # of the iteration
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
-_LEAST_OWN_SHARE = 0.3  # of what a rank seems to cost, that its peers' hosts would not cost in its place
+_LEAST_OWN_SHARE, _MOSTLY_OWN = 0.3, 0.7  # of what a rank seems to cost, where its peers' hosts are busy too
 _STANDARD_ERRORS = 6
 _FEW_ITERATIONS = 4  # so few say little about the noise
 _FEWEST_FOR_ONE_PART = 8  # iterations. Each part is one more chance for noise to pass
@@ -237,14 +237,14 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     kinds = [kind for kind in np.argsort(-more_ns).tolist() if more_ns[kind] >= min(more_ns.max(), more_ns.max() / 4)]
     peers = [each for each in np.flatnonzero(stages == stages[position]).tolist() if each not in blamed] or [position]
     peer = peers[int(np.argsort(by_kind[:, peers].sum(axis=(0, 2)))[len(peers) // 2])]
-    iteration_ns = float(comparison.time_ns.mean()) if case.work is None else case.measured_ns
     is_plain = slow[position] > _PLAIN_EXCESS * np.median(comparison.time_ns)
     if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
         return None
     own_host, peer_host = (case.hosts.of(series.records[each]) for each in (position, peer))
     most = case.mean_ns / max(shortest_iteration_ns(own_host, peer_host, slow[position]), 1)
     if slowdown is not None and most < slowdown:
-        if most < LEAST_SLOWDOWN or 1 - 1 / most < _LEAST_OWN_SHARE * (1 - 1 / slowdown):
+        own_share = (1 - 1 / most) / (1 - 1 / slowdown)
+        if most < LEAST_SLOWDOWN or not _is_still_slow(excess_ns, comparison.time_ns, position, own_share):
             return None
         slowdown = most
     inside = Inside() if case.work is None else look_inside(series, position, peer, numbers, slow[position])
@@ -279,8 +279,15 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         busy_threads=busy_threads,
         next_in_line=[series.ranks[each] for each in slow if each not in blamed],
         health=(own_health, peer_health),
-        iteration_ns=iteration_ns,
+        iteration_ns=float(comparison.time_ns.mean()) if case.work is None else case.measured_ns,
     )
+
+
+def _is_still_slow(excess_ns: Array, time_ns: Array, position: int, own_share: float) -> bool:
+    """Whether a rank stands out by that share of its excess. Its peers' hosts would cost the rest in its place."""
+    own_ns = excess_ns.copy()
+    own_ns[:, position] -= (1 - own_share) * np.median(excess_ns[:, position])
+    return own_share > _MOSTLY_OWN or (own_share > _LEAST_OWN_SHARE and position in _slow(own_ns, time_ns, 0))
 
 
 def _threads_that_hold_it_up(own: Record, peer: Record, host: HostTime, excess_ns: float) -> list[str]:

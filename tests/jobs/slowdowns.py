@@ -491,7 +491,7 @@ def one_host_falls_behind(case):
 
 def one_of_two_busy_hosts_is_slower(case):
     def log():
-        time.sleep((40 + case.ms(25 * (rank == case.rank))) * case.time_scale / 1e3)  # culprit
+        time.sleep((36 + case.ms(25 * (rank == case.rank))) * case.time_scale / 1e3)  # culprit
 
     never_waits(case, itertools.repeat(torch.ones(4, 16, device=device)), log)
 
