@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Optional
 
@@ -169,6 +170,10 @@ class Hosts:
         return HostTime(
             record, self._series.phase, self._series.numbers if numbers is None else numbers, self._most, whole
         )
+
+
+def is_in_torch(site: Site) -> bool:
+    return site.inside is not None and re.search(r"/torch(_npu)?/", site.inside.file) is not None
 
 
 def exposed_by_site(spent: Iterable[Spent], ranks: int = 1) -> dict[Site, float]:

@@ -93,10 +93,16 @@ class Case:
     def hosts_ahead(self) -> dict[int, HostTime]:
         """By rank, those that lose time in waiting for a host that has no more to do, as if they lost it themselves."""
         hosts, sample = self._undisturbed_hosts, self.sample
-        if not len(sample) or sample.stages.any() or any(host.on_cpu for host in hosts.values()):
+        if not len(sample) or any(host.on_cpu for host in hosts.values()):
             return {}
-        waiting_ns = np.average(sample.waiting_ns, 0, sample.weights).tolist()
-        return if_they_kept_step(hosts, dict(zip(self.series.ranks, waiting_ns)), self.mean_ns)
+        waiting_ns = dict(zip(self.series.ranks, np.average(sample.waiting_ns, 0, sample.weights).tolist()))
+        stages: dict[int, dict[int, HostTime]] = collections.defaultdict(dict)
+        for rank, stage in zip(self.series.ranks, sample.stages.tolist()):
+            if rank in hosts:
+                stages[stage][rank] = hosts[rank]
+        return dict(
+            collections.ChainMap(*(if_they_kept_step(each, waiting_ns, self.mean_ns) for each in stages.values()))
+        )
 
     @functools.cached_property
     def _undisturbed_hosts(self) -> dict[int, HostTime]:
@@ -128,20 +134,23 @@ class Case:
         """
         stage_of = dict(zip(self.everyone.ranks, self.stages_of(self.everyone).tolist()))
         own_ns = np.array([[own.get(kind, 0) for kind in KINDS] for own in lost_ns.values()])
-        stages, shared_ns = np.array([stage_of[rank] for rank in lost_ns]), {}
+        stages, kept, shared_ns = np.array([stage_of[rank] for rank in lost_ns]), np.ones(len(lost_ns)), {}
         for stage in np.unique(stages).tolist():
-            totals_ns = own_ns[stages == stage].sum(axis=1)
-            kept = np.minimum(1, _SHARED * lower_median(totals_ns, axis=0) / np.maximum(totals_ns, 1))
-            shared_ns[stage] = (own_ns[stages == stage] * kept[:, None]).mean(axis=0)
+            members = stages == stage
+            totals_ns = own_ns[members].sum(axis=1)
+            kept[members] = np.minimum(1, _SHARED * lower_median(totals_ns, axis=0) / np.maximum(totals_ns, 1))
+            shared_ns[stage] = (own_ns[members] * kept[members, None]).mean(axis=0)
         mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
         if self.work is None or not mean_ns:
             return mean_ns, mean_ns
         if len(shared_ns) == 1:
             return mean_ns, mean_ns * self._with_waiting(self.work, *shared_ns.values())
         # In a pipeline, one stage's loss may be hidden, or be passed on to all the others.
-        by_rank_ns = np.array([shared_ns.get(stage, 0 * own_ns[0]) for stage in self.sample.stages.tolist()])
-        left_ns = np.maximum(self.work.own_ns - by_rank_ns, 0)
-        return mean_ns, self.mean_ns * (1 - 1 / self.slowdown(self.work.scaled_to(left_ns)))
+        of_rank_ns = dict(zip(lost_ns, own_ns * kept[:, None]))
+        replayed = zip(self.series.ranks, self.sample.stages.tolist())
+        by_rank_ns = np.array([of_rank_ns.get(rank, shared_ns.get(stage, 0 * own_ns[0])) for rank, stage in replayed])
+        shares = np.clip(by_rank_ns / np.maximum(np.average(self.work.own_ns, 0, self.sample.weights), 1), 0, 1)
+        return mean_ns, self.mean_ns * (1 - 1 / self.slowdown(self.work.scaled_to(self.work.own_ns * (1 - shares))))
 
     def _with_waiting(self, work: Work, lost_ns: Array) -> float:
         """Where a loss varies, each iteration waits for the rank that loses most. This is that over the mean loss."""

@@ -7,7 +7,7 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from rankprof.analysis.figures.host_time import HostTime, Spent, costliest, exposed_by_site, functions_of
+from rankprof.analysis.figures.host_time import HostTime, Spent, costliest, exposed_by_site, functions_of, is_in_torch
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
 from rankprof.analysis.findings.candidate import HOST, Candidate, Words, move_threads
 from rankprof.analysis.findings.case import Case
@@ -99,19 +99,15 @@ class HostBound(Candidate):
         )
 
 
-def _is_in_torch(site: Site) -> bool:
-    return site.inside is not None and re.search(r"/torch(_npu)?/", site.inside.file) is not None
-
-
 def _launches_kernels(site: Site) -> bool:
     """Some of torch's functions only pickle, such as `all_gather_object`."""
-    return _is_in_torch(site) and site.inside is not None and not re.search("_object|^load$", site.inside.function)
+    return is_in_torch(site) and site.inside is not None and not re.search("_object|^load$", site.inside.function)
 
 
 def _counts(spent: Spent, on_cpu: bool) -> bool:
     """On the CPU, a host that works is computing. Only one that waits outside the model loses time."""
     if on_cpu:
-        return spent.part == OTHER and spent.cause in (IO, LOCK) and not _is_in_torch(spent.site)
+        return spent.part == OTHER and spent.cause in (IO, LOCK) and not is_in_torch(spent.site)
     # Full collections are a part of their own. The frequent, short ones are a cost of the line that makes the garbage.
     return spent.cause in (*HOST_CAUSES, GC) and spent.part not in (CHECKPOINT, GC)
 

@@ -16,7 +16,7 @@ from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.health import health_lines, typical_health
-from rankprof.analysis.findings.hosts_ahead import shortest_iteration_ns
+from rankprof.analysis.findings.hosts_ahead import most_saved_ns
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside
 from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE
@@ -241,7 +241,7 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
         return None
     own_host, peer_host = (case.hosts.of(series.records[each]) for each in (position, peer))
-    most = case.mean_ns / max(shortest_iteration_ns(own_host, peer_host, slow[position]), 1)
+    most = case.slowdown_by(most_saved_ns(own_host, peer_host, slow[position]))
     if slowdown is not None and most < slowdown:
         own_share = (1 - 1 / most) / (1 - 1 / slowdown)
         if most < LEAST_SLOWDOWN or not _is_still_slow(excess_ns, comparison.time_ns, position, own_share):
