@@ -301,6 +301,17 @@ def test_a_pause_that_is_a_wait_for_the_gil_names_the_busy_threads_and_no_line(t
     assert ("tokenizer" in spike["advice"]) == bool(threads)
 
 
+def test_a_stray_sample_does_not_make_the_work_of_autograds_thread_a_sleep():
+    stack, lines = (Frame("train.py", 5, "main"),), []
+    for number in range(30):
+        samples = [StackSample(stack, "backward", "python", 5 * MS, 3 * MS, None)] * 10
+        samples += [StackSample(stack, "other", "python", MS, MS, 0)] * (number == 20)
+        lines.append(Iteration("train", number, number * 50 * MS, 50 * MS, 50 * MS))
+        lines.append(Stacks("train", number, True, samples, {"backward": 50 * MS}))
+    (finding,) = report(write_rank("runs", lines, device="cuda:0").parent)["findings"]
+    assert (finding["kind"], finding["cause"]) == ("host_bound", "python")
+
+
 def test_a_burst_of_noise_does_not_hide_a_gradual_slowdown():
     folder = write_lone_rank(lambda number: (65 + number + 35 * (27 <= number < 35) + 7 * number % 9, {}))
     assert found(report(folder)) == [("drift", [])]
