@@ -77,6 +77,8 @@ class Drift(Candidate):
         problem += "" if self.part is None else f" Most of the rise is in {part_name(self.part)}."
         evidence = [f"An iteration now takes {self.weight - 1:.0%} longer than before."]
         advice = f"Find what changed at iteration {self.iteration}: the data, the devices' clocks, or other load."
+        if change.is_gradual:
+            advice = "Look for what grows as the job runs: the data's sizes, the devices' temperature, or other load."
         if self.line is not None:
             hosts = f"The host of {subject(self.ranks, None)}" if self.ranks else "The host"
             evidence.append(

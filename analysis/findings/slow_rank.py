@@ -15,6 +15,7 @@ from rankprof.analysis.findings import pauses
 from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_COST, Candidate, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
+from rankprof.analysis.findings.drift import Drift
 from rankprof.analysis.findings.health import health_lines, typical_health
 from rankprof.analysis.findings.hosts_ahead import most_saved_ns
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside
@@ -75,6 +76,8 @@ class SlowRank(Candidate):
     line: Function | None  # at which its host spends that much more than a peer's
     busy_threads: list[str]  # that keep Python's GIL from its training thread
     next_in_line: list[int]
+    elsewhere: dict[str, list[int]]  # those of its ranks that are slow in other parts than the worst one is
+    trend_ns: tuple[float, float]  # its excess in the first and in the last third of the iterations
     health: tuple[Health | None, Health | None]
     iteration_ns: float  # the mean of those iterations
     period: _Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
@@ -94,7 +97,7 @@ class SlowRank(Candidate):
 
     @property
     def explains(self) -> set[str]:
-        return {*self.parts, *[MEMORY] * (self.kind == "uneven_work")}
+        return {*self.parts, *self.elsewhere, *[MEMORY] * (self.kind == "uneven_work")}
 
     @property
     def weight(self) -> float:
@@ -106,7 +109,10 @@ class SlowRank(Candidate):
 
     def replaces(self, other: Candidate) -> bool:
         """A rank that turns slow makes every rank's iterations longer."""
-        return other.kind == "drift" and (self.period is not None or other.ranks == self.ranks)
+        if not isinstance(other, Drift):
+            return False
+        grows_alike = self.trend_ns[1] - self.trend_ns[0] > (other.change.now_ns - other.change.before_ns) / 3
+        return self.period is not None or other.ranks == self.ranks or grows_alike
 
     def details(self) -> dict[str, Any]:
         period = {} if self.period is None or self.period.scattered else {"iteration": self.period.first}
@@ -125,7 +131,8 @@ class SlowRank(Candidate):
             if self.period.scattered is not None:
                 when = " in {} of the {} iterations that were compared".format(*self.period.scattered)
             cost = "In those iterations, this cost {share} of the time: {lost} of each {whole} iteration."
-        who, is_one = subject(self.ranks, self.host, *be), len(self.ranks) == 1
+        alike = sorted(set(self.ranks).difference(*self.elsewhere.values()))
+        who, is_one = subject(alike, None if self.elsewhere else self.host, *be), len(alike) == 1
         times = f"{' against '.join(map(time_text, self.work_ns))} on {'its' if is_one else 'their'} peers"
         problem, advice = sentence(f"{who} slow in {part_name(self.part)}{when} ({times})"), _ADVICE[self.held_up_by]
         if self.kind == "uneven_work":
@@ -146,6 +153,10 @@ class SlowRank(Candidate):
         if self.busy_threads and self.kind == "slow_rank":
             advice = move_threads(self.busy_threads)
         location = None if self.line is None or self.kind == "uneven_work" else self.line.site.location
+        if self.elsewhere:
+            cost += " That counts the other slow ranks too."
+        for part, others in self.elsewhere.items():
+            advice += " " + sentence(f"{subject(others, None, *be)} slow too, in {part_name(part)}")
         return Words(problem, list(self._evidence()), advice, cost, location)
 
     def _evidence(self) -> Iterator[str]:
@@ -154,6 +165,8 @@ class SlowRank(Candidate):
         if self.waiting_ns is not None and any(self.waiting_ns):
             waits = " It waits {} for communication, and they wait {}.".format(*map(time_text, self.waiting_ns))
         yield f"In a typical iteration, rank {self.worst} works {time_text(self.excess_ns)} longer than {peers}.{waits}"
+        if self.trend_ns[1] > 2 * self.trend_ns[0] and self.trend_ns[1] - self.trend_ns[0] > self.excess_ns / 2:
+            yield f"That has grown to {time_text(self.trend_ns[1])} in the last third of the iterations."
         if self.inside is not None:
             yield f"Most of the extra time is in {self.inside}."
         if self.line is not None:
@@ -260,6 +273,11 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     if parts[0] == DATA and own_record.fact("batches_ahead", int) and typical_ns > own_ns / 3:
         return None
     line = line_of_excess(own_host, peer_host, parts, slow[position])
+    elsewhere = collections.defaultdict(list)
+    for each in blamed:
+        if (part := KINDS[int(np.median(by_kind[:, each], axis=0).argmax())]) not in parts:
+            elsewhere[part].append(series.ranks[each])
+    third = max(1, len(excess_ns) // 3)
     busy_threads = _threads_that_hold_it_up(own_record, series.records[peer], own_host, slow[position])
     return SlowRank(
         [series.ranks[each] for each in blamed],
@@ -278,6 +296,8 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         line=None if busy_threads else line,  # a thread waits for the GIL at whichever line it is on
         busy_threads=busy_threads,
         next_in_line=[series.ranks[each] for each in slow if each not in blamed],
+        elsewhere=dict(elsewhere),
+        trend_ns=(float(np.median(excess_ns[:third, position])), float(np.median(excess_ns[-third:, position]))),
         health=(own_health, peer_health),
         iteration_ns=float(comparison.time_ns.mean()) if case.work is None else case.measured_ns,
     )

@@ -7,14 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, correlation
+from rankprof.analysis.arrays import Array, correlation, lower_median
 from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEAN_COST, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.replay.work import MODEL, numbers_of
-from rankprof.analysis.wording import (
-    time_text,
-)
+from rankprof.analysis.wording import sentence, subject, time_text
 from rankprof.schema import BACKWARD, FORWARD
 
 BALANCE = {
@@ -24,6 +22,7 @@ BALANCE = {
 _WITH_COUNTS = 0.7
 # A hiccup slows a forward or a backward. A long sequence slows both.
 _WITH_EACH_OTHER = 0.85
+_LEAST_LEAD = 0.15  # of an iteration
 _FEWEST_ITERATIONS = 5  # for a correlation
 _LEAST_UNEXPLAINED, _FEWEST_UNEXPLAINED = 1.12, 20  # a slowdown, and iterations
 
@@ -83,6 +82,9 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         halves = ((FORWARD, RING_KINDS["fwd"]), (BACKWARD, RING_KINDS["bwd"]))
         strength = correlation(*(_varying(work.own_ns[:, :, numbers_of(half)].sum(axis=2), stages) for half in halves))
     is_explained = follows is not None or strength >= _WITH_EACH_OTHER
+    if follows is None and (doubt := _quicker_than_most(case, total_ns)) is not None:
+        yield doubt
+        return
     if not (is_explained or _ranks_take_turns(case, total_ns)):
         return
     totals_ns, busiest_ns = work.own_ns.copy(), np.zeros(len(total_ns))
@@ -100,10 +102,24 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         yield Doubt(f"{text} That is {1 - 1 / slowdown:.0%} of the time.", is_minor=True)
 
 
+def _quicker_than_most(case: Case, work_ns: Array) -> Doubt | None:
+    """A slow rank is one that differs from the median, so nobody is named where most ranks are slow."""
+    if case.sample.stages.any() or case.sample.ring_places or case.series.run.hides_waiting:
+        return None
+    less_ns = lower_median(work_ns, axis=1)[:, None] - work_ns
+    quick = np.flatnonzero(np.quantile(less_ns, 0.2, axis=0) > _LEAST_LEAD * case.measured_ns)
+    if not len(quick):
+        return None
+    who, by = subject(case.ranks_at(quick), None, "works", "work"), time_text(np.median(less_ns[:, quick]))
+    less = sentence(f"{who} {by} less in an iteration than most ranks do")
+    return Doubt(f"{less} The others are slow, or have more to do.")
+
+
 def _ranks_take_turns(case: Case, work_ns: Array) -> bool:
     """It takes many iterations to tell that from a few hiccups. On the CPU, ranks that share cores always do."""
     if len(work_ns) < _FEWEST_UNEXPLAINED or case.sample.stages.any() or case.series.records[0].device == "cpu":
         return False
+    work_ns = work_ns - np.median(work_ns, axis=0) + work_ns.mean()  # without what a rank always has more or less
     is_late = work_ns.max(axis=1) > _LEAST_UNEXPLAINED * work_ns.mean(axis=1)
     return bool(is_late.mean() > 1 / 3 and np.bincount(work_ns[is_late].argmax(axis=1)).max() < 0.8 * is_late.sum())
 

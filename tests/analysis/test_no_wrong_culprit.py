@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import pytest
 from campaign import report
@@ -310,6 +311,26 @@ def test_a_stray_sample_does_not_make_the_work_of_autograds_thread_a_sleep():
         lines.append(Stacks("train", number, True, samples, {"backward": 50 * MS}))
     (finding,) = report(write_rank("runs", lines, device="cuda:0").parent)["findings"]
     assert (finding["kind"], finding["cause"]) == ("host_bound", "python")
+
+
+def test_ranks_that_are_slow_in_different_parts_are_each_given_their_own():
+    result = report(write_ddp("runs", 6, extra=lambda rank, _: {1: {"forward": 30}, 4: {"backward": 25}}.get(rank)))
+    assert found(result) == [("slow_rank", [1, 4])]
+    assert result["verdict"].startswith("Rank 1 is slow in forward")
+    assert result["verdict"].endswith("Rank 4 is slow too, in backward.")
+
+
+def test_where_most_ranks_are_slow_the_quick_one_is_pointed_out():
+    folder = write_ddp("runs", 4, 40, slow({0: 40, 1: 40, 3: 40}), header=lambda rank: {"device": f"cuda:{rank}"})
+    result = report(folder)
+    assert (found(result), "each time" in str(result["notes"])) == ([], False)
+    assert re.match(r"Cannot tell who is to blame. Rank 2 works (39|40)\.\d ms less", result["verdict"])
+
+
+def test_one_rank_that_gets_slower_and_slower_is_one_finding():
+    result = report(write_ddp("runs", 4, 40, lambda rank, number: {"forward": 2 * number * (rank == 1)}))
+    assert found(result) == [("slow_rank", [1])]
+    assert any(each.startswith("That has grown to 6") for each in result["findings"][0]["evidence"])
 
 
 def test_a_burst_of_noise_does_not_hide_a_gradual_slowdown():
