@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ _SUMMED = (*PART_COLUMNS, *COUNTS)
 _NOW_AND_THEN = ("tokens", "flops", "generated_tokens", "prompt_tokens", "steps")
 _MOST_WITHOUT_FLOPS = 0.1
 _MOST_SIZES = 256
+_FEWEST_LATE_SIZES = 12
 _FEWEST_SIZES = 6
 
 
@@ -70,12 +72,31 @@ class Growth(NamedTuple):
 
 def growth_of(phases: dict[str, PhaseTotals]) -> Growth | None:
     """In `train`, or else in the commonest phase. It compares the medians of the thirds of the run."""
-    totals = phases.get(TRAIN) or max(phases.values(), key=lambda each: each.count, default=PhaseTotals())
-    sizes, third = totals.allocated_bytes, len(totals.allocated_bytes) // 3
+    totals = _main(phases)
+    return _growth(totals.allocated_bytes, totals.stride)
+
+
+def late_growth_of(phases: dict[str, PhaseTotals]) -> Growth | None:
+    """Steady growth in the last quarter or half of the run, to more than it ever held before."""
+    totals = _main(phases)
+    for start in (len(totals.allocated_bytes) * 3 // 4, len(totals.allocated_bytes) // 2):
+        earlier, later = totals.allocated_bytes[:start], totals.allocated_bytes[start:]
+        growth = _growth(later, totals.stride) if len(later) >= _FEWEST_LATE_SIZES else None
+        if growth is not None and growth.is_steady and min(later[len(later) // 2 :]) > max(earlier):
+            return growth
+    return None
+
+
+def _main(phases: dict[str, PhaseTotals]) -> PhaseTotals:
+    return phases.get(TRAIN) or max(phases.values(), key=lambda each: each.count, default=PhaseTotals())
+
+
+def _growth(sizes: Sequence[int], stride: int) -> Growth | None:
+    third = len(sizes) // 3
     if len(sizes) < _FEWEST_SIZES:
         return None
     first, middle, last = (statistics.median(sizes[-third * count :][:third]) for count in (3, 2, 1))
     is_steady = min(middle - first, last - middle) > (last - first) / 4 and last - first > max(first / 20, 1 << 20)
     # Memory that is freed now and then, as by a backend's watchdog, falls back to where it was.
     is_steady &= min(sizes[-third:]) - min(sizes[-3 * third :][:third]) > (last - first) / 2
-    return Growth(round((last - first) / (2 * third * totals.stride)), is_steady, sizes[-1])
+    return Growth(round((last - first) / (2 * third * stride)), is_steady, sizes[-1])

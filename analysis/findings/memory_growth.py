@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from rankprof.analysis.figures.totals import Growth, growth_of
+from rankprof.analysis.figures.totals import Growth, growth_of, late_growth_of
 from rankprof.analysis.findings.candidate import MEMORY, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.held_memory import HOST_MEMORY, HostGrowth, host_growth, lines_holding, lines_text
@@ -76,22 +76,26 @@ class HostMemoryGrowth(Candidate):
         return Words(self.growth.text(self.worst), evidence, self.growth.advice, other_cost=full)
 
 
-def _follows_its_inputs(case: Case, record: Record, growth: Growth) -> bool:
+def _leak(case: Case, record: Record) -> Growth | None:
     """The last batch's results outlive its iteration, and the CPU's allocator keeps what the largest batch needed."""
+    growth, on_cpu = growth_of(case.totals[record.rank]), record.device == "cpu"
+    is_late = growth is None or not growth.is_steady
+    if is_late:  # resident memory wanders too much for a part of the run to tell
+        growth = None if on_cpu else late_growth_of(case.totals[record.rank])
+    if growth is None:
+        return None
     series = Series(case.everyone.run, case.everyone.phase, [record])
     third = len(series) // 3
     if not third or (factor := series.input_growth(slice(third), slice(-third, None))) < _LARGER_INPUTS:
-        return False
-    grown_bytes = growth.per_iteration_bytes * 2 * third
-    if record.device == "cpu":
-        return grown_bytes < growth.allocated_bytes * (1 - 1 / factor)
-    return grown_bytes < (record.peak_bytes or 0) - growth.allocated_bytes
+        return growth
+    explained_bytes = (
+        growth.allocated_bytes * (1 - 1 / factor) if on_cpu else (record.peak_bytes or 0) - growth.allocated_bytes
+    )
+    return None if is_late or growth.per_iteration_bytes * 2 * third < explained_bytes else growth
 
 
 def find(case: Case) -> Iterator[Candidate]:
-    growths = {record: growth_of(case.totals[record.rank]) for record in case.everyone.records}
-    steady = {record: each for record, each in growths.items() if each is not None and each.is_steady}
-    if steady := {record: each for record, each in steady.items() if not _follows_its_inputs(case, record, each)}:
+    if steady := {record: each for record in case.everyone.records if (each := _leak(case, record)) is not None}:
         worst = max(steady, key=steady.__getitem__)
         snapshot, left = worst.snapshot("peak"), None
         if snapshot is not None and snapshot.device_total_bytes and worst.peak_bytes is not None:

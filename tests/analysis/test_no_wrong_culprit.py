@@ -400,6 +400,21 @@ def test_memory_that_falls_back_is_no_leak():
     assert found(report(folder)) == []
 
 
+@pytest.mark.parametrize(
+    ("more_mib", "kinds"),
+    [
+        (lambda number: 4 * max(0, number - 70), ["memory_growth"]),
+        (lambda number: 4 * (number % 35), []),  # it is cleared after each epoch
+        (lambda number: 200 * (number > 85), []),
+    ],
+)
+def test_a_leak_may_begin_late(more_mib, kinds):
+    held = lambda number: (50, {"allocated_bytes": (100 + more_mib(number)) << 20})  # noqa: E731
+    findings = report(write_lone_rank(held, 100, device="cuda:0"))["findings"]
+    assert [each["kind"] for each in findings] == kinds
+    assert all("grows by 4.0 MiB" in each["message"] for each in findings)
+
+
 def test_one_ranks_slow_workers_give_one_finding_that_names_it():
     extra = lambda rank, number: {"data": 90 * (rank == 1 and number % 3 == 0) + 3}  # noqa: E731
     result = report(write_ddp("runs", 2, 62, extra, noise=0))
