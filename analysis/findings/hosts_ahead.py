@@ -11,7 +11,7 @@ import math
 
 from rankprof.analysis.figures.host_time import HostTime, is_in_torch
 from rankprof.analysis.report import Site
-from rankprof.schema import PYTHON, READ, TRANSFER
+from rankprof.schema import PROFILER, PYTHON, READ, TRANSFER
 
 _LEAST_SHARE = 0.05  # of an iteration
 _BLOCKED = READ, TRANSFER
@@ -25,7 +25,7 @@ def _extra_work_ns(host: HostTime, peer: HostTime) -> float:
     may_be_blocked = _idle_ns(peer) < _LEAST_SHARE * sum(each.ns for each in peer)
     more_ns = collections.defaultdict[Site, float](float)
     for each in host:
-        if each.cause not in _BLOCKED:
+        if each.cause not in (*_BLOCKED, PROFILER):
             more_ns[each.site] += each.ns
     for each in peer:
         if each.cause not in _BLOCKED and not (may_be_blocked and each.cause == PYTHON and is_in_torch(each.site)):

@@ -37,7 +37,7 @@ from rankprof.schema import DATA, Health
 
 _LEAST_EXCESS = 0.03  # of the iteration
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
-_LEAST_OWN_SHARE, _MOSTLY_OWN = 0.3, 0.7  # of what a rank seems to cost, where its peers' hosts are busy too
+_LEAST_OWN_SHARE, _MOSTLY_OWN = 0.4, 0.7  # of what a rank seems to cost, where its peers' hosts are busy too
 _STANDARD_ERRORS = 6
 _FEW_ITERATIONS = 4  # so few say little about the noise
 _FEWEST_FOR_ONE_PART = 8  # iterations. Each part is one more chance for noise to pass
@@ -277,7 +277,6 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     for each in blamed:
         if (part := KINDS[int(np.median(by_kind[:, each], axis=0).argmax())]) not in parts:
             elsewhere[part].append(series.ranks[each])
-    third = max(1, len(excess_ns) // 3)
     busy_threads = _threads_that_hold_it_up(own_record, series.records[peer], own_host, slow[position])
     return SlowRank(
         [series.ranks[each] for each in blamed],
@@ -297,10 +296,15 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
         busy_threads=busy_threads,
         next_in_line=[series.ranks[each] for each in slow if each not in blamed],
         elsewhere=dict(elsewhere),
-        trend_ns=(float(np.median(excess_ns[:third, position])), float(np.median(excess_ns[-third:, position]))),
+        trend_ns=_trend_ns(excess_ns[:, position]),
         health=(own_health, peer_health),
         iteration_ns=float(comparison.time_ns.mean()) if case.work is None else case.measured_ns,
     )
+
+
+def _trend_ns(excess_ns: Array) -> tuple[float, float]:
+    third = len(excess_ns) // 3 if len(excess_ns) >= 3 * FEWEST_ITERATIONS else len(excess_ns)
+    return float(np.median(excess_ns[:third])), float(np.median(excess_ns[-third:]))
 
 
 def _is_still_slow(excess_ns: Array, time_ns: Array, position: int, own_share: float) -> bool:

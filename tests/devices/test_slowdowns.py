@@ -5,7 +5,7 @@ import re
 
 import campaign
 import pytest
-from harness import DEVICES, KIND, SLOW, needs_accelerator, run, slow, slow_but_on_cuda, timing
+from harness import DEVICES, KIND, SLOW, needs_accelerator, needs_simulator, run, slow, slow_but_on_cuda, timing
 
 from rankprof.cli import main
 
@@ -108,6 +108,16 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     assert (found["location"]["line"], found["count"]) == (campaign.culprit("reads_in_a_builtin")[1], 12)
     found = campaign.report(folder / "reads_a_subclass")["findings"][0]
     assert (found["location"]["line"], found.get("count")) == (campaign.culprit("reads_a_subclass")[1], None)
+
+
+@needs_simulator
+@slow
+@timing
+def test_a_host_that_blocks_on_a_full_launch_queue_is_not_taken_to_be_working():
+    cases = [case_of(fault) for fault in ("one_host_falls_behind", "one_of_two_busy_hosts_is_slower")]
+    folder = run(campaign.command(cases), env={"DEVSIM_LAUNCH_QUEUE": 24}).folder
+    for case in cases:
+        assert campaign.first_finding(campaign.report(folder / case["name"]), case) == campaign.expected(case)
 
 
 @pytest.mark.parametrize("name", ["hidden_work", "closure"])

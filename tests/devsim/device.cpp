@@ -260,8 +260,19 @@ void run_for(Stream* stream, Ns cost, std::function<void()> action) {
 }
 
 void launch(Stream* stream, Ns cost, std::function<void()> action) {
+  static const size_t depth = setting("DEVSIM_LAUNCH_QUEUE", 0);
   counters.kernels++;
-  run_for(stream, cost, std::move(action));
+  MarkPtr end, oldest;
+  if (depth) {
+    std::lock_guard held(state().lock);
+    end = stream->launched.emplace_back(std::make_shared<Mark>());
+    if (stream->launched.size() > depth) {
+      oldest = stream->launched.front();
+      stream->launched.pop_front();
+    }
+  }
+  if (oldest) block_until(oldest);
+  submit(stream, {.cost = cost, .action = std::move(action), .mark = end});
 }
 
 Ns kernel_cost() {

@@ -51,6 +51,7 @@ struct Stream {
   Ns free_at = 0;
   std::deque<Op> ops;
   int queue = -1;
+  std::deque<MarkPtr> launched;  // the ends of its latest kernels, if the launch queue has a limit
 };
 
 // Each driver defines this. Zero means that every stream has a work queue of its own.
