@@ -19,6 +19,7 @@ from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import frames_from, site_of
 from rankprof.schema import (
     ALL_PARTS,
+    BACKWARD,
     CHECKPOINT,
     COMPILATION,
     DATA,
@@ -28,6 +29,7 @@ from rankprof.schema import (
     PROFILER,
     PYTHON,
     READ,
+    RECOMPUTE,
     TRANSFER,
     Frame,
     Stacks,
@@ -35,7 +37,6 @@ from rankprof.schema import (
 )
 
 _ASLEEP_SHARE = 0.25  # a thread that runs for less of its time at some line is waiting there
-_LEAST_TIMED_SHARE = 0.1  # of a line's time, with a known CPU time. In backward only a stray sample has one
 _LONG_SAMPLE = 2  # periods. A call that holds Python's GIL gets one such sample, at its end
 _MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
 
@@ -84,7 +85,7 @@ class HostTime:
 
     def _described(self, has_busy_threads: bool) -> Iterator[list[Spent]]:
         sites: dict[int, Site] = {}  # by the id of a stack
-        running: dict[Site, Array] = collections.defaultdict(lambda: np.zeros(3))
+        running: dict[Site, Array] = collections.defaultdict(lambda: np.zeros(2))
         for _, samples in self._samples:
             before: Site | None = None
             long_ns = _LONG_SAMPLE * min((each.ns for each in samples), default=0)
@@ -92,25 +93,22 @@ class HostTime:
                 site = sites.get(id(each.stack)) or sites.setdefault(id(each.stack), site_of(each.stack))
                 # The CPU time is that since the sample before. A thread may also sleep while it waits for its device.
                 is_repeat, before = site == before, None if each.idle_ns == 0 else site
-                if each.idle_ns != 0:
-                    is_timed = each.cpu_ns is not None and (is_repeat or each.ns >= long_ns)
-                    running[site] += (each.cpu_ns, each.ns, each.ns) if is_timed else (0, 0, each.ns)
-        asleep = {
-            site
-            for site, (cpu_ns, timed_ns, ns) in running.items()
-            if cpu_ns < _ASLEEP_SHARE * timed_ns and timed_ns > _LEAST_TIMED_SHARE * ns
-        }
+                if each.cpu_ns is not None and (is_repeat or each.ns >= long_ns) and each.idle_ns != 0:
+                    running[site] += each.cpu_ns, each.ns
+        asleep = {site for site, (cpu_ns, ns) in running.items() if cpu_ns < _ASLEEP_SHARE * ns}
         for weight, samples in self._samples:
             yield [self._spent(each, sites[id(each.stack)], weight, asleep, has_busy_threads) for each in samples]
 
     def _spent(self, sample: StackSample, site: Site, weight: float, asleep: set[Site], busy_threads: bool) -> Spent:
         is_counted_read = sample.cause == PYTHON and sample.stack[-1:] in self._reading
         cause, waits_for_gil = READ if is_counted_read else sample.cause, False
+        # In backward, the training thread sleeps while autograd's thread works.
+        is_asleep = site in asleep and (self.on_cpu or sample.part not in (BACKWARD, RECOMPUTE))
         if cause not in (COMPILATION, PROFILER, TRANSFER, GC) and sample.part in (DATA, GC, CHECKPOINT):
             cause = IO if sample.part == CHECKPOINT else sample.part
         elif cause == READ and sample.idle_ns and self._has_peers and _synchronizes(sample):
             cause = TRANSFER  # the compute stream is empty, so it waits for another
-        elif (cause == PYTHON or (cause == READ and (self.on_cpu or sample.idle_ns))) and site in asleep:
+        elif (cause == PYTHON or (cause == READ and (self.on_cpu or sample.idle_ns))) and is_asleep:
             cause, waits_for_gil = LOCK if busy_threads else IO, busy_threads
         elif cause == READ and (self.on_cpu or sample.idle_ns):  # nothing was there to wait for
             cause = PYTHON
