@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Callable
 
 from rankprof.hooks.core.models import Model, Models, parameters
 
+StateOf = Callable[[Any], Iterable[object]]
 _DUE_FOR_ITERATIONS = 16  # a GAN's generator may step only once in so many
 
 
@@ -16,6 +17,8 @@ class Optimizers:
         # These are by id, since an optimizer need not be hashable.
         self.built: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # and yet to step
         self.with_state: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Optimizers that are not torch's, each with a function that gives the tensors of its state.
+        self._others: dict[int, tuple[weakref.ref[Any], StateOf]] = {}
         # In the order of their first steps, each with the iteration of its latest.
         self._steps: dict[int, tuple[weakref.ref[Any], int]] = {}
         self.step_count = 0
@@ -25,6 +28,18 @@ class Optimizers:
         if id(optimizer) not in self.with_state:
             self.with_state[id(optimizer)] = optimizer
             self.built.pop(id(optimizer), None)
+
+    def note_other(self, optimizer: object, state_of: StateOf) -> None:
+        if id(optimizer) not in self._others:
+            key = id(optimizer)
+            self._others[key] = weakref.ref(optimizer, lambda _: self._others.pop(key, None)), state_of
+
+    def states(self) -> Iterator[object]:
+        """Each is a tensor, or holds some."""
+        for optimizer in list(self.with_state.values()):
+            yield from list(optimizer.state.values())
+        for reference, state_of in list(self._others.values()):
+            yield from () if (optimizer := reference()) is None else state_of(optimizer)
 
     def note_step(self, optimizer: object, number: int) -> None:
         self.step_count += 1

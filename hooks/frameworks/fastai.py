@@ -8,4 +8,4 @@ from rankprof.hooks.frameworks.job import Job
 
 def attach(job: Job) -> None:
     for name in ("Optimizer", "Lookahead"):
-        job.hooks.step(loaded("fastai.optimizer", name), "step")
+        job.hooks.step(loaded("fastai.optimizer", name), "step", lambda stepped: list(stepped.state.values()))

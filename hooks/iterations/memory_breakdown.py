@@ -56,9 +56,7 @@ def measure_breakdown(
     # An optimizer's parameters that are not the model's are its master copies.
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     masters = [each for group in groups for each in group["params"] if id(each) not in own]
-    states = (
-        each for optimizer in optimizers for state in list(optimizer.state.values()) for each in tensors_in(state)
-    )
+    states = (each for state in known.states() for each in tensors_in(state))
     buffers = (each for part in parts for each in part._buffers.values())
     shards = (vars(each).get("ds_tensor") for each in own.values())
     gradients = [each.grad for each in (*own.values(), *masters) if each.is_leaf]

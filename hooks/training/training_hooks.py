@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import weakref
 from typing import Any, Callable, NamedTuple
@@ -11,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import BatchSampler, SubsetRandomSampler, dataloader
 
 from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.optimizers import StateOf
 from rankprof.hooks.core.patches import subclasses, wrap_call
 from rankprof.hooks.core.stacks import calling_frames
 from rankprof.hooks.core.upstream import loaded
@@ -98,9 +100,9 @@ class TrainingHooks:
     def fetching(self, owner: Any, name: str) -> None:
         self._patches.wrap(owner, name, wrap_call(self._begin_fetch, self._end_fetch))
 
-    def step(self, owner: Any, name: str) -> None:
+    def step(self, owner: Any, name: str, state_of: StateOf | None = None) -> None:
         """Counts each call of a method as one update of the model. Steps inside it are not counted again."""
-        self._patches.wrap(owner, name, wrap_call(self._begin_step, self._after_step))
+        self._patches.wrap(owner, name, wrap_call(functools.partial(self._begin_step, state_of), self._after_step))
 
     def _busy(self) -> bool:
         """Whether this thread is in a part already. A step may hold any other, in its closure."""
@@ -201,8 +203,10 @@ class TrainingHooks:
         self.on_optimizer()
 
     @guarded
-    def _begin_step(self, stepped: object, *args: Any, **kwargs: Any) -> Step:
-        if type(stepped).__module__.startswith("torch.optim"):
+    def _begin_step(self, state_of: StateOf | None, stepped: object, /, *args: Any, **kwargs: Any) -> Step:
+        if state_of is not None:
+            self._context.optimizers.note_other(stepped, state_of)
+        elif type(stepped).__module__.startswith("torch.optim"):
             self._context.optimizers.step_begins(stepped)
         given = args[0] if args else kwargs.get("optimizer")  # a gradient scaler is given its optimizer
         step = Step(weakref.ref(given if isinstance(given, torch.optim.Optimizer) else stepped), hooked=False)

@@ -14,6 +14,9 @@ def test_each_update_is_an_iteration_and_the_weights_are_the_same(job):
     assert on.facts == off.facts
     run = rankprof.load("rankprof-runs")
     assert counts(run) == on.facts[0]["counts"]
+    if job != "train_and_evaluate":  # Adam keeps two moments
+        (peak,) = rows(run, "peaks")
+        assert peak["optimizer_bytes"] >= 2 * 17 * 4
     trained = rows(run, "iterations", phase="train", warmup=False)
     assert len(trained) == 6 and all(row["optimizer_ms"] for row in trained)
     assert all(bool(row["forward_no_grad_ms"]) == (job == "train_and_evaluate") for row in trained)

@@ -13,6 +13,11 @@ torch.manual_seed(0)
 inputs, targets = torch.randn(8 * BATCH, 16), torch.randn(8 * BATCH, 1)
 
 
+def reach_the_peak(*alive):
+    global kept
+    kept = alive, torch.ones(1 << 26)
+
+
 def keras_fit():
     os.environ["KERAS_BACKEND"] = "torch"
     import keras
@@ -22,6 +27,7 @@ def keras_fit():
     model.compile(keras.optimizers.Adam(gradient_accumulation_steps=2), "mse")
     x, y = np.asarray(inputs), np.asarray(targets)
     model.fit(x, y, batch_size=BATCH, epochs=2, validation_data=(x[: 3 * BATCH], y[: 3 * BATCH]), verbose=0)
+    reach_the_peak(model)
     return model, {"train": int(model.optimizer.iterations), "eval": 6}
 
 
@@ -36,6 +42,7 @@ def fastai_fit():
     learner = Learner(loaders, model, loss_func=nn.MSELoss(), cbs=[GradientAccumulation(2 * BATCH)])
     with learner.no_bar():
         learner.fit(2)
+    reach_the_peak(learner)
     return model, {"train": learner.opt.state[model.weight]["step"], "eval": 6}
 
 
