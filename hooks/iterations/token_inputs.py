@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import weakref
 from collections.abc import Mapping
 from typing import Any, Callable, NamedTuple
 
@@ -12,6 +14,7 @@ from rankprof.hooks.core.models import Model
 # Arguments of these names have a known meaning, and the batch as their first dimension. Others may hold anything.
 TOKENS, DECODER_TOKENS = ("input_ids", "tokens"), ("decoder_input_ids", "labels")
 _VAGUE_NAMES = "idx", "ids", "x", "input", "inputs", "src", "tgt", "text", "token_ids"
+_MOST_LOOKUPS = 4
 
 
 class TokenInputs(NamedTuple):
@@ -44,13 +47,12 @@ def token_inputs(model: Model, arguments: Mapping[Any, Any]) -> TokenInputs:
     return TokenInputs(found[0][0], found[1][0] if len(found) > 1 else None, count)
 
 
-def _place(tokens: torch.Tensor) -> tuple[int, int]:
-    """A view such as `batch[:, :-1]` begins where its tensor does."""
-    return id(tokens if tokens._base is None else tokens._base), int(tokens.storage_offset())
+def _base(tokens: torch.Tensor) -> torch.Tensor:
+    return tokens if tokens._base is None else tokens._base
 
 
-def lookup_observer(model: Model, arguments: Mapping[Any, Any], positional: int) -> Callable[[Any], None] | None:
-    """Call this at a model's first forward. The result is to be shown the input of each of its embeddings."""
+def lookup_observer(model: Model, arguments: Mapping[Any, Any], positional: int) -> Callable[[Any], bool] | None:
+    """Call this at a model's first forward. The result is to be shown its embeddings' inputs while it returns True."""
     model.looked_up = looked_up = {}
     # A keyword such as `users` says that its ids are no tokens.
     unnamed = (pair for place, pair in enumerate(arguments.items()) if place < positional or pair[0] in _VAGUE_NAMES)
@@ -59,11 +61,17 @@ def lookup_observer(model: Model, arguments: Mapping[Any, Any], positional: int)
     model.likely_tokens = {name: 0 for name in list(arguments)[:1] if name in given}
     if not given or not model.has_embedding or named_integers(arguments, (*TOKENS, DECODER_TOKENS[0])) is not None:
         return None
-    places = {_place(each): (name, each.shape) for name, each in given.items()}
+    # A view such as `batch[:, :-1]` begins where its tensor does.
+    places = [(name, weakref.ref(_base(each)), each.storage_offset(), each.shape) for name, each in given.items()]
+    lookups = itertools.count(1)
 
-    def observe(tokens: Any) -> None:
-        if is_integers(tokens, (2,)) and _place(tokens) in places:
-            name, shape = places[_place(tokens)]
-            looked_up[name] = shape[1] - tokens.shape[1] if shape[0] == tokens.shape[0] else 0
+    def observe(tokens: Any) -> bool:
+        """An encoder and a decoder may share one embedding."""
+        if is_integers(tokens, (2,)):
+            base, offset = _base(tokens), tokens.storage_offset()
+            if same := [(name, shape) for name, held, at, shape in places if held() is base and at == offset]:
+                name, shape = min(same, key=lambda each: each[1] != tokens.shape)  # one may be the start of another
+                looked_up[name] = shape[1] - tokens.shape[1] if shape[0] == tokens.shape[0] else 0
+        return len(looked_up) < len(places) and next(lookups) < _MOST_LOOKUPS
 
     return observe

@@ -40,7 +40,8 @@ class ModuleInfo:
     name: str | None = None  # it has one if its calls are timed
     called_directly = in_a_model = False
     model: Model | None = None  # that it is or wraps
-    observer: Callable[[nn.Module, tuple[Any, ...]], None] | None = None  # it is shown the next call
+    # It is shown the next call, and the one after for as long as it returns True.
+    observer: Callable[[nn.Module, tuple[Any, ...]], bool | None] | None = None
     decodes_in: GenerateCall | None = None  # while that call lasts, the module's forwards need only be counted
 
     @property

@@ -63,8 +63,7 @@ class Modules:
         info = info or self.calls.info_of(module)
         if outermost and (successor := self._begin_forward(info, module, args, kwargs)) is not None:
             return successor
-        if info.observer is not None:
-            info.observer(module, args)
+        if info.observer is not None and not info.observer(module, args):
             info.observer = None
             if info.name is None and not info.called_directly:
                 del self.calls.infos[id(module)]

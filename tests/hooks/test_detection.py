@@ -306,6 +306,33 @@ def test_tokens_are_filled_in_only_where_that_is_certain(argument, tokens):
     assert (run.table("iterations")["tokens"], run.meta["dtype"]) == ([tokens] * 3, "bf16")
 
 
+def test_a_source_and_a_target_are_both_counted_though_they_share_an_embedding_or_a_start():
+    class Translator(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = nn.Embedding(4, 2)
+
+        def forward(self, source, target):
+            return self.embedding(source).sum() + self.embedding(target).sum()
+
+    class Separate(Translator):
+        def __init__(self):
+            super().__init__()
+            self.other = nn.Embedding(4, 2)
+
+        def forward(self, source, target):
+            return self.embedding(source).sum() + self.other(target).sum()
+
+    text = torch.ones(4, 10, dtype=torch.long)
+    for model in (Separate(), Translator()):
+        with rankprof.profile("runs") as run:
+            optimizer = sgd(model)
+            for _ in range(3):
+                model(text, text[:, :6]).backward()
+                optimizer.step()
+        assert run.table("iterations")["tokens"][1:] == [64] * 2
+
+
 def test_a_peak_in_backward_counts_the_gradients_of_its_nearer_end():
     def train():
         model = nn.Sequential(*(nn.Linear(3000, 3000, bias=False) for _ in range(3)))
