@@ -137,7 +137,7 @@ def run_on(device: str, seed: int, keep: Path) -> list[dict[str, Any]]:
     results: list[dict[str, Any]] = json.loads(subprocess.check_output([*simulator, *arguments], env=env))
     for each in results:
         gain = f"  real {each['real']:.3f}, predicted {each['predicted'] or 0:.3f}" if "real" in each else ""
-        print(f"{device:7}{each['name']:21}{'right' if each['right'] else 'WRONG'}{gain}", flush=True)
+        print(f"{device:7}{each['name']:33}{'right' if each['right'] else 'WRONG'}{gain}", flush=True)
     return results
 
 
