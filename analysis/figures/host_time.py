@@ -102,8 +102,8 @@ class HostTime:
     def _spent(self, sample: StackSample, site: Site, weight: float, asleep: set[Site], busy_threads: bool) -> Spent:
         is_counted_read = sample.cause == PYTHON and sample.stack[-1:] in self._reading
         cause, waits_for_gil = READ if is_counted_read else sample.cause, False
-        # In backward, the training thread sleeps while autograd's thread works.
-        is_asleep = site in asleep and (self.on_cpu or sample.part not in (BACKWARD, RECOMPUTE))
+        # In backward, the training thread sleeps while autograd's thread works, or waits for the GIL.
+        is_asleep = site in asleep and (self.on_cpu or busy_threads or sample.part not in (BACKWARD, RECOMPUTE))
         if cause not in (COMPILATION, PROFILER, TRANSFER, GC) and sample.part in (DATA, GC, CHECKPOINT):
             cause = IO if sample.part == CHECKPOINT else sample.part
         elif cause == READ and sample.idle_ns and self._has_peers and _synchronizes(sample):

@@ -20,16 +20,15 @@ _BLOCKED = READ, TRANSFER
 def _extra_work_ns(host: HostTime, peer: HostTime) -> float:
     """By how much it spends longer than its peer on the same lines, whether or not its device hides that.
 
-    A peer that is far ahead blocks once its launch queue is full, and that looks like work inside torch.
+    A peer that is far ahead blocks once its launch queue is full, and that looks like work inside torch. So there,
+    only idle time is compared.
     """
     may_be_blocked = _idle_ns(peer) < _LEAST_SHARE * sum(each.ns for each in peer)
     more_ns = collections.defaultdict[Site, float](float)
-    for each in host:
-        if each.cause not in (*_BLOCKED, PROFILER):
-            more_ns[each.site] += each.ns
-    for each in peer:
-        if each.cause not in _BLOCKED and not (may_be_blocked and each.cause == PYTHON and is_in_torch(each.site)):
-            more_ns[each.site] -= each.ns
+    for sign, samples in ((1, host), (-1, peer)):
+        for each in (each for each in samples if each.cause not in (*_BLOCKED, PROFILER)):
+            is_unsure = may_be_blocked and each.cause == PYTHON and is_in_torch(each.site)
+            more_ns[each.site] += sign * (each.exposed_ns if is_unsure else each.ns)
     return sum(ns for ns in more_ns.values() if ns > 0)
 
 
