@@ -100,9 +100,8 @@ class Case:
         for rank, stage in zip(self.series.ranks, sample.stages.tolist()):
             if rank in hosts:
                 stages[stage][rank] = hosts[rank]
-        return dict(
-            collections.ChainMap(*(if_they_kept_step(each, waiting_ns, self.mean_ns) for each in stages.values()))
-        )
+        found = (if_they_kept_step(each, waiting_ns, self.mean_ns) for each in stages.values())
+        return {rank: host for ahead in found for rank, host in ahead.items()}
 
     @functools.cached_property
     def _undisturbed_hosts(self) -> dict[int, HostTime]:

@@ -246,13 +246,13 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     position = max(slow, key=slow.__getitem__)
     blamed = [each for each, ns in slow.items() if ns >= slow[position] / 2]
     slowdown = _slowdown(case, comparison, blamed, stretch, bool(stages.any()))
+    is_plain = slow[position] > _PLAIN_EXCESS * np.median(comparison.time_ns)
+    if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
+        return None
     numbers, more_ns = comparison.numbers.tolist(), np.median(by_kind[:, position], axis=0)
     kinds = [kind for kind in np.argsort(-more_ns).tolist() if more_ns[kind] >= min(more_ns.max(), more_ns.max() / 4)]
     peers = [each for each in np.flatnonzero(stages == stages[position]).tolist() if each not in blamed] or [position]
     peer = peers[int(np.argsort(by_kind[:, peers].sum(axis=(0, 2)))[len(peers) // 2])]
-    is_plain = slow[position] > _PLAIN_EXCESS * np.median(comparison.time_ns)
-    if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
-        return None
     own_host, peer_host = (case.hosts.of(series.records[each]) for each in (position, peer))
     most = case.slowdown_by(most_saved_ns(own_host, peer_host, slow[position]))
     if slowdown is not None and most < slowdown:
@@ -343,9 +343,8 @@ def _due_to_tokens(comparison: Comparison, tokens: Array, chance: float) -> Arra
         return 0.0
     ahead = tokens - lower_median(tokens, axis=1)[:, None]
     # A lead that chance cannot explain stays, to be named as the rank's own.
-    lasting = np.abs(ahead.mean(axis=0)) > _STANDARD_ERRORS * np.maximum(ahead.std(axis=0), chance) / np.sqrt(
-        len(ahead)
-    )
+    deviation = np.maximum(ahead.std(axis=0), chance)
+    lasting = np.abs(ahead.mean(axis=0)) > _STANDARD_ERRORS * deviation / np.sqrt(len(ahead))
     due_ns: Array = (ahead - ahead.mean(axis=0) * lasting) * np.sum(work_ns * varying) / np.sum(varying**2)
     return due_ns
 

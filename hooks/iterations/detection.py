@@ -104,7 +104,8 @@ class Detection:
         """A teacher also runs without gradients, but on the training batch, so its forward is no evaluation."""
         if model.step_count_at_first_use is None:
             model.step_count_at_first_use = self._optimizers.step_count
-        self._copies.note_forward(model, self._tracker.training_number)
+        if self._models.trained_count and not model.trained:
+            self._copies.note_forward(model, self._tracker.training_number)
         self._rollouts.note_forward_without_gradients()
         if calls.sampling is not None:  # scripts leave their model in train mode to sample from it
             self._rollouts.note_generation(in_train_mode=False)

@@ -15,8 +15,8 @@ class ModelCopies:
         self._latest: dict[int, tuple[int, bool]] = {}  # the iteration in which a copy last ran, and if after a gap
 
     def note_forward(self, model: Model, number: int) -> None:
-        """Call this at each forward that is no training, with the number of the training iteration."""
-        if not model.trained and any(each.trained and each.size == model.size for each, _ in self._models.alive()):
+        """Call this at each forward of a model that is not trained, with the number of the training iteration."""
+        if any(each.trained and each.size == model.size for each, _ in self._models.alive()):
             before, _ = self._latest.get(model.size, (0, False))
             if number > before:
                 self._latest[model.size] = number, number - before > _LONGEST_REGULAR_GAP

@@ -46,7 +46,7 @@ def test_a_burst_that_slows_the_job_starts_no_other():
     for number in range(1000):
         detailed += [number] * sampler.wants(number)
         sampler.watch(10**8 * (1 + (number >= 500) + 2 * sampler.wants(number)), number, number + 1)
-    assert [number for number in detailed if number >= 400] == [503, 504, 505]
+    assert [number for number in detailed if number >= 240] == [503, 504, 505]  # the early detail ends there
 
 
 def test_bursts_are_bounded_however_the_pace_swings():
