@@ -61,20 +61,28 @@ class Case:
         assert self.replay is not None
         return self.replay.measured_ns
 
-    def saved_ns(
-        self, work_ns: Array | None = None, wire_ns: Array | None = None, cut_ns: Array | None = None
-    ) -> float:
-        """By how much an iteration would be shorter, with these lengths."""
+    def saved_ns(self, work_ns: Array) -> float:
+        """By how much an iteration would be shorter, if a fix on the hosts gave the activities these lengths."""
         assert self.replay is not None
-        return self.replay.replayed_ns - self.sample.play(work_ns, wire_ns, cut_ns)
+        return self.replay.replayed_ns - self.sample.play(work_ns)
 
     def slowdown(
-        self, work_ns: Array | None = None, wire_ns: Array | None = None, cut_ns: Array | None = None
+        self,
+        work_ns: Array | None = None,
+        wire_ns: Array | None = None,
+        cut_ns: Array | None = None,
+        hosts_stay: bool = True,
     ) -> float:
-        """The iteration time, over what it would be with these lengths. Time that the replay lacks stays."""
+        """The iteration time, over what it would be with these lengths. Time that the replay lacks stays.
+
+        Pass `hosts_stay=False` for a fix that also shortens the work of the hosts that are ahead of their devices.
+        """
         assert self.replay is not None
         time_ns = max(self.replay.measured_ns, self.replay.replayed_ns)
-        return time_ns / max(time_ns - self.saved_ns(work_ns, wire_ns, cut_ns), 1)
+        saved_ns = self.replay.replayed_ns - self.sample.play(work_ns, wire_ns, cut_ns)
+        if hosts_stay and saved_ns > 0 and self.sample.has_hosts_ahead:
+            saved_ns = min(saved_ns, max(0, time_ns - self.sample.play(work_ns, wire_ns, cut_ns, hosts_stay)))
+        return time_ns / max(time_ns - saved_ns, 1)
 
     @functools.cached_property
     def hosts(self) -> Hosts:
@@ -149,7 +157,8 @@ class Case:
         replayed = zip(self.series.ranks, self.sample.stages.tolist())
         by_rank_ns = np.array([of_rank_ns.get(rank, shared_ns.get(stage, 0 * own_ns[0])) for rank, stage in replayed])
         shares = np.clip(by_rank_ns / np.maximum(np.average(self.work.own_ns, 0, self.sample.weights), 1), 0, 1)
-        return mean_ns, self.mean_ns * (1 - 1 / self.slowdown(self.work.scaled_to(self.work.own_ns * (1 - shares))))
+        slowdown = self.slowdown(self.work.scaled_to(self.work.own_ns * (1 - shares)), hosts_stay=False)
+        return mean_ns, self.mean_ns * (1 - 1 / slowdown)
 
     def _with_waiting(self, work: Work, lost_ns: Array) -> float:
         """Where a loss varies, each iteration waits for the rank that loses most. This is that over the mean loss."""

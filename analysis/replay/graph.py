@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from rankprof.analysis.replay.operations import Operation
-from rankprof.analysis.replay.tracks import Post, Track, Wait, Work
+from rankprof.analysis.replay.tracks import Post, Queued, Track, Wait, Work
 
 
 class Piece(NamedTuple):
@@ -26,6 +26,7 @@ class Graph:
         self.pieces: list[Piece] = []
         self.first_operation = len(tracks)
         self.fixed_ns: dict[int, int] = {}  # for nodes that are neither work nor a known operation
+        self.host_ns: dict[int, int] = {}  # for nodes that stand for a host's time to queue some work
         self._before: list[list[int]] = [[] for _ in range(len(tracks) + len(operations))]
         self._waited_ns: dict[int, int] = {}
         self._posted: dict[Post, int] = {}
@@ -54,13 +55,20 @@ class Graph:
 
     def _follow(self, index: int, track: Track) -> int:
         node, working, issued, meetings = index, False, 0, iter(self._meetings)
+        empty_at: dict[int, int] = {}
         for event in track.events:
             if isinstance(event, Work):
                 node, working = node if working else self._add(node), True
                 self.pieces.append(Piece(node, index, event.activity, event.ns, issued))
                 continue
             working = False
-            if isinstance(event, Post):
+            if isinstance(event, Queued):
+                if event.bound is None:
+                    empty_at[event.at_ns] = node
+                else:
+                    queued = self._add(empty_at[event.bound.empty_at_ns])
+                    self.host_ns[queued], node = event.bound.ns, self._add(node, queued)
+            elif isinstance(event, Post):
                 self._posted[event], issued = node, issued + 1
             elif event.posts:
                 node = self._add(node, *{self.first_operation + post.operation for post in event.posts})

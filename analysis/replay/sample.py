@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from rankprof.analysis.figures.weights import weights_of
 from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.replay.alignment import clocks_of
 from rankprof.analysis.replay.graph import Graph
+from rankprof.analysis.replay.host_pace import free_pace_ns
 from rankprof.analysis.replay.operations import Operation, operations_of
 from rankprof.analysis.replay.queues import with_queued_lengths
 from rankprof.analysis.replay.stages import declared_stages, stages_seen
@@ -207,11 +209,27 @@ class Sample:
         issued, shares = (np.concatenate(each) for each in zip(*((one.issued, one.shares) for one in self._rebuilt)))
         return Pieces(activity, issued, self.work_ns[activity] * shares)
 
-    def play(self, work_ns: Array | None = None, wire_ns: Array | None = None, cut_ns: Array | None = None) -> float:
+    @functools.cached_property
+    def _hosts_pace_ns(self) -> float:
+        """Of the slowest among the hosts that run whole iterations ahead."""
+        paces_ns = (free_pace_ns(table, self.series.numbers) for table in self.series.tables)
+        return max((ns for ns in paces_ns if ns is not None), default=0)
+
+    @property
+    def has_hosts_ahead(self) -> bool:
+        return bool(self._hosts_pace_ns) or any(each.graph.host_ns for each in self._rebuilt)
+
+    def play(
+        self,
+        work_ns: Array | None = None,
+        wire_ns: Array | None = None,
+        cut_ns: Array | None = None,
+        hosts_stay: bool = False,
+    ) -> float:
         """The mean time of an iteration over the run, with these lengths for the activities and the transfers.
 
         `cut_ns` is then taken off each of the `pieces`. Each rank goes straight on to its next iteration. The last is
-        played first as well, to put them in step.
+        played first as well, to put them in step. With `hosts_stay`, hosts that are ahead keep their pace.
         """
         work_ns, wire_ns = self.work_ns if work_ns is None else work_ns, self.wire_ns if wire_ns is None else wire_ns
         kept, added = np.minimum(work_ns, self.work_ns), np.maximum(work_ns - self.work_ns, 0)
@@ -228,6 +246,8 @@ class Sample:
             wires = wire_ns[first_transfer:][: len(each.transfers)]
             lengths[graph.first_operation : graph.first_operation + len(wires)] = wires
             lengths[list(graph.fixed_ns)] = list(graph.fixed_ns.values())
+            if hosts_stay:
+                lengths[list(graph.host_ns)] = list(graph.host_ns.values())
             times = graph.play([max(times)] * len(times) if each.gated else times, lengths.tolist())
             ends.append(max(times))
-        return float(np.average(np.diff(ends), weights=self.weights))
+        return max(float(np.average(np.diff(ends), weights=self.weights)), self._hosts_pace_ns if hosts_stay else 0)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import bisect
 import collections
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
+from rankprof.analysis.replay.host_pace import Bound, Mark, bounds_of
 from rankprof.analysis.tables.transfers import path_of, waits_of
 from rankprof.schema import (
     ALL_TO_ALL,
@@ -61,6 +62,16 @@ class Wait(NamedTuple):
     name: str
 
 
+class Queued(NamedTuple):
+    """A moment that the host's own pace ties to an earlier one."""
+
+    at_ns: int
+    bound: Bound | None  # None for that earlier one
+
+
+Event = Union[Work, Post, Wait, Queued]
+
+
 class Stretch(NamedTuple):
     start_ns: int
     end_ns: int
@@ -71,7 +82,7 @@ class Track:
     def __init__(self, rank: int, iteration: Iteration, detail: Detail) -> None:
         self.rank, self.iteration = rank, iteration
         self.activities: list[Activity] = []
-        self.events: list[Work | Post | Wait] = []
+        self.events: list[Event] = []
         self.waited_ns: dict[str, int] = collections.defaultdict(int)  # by part
         rows = detail.rows
         self._posts = _posts(rows)
@@ -79,12 +90,13 @@ class Track:
         # No mark is reached by the device before the host has made it.
         marks = (row.host_start_ns - row.device_start_ns for row in rows if row.kind == PART and row.device_start_ns)
         self.lag_ns = max(0, iteration.host_ns - (iteration.device_ns or 0), *marks)
-        self._lay_out(_stretches(rows, PART), _stretches(rows, STEP), self._waits(detail))
+        waits = [row for row in waits_of(detail) if row.device_start_ns is not None and row.device_ns is not None]
+        self._queued = _queued([*(row for row in rows if row.kind == PART), *waits], iteration)
+        self._lay_out(_stretches(rows, PART), _stretches(rows, STEP), self._waits(waits))
 
-    def _waits(self, detail: Detail) -> list[Wait]:
+    def _waits(self, timed: list[Row]) -> list[Wait]:
         waits: list[Wait] = []
         unwaited = collections.deque(sorted(self.posts, key=lambda post: post.start_ns))
-        timed = [row for row in waits_of(detail) if row.device_start_ns is not None and row.device_ns is not None]
         for row in sorted(timed, key=lambda row: row.device_start_ns or 0):
             start_ns = max(row.device_start_ns or 0, waits[-1].end_ns if waits else 0)
             end_ns = max(start_ns, (row.device_start_ns or 0) + (row.device_ns or 0))
@@ -106,7 +118,7 @@ class Track:
     def _lay_out(self, parts: list[Stretch], steps: list[Stretch], waits: list[Wait]) -> None:
         paused_ns = sum(each.end_ns - each.start_ns for each in parts if each.activity.kind == PAUSED)
         length_ns = (self.iteration.device_ns or 0) + paused_ns
-        moments = _in_order(self.posts, waits)
+        moments = _in_order(self._queued, self.posts, waits)
         edges = {edge for each in (*parts, *steps) for edge in each[:2]} | {wait.end_ns for wait in waits}
         cuts = sorted({0, length_ns, *(edge for edge in (*edges, *(at for at, _ in moments)) if 0 < edge < length_ns)})
         part_starts, step_starts = [each.start_ns for each in parts], [each.start_ns for each in steps]
@@ -134,7 +146,7 @@ class Track:
     def _keep_room(self, steps: list[Stretch], numbers: dict[Stretch | None, int]) -> None:
         """Marks where a ring step would compute more, with work of no length: just before it waits."""
         starts, pending = [each.start_ns for each in steps], set(steps)
-        events: list[Work | Post | Wait] = []
+        events: list[Event] = []
         for event in self.events:
             if isinstance(event, Wait) and event.name != "queued":
                 step = _holding(steps, starts, event.start_ns)
@@ -158,6 +170,14 @@ def _posts(rows: list[Row]) -> dict[int, Post]:
                 post.batch = posts[row.transfer].batch
                 post.batch.append(post)
     return posts
+
+
+def _queued(rows: list[Row], iteration: Iteration) -> list[Queued]:
+    timed = (row for row in rows if row.device_start_ns is not None)
+    marks = sorted(Mark(row.device_start_ns or 0, row.host_start_ns, row.kind != PART) for row in timed)
+    bounds = list(bounds_of(marks, iteration))
+    starts = [Queued(at_ns, None) for at_ns in {bound.empty_at_ns for bound in bounds}]
+    return [*starts, *(Queued(bound.at_ns, bound) for bound in bounds)]
 
 
 def _over_by(unwaited: collections.deque[Post], start_ns: int, end_ns: int, host_ns: int) -> list[Post]:
@@ -212,7 +232,7 @@ def _holding(stretches: list[Stretch], starts: list[int], at_ns: int) -> Stretch
     return stretches[index] if index >= 0 and at_ns < stretches[index].end_ns else None
 
 
-def _in_order(posts: list[Post], waits: list[Wait]) -> list[tuple[int, Post | Wait]]:
+def _in_order(queued: list[Queued], posts: list[Post], waits: list[Wait]) -> list[tuple[int, Event]]:
     """A transfer comes before any wait for it, and before a wait during which another stream issued it.
 
     One that starts just as a wait ends was held up as well, though its own stream may pass its event a little sooner.
@@ -228,6 +248,7 @@ def _in_order(posts: list[Post], waits: list[Wait]) -> list[tuple[int, Post | Wa
     for wait in waits:
         for post in wait.posts:
             at[post] = min(at[post], wait.start_ns)
-    moments: list[tuple[int, Post | Wait]] = [(at[post], post) for post in posts]
+    moments: list[tuple[int, Event]] = [(each.at_ns, each) for each in queued]
+    moments += [(at[post], post) for post in posts]
     moments += [(wait.start_ns, wait) for wait in waits]
     return sorted(moments, key=lambda moment: moment[0])

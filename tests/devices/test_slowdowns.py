@@ -13,6 +13,7 @@ pytestmark = slow_but_on_cuda
 
 # The rest run only with the slow tests.
 QUICK = "host_bound", "reads_back", "own_loader", "loads_onto_device_0", "one_host_falls_behind"
+QUICK += ("transfers_hide_the_hosts",)
 FAULTS = [
     fault for fault, (_, on_cpu) in campaign.SLOWDOWNS.items() if (on_cpu or KIND != "cpu") and (SLOW or fault in QUICK)
 ]
@@ -120,6 +121,18 @@ def test_a_host_that_blocks_on_a_full_launch_queue_is_not_taken_to_be_working():
         assert campaign.first_finding(campaign.report(folder / case["name"]), case) == campaign.expected(case)
 
 
+@needs_simulator
+@slow
+@pytest.mark.parametrize("depth", [20, 50, 100])
+@timing
+def test_a_full_launch_queue_does_not_limit_the_gain(depth):
+    cases = [case_of("slow_device_under_quick_hosts", cured) for cured in (False, True)]
+    job = run(campaign.command(cases), env={"DEVSIM_LAUNCH_QUEUE": depth})
+    slow_ms, cured_ms = (job.facts[0][case["name"]] for case in cases)
+    predicted = campaign.report(job.folder / cases[0]["name"])["findings"][0]["slowdown"]
+    assert predicted == pytest.approx(slow_ms / cured_ms, rel=0.1)
+
+
 @pytest.mark.parametrize("name", ["hidden_work", "closure"])
 @timing
 def test_a_healthy_job_has_no_finding_and_its_verdict_says_what_bounds_it(job, name):
@@ -135,7 +148,7 @@ def test_a_healthy_job_has_no_finding_and_its_verdict_says_what_bounds_it(job, n
         pytest.param("reads_back", 42, 0, marks=slow),
         ("own_loader", 30, 0),
         ("hidden_work", 60, 0),
-        ("no_sync_missing", 24, 17),
+        ("no_sync_missing", 25.6, 17),  # each of four reductions is copied out of its bucket
     ],
 )
 @needs_accelerator

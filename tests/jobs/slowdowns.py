@@ -470,9 +470,45 @@ def crowded_allocator(case):
     api.set_per_process_memory_fraction(1.0)
 
 
-def never_waits(case, batches, after=lambda: None):
+def reduces_in_each_layer(case, host_ms, device_ms, size_mb):
+    """As in tensor parallelism. Each layer launches ten kernels."""
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            time.sleep(host_ms / 1e3)
+            for _ in range(10):
+                planted.work(device_ms / 10)
+            dist.all_reduce(buffer)
+            return x
+
+    buffer = torch.zeros(1 + round(size_mb * 250_000), device=device)
+    model = torch.nn.Sequential(planted.Block(1, 5), *(Layer() for _ in range(14))).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for batch in batches(case):
+        update(model(batch).sum(), optimizer)
+
+
+def transfers_hide_the_hosts(case):
+    """Without the transfers, the devices would wait for their hosts."""
+    reduces_in_each_layer(case, 6, 3, case.ms(8))
+
+
+def slow_device_hides_the_hosts(case):
+    reduces_in_each_layer(case, 6, 3 + case.ms(7 * (rank == case.rank)), 0)
+
+
+def slow_device_hides_hosts_that_never_wait(case):
+    block = planted.Block(20 + case.ms(50 * (rank == case.rank)), 20)
+    never_waits(case, itertools.repeat(torch.ones(4, 16, device=device)), lambda: time.sleep(0.06), block)
+
+
+def slow_device_under_quick_hosts(case):
+    reduces_in_each_layer(case, 0, 3 + case.ms(3 * (rank == case.rank)), 0)
+
+
+def never_waits(case, batches, after=lambda: None, module=None):
     """The hosts do not wait for their devices, so each keeps its own pace."""
-    model, optimizer = replicated()
+    model, optimizer = replicated(module)
     for batch in itertools.islice(batches, case.iterations):
         model(batch.to(device, non_blocking=True)).sum().backward()
         optimizer.step()

@@ -26,6 +26,10 @@ SLOWDOWNS = {
     "one_host_falls_behind": ("host_bound", False),
     "one_loader_falls_behind": ("data_loading", False),
     "one_of_two_busy_hosts_is_slower": ("slow_rank", False),
+    "transfers_hide_the_hosts": ("exposed_communication", False),
+    "slow_device_hides_the_hosts": ("slow_rank", False),
+    "slow_device_hides_hosts_that_never_wait": ("slow_rank", False),
+    "slow_device_under_quick_hosts": ("slow_rank", False),
     "recompiles": ("recompilation", True),
     "no_sync_missing": ("extra_communication", True),
     "epoch_start": ("data_loading", True),
@@ -96,7 +100,7 @@ def expected(case):
     if fault in MISHAPS:
         return {**MISHAPS[fault], "ranks": [rank], **({"line": culprit(fault)} if culprit(fault) else {})}
     if fault in SLOWDOWNS:
-        named = {each: [rank] for each in ("hot_expert", "slow_logger", "one_of_two_busy_hosts_is_slower")}
+        named = {each: [rank] for each, (kind, _) in SLOWDOWNS.items() if kind in ("slow_rank", "expert_imbalance")}
         named["loads_onto_device_0"] = list(range(1, SHARED_RANKS))
         line = {"line": culprit(fault)} if culprit(fault) else {}
         return {"kind": SLOWDOWNS[fault][0], "ranks": named.get(fault, []), **line}
