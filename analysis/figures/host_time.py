@@ -17,6 +17,7 @@ from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import Function, Site, StackProfile
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import frames_from, site_of
+from rankprof.analysis.tables.transfers import LONGEST_LAUNCH_NS
 from rankprof.schema import (
     ALL_PARTS,
     BACKWARD,
@@ -32,12 +33,14 @@ from rankprof.schema import (
     RECOMPUTE,
     TRANSFER,
     Frame,
+    Row,
     Stacks,
     StackSample,
 )
 
 _ASLEEP_SHARE = 0.25  # a thread that runs for less of its time at some line is waiting there
 _LONG_SAMPLE = 2  # periods. A call that holds Python's GIL gets one such sample, at its end
+_STANDARD_ERRORS = 2.5
 _MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
 
 
@@ -77,6 +80,7 @@ class HostTime:
         for site, count in () if reads is None else reads.by_site().items():
             self.read_counts[site.location] += count
         self._reading = {frames_from(each.stack[-1:]) for each in reads.stacks} if reads else set()  # innermost frames
+        self._launching = set() if self.on_cpu else _lines_that_launch_collectives(record, phase)
         self.reads_in_all = None if reads is None else reads.count
         self.count = sum(len(each.samples) for each in read.values())
         sampled = table.take(table.numbers.searchsorted(list(read)))
@@ -102,6 +106,8 @@ class HostTime:
     def _spent(self, sample: StackSample, site: Site, weight: float, asleep: set[Site], busy_threads: bool) -> Spent:
         is_counted_read = sample.cause == PYTHON and sample.stack[-1:] in self._reading
         cause, waits_for_gil = READ if is_counted_read else sample.cause, False
+        if cause == TRANSFER and not self._launching.isdisjoint(sample.stack):
+            cause = PYTHON
         # In backward, the training thread sleeps while autograd's thread works, or waits for the GIL.
         is_asleep = site in asleep and (self.on_cpu or busy_threads or sample.part not in (BACKWARD, RECOMPUTE))
         if cause not in (COMPILATION, PROFILER, TRANSFER, GC) and sample.part in (DATA, GC, CHECKPOINT):
@@ -119,6 +125,11 @@ class HostTime:
     def __iter__(self) -> Iterator[Spent]:
         return (each for samples in self.iterations for each in samples)
 
+    @property
+    def idle_ns(self) -> float:
+        """For how long it leaves its device idle, other than by waiting for a transfer."""
+        return sum(each.exposed_ns for each in self if each.cause != TRANSFER)
+
     def with_exposure_scaled(self, factor: float) -> HostTime:
         scaled = copy.copy(self)
         scaled.iterations = [
@@ -133,6 +144,21 @@ class HostTime:
                 sums[each.stack] += weight * self._scales.get(each.part, 1) * np.array([each.ns, each.idle_ns or 0])
         times_ns, idle_ns = np.array(list(sums.values())).reshape(-1, 2).T.tolist()
         return StackProfile(rank, list(sums), times_ns, None if self.on_cpu else idle_ns)
+
+
+def _lines_that_launch_collectives(record: Record, phase: str) -> set[Frame]:
+    """Those that only queue collectives on the device, going by the last iteration that has detail."""
+    rows_at = collections.defaultdict[str, list[Row]](list)
+    for _, detail in record.details(phase, sorted(record.detailed.get(phase, ()))[-1:]):
+        for row in detail.rows:
+            if row.site is not None:
+                rows_at[row.site].append(row)
+
+    def only_launch(rows: list[Row]) -> bool:
+        are_queued = all(row.lane is not None and row.name != "barrier" for row in rows)
+        return are_queued and bool(np.median([row.host_ns or 0 for row in rows]) < LONGEST_LAUNCH_NS)
+
+    return set(frames_from(site for site, rows in rows_at.items() if only_launch(rows)))
 
 
 def _synchronizes(sample: StackSample) -> bool:
@@ -178,6 +204,31 @@ class Hosts:
 
 def is_in_torch(site: Site) -> bool:
     return site.inside is not None and re.search(r"/torch(_npu)?/", site.inside.file) is not None
+
+
+def differences_ns(host: HostTime, peer: HostTime) -> tuple[dict[tuple[str, Site], float], float]:
+    """How much longer a host works than its peer: at each line where chance cannot explain it, and elsewhere."""
+    sums: dict[tuple[str, Site], Array] = collections.defaultdict(lambda: np.zeros(2))
+    for sign, samples in ((1, host), (-1, peer)):
+        for each in (each for each in samples if each.cause not in (READ, TRANSFER)):
+            sums[each.part, each.site] += sign * each.ns, each.ns**2
+    clear = {key: float(ns) for key, (ns, variance) in sums.items() if ns**2 > _STANDARD_ERRORS**2 * variance}
+    return clear, float(sum(ns for key, (ns, _) in sums.items() if key not in clear))
+
+
+def longer_at_shared_lines_ns(host: HostTime, peer: HostTime, most_ratio: float) -> float:
+    """How much longer a host works than its peer, at the lines where their times are within that ratio."""
+    own_ns, peer_ns = work_by_site(host), work_by_site(peer)
+    pairs = ((ns, peer_ns.get(site, 0)) for site, ns in own_ns.items())
+    return sum(own - other for own, other in pairs if max(own, other) <= most_ratio * min(own, other))
+
+
+def work_by_site(spent: Iterable[Spent]) -> dict[Site, float]:
+    """A host's time without its waits for the device and for transfers, whether or not the device hides it."""
+    sums_ns: dict[Site, float] = collections.defaultdict(float)
+    for each in (each for each in spent if each.cause not in (READ, TRANSFER)):
+        sums_ns[each.site] += each.ns
+    return sums_ns
 
 
 def exposed_by_site(spent: Iterable[Spent], ranks: int = 1) -> dict[Site, float]:

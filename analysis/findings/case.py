@@ -11,9 +11,8 @@ import numpy as np
 from rankprof.analysis.arrays import Array, lower_median
 from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
 from rankprof.analysis.figures.experts import RoundTrip, round_trips
-from rankprof.analysis.figures.host_time import Hosts, HostTime
+from rankprof.analysis.figures.host_time import Hosts, HostTime, longer_at_shared_lines_ns
 from rankprof.analysis.figures.totals import PhaseTotals
-from rankprof.analysis.findings.hosts_ahead import if_they_kept_step
 from rankprof.analysis.findings.pauses import excess_ns, unmarked_collections_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stolen_pauses
 from rankprof.analysis.mapping import Mapper
@@ -27,6 +26,7 @@ from rankprof.schema import ALL_PARTS, CHECKPOINT, DATA, GC
 # Past this, the replay lacks some of what the job did.
 _MOST_REPLAY_ERROR = 0.15
 _SHARED = 1.3  # a rank's loss counts as shared up to this multiple of its stage's median
+_LEAST_HIDDEN = 0.05  # of an iteration
 _FEWEST_FOR_WAITING = 8  # replayed iterations
 _ITERATIONS_FOR_EXPERTS, _DETAILS_FOR_EXPERTS = 16, 256
 
@@ -44,10 +44,14 @@ class Case:
         self.series = sample.series  # of the ranks that are replayed, which are all but in a very large job
         self.replay: Replay | None = None
         self.work: Work | None = None  # only if the replay can be trusted
+        self._hidden_idle_ns: dict[int, float] = {}  # by rank
         if len(sample) >= fewest and sample.time_ns.any():
             measured_ns, replayed_ns = float(np.average(sample.time_ns, 0, sample.weights).max()), sample.play()
             self.replay = Replay(len(sample), measured_ns, replayed_ns, replayed_ns / measured_ns - 1)
-            self.work = Work(sample) if abs(self.replay.error) <= _MOST_REPLAY_ERROR else None
+            work = Work(sample, self.hosts.by_rank)
+            self.work = work if abs(self.replay.error) <= _MOST_REPLAY_ERROR else None
+            hidden_ns = np.average(work.hidden.in_all_ns, 0, sample.weights)
+            self._hidden_idle_ns = dict(zip(self.series.ranks, hidden_ns.tolist()))
 
     def within(self, rows: slice | Array) -> Case:
         """Of some of its iterations, which are replayed however little detail they have."""
@@ -82,6 +86,10 @@ class Case:
         saved_ns = self.replay.replayed_ns - self.sample.play(work_ns, wire_ns, cut_ns)
         if hosts_stay and saved_ns > 0 and self.sample.has_hosts_ahead:
             saved_ns = min(saved_ns, max(0, time_ns - self.sample.play(work_ns, wire_ns, cut_ns, hosts_stay)))
+        if hosts_stay and self.work is not None:
+            # A change to the ranks' work may shorten that of the slower hosts too.
+            hosts_ns = np.average(self.work.hidden.host_ns, 0, self.sample.weights)
+            saved_ns = min(saved_ns, max(0, time_ns - float(hosts_ns.max() if work_ns is None else hosts_ns.min())))
         return time_ns / max(time_ns - saved_ns, 1)
 
     @functools.cached_property
@@ -100,16 +108,19 @@ class Case:
     @functools.cached_property
     def hosts_ahead(self) -> dict[int, HostTime]:
         """By rank, those that lose time in waiting for a host that has no more to do, as if they lost it themselves."""
-        hosts, sample = self._undisturbed_hosts, self.sample
-        if not len(sample) or any(host.on_cpu for host in hosts.values()):
-            return {}
-        waiting_ns = dict(zip(self.series.ranks, np.average(sample.waiting_ns, 0, sample.weights).tolist()))
-        stages: dict[int, dict[int, HostTime]] = collections.defaultdict(dict)
-        for rank, stage in zip(self.series.ranks, sample.stages.tolist()):
-            if rank in hosts:
-                stages[stage][rank] = hosts[rank]
-        found = (if_they_kept_step(each, waiting_ns, self.mean_ns) for each in stages.values())
-        return {rank: host for ahead in found for rank, host in ahead.items()}
+        hosts, ahead = self._undisturbed_hosts, {}
+        stage_of = dict(zip(self.everyone.ranks, self.stages_of(self.everyone).tolist()))
+        last = {stage_of[rank]: rank for rank in sorted(hosts, key=lambda rank: hosts[rank].idle_ns)}
+        for rank, host in hosts.items():
+            if (hidden_ns := self._hidden_idle_ns.get(rank, 0)) > _LEAST_HIDDEN * self.mean_ns:
+                like = hosts[last[stage_of[rank]]]
+                # A fix of the lines that both run also ends the waiting for the last host's longer stay there.
+                longer_ns = longer_at_shared_lines_ns(like, host, _SHARED)
+                most_ns = like.idle_ns + self._hidden_idle_ns.get(last[stage_of[rank]], 0)
+                lost_ns = host.idle_ns + hidden_ns
+                lost_ns = max(lost_ns, min(lost_ns + longer_ns, most_ns))
+                ahead[rank] = like.with_exposure_scaled(lost_ns / max(like.idle_ns, 1))
+        return ahead
 
     @functools.cached_property
     def _undisturbed_hosts(self) -> dict[int, HostTime]:
@@ -162,15 +173,13 @@ class Case:
 
     def _with_waiting(self, work: Work, lost_ns: Array) -> float:
         """Where a loss varies, each iteration waits for the rank that loses most. This is that over the mean loss."""
-        if len(self.sample) < _FEWEST_FOR_WAITING:
+        if len(self.sample) < _FEWEST_FOR_WAITING or self.hosts_ahead:  # their loss includes that waiting
             return 1
         means_ns = np.average(work.own_ns, 0, self.sample.weights)  # by rank and kind
-        typical_ns = np.maximum(lower_median(means_ns, axis=0), np.maximum(lost_ns * bool(self.hosts_ahead), 1))
         # A rank that is always much slower keeps what it has beyond the others.
-        shared_ns = np.minimum(means_ns, _SHARED * typical_ns)
+        shared_ns = np.minimum(means_ns, _SHARED * np.maximum(lower_median(means_ns, axis=0), 1))
         shares = np.minimum(1, lost_ns / np.maximum(shared_ns.mean(axis=0), 1)) * shared_ns / np.maximum(means_ns, 1)
-        # A rank whose host is ahead has that loss as waiting, which goes once the last rank's idle time does.
-        removed_ns = float(lost_ns.sum() if self.hosts_ahead else (means_ns * shares).sum(axis=1).mean())
+        removed_ns = float((means_ns * shares).sum(axis=1).mean())
         return max(1, self.saved_ns(work.scaled_to(work.own_ns * (1 - shares))) / max(removed_ns, 1))
 
     def slowdown_by(self, saved_ns: float) -> float:
@@ -209,7 +218,7 @@ class Case:
         """Their times in the summaries are a rank's own work."""
         if not len(self.sample):
             return [DATA, GC, CHECKPOINT]
-        return [part for part in ALL_PARTS if part not in self.sample.waited_in]
+        return [part for at, part in enumerate(ALL_PARTS) if not self.sample.waited_ns[:, :, at].any()]
 
     def stages_of(self, series: Series) -> Array:
         stages = dict(zip(self.series.ranks, self.sample.stages.tolist()))

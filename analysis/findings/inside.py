@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 import collections
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.figures.host_time import HostTime, costliest, excess_by_site, exposed_by_site
+from rankprof.analysis.figures.host_time import (
+    HostTime,
+    costliest,
+    differences_ns,
+    excess_by_site,
+    exposed_by_site,
+    work_by_site,
+)
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.report import Function
 from rankprof.analysis.runs.series import Series
@@ -40,7 +48,22 @@ def line_of_excess(own: HostTime, peer: HostTime, parts: list[str], excess_ns: f
     """The line at which a rank's host holds up the job for longer than a peer's, if that is much of the excess."""
     parts = [*parts, *(part for part, kind in zip((FORWARD, BACKWARD), RING_KINDS.values()) if kind in parts)]
     more, less = (exposed_by_site(each for each in host if each.part in parts) for host in (own, peer))
-    return costliest(excess_by_site(more, less), excess_ns / 2)
+    # A peer that is ahead spends as long at a line with no idle time.
+    own_ns, peer_ns = (work_by_site(each for each in host if each.part in parts) for host in (own, peer))
+    longer_ns = {site: own_ns.get(site, 0) - peer_ns.get(site, 0) for site in more}
+    return costliest({site: min(ns, longer_ns[site]) for site, ns in excess_by_site(more, less).items()}, excess_ns / 2)
+
+
+def most_saved_ns(slow: HostTime, peer: HostTime, excess_ns: float) -> float:
+    """As far as a slow rank's excess is idle time, a fix saves no more than its host's extra work.
+
+    A line at which the peer spends clearly longer is not set against that, since the peer may be blocked there.
+    """
+    more_idle_ns = slow.idle_ns - peer.idle_ns
+    if slow.on_cpu or not peer.count or more_idle_ns < excess_ns / 2:
+        return math.inf
+    clear_ns, elsewhere_ns = differences_ns(slow, peer)
+    return max(0, sum(ns for ns in clear_ns.values() if ns > 0) + elsewhere_ns) + max(0, excess_ns - more_idle_ns)
 
 
 def _medians(every: list[dict[str, Array]]) -> dict[str, Array]:

@@ -17,8 +17,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.drift import Drift
 from rankprof.analysis.findings.health import health_lines, typical_health
-from rankprof.analysis.findings.hosts_ahead import most_saved_ns
-from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside
+from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside, most_saved_ns
 from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE
 from rankprof.analysis.readers.record import Record
@@ -56,6 +55,39 @@ class _Period(NamedTuple):
     last: int | None  # None if it goes on
     share: float  # of the run's time
     scattered: tuple[int, int] | None = None  # how many of how many compared iterations, if they are no stretch
+
+
+class _Excesses(NamedTuple):
+    """How much longer ranks work than their peers. They are given by their position in the series."""
+
+    series: Series
+    stages: Array
+    comparison: Comparison
+    by_kind: Array  # by iteration, rank and kind
+    excess_ns: Array  # by iteration and rank, without what tokens explain
+    slow: dict[int, float]  # the usual excess of each rank that has one
+    tokens: Array
+    unit: str
+
+    @property
+    def worst(self) -> int:
+        return max(self.slow, key=self.slow.__getitem__)
+
+    @property
+    def blamed(self) -> list[int]:
+        least_ns = max(self.slow.values()) / 2
+        return [each for each, ns in self.slow.items() if ns >= least_ns]
+
+    @property
+    def peers(self) -> list[int]:
+        alike = np.flatnonzero(self.stages == self.stages[self.worst])
+        return np.setdiff1d(alike, self.blamed).tolist() or [self.worst]
+
+    @property
+    def peer(self) -> int:
+        """A typical one."""
+        peers = self.peers
+        return peers[int(np.argsort(self.by_kind[:, peers].sum(axis=(0, 2)))[len(peers) // 2])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -216,18 +248,13 @@ def _now_and_then(case: Case) -> Iterator[SlowRank]:
         yield from [found] * (found.weight >= LEAST_SLOWDOWN)
 
 
-def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
+def _compared(case: Case, whole: Case, stretch: Stretch | None) -> _Excesses | None:
     """Without detail, it goes by the parts in which the whole run's detail shows no waiting."""
     if case.work is not None:
         series, stages, comparison = case.series, case.sample.stages, case.work.comparison
     elif case.replay is None:
-        series = case.everyone
-        series = Series(
-            series.run,
-            series.phase,
-            series.records,
-            series.numbers[-max(_SUMMARIES_COMPARED // len(series.ranks), 10) :],
-        )
+        numbers = case.everyone.numbers[-max(_SUMMARIES_COMPARED // len(case.everyone.ranks), 10) :]
+        series = Series(case.everyone.run, case.everyone.phase, case.everyone.records, numbers)
         stages = whole.stages_of(series)
         comparison = compare_summaries(series, stages, whole.parts_without_waits)
     else:
@@ -241,25 +268,35 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     slow = _slow(excess_ns, comparison.time_ns, rise_ns) or _slow_in_one_part(
         by_kind, excess_ns, comparison.time_ns, rise_ns
     )
-    if not slow:
+    return _Excesses(series, stages, comparison, by_kind, excess_ns, slow, tokens, unit) if slow else None
+
+
+def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
+    if (found := _compared(case, whole, stretch)) is None:
         return None
-    position = max(slow, key=slow.__getitem__)
-    blamed = [each for each, ns in slow.items() if ns >= slow[position] / 2]
-    slowdown = _slowdown(case, comparison, blamed, stretch, bool(stages.any()))
-    is_plain = slow[position] > _PLAIN_EXCESS * np.median(comparison.time_ns)
+    position, time_ns = found.worst, found.comparison.time_ns
+    slowdown = _slowdown(case, found.comparison, found.blamed, stretch, bool(found.stages.any()))
+    is_plain = found.slow[position] > _PLAIN_EXCESS * np.median(time_ns)
     if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
         return None
-    numbers, more_ns = comparison.numbers.tolist(), np.median(by_kind[:, position], axis=0)
-    kinds = [kind for kind in np.argsort(-more_ns).tolist() if more_ns[kind] >= min(more_ns.max(), more_ns.max() / 4)]
-    peers = [each for each in np.flatnonzero(stages == stages[position]).tolist() if each not in blamed] or [position]
-    peer = peers[int(np.argsort(by_kind[:, peers].sum(axis=(0, 2)))[len(peers) // 2])]
-    own_host, peer_host = (case.hosts.of(series.records[each]) for each in (position, peer))
-    most = case.slowdown_by(most_saved_ns(own_host, peer_host, slow[position]))
-    if slowdown is not None and most < slowdown:
+    own_host, peer_host = (case.hosts.of(found.series.records[each]) for each in (position, found.peer))
+    # Without a replay, only the samples can tell that the peers' hosts are as busy.
+    most = case.slowdown_by(most_saved_ns(own_host, peer_host, found.slow[position]))
+    if case.work is None and slowdown is not None and most < slowdown:
         own_share = (1 - 1 / most) / (1 - 1 / slowdown)
-        if most < LEAST_SLOWDOWN or not _is_still_slow(excess_ns, comparison.time_ns, position, own_share):
+        if most < LEAST_SLOWDOWN or not _is_still_slow(found.excess_ns, time_ns, position, own_share):
             return None
         slowdown = most
+    return _described(case, found, slowdown, own_host, peer_host)
+
+
+def _described(
+    case: Case, found: _Excesses, slowdown: float | None, own_host: HostTime, peer_host: HostTime
+) -> SlowRank | None:
+    series, stages, comparison, by_kind, excess_ns, slow, tokens, unit = found
+    position, peer, blamed, peers = found.worst, found.peer, found.blamed, found.peers
+    numbers, more_ns = comparison.numbers.tolist(), np.median(by_kind[:, position], axis=0)
+    kinds = [kind for kind in np.argsort(-more_ns).tolist() if more_ns[kind] >= min(more_ns.max(), more_ns.max() / 4)]
     inside = Inside() if case.work is None else look_inside(series, position, peer, numbers, slow[position])
     waiting_ns = None if case.work is None else np.median(case.sample.waiting_ns, axis=0)
     counts = float(tokens[:, position].mean()), float(np.median(tokens[:, peers].mean(axis=0)))
@@ -379,7 +416,8 @@ def _slowdown(
     for position in blamed:
         totals_ns[:, position, steady] = comparison.typical_ns[:, position, steady]
     if case.work is not None:
-        work_ns = case.work.scaled_to(np.maximum(totals_ns, comparison.own_ns))
+        totals_ns = np.maximum(totals_ns - comparison.own_ns + case.work.own_ns, 0)
+        work_ns = case.work.scaled_to(np.maximum(totals_ns, case.work.own_ns))
         return case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed))
     # With no replay, the iterations themselves must show the loss. A pipeline may hide it, or multiply it.
     saved_ns, time_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1), comparison.time_ns

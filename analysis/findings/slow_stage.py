@@ -77,7 +77,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if work is None or not stages.any():
         return
     names, stage_of = np.unique(stages, return_inverse=True)
-    by_iteration = work.own_ns[:, :, model].sum(axis=2)
+    by_iteration = work.paced_ns[:, :, model].sum(axis=2)
     loads, quiet_loads = (_loads(np.quantile(by_iteration, each, axis=0), stage_of) for each in (0.5, _QUIET))
     typical_ns, worst = float(lower_median(loads, axis=0)), int(np.argmax(loads))
     heavy = loads - typical_ns > (loads[worst] - typical_ns) / 2

@@ -70,7 +70,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if work is None or len(case.sample) < _FEWEST_ITERATIONS:
         return
     model = numbers_of(MODEL)
-    total_ns = work.own_ns[:, :, model].sum(axis=2)
+    total_ns = work.paced_ns[:, :, model].sum(axis=2)
     follows, strength, equal = None, 0.0, None
     for name in ("samples", "tokens"):
         counts = case.series.input_count(name)[case.sample.rows]
@@ -80,7 +80,9 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
             follows, strength = (name, found) if found >= max(_WITH_COUNTS, strength + 0.01) else (follows, strength)
     if follows is None:
         halves = ((FORWARD, RING_KINDS["fwd"]), (BACKWARD, RING_KINDS["bwd"]))
-        strength = correlation(*(_varying(work.own_ns[:, :, numbers_of(half)].sum(axis=2), stages) for half in halves))
+        strength = correlation(
+            *(_varying(work.paced_ns[:, :, numbers_of(half)].sum(axis=2), stages) for half in halves)
+        )
     is_explained = follows is not None or strength >= _WITH_EACH_OTHER
     if follows is None and (doubt := _quicker_than_most(case, total_ns)) is not None:
         yield doubt
@@ -90,7 +92,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     totals_ns, busiest_ns = work.own_ns.copy(), np.zeros(len(total_ns))
     for stage in np.unique(stages):
         members = np.flatnonzero(stages == stage)
-        level_ns = work.own_ns[:, members][:, :, model].mean(axis=1, keepdims=True)
+        level_ns = work.paced_ns[:, members][:, :, model].mean(axis=1, keepdims=True)
         totals_ns[np.ix_(np.arange(len(total_ns)), members, np.array(model))] = level_ns
         busiest_ns += total_ns[:, members].max(axis=1) * len(members) / len(stages)
     levelled_ns = np.where(work.in_ring, work.scaled_to(totals_ns), work.levelled_to(totals_ns))

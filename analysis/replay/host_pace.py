@@ -20,6 +20,8 @@ _LEAST_LEAD = 0.05  # of an iteration
 _SMALL_LEAD = 0.25  # of the stretch's largest. A lead that falls to this ends the stretch
 _FEWEST_CHUNKS, _MOST_CHUNKS = 6, 12  # into which a stretch's waits are cut
 _LEAST_GROWTH = 1 / 3  # each chunk must add this much of its even share to the lead
+_SHORTEST_QUEUE_NS = 8e6  # in less time, no host launches the thousand kernels that fill a queue
+_EARLY_SHARE = 0.25
 _MOST_BOUNDS = 8  # in a stretch
 _WINDOW = 3  # iterations, over which the growth of a lead is judged
 _ITERATIONS_READ = 1000  # a queue that fills up does so early
@@ -56,6 +58,14 @@ def bounds_of(marks: list[Mark], iteration: Iteration) -> Iterator[Bound]:
             start = marks[first]
             for at in range(last, first, -(1 + (last - first) // _MOST_BOUNDS)):
                 yield Bound(start.device_ns, marks[at].device_ns, marks[at].host_ns - start.host_ns - leads_ns[first])
+
+
+def may_fill_its_queue(marks: list[Mark]) -> bool:
+    """Whether the host gains much on its device early on, and little after that."""
+    leads_ns = np.array([mark.device_ns - mark.host_ns for mark in marks if mark.is_wait][1:])
+    if len(leads_ns) < _FEWEST_CHUNKS or (gain_ns := leads_ns.max() - leads_ns[0]) < _SHORTEST_QUEUE_NS:
+        return False
+    return bool(np.argmax(leads_ns - leads_ns[0] > gain_ns / 2) < _EARLY_SHARE * len(leads_ns))
 
 
 def _stretches(leads_ns: Array, least_ns: float) -> Iterator[tuple[int, int]]:

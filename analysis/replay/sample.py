@@ -78,7 +78,8 @@ class _Rebuilt(NamedTuple):
     growth: Array  # of what is added to that
     described: Array  # by activity: its rank, kind, step and work
     transfers: list[Transfer]
-    waited_ns: list[dict[str, int]]  # by rank and part
+    waited_ns: list[list[int]]  # by rank and part
+    host_ns: list[list[int]]  # the same. It is zero where the host may have met a full launch queue
     stages: list[int]
     ring_places: dict[int, tuple[Hashable, int]]
 
@@ -127,8 +128,10 @@ class Sample:
         self.work_ns: Array = described[:, 3].astype(float)
         self.transfers = [transfer for each in every for transfer in each.transfers]
         self.wire_ns: Array = np.array([each.wire_ns * each.seen for each in self.transfers], float)
-        self.waiting_ns: Array = np.array([[sum(own.values()) for own in each.waited_ns] for each in every], float)
-        self.waited_in = {part for each in every for own in each.waited_ns for part in own}
+        shape = len(every), len(self.series.records), len(ALL_PARTS)
+        self.waited_ns: Array = np.reshape([each.waited_ns for each in every], shape).astype(float)
+        self.host_ns: Array = np.reshape([each.host_ns for each in every], shape).astype(float)
+        self.waiting_ns: Array = self.waited_ns.sum(axis=2)
         self.rows: Array = series.numbers.searchsorted(self.numbers)
         self.time_ns: Array = self.series.time_ns[self.rows]
         self.weights = weights_of(series.slowest_ns, self.rows.tolist())
@@ -182,13 +185,11 @@ class Sample:
         ]
         described = np.column_stack([np.array(named, np.int64).reshape(-1, 3), totals.astype(np.int64)])
         gated = all(track.iteration.flags & GATED for track in tracks)
-        transfers, waited_ns = (
-            [self._transfer(number, each) for each in operations],
-            [each.waited_ns for each in tracks],
-        )
-        return _Rebuilt(
-            graph, gated, nodes, activities, issued, shares, growth, described, transfers, waited_ns, stages, places
-        )
+        transfers = [self._transfer(number, each) for each in operations]
+        waited_ns = [[each.waited_ns.get(part, 0) for part in ALL_PARTS] for each in tracks]
+        host_ns = [[each.host_ns.get(part, 0) for part in ALL_PARTS] for each in tracks]
+        by_piece = nodes, activities, issued, shares, growth
+        return _Rebuilt(graph, gated, *by_piece, described, transfers, waited_ns, host_ns, stages, places)
 
     def _transfer(self, number: int, operation: Operation) -> Transfer:
         name, ends, wire_ns, seen, size_bytes, payload, link, blurred = operation

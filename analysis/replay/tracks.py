@@ -7,9 +7,10 @@ import collections
 from collections.abc import Hashable
 from typing import NamedTuple, Union
 
-from rankprof.analysis.replay.host_pace import Bound, Mark, bounds_of
+from rankprof.analysis.replay.host_pace import Bound, Mark, bounds_of, may_fill_its_queue
 from rankprof.analysis.tables.transfers import path_of, waits_of
 from rankprof.schema import (
+    ALL_PARTS,
     ALL_TO_ALL,
     GC,
     OTHER,
@@ -91,7 +92,10 @@ class Track:
         marks = (row.host_start_ns - row.device_start_ns for row in rows if row.kind == PART and row.device_start_ns)
         self.lag_ns = max(0, iteration.host_ns - (iteration.device_ns or 0), *marks)
         waits = [row for row in waits_of(detail) if row.device_start_ns is not None and row.device_ns is not None]
-        self._queued = _queued([*(row for row in rows if row.kind == PART), *waits], iteration)
+        parts = [row for row in rows if row.kind == PART and row.device_start_ns is not None]
+        moments = sorted(Mark(row.device_start_ns or 0, row.host_start_ns, row.kind != PART) for row in parts + waits)
+        self._queued = _queued(moments, iteration)
+        self.host_ns = {} if may_fill_its_queue(moments) else _host_ns(parts, iteration)  # by part
         self._lay_out(_stretches(rows, PART), _stretches(rows, STEP), self._waits(waits))
 
     def _waits(self, timed: list[Row]) -> list[Wait]:
@@ -133,7 +137,7 @@ class Track:
             part = _holding(parts, part_starts, start_ns)
             kind = OTHER if part is None else part.activity.kind
             if start_ns < waiting_until:
-                self.waited_ns[kind] += end_ns - start_ns
+                self.waited_ns[kind if kind in ALL_PARTS else OTHER] += end_ns - start_ns
             elif kind != PAUSED:
                 stretch = part if kind == GC else _holding(steps, step_starts, start_ns) or part
                 if stretch not in numbers:
@@ -172,9 +176,14 @@ def _posts(rows: list[Row]) -> dict[int, Post]:
     return posts
 
 
-def _queued(rows: list[Row], iteration: Iteration) -> list[Queued]:
-    timed = (row for row in rows if row.device_start_ns is not None)
-    marks = sorted(Mark(row.device_start_ns or 0, row.host_start_ns, row.kind != PART) for row in timed)
+def _host_ns(parts: list[Row], iteration: Iteration) -> dict[str, int]:
+    times_ns = collections.Counter[str]()
+    for row in (row for row in parts if row.name not in (PAUSED, OTHER)):
+        times_ns[row.name] += row.host_ns or 0
+    return {**times_ns, OTHER: max(0, iteration.host_ns - sum(times_ns.values()))}
+
+
+def _queued(marks: list[Mark], iteration: Iteration) -> list[Queued]:
     bounds = list(bounds_of(marks, iteration))
     starts = [Queued(at_ns, None) for at_ns in {bound.empty_at_ns for bound in bounds}]
     return [*starts, *(Queued(bound.at_ns, bound) for bound in bounds)]

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.figures.host_time import HostTime
+from rankprof.analysis.replay.hidden_idle import hidden_idle
 from rankprof.analysis.replay.sample import KINDS, Pieces, Sample
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.runs.series import Series
@@ -49,6 +51,12 @@ class Comparison(NamedTuple):
     typical_ns: Array
 
 
+def _by_part(by_kind: Array) -> Array:
+    by_part = by_kind[:, :, : len(ALL_PARTS)].copy()
+    by_part[:, :, numbers_of((FORWARD, BACKWARD))] += by_kind[:, :, len(ALL_PARTS) :]
+    return by_part
+
+
 def _typical(values: Array, classes: Array) -> Array:
     typical = np.empty_like(values)
     for each in np.unique(classes):
@@ -80,15 +88,19 @@ def compare_summaries(series: Series, stages: Array, parts: list[str]) -> Compar
 
 
 class Work:
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: Sample, hosts: dict[int, HostTime]) -> None:
         self.sample = sample
         self._shape = len(sample), len(sample.series.records), len(KINDS)
         self.cell: Array = (sample.iteration * self._shape[1] + sample.rank) * len(KINDS) + sample.kind
         self.in_ring: Array = sample.kind >= len(ALL_PARTS)
         self.own_ns = self.total(sample.work_ns)
+        self.hidden = hidden_idle(sample, _by_part(self.own_ns), hosts)
+        # What ranks are compared by. It includes the waiting that their own hosts would have turned into idle time.
+        self.paced_ns = self.own_ns + np.pad(self.hidden.ns, ((0, 0), (0, 0), (0, len(RING_KINDS))))
         self.idle = self._idle_steps()
         self.graded = self._graded()
         self.typical_ns = self._typical_totals()
+        self.paced_ns = np.clip(self.typical_ns, self.own_ns, self.paced_ns)  # an estimate makes no rank stand out
 
     def total(self, by_activity: Array) -> Array:
         return np.bincount(self.cell, by_activity, int(np.prod(self._shape))).astype(float).reshape(self._shape)
@@ -99,7 +111,9 @@ class Work:
 
     @property
     def comparison(self) -> Comparison:
-        return Comparison(np.array(self.sample.numbers), self.sample.time_ns.max(axis=1), self.own_ns, self.typical_ns)
+        return Comparison(
+            np.array(self.sample.numbers), self.sample.time_ns.max(axis=1), self.paced_ns, self.typical_ns
+        )
 
     def _idle_steps(self) -> Array:
         """Which activities are ring steps in which their rank has no block to compute."""
@@ -131,7 +145,7 @@ class Work:
         """A ring step is compared with its peers' steps that are as early and as busy."""
         sample, classes = self.sample, self.sample.stages
         steps = sample.series.column("steps")[sample.rows]
-        typical_ns = _for_own_steps(_typical(self.own_ns, classes), self.own_ns, steps, classes)
+        typical_ns = _for_own_steps(_typical(self.paced_ns, classes), self.paced_ns, steps, classes)
         typical_ns[:, :, len(ALL_PARTS) :] = 0
         if self.graded:
             positions = np.array([sample.ring_places.get(rank, (None, 0))[1] for rank in range(len(classes))])
@@ -209,4 +223,4 @@ class Work:
         """Each kind of work has its mean length over all ranks and iterations."""
         having = (self.own_ns > 0).sum(axis=(0, 1))
         having[numbers_of(OCCASIONAL)] = self._shape[0] * self._shape[1]
-        return self.levelled_to(np.broadcast_to(self.own_ns.sum(axis=(0, 1)) / np.maximum(having, 1), self._shape))
+        return self.levelled_to(np.broadcast_to(self.paced_ns.sum(axis=(0, 1)) / np.maximum(having, 1), self._shape))

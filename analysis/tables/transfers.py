@@ -9,6 +9,9 @@ from typing import NamedTuple
 from rankprof.analysis.tables.intervals import Coverage, covered_apart_from_ns, covered_ns
 from rankprof.schema import PART, PARTS, STREAM_WAIT, TRANSFER, WAIT, Detail, Row
 
+LONGEST_LAUNCH_NS = 1_000_000  # a host that stays longer in such a call is blocked there
+_IDLE_LAG_NS = 50_000  # beyond the least delay of any event
+
 
 def _timed(row: Row) -> bool:
     return row.device_start_ns is not None and row.device_ns is not None
@@ -35,7 +38,25 @@ def waits_of(detail: Detail) -> list[Row]:
             if row.name == STREAM_WAIT and _timed(row) and all_ended and latest_end_ns is not None:
                 row = _between(row, row.device_start_ns or 0, min(_end_ns(row), latest_end_ns))
             waits.append(row)
-    return waits
+    return _without_launches(waits, detail)
+
+
+def _without_launches(waits: list[Row], detail: Detail) -> list[Row]:
+    """An idle device passes a wait's two events as the host queues them. That is the time to launch it, and no wait."""
+    queued = {index for index, row in enumerate(detail.rows) if row.lane is not None}  # the host waits for the rest
+    if not queued:
+        return waits
+    on_stream = (row for row in detail.rows if row.stream == detail.stream and row.device_start_ns is not None)
+    least_lag_ns = min(((row.device_start_ns or 0) - row.host_start_ns for row in on_stream), default=0)
+
+    def is_a_launch(row: Row) -> bool:
+        if not _timed(row) or not row.host_ns or row.host_ns > LONGEST_LAUNCH_NS:
+            return False
+        if row.transfer is not None and row.transfer not in queued:
+            return False
+        return _end_ns(row) - (row.host_start_ns + row.host_ns) < least_lag_ns + _IDLE_LAG_NS
+
+    return [_between(row, _end_ns(row), 0) if is_a_launch(row) else row for row in waits]
 
 
 def waiting_ns(detail: Detail) -> int | None:

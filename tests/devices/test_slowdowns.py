@@ -133,6 +133,23 @@ def test_a_full_launch_queue_does_not_limit_the_gain(depth):
     assert predicted == pytest.approx(slow_ms / cured_ms, rel=0.1)
 
 
+@needs_accelerator
+@timing
+def test_a_host_that_is_only_a_little_behind_between_reductions_is_not_blamed():
+    cases = [case_of("busy_hosts_between_reductions", cured) for cured in (False, True)]
+    cases += [case_of("one_busy_host_also_logs")]
+    job = run(campaign.command(cases))
+    shared_ms, cured_ms, logging_ms = (job.facts[0][case["name"]] for case in cases)
+    (shared,) = campaign.report(job.folder / cases[0]["name"])["findings"]
+    assert (shared["kind"], shared["location"]["line"]) == ("host_bound", campaign.culprit("reduces_in_each_layer")[1])
+    assert shared["slowdown"] == pytest.approx(shared_ms / cured_ms, rel=0.1)
+    (slow_rank,) = (
+        each for each in campaign.report(job.folder / cases[2]["name"])["findings"] if each["kind"] != "host_bound"
+    )
+    assert (slow_rank["ranks"], slow_rank["location"]["line"]) == ([1], campaign.culprit("one_busy_host_also_logs")[1])
+    assert slow_rank["slowdown"] == pytest.approx(logging_ms / shared_ms, rel=0.1)
+
+
 @pytest.mark.parametrize("name", ["hidden_work", "closure"])
 @timing
 def test_a_healthy_job_has_no_finding_and_its_verdict_says_what_bounds_it(job, name):

@@ -470,12 +470,12 @@ def crowded_allocator(case):
     api.set_per_process_memory_fraction(1.0)
 
 
-def reduces_in_each_layer(case, host_ms, device_ms, size_mb):
+def reduces_in_each_layer(case, host_ms, device_ms, size_mb, after=lambda: None):
     """As in tensor parallelism. Each layer launches ten kernels."""
 
     class Layer(torch.nn.Module):
         def forward(self, x):
-            time.sleep(host_ms / 1e3)
+            time.sleep(host_ms / 1e3)  # culprit
             for _ in range(10):
                 planted.work(device_ms / 10)
             dist.all_reduce(buffer)
@@ -486,6 +486,19 @@ def reduces_in_each_layer(case, host_ms, device_ms, size_mb):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for batch in batches(case):
         update(model(batch).sum(), optimizer)
+        after()
+
+
+def busy_hosts_between_reductions(case):
+    """Whichever host is a little behind has the idle device, and the other device waits for it."""
+    reduces_in_each_layer(case, case.ms(5), 2, 0)
+
+
+def one_busy_host_also_logs(case):
+    def log():
+        time.sleep(case.ms(30 * (rank == case.rank)) / 1e3)  # culprit
+
+    reduces_in_each_layer(case, 5, 2, 0, log)
 
 
 def transfers_hide_the_hosts(case):
