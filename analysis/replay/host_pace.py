@@ -23,6 +23,7 @@ _LEAST_GROWTH = 1 / 3  # each chunk must add this much of its even share to the 
 _SHORTEST_QUEUE_NS = 8e6  # in less time, no host launches the thousand kernels that fill a queue
 _EARLY_SHARE = 0.25
 _MOST_BOUNDS = 8  # in a stretch
+_LEAST_GAIN = 0.25  # iterations, that a host must gain on its device while its queue has room
 _WINDOW = 3  # iterations, over which the growth of a lead is judged
 _ITERATIONS_READ = 1000  # a queue that fills up does so early
 
@@ -102,8 +103,13 @@ def free_pace_ns(table: Iterations, numbers: Array) -> float | None:
         return None
     is_free = _is_drawing_ahead(leads.tolist()) & np.isin(table.numbers, numbers)
     # The lead may also stay level for a while on its way up: DDP waits for the device in its first ten iterations.
-    growth = np.convolve(np.diff(leads, prepend=leads[0]), np.ones(_WINDOW))[_WINDOW // 2 :][: len(leads)] * is_free
-    return float(table["host_ns"][growth > growth.max() / 2].mean()) if growth.max() > 0 else None
+    steps = np.diff(leads, prepend=leads[0]) * is_free
+    growth = np.convolve(steps, np.ones(_WINDOW))[_WINDOW // 2 :][: len(leads)] * is_free
+    if steps.sum() < _LEAST_GAIN:
+        return None
+    # The first and the last of them may hold a wait, which counts for much among a few.
+    times_ns = table["host_ns"][growth > growth.max() / 2]
+    return float(times_ns.mean() if len(times_ns) > 2 * _WINDOW else times_ns.min())
 
 
 def _in_a_row(earliest_ns: Array, lengths_ns: Array) -> Array:

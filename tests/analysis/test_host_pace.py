@@ -16,7 +16,8 @@ def launch(kernels, depth, reads=()):
     """When each kernel is queued and when it ends. Each has its time on the host and on the device."""
     queued, ended, now = [], [], 0
     for index, (host_ns, device_ns) in enumerate(kernels):
-        now = max(now + host_ns, ended[-depth] if index >= depth else 0)
+        room = depth(index) if callable(depth) else depth
+        now = max(now + host_ns, ended[-room] if index >= room else 0)
         queued.append(now)
         ended.append(max([now, *ended[-1:]]) + device_ns)
         now = ended[-1] if index in reads else now
@@ -45,6 +46,15 @@ def test_a_full_queue_is_not_taken_for_the_hosts_pace(seed):
     kernels = [(100 * US, round(1000 * US * scale)) for scale in scales for _ in range(20)]
     table = table_of(*launch(kernels, chance.randrange(3, 150)), 20)
     assert free_pace_ns(table, table.numbers[2:]) in (None, pytest.approx(20 * 100 * US))
+
+
+@pytest.mark.parametrize("depth", range(22, 80, 6))
+def test_a_host_that_is_held_back_at_first_and_then_fills_its_queue_has_its_own_pace_or_none(depth):
+    """DDP lets a host run only about one iteration ahead in its first ten."""
+    kernels = [(600 * US, 1000 * US)] * 400
+    queued, ended = launch(kernels, lambda index: 18 if index < 220 else depth)
+    table = table_of(queued, ended, 20)
+    assert free_pace_ns(table, table.numbers[2:]) in (None, pytest.approx(20 * 600 * US, rel=0.1))
 
 
 def bounds_with(depth, host_us):
