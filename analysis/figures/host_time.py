@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Optional
 
 import numpy as np
@@ -130,10 +130,19 @@ class HostTime:
         """For how long it leaves its device idle, other than by waiting for a transfer."""
         return sum(each.exposed_ns for each in self if each.cause != TRANSFER)
 
-    def with_exposure_scaled(self, factor: float) -> HostTime:
+    def as_lost_by(self, peer: HostTime, idle_ns: float) -> HostTime:
+        """A peer's idle time if it were as far behind: this host's own, at the lines that the peer runs too."""
+        own_ns, peer_ns = work_by_site(self), work_by_site(peer)
+        shares = {site: min(1, peer_ns.get(site, 0) / max(ns, 1)) for site, ns in own_ns.items()}
+        shared = self._exposure_times(lambda site: shares.get(site, 0))
+        factor = idle_ns / max(shared.idle_ns, 1)
+        return shared._exposure_times(lambda _: factor)
+
+    def _exposure_times(self, factor: Callable[[Site], float]) -> HostTime:
         scaled = copy.copy(self)
         scaled.iterations = [
-            [each._replace(exposed_ns=factor * each.exposed_ns) for each in samples] for samples in self.iterations
+            [each._replace(exposed_ns=factor(each.site) * each.exposed_ns) for each in samples]
+            for samples in self.iterations
         ]
         return scaled
 

@@ -119,7 +119,7 @@ class Case:
                 most_ns = like.idle_ns + self._hidden_idle_ns.get(last[stage_of[rank]], 0)
                 lost_ns = host.idle_ns + hidden_ns
                 lost_ns = max(lost_ns, min(lost_ns + longer_ns, most_ns))
-                ahead[rank] = like.with_exposure_scaled(lost_ns / max(like.idle_ns, 1))
+                ahead[rank] = like.as_lost_by(host, lost_ns)
         return ahead
 
     @functools.cached_property

@@ -280,13 +280,16 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
         return None
     own_host, peer_host = (case.hosts.of(found.series.records[each]) for each in (position, found.peer))
-    # Without a replay, only the samples can tell that the peers' hosts are as busy.
+    # Without a replay, only the samples can tell that the peers' hosts are as busy. They also cover more iterations.
     most = case.slowdown_by(most_saved_ns(own_host, peer_host, found.slow[position]))
-    if case.work is None and slowdown is not None and most < slowdown:
+    if slowdown is not None and most < slowdown:
         own_share = (1 - 1 / most) / (1 - 1 / slowdown)
-        if most < LEAST_SLOWDOWN or not _is_still_slow(found.excess_ns, time_ns, position, own_share):
+        if case.work is None:
+            if most < LEAST_SLOWDOWN or not _is_still_slow(found.excess_ns, time_ns, position, own_share):
+                return None
+            slowdown = most
+        elif own_share < _LEAST_OWN_SHARE and found.series.ranks[found.peer] in case.hosts_ahead:
             return None
-        slowdown = most
     return _described(case, found, slowdown, own_host, peer_host)
 
 

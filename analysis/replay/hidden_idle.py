@@ -18,6 +18,7 @@ from rankprof.schema import ALL_PARTS, READ, TRANSFER
 
 _LEAST_IDLE_SHARE = 0.1  # of a part, on some rank. Otherwise the devices set its pace
 _MUCH_BLOCKED = 0.1  # of a part
+_MUCH_LONGER = 0.2  # of a part. Among many lines, some differ by less than this by chance
 _MOST_WITHOUT_A_WAIT = 1.1  # times the host's usual work in that part
 
 
@@ -87,11 +88,11 @@ def _idle_ns(host: HostTime) -> list[float]:
 
 
 def _blocked_shares(host: HostTime, last: HostTime) -> list[float]:
-    """A line at which it spends clearly longer than the last host may wait for the device too, in a way not known."""
+    """A line at which it spends much longer than the last host may wait for the device too, in a way not known."""
     all_ns, blocked_ns = collections.defaultdict[str, float](float), collections.defaultdict[str, float](float)
     for each in host:
         all_ns[each.part] += each.ns
         blocked_ns[each.part] += each.ns * (each.cause in (READ, TRANSFER))
     for (part, _), ns in differences_ns(host, last)[0].items():
-        blocked_ns[part] += max(ns, 0)
+        blocked_ns[part] += ns * (ns > _MUCH_LONGER * all_ns[part])
     return [min(1, blocked_ns[part] / all_ns[part]) if all_ns[part] else 0 for part in ALL_PARTS]

@@ -20,6 +20,7 @@ _LEAST_LEAD = 0.05  # of an iteration
 _SMALL_LEAD = 0.25  # of the stretch's largest. A lead that falls to this ends the stretch
 _FEWEST_CHUNKS, _MOST_CHUNKS = 6, 12  # into which a stretch's waits are cut
 _LEAST_GROWTH = 1 / 3  # each chunk must add this much of its even share to the lead
+_NEARLY_FULL = 0.9  # of the largest lead, which may be all that the queue holds
 _SHORTEST_QUEUE_NS = 8e6  # in less time, no host launches the thousand kernels that fill a queue
 _EARLY_SHARE = 0.25
 _MOST_BOUNDS = 8  # in a stretch
@@ -47,18 +48,33 @@ class Bound(NamedTuple):
 def bounds_of(marks: list[Mark], iteration: Iteration) -> Iterator[Bound]:
     """For an iteration in which the host waits for its device. The marks are in the device's order."""
     length_ns = iteration.device_ns or 0
-    if len(marks) < _FEWEST_CHUNKS or abs(length_ns - iteration.host_ns) > _IN_STEP * length_ns:
+    if len(marks) < _FEWEST_CHUNKS:
         return
     leads_ns = np.array([mark.device_ns - mark.host_ns for mark in marks])
     leads_ns -= leads_ns.min()
+    if abs(length_ns - iteration.host_ns) > max(_IN_STEP * length_ns, _SMALL_LEAD * leads_ns.max()):
+        return
     # A wait for the device takes the whole lead at once. Without one, even the least lead may be a full queue.
     if (leads_ns - np.roll(leads_ns, -1)).max() < (1 - _SMALL_LEAD) * leads_ns.max():
         return
     for first, last in _stretches(leads_ns, _LEAST_LEAD * length_ns):
-        if _keeps_growing(leads_ns[[at for at in range(first, last + 1) if marks[at].is_wait]]):
-            start = marks[first]
-            for at in range(last, first, -(1 + (last - first) // _MOST_BOUNDS)):
+        start = marks[first]
+        if (end := _end_of_growth(marks, leads_ns, first, last)) is not None:
+            for at in range(end, first, -(1 + (end - first) // _MOST_BOUNDS)):
                 yield Bound(start.device_ns, marks[at].device_ns, marks[at].host_ns - start.host_ns - leads_ns[first])
+
+
+def _end_of_growth(marks: list[Mark], leads_ns: Array, first: int, last: int) -> int | None:
+    """The lead is counted in waits, since a queue holds so many launches, however long each of them runs."""
+    waits = [at for at in range(first, last + 1) if marks[at].is_wait]
+    if len(waits) < _FEWEST_CHUNKS:
+        return None
+    passed_ns, counts = np.array([marks[at].device_ns for at in (first, *waits)]), np.arange(len(waits) + 1)
+    queued = counts[1:] - np.interp(passed_ns[1:] - leads_ns[waits], passed_ns, counts)
+    if _keeps_growing(queued):
+        return last
+    count = int(np.argmax(queued > _NEARLY_FULL * queued.max()))
+    return waits[count - 1] if _keeps_growing(queued[:count]) else None
 
 
 def may_fill_its_queue(marks: list[Mark]) -> bool:
@@ -81,14 +97,14 @@ def _stretches(leads_ns: Array, least_ns: float) -> Iterator[tuple[int, int]]:
         most_ns = max(most_ns, lead_ns) if first is not None else 0
 
 
-def _keeps_growing(leads_ns: Array) -> bool:
+def _keeps_growing(leads: Array) -> bool:
     """With a full queue, the lead stays level."""
-    if len(leads_ns) < _FEWEST_CHUNKS:
+    if len(leads) < _FEWEST_CHUNKS:
         return False
-    chunks = np.array_split(leads_ns, min(max(len(leads_ns) // 2, _FEWEST_CHUNKS), _MOST_CHUNKS))
-    levels_ns = np.array([chunk.mean() for chunk in chunks])
-    grows = np.diff(levels_ns) > _LEAST_GROWTH * levels_ns[-1] / len(chunks)
-    return bool((grows | (levels_ns[1:] < _SMALL_LEAD * levels_ns[-1])).all())
+    chunks = np.array_split(leads, min(max(len(leads) // 2, _FEWEST_CHUNKS), _MOST_CHUNKS))
+    levels = np.array([chunk.mean() for chunk in chunks])
+    grows = np.diff(levels) > _LEAST_GROWTH * levels[-1] / len(chunks)
+    return bool((grows | (levels[1:] < _SMALL_LEAD * levels[-1])).all())
 
 
 def free_pace_ns(table: Iterations, numbers: Array) -> float | None:

@@ -69,5 +69,16 @@ def test_the_device_cannot_end_before_the_host_has_queued_its_work():
 
 
 @pytest.mark.parametrize("depth", range(10, 200, 20))
-def test_a_queue_that_fills_within_an_iteration_gives_no_bound(depth):
-    assert bounds_with(depth, 100) == []
+def test_a_queue_that_fills_within_an_iteration_bounds_only_what_was_queued_before(depth):
+    bounds = bounds_with(depth, 100)
+    assert bounds or depth < 70
+    for bound in bounds:
+        kernels = bound.at_ns // (1000 * US)
+        assert bound.empty_at_ns + bound.ns == kernels * 100 * US
+
+
+def test_a_host_that_has_queued_a_quick_backward_during_a_slow_forward_bounds_the_device():
+    queued, ended = launch([(100 * US, 1000 * US)] * 240 + [(100 * US, 10 * US)] * 240, 10**6)
+    marks = [Mark(0, 0, False), *(Mark(*pair, True) for pair in zip(ended[9::10], queued[9::10]))]
+    bounds = bounds_of(marks, Iteration("train", 2, 0, ended[-1], ended[-1], 0, 1, 1, 1))
+    assert max(bound.empty_at_ns + bound.ns for bound in bounds) == 480 * 100 * US
