@@ -55,15 +55,17 @@ def line_of_excess(own: HostTime, peer: HostTime, parts: list[str], excess_ns: f
 
 
 def most_saved_ns(slow: HostTime, peer: HostTime, excess_ns: float) -> float:
-    """As far as a slow rank's excess is idle time, a fix saves no more than its host's extra work.
-
-    A line at which the peer spends clearly longer is not set against that, since the peer may be blocked there.
-    """
+    """As far as a slow rank's excess is idle time, a fix saves no more than its host's extra work."""
     more_idle_ns = slow.idle_ns - peer.idle_ns
     if slow.on_cpu or not peer.count or more_idle_ns < excess_ns / 2:
         return math.inf
+    return extra_work_ns(slow, peer) + max(0, excess_ns - more_idle_ns)
+
+
+def extra_work_ns(slow: HostTime, peer: HostTime) -> float:
+    """A line at which the peer spends clearly longer is not set against the rest, as it may be blocked there."""
     clear_ns, elsewhere_ns = differences_ns(slow, peer)
-    return max(0, sum(ns for ns in clear_ns.values() if ns > 0) + elsewhere_ns) + max(0, excess_ns - more_idle_ns)
+    return max(0, sum(ns for ns in clear_ns.values() if ns > 0) + elsewhere_ns)
 
 
 def _medians(every: list[dict[str, Array]]) -> dict[str, Array]:

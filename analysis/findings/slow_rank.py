@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.drift import Drift
 from rankprof.analysis.findings.health import health_lines, typical_health
-from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside, most_saved_ns
+from rankprof.analysis.findings.inside import Inside, extra_work_ns, line_of_excess, look_inside, most_saved_ns
 from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE
 from rankprof.analysis.readers.record import Record
@@ -36,6 +37,7 @@ from rankprof.schema import DATA, Health
 
 _LEAST_EXCESS = 0.03  # of the iteration
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
+_LEAST_IDLE_SHARE = 0.25  # of a part, for its pace to be the host's
 _LEAST_OWN_SHARE, _MOSTLY_OWN = 0.4, 0.7  # of what a rank seems to cost, where its peers' hosts are busy too
 _STANDARD_ERRORS = 6
 _FEW_ITERATIONS = 4  # so few say little about the noise
@@ -290,7 +292,18 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
             slowdown = most
         elif own_share < _LEAST_OWN_SHARE and found.series.ranks[found.peer] in case.hosts_ahead:
             return None
+    if 0 < len(case.sample) <= _FEW_ITERATIONS and _may_only_be_behind(found, own_host, peer_host):
+        return None
     return _described(case, found, slowdown, own_host, peer_host)
+
+
+def _may_only_be_behind(found: _Excesses, own_host: HostTime, peer_host: HostTime) -> bool:
+    """Hosts that set the pace take turns at being last, and a few iterations may all show the same one."""
+    part, excess_ns = KINDS[np.median(found.by_kind[:, found.worst], axis=0).argmax()], found.slow[found.worst]
+    idle_ns = sum(each.exposed_ns for each in own_host if each.part == part)
+    if own_host.on_cpu or not peer_host.count or idle_ns < _LEAST_IDLE_SHARE * own_host.parts_ns.get(part, math.inf):
+        return False
+    return extra_work_ns(own_host, peer_host) < _LEAST_OWN_SHARE * excess_ns
 
 
 def _described(
@@ -421,7 +434,8 @@ def _slowdown(
     if case.work is not None:
         totals_ns = np.maximum(totals_ns - comparison.own_ns + case.work.own_ns, 0)
         work_ns = case.work.scaled_to(np.maximum(totals_ns, case.work.own_ns))
-        return case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed))
+        slowdown = case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed))
+        return slowdown if stretch is None else min(slowdown, max(1, case.mean_ns / stretch.usual_ns))
     # With no replay, the iterations themselves must show the loss. A pipeline may hide it, or multiply it.
     saved_ns, time_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1), comparison.time_ns
     if stretch is not None:
