@@ -27,6 +27,8 @@ from rankprof.schema import ALL_PARTS, CHECKPOINT, DATA, GC
 _MOST_REPLAY_ERROR = 0.15
 _SHARED = 1.3  # a rank's loss counts as shared up to this multiple of its stage's median
 _LEAST_HIDDEN = 0.05  # of an iteration
+_LEAST_SHORTENED = 0.02  # of an iteration
+_MOSTLY_PACED = 0.6  # of an iteration
 _FEWEST_FOR_WAITING = 8  # replayed iterations
 _ITERATIONS_FOR_EXPERTS, _DETAILS_FOR_EXPERTS = 16, 256
 
@@ -84,13 +86,26 @@ class Case:
         assert self.replay is not None
         time_ns = max(self.replay.measured_ns, self.replay.replayed_ns)
         saved_ns = self.replay.replayed_ns - self.sample.play(work_ns, wire_ns, cut_ns)
-        if hosts_stay and saved_ns > 0 and self.sample.has_hosts_ahead:
-            saved_ns = min(saved_ns, max(0, time_ns - self.sample.play(work_ns, wire_ns, cut_ns, hosts_stay)))
-        if hosts_stay and self.work is not None:
-            # A change to the ranks' work may shorten that of the slower hosts too.
-            hosts_ns = np.average(self.work.hidden.host_ns, 0, self.sample.weights)
-            saved_ns = min(saved_ns, max(0, time_ns - float(hosts_ns.max() if work_ns is None else hosts_ns.min())))
+        if hosts_stay and saved_ns > 0:
+            saved_ns = min(saved_ns, max(0, time_ns - self._hosts_bound_ns(work_ns, wire_ns, cut_ns)))
         return time_ns / max(time_ns - saved_ns, 1)
+
+    def _hosts_bound_ns(self, work_ns: Array | None, wire_ns: Array | None, cut_ns: Array | None) -> float:
+        """The least time that the hosts allow. A change that takes a rank's idle time away shortens its host's work."""
+        sample, shortened_ns = self.sample, np.zeros(self.sample.time_ns.shape)
+        if work_ns is not None:
+            np.add.at(shortened_ns, (sample.iteration, sample.rank), sample.work_ns - work_ns)
+        if cut_ns is not None:
+            activities = sample.pieces().activity
+            np.add.at(shortened_ns, (sample.iteration[activities], sample.rank[activities]), cut_ns)
+        hosts = self.hosts.by_rank
+        idle_ns = np.array([hosts[rank].idle_ns if rank in hosts else np.inf for rank in self.series.ranks])
+        staying = (shortened_ns < _LEAST_SHORTENED * self.measured_ns) | (idle_ns < shortened_ns / 2)
+        bound_ns = sample.play(work_ns, wire_ns, cut_ns, staying) if sample.has_hosts_ahead else 0
+        if self.work is None:
+            return bound_ns
+        hosts_ns = np.average(self.work.hidden.host_ns, 0, sample.weights)
+        return float(max(bound_ns, hosts_ns.max() if work_ns is None else hosts_ns.min()))
 
     @functools.cached_property
     def hosts(self) -> Hosts:
@@ -173,14 +188,36 @@ class Case:
 
     def _with_waiting(self, work: Work, lost_ns: Array) -> float:
         """Where a loss varies, each iteration waits for the rank that loses most. This is that over the mean loss."""
-        if len(self.sample) < _FEWEST_FOR_WAITING or self.hosts_ahead:  # their loss includes that waiting
+        if len(self.sample) < _FEWEST_FOR_WAITING:
             return 1
+        if self.hosts_ahead:
+            return self._with_hosts_ahead(work)
         means_ns = np.average(work.own_ns, 0, self.sample.weights)  # by rank and kind
         # A rank that is always much slower keeps what it has beyond the others.
         shared_ns = np.minimum(means_ns, _SHARED * np.maximum(lower_median(means_ns, axis=0), 1))
         shares = np.minimum(1, lost_ns / np.maximum(shared_ns.mean(axis=0), 1)) * shared_ns / np.maximum(means_ns, 1)
         removed_ns = float((means_ns * shares).sum(axis=1).mean())
         return max(1, self.saved_ns(work.scaled_to(work.own_ns * (1 - shares))) / max(removed_ns, 1))
+
+    def _with_hosts_ahead(self, work: Work) -> float:
+        """Without their idle time, the ranks could go as fast as the busiest device and its transfers.
+
+        They would, if like hosts set the pace for most of the time. Otherwise that is only a limit.
+        """
+        sample, hosts = self.sample, self._undisturbed_hosts
+        at = [position for position, rank in enumerate(self.series.ranks) if rank in hosts]
+        ranks, scale = [self.series.ranks[position] for position in at], self.mean_ns / self.measured_ns
+        own_ns, waiting_ns, hosts_ns = (
+            scale * np.average(each, 0, sample.weights)[at]
+            for each in (work.own_ns.sum(axis=2), sample.waiting_ns, work.hidden.host_ns)
+        )
+        busiest_ns = (own_ns - [hosts[rank].idle_ns for rank in ranks]).max()
+        lost_ns = np.array([self.sampled_hosts[rank].idle_ns for rank in ranks])
+        factor = float(
+            (self.mean_ns - busiest_ns - min(waiting_ns.min(), sample.mean_wire_ns)) / max(lost_ns.mean(), 1)
+        )
+        are_alike = hosts_ns.max() < _SHARED * hosts_ns.min() and lost_ns.max() < _SHARED * lost_ns.min()
+        return max(0, factor if are_alike and hosts_ns.min() > _MOSTLY_PACED * self.mean_ns else min(factor, 1))
 
     def slowdown_by(self, saved_ns: float) -> float:
         return self.mean_ns / max(self.mean_ns - saved_ns, 1)

@@ -26,7 +26,7 @@ class Graph:
         self.pieces: list[Piece] = []
         self.first_operation = len(tracks)
         self.fixed_ns: dict[int, int] = {}  # for nodes that are neither work nor a known operation
-        self.host_ns: dict[int, int] = {}  # for nodes that stand for a host's time to queue some work
+        self.queuing: list[tuple[int, int, int]] = []  # a node that stands for a host's time, its track, and that time
         self._before: list[list[int]] = [[] for _ in range(len(tracks) + len(operations))]
         self._waited_ns: dict[int, int] = {}
         self._posted: dict[Post, int] = {}
@@ -67,7 +67,8 @@ class Graph:
                     empty_at[event.at_ns] = node
                 else:
                     queued = self._add(empty_at[event.bound.empty_at_ns])
-                    self.host_ns[queued], node = event.bound.ns, self._add(node, queued)
+                    self.queuing.append((queued, index, event.bound.ns))
+                    node = self._add(node, queued)
             elif isinstance(event, Post):
                 self._posted[event], issued = node, issued + 1
             elif event.posts:

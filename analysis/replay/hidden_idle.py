@@ -31,7 +31,6 @@ class HiddenIdle(NamedTuple):
 def hidden_idle(sample: Sample, own_ns: Array, hosts: dict[int, HostTime]) -> HiddenIdle:
     """`own_ns` is the devices' time without their waits, by iteration, rank and part."""
     found = HiddenIdle(np.zeros(own_ns.shape), np.zeros(own_ns.shape[:2]), np.zeros(own_ns.shape[:2]))
-    wire_ns = sum(ns * each.members for ns, each in zip(sample.wire_ns, sample.transfers)) / found.host_ns.size
     for stage in np.unique(sample.stages):
         members = np.flatnonzero(sample.stages == stage)
         of_members = [hosts.get(sample.series.ranks[each]) for each in members]
@@ -50,7 +49,7 @@ def hidden_idle(sample: Sample, own_ns: Array, hosts: dict[int, HostTime]) -> Hi
         needed_ns, waited_ns = np.minimum(host_ns, work_ns + room_ns) * (room_ns > 0), sample.waited_ns[:, members]
         found.ns[:, members] = _hidden_ns(work_ns, host_ns, room_ns, waited_ns.sum(axis=2))
         in_turns_ns = np.clip(needed_ns - work_ns, 0, waited_ns).sum(axis=2)
-        for_peers_ns = np.minimum(in_turns_ns, waited_ns.sum(axis=2) - wire_ns)
+        for_peers_ns = np.minimum(in_turns_ns, waited_ns.sum(axis=2) - sample.mean_wire_ns)
         found.in_all_ns[:, members] = np.maximum(found.ns[:, members].sum(axis=2), for_peers_ns)
         found.host_ns[:, members] = needed_ns.sum(axis=2)
     return found

@@ -204,6 +204,11 @@ class Sample:
             number, name, size_bytes, payload, members, apart, link, wire_ns, *known, match_key(rank, row), row.site
         )
 
+    @functools.cached_property
+    def mean_wire_ns(self) -> float:
+        """For how long a rank's transfers are on the wire in an iteration."""
+        return float(sum(ns * each.members for ns, each in zip(self.wire_ns, self.transfers)) / self.time_ns.size)
+
     def pieces(self) -> Pieces:
         firsts = np.cumsum([0, *(len(each.described) for each in self._rebuilt)])
         activity = np.concatenate([each.activities + first for each, first in zip(self._rebuilt, firsts)])
@@ -211,26 +216,25 @@ class Sample:
         return Pieces(activity, issued, self.work_ns[activity] * shares)
 
     @functools.cached_property
-    def _hosts_pace_ns(self) -> float:
-        """Of the slowest among the hosts that run whole iterations ahead."""
-        paces_ns = (free_pace_ns(table, self.series.numbers) for table in self.series.tables)
-        return max((ns for ns in paces_ns if ns is not None), default=0)
+    def _free_paces_ns(self) -> Array:
+        """By rank. It is zero but for hosts that run whole iterations ahead."""
+        return np.array([free_pace_ns(table, self.series.numbers) or 0 for table in self.series.tables])
 
     @property
     def has_hosts_ahead(self) -> bool:
-        return bool(self._hosts_pace_ns) or any(each.graph.host_ns for each in self._rebuilt)
+        return bool(self._free_paces_ns.any()) or any(each.graph.queuing for each in self._rebuilt)
 
     def play(
         self,
         work_ns: Array | None = None,
         wire_ns: Array | None = None,
         cut_ns: Array | None = None,
-        hosts_stay: bool = False,
+        staying: Array | None = None,
     ) -> float:
         """The mean time of an iteration over the run, with these lengths for the activities and the transfers.
 
         `cut_ns` is then taken off each of the `pieces`. Each rank goes straight on to its next iteration. The last is
-        played first as well, to put them in step. With `hosts_stay`, hosts that are ahead keep their pace.
+        played first as well, to put them in step. `staying` says, by iteration and rank, which hosts keep their pace.
         """
         work_ns, wire_ns = self.work_ns if work_ns is None else work_ns, self.wire_ns if wire_ns is None else wire_ns
         kept, added = np.minimum(work_ns, self.work_ns), np.maximum(work_ns - self.work_ns, 0)
@@ -247,8 +251,10 @@ class Sample:
             wires = wire_ns[first_transfer:][: len(each.transfers)]
             lengths[graph.first_operation : graph.first_operation + len(wires)] = wires
             lengths[list(graph.fixed_ns)] = list(graph.fixed_ns.values())
-            if hosts_stay:
-                lengths[list(graph.host_ns)] = list(graph.host_ns.values())
+            if staying is not None:
+                for node, rank, ns in graph.queuing:
+                    lengths[node] = ns * staying[index, rank]
             times = graph.play([max(times)] * len(times) if each.gated else times, lengths.tolist())
             ends.append(max(times))
-        return max(float(np.average(np.diff(ends), weights=self.weights)), self._hosts_pace_ns if hosts_stay else 0)
+        pace_ns = 0 if staying is None else self._free_paces_ns[staying.any(axis=0)].max(initial=0)
+        return float(max(np.average(np.diff(ends), weights=self.weights), pace_ns))

@@ -501,6 +501,19 @@ def one_busy_host_also_logs(case):
     reduces_in_each_layer(case, 5, 2, 0, log)
 
 
+def one_slow_host_gains_a_lead_in_backward(case):
+    """Its pace seems to bound the job, but the fix changes that pace."""
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            time.sleep((1 + case.ms(5 * (rank == case.rank))) / 1e3)  # culprit
+            planted.work(2)
+            dist.all_reduce(x.detach())
+            return x
+
+    train(case, torch.nn.Sequential(planted.Block(1, 15), *(Layer() for _ in range(10))))
+
+
 def transfers_hide_the_hosts(case):
     """Without the transfers, the devices would wait for their hosts."""
     reduces_in_each_layer(case, 6, 3, case.ms(8))
