@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -28,7 +28,6 @@ _MOST_REPLAY_ERROR = 0.15
 _SHARED = 1.3  # a rank's loss counts as shared up to this multiple of its stage's median
 _LEAST_HIDDEN = 0.05  # of an iteration
 _LEAST_SHORTENED = 0.02  # of an iteration
-_MOSTLY_PACED = 0.6  # of an iteration
 _FEWEST_FOR_WAITING = 8  # replayed iterations
 _ITERATIONS_FOR_EXPERTS, _DETAILS_FOR_EXPERTS = 16, 256
 
@@ -77,20 +76,22 @@ class Case:
         work_ns: Array | None = None,
         wire_ns: Array | None = None,
         cut_ns: Array | None = None,
-        hosts_stay: bool = True,
+        faster_hosts: Sequence[int] = (),
     ) -> float:
         """The iteration time, over what it would be with these lengths. Time that the replay lacks stays.
 
-        Pass `hosts_stay=False` for a fix that also shortens the work of the hosts that are ahead of their devices.
+        `faster_hosts` are the positions of ranks whose hosts the fix speeds up, though they may be ahead.
         """
         assert self.replay is not None
         time_ns = max(self.replay.measured_ns, self.replay.replayed_ns)
         saved_ns = self.replay.replayed_ns - self.sample.play(work_ns, wire_ns, cut_ns)
-        if hosts_stay and saved_ns > 0:
-            saved_ns = min(saved_ns, max(0, time_ns - self._hosts_bound_ns(work_ns, wire_ns, cut_ns)))
+        if saved_ns > 0 and len(faster_hosts) < len(self.series.ranks):
+            saved_ns = min(saved_ns, max(0, time_ns - self._hosts_bound_ns(work_ns, wire_ns, cut_ns, faster_hosts)))
         return time_ns / max(time_ns - saved_ns, 1)
 
-    def _hosts_bound_ns(self, work_ns: Array | None, wire_ns: Array | None, cut_ns: Array | None) -> float:
+    def _hosts_bound_ns(
+        self, work_ns: Array | None, wire_ns: Array | None, cut_ns: Array | None, faster_hosts: Sequence[int]
+    ) -> float:
         """The least time that the hosts allow. A change that takes a rank's idle time away shortens its host's work."""
         sample, shortened_ns = self.sample, np.zeros(self.sample.time_ns.shape)
         if work_ns is not None:
@@ -101,6 +102,7 @@ class Case:
         hosts = self.hosts.by_rank
         idle_ns = np.array([hosts[rank].idle_ns if rank in hosts else np.inf for rank in self.series.ranks])
         staying = (shortened_ns < _LEAST_SHORTENED * self.measured_ns) | (idle_ns < shortened_ns / 2)
+        staying[:, list(faster_hosts)] = False
         bound_ns = sample.play(work_ns, wire_ns, cut_ns, staying) if sample.has_hosts_ahead else 0
         if self.work is None:
             return bound_ns
@@ -183,7 +185,7 @@ class Case:
         replayed = zip(self.series.ranks, self.sample.stages.tolist())
         by_rank_ns = np.array([of_rank_ns.get(rank, shared_ns.get(stage, 0 * own_ns[0])) for rank, stage in replayed])
         shares = np.clip(by_rank_ns / np.maximum(np.average(self.work.own_ns, 0, self.sample.weights), 1), 0, 1)
-        slowdown = self.slowdown(self.work.scaled_to(self.work.own_ns * (1 - shares)), hosts_stay=False)
+        slowdown = self.slowdown(self.work.scaled_to(self.work.own_ns * (1 - shares)), faster_hosts=range(len(shares)))
         return mean_ns, self.mean_ns * (1 - 1 / slowdown)
 
     def _with_waiting(self, work: Work, lost_ns: Array) -> float:
@@ -200,24 +202,22 @@ class Case:
         return max(1, self.saved_ns(work.scaled_to(work.own_ns * (1 - shares))) / max(removed_ns, 1))
 
     def _with_hosts_ahead(self, work: Work) -> float:
-        """Without their idle time, the ranks could go as fast as the busiest device and its transfers.
-
-        They would, if like hosts set the pace for most of the time. Otherwise that is only a limit.
-        """
+        """Like hosts also wait for whichever takes longest. No rank can go faster than the busiest device, though."""
         sample, hosts = self.sample, self._undisturbed_hosts
         at = [position for position, rank in enumerate(self.series.ranks) if rank in hosts]
         ranks, scale = [self.series.ranks[position] for position in at], self.mean_ns / self.measured_ns
-        own_ns, waiting_ns, hosts_ns = (
-            scale * np.average(each, 0, sample.weights)[at]
-            for each in (work.own_ns.sum(axis=2), sample.waiting_ns, work.hidden.host_ns)
+        own_ns, waiting_ns = (
+            scale * np.average(each, 0, sample.weights)[at] for each in (work.own_ns.sum(axis=2), sample.waiting_ns)
         )
         busiest_ns = (own_ns - [hosts[rank].idle_ns for rank in ranks]).max()
+        most_ns = max(0, self.mean_ns - busiest_ns - min(waiting_ns.min(), sample.mean_wire_ns))
         lost_ns = np.array([self.sampled_hosts[rank].idle_ns for rank in ranks])
-        factor = float(
-            (self.mean_ns - busiest_ns - min(waiting_ns.min(), sample.mean_wire_ns)) / max(lost_ns.mean(), 1)
-        )
-        are_alike = hosts_ns.max() < _SHARED * hosts_ns.min() and lost_ns.max() < _SHARED * lost_ns.min()
-        return max(0, factor if are_alike and hosts_ns.min() > _MOSTLY_PACED * self.mean_ns else min(factor, 1))
+        typical_ns = lower_median(lost_ns, axis=0)
+        shared_ns, loses = np.minimum(lost_ns, _SHARED * typical_ns), _SHARED * lost_ns >= typical_ns
+        hosts_ns = work.hidden.host_ns[:, at][:, loses]
+        spread_ns = np.average(hosts_ns.max(axis=1) - hosts_ns.mean(axis=1), 0, sample.weights)
+        saved_ns = shared_ns[loses].mean() + spread_ns * (shared_ns == lost_ns).all()
+        return float(min(saved_ns, most_ns) / max(shared_ns.mean(), 1))
 
     def slowdown_by(self, saved_ns: float) -> float:
         return self.mean_ns / max(self.mean_ns - saved_ns, 1)

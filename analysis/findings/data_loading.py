@@ -157,7 +157,7 @@ def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
     waiting = np.flatnonzero((means_ns > least_ns) | np.isin(case.series.ranks, ahead))
     named = case.ranks_at(waiting) if len(waiting) < own_ns.shape[1] and case.sample.has_all_ranks else []
     is_removed = (case.sample.kind == data) & np.isin(case.sample.rank, waiting)
-    slowdown = case.slowdown(np.where(is_removed, 0, case.sample.work_ns), hosts_stay=False)
+    slowdown = case.slowdown(np.where(is_removed, 0, case.sample.work_ns), faster_hosts=range(own_ns.shape[1]))
     return slowdown, float(np.average(own_ns.max(axis=1), 0, case.sample.weights)), named
 
 

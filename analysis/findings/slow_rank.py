@@ -434,7 +434,8 @@ def _slowdown(
     if case.work is not None:
         totals_ns = np.maximum(totals_ns - comparison.own_ns + case.work.own_ns, 0)
         work_ns = case.work.scaled_to(np.maximum(totals_ns, case.work.own_ns))
-        slowdown = case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed))
+        ahead = [position for position in blamed if case.series.ranks[position] in case.hosts_ahead]
+        slowdown = case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed), faster_hosts=ahead)
         return slowdown if stretch is None else min(slowdown, max(1, case.mean_ns / stretch.usual_ns))
     # With no replay, the iterations themselves must show the loss. A pipeline may hide it, or multiply it.
     saved_ns, time_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1), comparison.time_ns

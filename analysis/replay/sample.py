@@ -256,5 +256,5 @@ class Sample:
                     lengths[node] = ns * staying[index, rank]
             times = graph.play([max(times)] * len(times) if each.gated else times, lengths.tolist())
             ends.append(max(times))
-        pace_ns = 0 if staying is None else self._free_paces_ns[staying.any(axis=0)].max(initial=0)
+        pace_ns = 0 if staying is None else self._free_paces_ns[staying.all(axis=0)].max(initial=0)
         return float(max(np.average(np.diff(ends), weights=self.weights), pace_ns))

@@ -34,6 +34,7 @@ MODEL = (FORWARD, NO_GRAD, PREFILL, DENOISING, BACKWARD, RECOMPUTE, GRAPH, *RING
 GENERATING = (GENERATION, DECODE)
 # Work that comes now and then, and that the spikes account for.
 OCCASIONAL = (GC, CHECKPOINT)
+_PLAIN_SHARE = 0.05  # of an iteration
 _IDLE_SHARE = 0.25  # of the rank's longest step
 _FIRST, _LATER, _IDLE = range(3)
 
@@ -100,7 +101,14 @@ class Work:
         self.idle = self._idle_steps()
         self.graded = self._graded()
         self.typical_ns = self._typical_totals()
-        self.paced_ns = np.clip(self.typical_ns, self.own_ns, self.paced_ns)  # an estimate makes no rank stand out
+        self.paced_ns = self._where_trusted(self.paced_ns)
+
+    def _where_trusted(self, paced_ns: Array) -> Array:
+        """An estimate makes a rank stand out only along with one that does by its device's own times."""
+        seen_ns, estimated_ns = (np.median(each - self.typical_ns, axis=0) for each in (self.own_ns, paced_ns))
+        is_plain = seen_ns.max(axis=0) > _PLAIN_SHARE * self.sample.time_ns.mean()
+        joins = is_plain & (estimated_ns > seen_ns.max(axis=0) / 2)
+        return np.where(joins, paced_ns, np.clip(self.typical_ns, self.own_ns, paced_ns))
 
     def total(self, by_activity: Array) -> Array:
         return np.bincount(self.cell, by_activity, int(np.prod(self._shape))).astype(float).reshape(self._shape)

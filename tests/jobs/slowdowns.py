@@ -511,7 +511,14 @@ def one_slow_host_gains_a_lead_in_backward(case):
             dist.all_reduce(x.detach())
             return x
 
-    train(case, torch.nn.Sequential(planted.Block(1, 15), *(Layer() for _ in range(10))))
+    model = torch.nn.Sequential(planted.Block(1, 15), *(Layer() for _ in range(10))).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for batch in batches(case):
+        loss = model(batch).sum()
+        loss.backward()
+        dist.all_reduce(model[0].linear.weight.grad)
+        optimizer.step()
+        close(loss)
 
 
 def transfers_hide_the_hosts(case):
