@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
 from rankprof.analysis.figures.experts import RoundTrip, round_trips
 from rankprof.analysis.figures.host_time import Hosts, HostTime, longer_at_shared_lines_ns
@@ -16,7 +16,7 @@ from rankprof.analysis.figures.totals import PhaseTotals
 from rankprof.analysis.findings.pauses import excess_ns, unmarked_collections_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stolen_pauses
 from rankprof.analysis.mapping import Mapper
-from rankprof.analysis.replay.sample import KINDS, Sample
+from rankprof.analysis.replay.sample import Sample
 from rankprof.analysis.replay.stages import declared_stages
 from rankprof.analysis.replay.work import Work
 from rankprof.analysis.report import FEWEST_ITERATIONS, Replay
@@ -25,10 +25,9 @@ from rankprof.schema import ALL_PARTS, CHECKPOINT, DATA, GC
 
 # Past this, the replay lacks some of what the job did.
 _MOST_REPLAY_ERROR = 0.15
-_SHARED = 1.3  # a rank's loss counts as shared up to this multiple of its stage's median
+SHARED = 1.3  # a rank's loss counts as shared up to this multiple of its stage's median
 _LEAST_HIDDEN = 0.05  # of an iteration
 _LEAST_SHORTENED = 0.02  # of an iteration
-_FEWEST_FOR_WAITING = 8  # replayed iterations
 _ITERATIONS_FOR_EXPERTS, _DETAILS_FOR_EXPERTS = 16, 256
 
 
@@ -120,19 +119,19 @@ class Case:
     @property
     def sampled_hosts(self) -> dict[int, HostTime]:
         """By rank. It is empty if there are too few samples or iterations to blame anything."""
-        return {**self._undisturbed_hosts, **self.hosts_ahead}
+        return {**self.undisturbed_hosts, **self.hosts_ahead}
 
     @functools.cached_property
     def hosts_ahead(self) -> dict[int, HostTime]:
         """By rank, those that lose time in waiting for a host that has no more to do, as if they lost it themselves."""
-        hosts, ahead = self._undisturbed_hosts, {}
+        hosts, ahead = self.undisturbed_hosts, {}
         stage_of = dict(zip(self.everyone.ranks, self.stages_of(self.everyone).tolist()))
         last = {stage_of[rank]: rank for rank in sorted(hosts, key=lambda rank: hosts[rank].idle_ns)}
         for rank, host in hosts.items():
             if (hidden_ns := self._hidden_idle_ns.get(rank, 0)) > _LEAST_HIDDEN * self.mean_ns:
                 like = hosts[last[stage_of[rank]]]
                 # A fix of the lines that both run also ends the waiting for the last host's longer stay there.
-                longer_ns = longer_at_shared_lines_ns(like, host, _SHARED)
+                longer_ns = longer_at_shared_lines_ns(like, host, SHARED)
                 most_ns = like.idle_ns + self._hidden_idle_ns.get(last[stage_of[rank]], 0)
                 lost_ns = host.idle_ns + hidden_ns
                 lost_ns = max(lost_ns, min(lost_ns + longer_ns, most_ns))
@@ -140,7 +139,7 @@ class Case:
         return ahead
 
     @functools.cached_property
-    def _undisturbed_hosts(self) -> dict[int, HostTime]:
+    def undisturbed_hosts(self) -> dict[int, HostTime]:
         """A host seems to stay at whatever line it is on while its cores are taken away, or while another thread
         collects garbage. So such iterations are left out.
         """
@@ -161,63 +160,6 @@ class Case:
     def mean_ns(self) -> float:
         """The largest of the ranks' mean times."""
         return float(self.everyone.time_ns.mean(axis=0).max())
-
-    def shared_loss(self, lost_ns: dict[int, dict[str, float]]) -> tuple[float, float]:
-        """Given what some ranks lose in each part, gives what they lose alike, and the time that the job would save.
-
-        What one rank loses beyond the rest of its stage is a slow rank's to explain.
-        """
-        stage_of = dict(zip(self.everyone.ranks, self.stages_of(self.everyone).tolist()))
-        own_ns = np.array([[own.get(kind, 0) for kind in KINDS] for own in lost_ns.values()])
-        stages, kept, shared_ns = np.array([stage_of[rank] for rank in lost_ns]), np.ones(len(lost_ns)), {}
-        for stage in np.unique(stages).tolist():
-            members = stages == stage
-            totals_ns = own_ns[members].sum(axis=1)
-            kept[members] = np.minimum(1, _SHARED * lower_median(totals_ns, axis=0) / np.maximum(totals_ns, 1))
-            shared_ns[stage] = (own_ns[members] * kept[members, None]).mean(axis=0)
-        mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
-        if self.work is None or not mean_ns:
-            return mean_ns, mean_ns
-        if len(shared_ns) == 1:
-            return mean_ns, mean_ns * self._with_waiting(self.work, *shared_ns.values())
-        # In a pipeline, one stage's loss may be hidden, or be passed on to all the others.
-        of_rank_ns = dict(zip(lost_ns, own_ns * kept[:, None]))
-        replayed = zip(self.series.ranks, self.sample.stages.tolist())
-        by_rank_ns = np.array([of_rank_ns.get(rank, shared_ns.get(stage, 0 * own_ns[0])) for rank, stage in replayed])
-        shares = np.clip(by_rank_ns / np.maximum(np.average(self.work.own_ns, 0, self.sample.weights), 1), 0, 1)
-        slowdown = self.slowdown(self.work.scaled_to(self.work.own_ns * (1 - shares)), faster_hosts=range(len(shares)))
-        return mean_ns, self.mean_ns * (1 - 1 / slowdown)
-
-    def _with_waiting(self, work: Work, lost_ns: Array) -> float:
-        """Where a loss varies, each iteration waits for the rank that loses most. This is that over the mean loss."""
-        if len(self.sample) < _FEWEST_FOR_WAITING:
-            return 1
-        if self.hosts_ahead:
-            return self._with_hosts_ahead(work)
-        means_ns = np.average(work.own_ns, 0, self.sample.weights)  # by rank and kind
-        # A rank that is always much slower keeps what it has beyond the others.
-        shared_ns = np.minimum(means_ns, _SHARED * np.maximum(lower_median(means_ns, axis=0), 1))
-        shares = np.minimum(1, lost_ns / np.maximum(shared_ns.mean(axis=0), 1)) * shared_ns / np.maximum(means_ns, 1)
-        removed_ns = float((means_ns * shares).sum(axis=1).mean())
-        return max(1, self.saved_ns(work.scaled_to(work.own_ns * (1 - shares))) / max(removed_ns, 1))
-
-    def _with_hosts_ahead(self, work: Work) -> float:
-        """Like hosts also wait for whichever takes longest. No rank can go faster than the busiest device, though."""
-        sample, hosts = self.sample, self._undisturbed_hosts
-        at = [position for position, rank in enumerate(self.series.ranks) if rank in hosts]
-        ranks, scale = [self.series.ranks[position] for position in at], self.mean_ns / self.measured_ns
-        own_ns, waiting_ns = (
-            scale * np.average(each, 0, sample.weights)[at] for each in (work.own_ns.sum(axis=2), sample.waiting_ns)
-        )
-        busiest_ns = (own_ns - [hosts[rank].idle_ns for rank in ranks]).max()
-        most_ns = max(0, self.mean_ns - busiest_ns - min(waiting_ns.min(), sample.mean_wire_ns))
-        lost_ns = np.array([self.sampled_hosts[rank].idle_ns for rank in ranks])
-        typical_ns = lower_median(lost_ns, axis=0)
-        shared_ns, loses = np.minimum(lost_ns, _SHARED * typical_ns), _SHARED * lost_ns >= typical_ns
-        hosts_ns = work.hidden.host_ns[:, at][:, loses]
-        spread_ns = np.average(hosts_ns.max(axis=1) - hosts_ns.mean(axis=1), 0, sample.weights)
-        saved_ns = shared_ns[loses].mean() + spread_ns * (shared_ns == lost_ns).all()
-        return float(min(saved_ns, most_ns) / max(shared_ns.mean(), 1))
 
     def slowdown_by(self, saved_ns: float) -> float:
         return self.mean_ns / max(self.mean_ns - saved_ns, 1)

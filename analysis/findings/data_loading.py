@@ -12,6 +12,7 @@ from rankprof.analysis.figures.host_time import HostTime, costliest, exposed_by_
 from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import epoch_start_ns
+from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.readers.facts import Fetches
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.report import FEWEST_ITERATIONS, Function, Site
@@ -147,7 +148,7 @@ def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
     work, data = case.work, KINDS.index(DATA)
     if work is None:  # without a replay, only what like ranks all lose is known to hold up the job
         means_ns = np.nan_to_num(case.everyone.part_ns(DATA)).mean(axis=0).tolist()
-        data_ns, saved_ns = case.shared_loss({rank: {DATA: ns} for rank, ns in zip(case.everyone.ranks, means_ns)})
+        data_ns, saved_ns = shared_loss(case, {rank: {DATA: ns} for rank, ns in zip(case.everyone.ranks, means_ns)})
         return case.slowdown_by(saved_ns), data_ns, []
     if not (own_ns := work.own_ns[:, :, data]).any():
         return 1, 0, []
@@ -163,7 +164,7 @@ def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
 
 def _in_own_functions(case: Case) -> tuple[float, float]:
     lost_ns = {rank: {OTHER: _exposed_ns(host, OTHER)} for rank, host in case.sampled_hosts.items()}
-    own_ns, saved_ns = case.shared_loss(lost_ns) if lost_ns else (0, 0)
+    own_ns, saved_ns = shared_loss(case, lost_ns) if lost_ns else (0, 0)
     return (own_ns, saved_ns) if own_ns >= _LEAST_OWN_LOADER_NS else (0, 0)
 
 

@@ -10,6 +10,7 @@ from rankprof.analysis.figures.host_time import costliest
 from rankprof.analysis.figures.reads import reads_of
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import counted, site_text, time_text
 
@@ -45,7 +46,7 @@ def find(case: Case) -> Iterator[Candidate]:
     reads = {rank: reads_of(host) for rank, host in case.sampled_hosts.items()}
     if not any(each.blocked_ns for each in reads.values()):
         return
-    lost_ns, saved_ns = case.shared_loss({rank: each.lost_ns for rank, each in reads.items()})
+    lost_ns, saved_ns = shared_loss(case, {rank: each.lost_ns for rank, each in reads.items()})
     losing = [rank for rank, each in reads.items() if sum(each.lost_ns.values()) > lost_ns / 3]
     blocked_ns: dict[Site, float] = collections.defaultdict(float)
     for site, ns in (pair for rank in losing for pair in reads[rank].blocked_ns.items()):

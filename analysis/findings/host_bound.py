@@ -11,6 +11,7 @@ from rankprof.analysis.figures.host_time import HostTime, Spent, costliest, expo
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
 from rankprof.analysis.findings.candidate import HOST, Candidate, Words, move_threads
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import listed, ranks, site_text, time_text
@@ -139,7 +140,7 @@ def find(case: Case) -> Iterator[Candidate]:
         )
         for each in spent[rank]:
             lost_ns[rank][each.part] += each.exposed_ns
-    idle_ns, saved_ns = case.shared_loss(dict(lost_ns))
+    idle_ns, saved_ns = shared_loss(case, dict(lost_ns))
     if idle_ns < _LEAST_NS or (slowdown := case.slowdown_by(saved_ns)) < HostBound.least_slowdown:
         return
     # A rank that loses far more than the rest would lend them its line.

@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, correlation, lower_median, spread
+from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.host_time import HostTime
 from rankprof.analysis.findings import pauses
 from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_COST, Candidate, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.drift import Drift
+from rankprof.analysis.findings.excesses import (
+    LEAST_OWN_SHARE,
+    Excesses,
+    excesses_of,
+    is_still_slow,
+    may_only_be_behind,
+)
 from rankprof.analysis.findings.health import health_lines, typical_health
-from rankprof.analysis.findings.inside import Inside, extra_work_ns, line_of_excess, look_inside, most_saved_ns
+from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside, most_saved_ns
 from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.sample import KINDS
-from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, compare_summaries, numbers_of
+from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, numbers_of
 from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import (
@@ -35,14 +41,7 @@ from rankprof.analysis.wording import (
 )
 from rankprof.schema import DATA, Health
 
-_LEAST_EXCESS = 0.03  # of the iteration
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
-_LEAST_IDLE_SHARE = 0.25  # of a part, for its pace to be the host's
-_LEAST_OWN_SHARE, _MOSTLY_OWN = 0.4, 0.7  # of what a rank seems to cost, where its peers' hosts are busy too
-_STANDARD_ERRORS = 6
-_FEW_ITERATIONS = 4  # so few say little about the noise
-_FEWEST_FOR_ONE_PART = 8  # iterations. Each part is one more chance for noise to pass
-_SUMMARIES_COMPARED = 200_000  # iterations times ranks
 # For a rank that is slow now and then: its extra share of an iteration, in how many, and its share of all lateness.
 _LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
 _ADVICE = {
@@ -57,39 +56,6 @@ class _Period(NamedTuple):
     last: int | None  # None if it goes on
     share: float  # of the run's time
     scattered: tuple[int, int] | None = None  # how many of how many compared iterations, if they are no stretch
-
-
-class _Excesses(NamedTuple):
-    """How much longer ranks work than their peers. They are given by their position in the series."""
-
-    series: Series
-    stages: Array
-    comparison: Comparison
-    by_kind: Array  # by iteration, rank and kind
-    excess_ns: Array  # by iteration and rank, without what tokens explain
-    slow: dict[int, float]  # the usual excess of each rank that has one
-    tokens: Array
-    unit: str
-
-    @property
-    def worst(self) -> int:
-        return max(self.slow, key=self.slow.__getitem__)
-
-    @property
-    def blamed(self) -> list[int]:
-        least_ns = max(self.slow.values()) / 2
-        return [each for each, ns in self.slow.items() if ns >= least_ns]
-
-    @property
-    def peers(self) -> list[int]:
-        alike = np.flatnonzero(self.stages == self.stages[self.worst])
-        return np.setdiff1d(alike, self.blamed).tolist() or [self.worst]
-
-    @property
-    def peer(self) -> int:
-        """A typical one."""
-        peers = self.peers
-        return peers[int(np.argsort(self.by_kind[:, peers].sum(axis=(0, 2)))[len(peers) // 2])]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -250,31 +216,8 @@ def _now_and_then(case: Case) -> Iterator[SlowRank]:
         yield from [found] * (found.weight >= LEAST_SLOWDOWN)
 
 
-def _compared(case: Case, whole: Case, stretch: Stretch | None) -> _Excesses | None:
-    """Without detail, it goes by the parts in which the whole run's detail shows no waiting."""
-    if case.work is not None:
-        series, stages, comparison = case.series, case.sample.stages, case.work.comparison
-    elif case.replay is None:
-        numbers = case.everyone.numbers[-max(_SUMMARIES_COMPARED // len(case.everyone.ranks), 10) :]
-        series = Series(case.everyone.run, case.everyone.phase, case.everyone.records, numbers)
-        stages = whole.stages_of(series)
-        comparison = compare_summaries(series, stages, whole.parts_without_waits)
-    else:
-        return None
-    by_kind = comparison.own_ns - comparison.typical_ns
-    by_kind[:, :, numbers_of(OCCASIONAL)] = 0
-    unit = "samples" if np.isnan(series.input_count("tokens")).all() else "tokens"
-    tokens = series.input_count(unit)[series.numbers.searchsorted(comparison.numbers)]
-    rise_ns = 0 if stretch is None else stretch.time_ns - stretch.usual_ns
-    excess_ns = by_kind.sum(axis=2) - _due_to_tokens(comparison, tokens, 0 if case is whole else _chance(whole, unit))
-    slow = _slow(excess_ns, comparison.time_ns, rise_ns) or _slow_in_one_part(
-        by_kind, excess_ns, comparison.time_ns, rise_ns
-    )
-    return _Excesses(series, stages, comparison, by_kind, excess_ns, slow, tokens, unit) if slow else None
-
-
 def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
-    if (found := _compared(case, whole, stretch)) is None:
+    if (found := excesses_of(case, whole, stretch)) is None:
         return None
     position, time_ns = found.worst, found.comparison.time_ns
     slowdown = _slowdown(case, found.comparison, found.blamed, stretch, bool(found.stages.any()))
@@ -287,27 +230,18 @@ def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     if slowdown is not None and most < slowdown:
         own_share = (1 - 1 / most) / (1 - 1 / slowdown)
         if case.work is None:
-            if most < LEAST_SLOWDOWN or not _is_still_slow(found.excess_ns, time_ns, position, own_share):
+            if most < LEAST_SLOWDOWN or not is_still_slow(found.excess_ns, time_ns, position, own_share):
                 return None
             slowdown = most
-        elif own_share < _LEAST_OWN_SHARE and found.series.ranks[found.peer] in case.hosts_ahead:
+        elif own_share < LEAST_OWN_SHARE and found.series.ranks[found.peer] in case.hosts_ahead:
             return None
-    if 0 < len(case.sample) <= _FEW_ITERATIONS and _may_only_be_behind(found, own_host, peer_host):
+    if may_only_be_behind(case, found, own_host, peer_host):
         return None
     return _described(case, found, slowdown, own_host, peer_host)
 
 
-def _may_only_be_behind(found: _Excesses, own_host: HostTime, peer_host: HostTime) -> bool:
-    """Hosts that set the pace take turns at being last, and a few iterations may all show the same one."""
-    part, excess_ns = KINDS[np.median(found.by_kind[:, found.worst], axis=0).argmax()], found.slow[found.worst]
-    idle_ns = sum(each.exposed_ns for each in own_host if each.part == part)
-    if own_host.on_cpu or not peer_host.count or idle_ns < _LEAST_IDLE_SHARE * own_host.parts_ns.get(part, math.inf):
-        return False
-    return extra_work_ns(own_host, peer_host) < _LEAST_OWN_SHARE * excess_ns
-
-
 def _described(
-    case: Case, found: _Excesses, slowdown: float | None, own_host: HostTime, peer_host: HostTime
+    case: Case, found: Excesses, slowdown: float | None, own_host: HostTime, peer_host: HostTime
 ) -> SlowRank | None:
     series, stages, comparison, by_kind, excess_ns, slow, tokens, unit = found
     position, peer, blamed, peers = found.worst, found.peer, found.blamed, found.peers
@@ -360,13 +294,6 @@ def _trend_ns(excess_ns: Array) -> tuple[float, float]:
     return float(np.median(excess_ns[:third])), float(np.median(excess_ns[-third:]))
 
 
-def _is_still_slow(excess_ns: Array, time_ns: Array, position: int, own_share: float) -> bool:
-    """Whether a rank stands out by that share of its excess. Its peers' hosts would cost the rest in its place."""
-    own_ns = excess_ns.copy()
-    own_ns[:, position] -= (1 - own_share) * np.median(excess_ns[:, position])
-    return own_share > _MOSTLY_OWN or (own_share > _LEAST_OWN_SHARE and position in _slow(own_ns, time_ns, 0))
-
-
 def _threads_that_hold_it_up(own: Record, peer: Record, host: HostTime, excess_ns: float) -> list[str]:
     """Its busy threads, if its peer has none, and half of its excess is waiting at lines that take no lock."""
     threads = own.texts("busy_threads")
@@ -374,54 +301,6 @@ def _threads_that_hold_it_up(own: Record, peer: Record, host: HostTime, excess_n
         return []
     waits = (each for each in host if each.waits_for_gil)
     return list(threads) if sum(each.exposed_ns for each in waits) > excess_ns / 2 else []
-
-
-def _chance(case: Case, unit: str) -> float:
-    """The standard deviation of a rank's lead in tokens or samples, as it varies from one iteration to the next."""
-    counts = case.everyone.input_count(unit)[-_SUMMARIES_COMPARED // len(case.everyone.ranks) :]
-    changes = np.diff(counts - lower_median(counts, axis=1)[:, None], axis=0)
-    return float(np.sqrt(np.mean(np.nan_to_num(changes) ** 2) / 2))
-
-
-def _due_to_tokens(comparison: Comparison, tokens: Array, chance: float) -> Array | float:
-    """The part of each excess that comes and goes with the rank's tokens.
-
-    Iterations that were chosen for being slow vary less than others, so `chance` is from the whole run.
-    """
-    if np.isnan(tokens).any():
-        return 0.0
-    work_ns = comparison.own_ns[:, :, numbers_of(MODEL)].sum(axis=2)
-    work_ns, varying = work_ns - work_ns.mean(axis=0), tokens - tokens.mean(axis=0)
-    if correlation(work_ns, varying) < 0.7:
-        return 0.0
-    ahead = tokens - lower_median(tokens, axis=1)[:, None]
-    # A lead that chance cannot explain stays, to be named as the rank's own.
-    deviation = np.maximum(ahead.std(axis=0), chance)
-    lasting = np.abs(ahead.mean(axis=0)) > _STANDARD_ERRORS * deviation / np.sqrt(len(ahead))
-    due_ns: Array = (ahead - ahead.mean(axis=0) * lasting) * np.sum(work_ns * varying) / np.sum(varying**2)
-    return due_ns
-
-
-def _slow(excess_ns: Array, time_ns: Array, rise_ns: float) -> dict[int, float]:
-    """The usual excess of each rank that has one. In a slower stretch, it must account for much of the rise."""
-    count, usual_ns, iteration_ns = len(excess_ns), np.median(excess_ns, axis=0), float(np.median(time_ns))
-    # From one iteration to the next, so that a change of pace is not taken for noise.
-    noise_ns = spread(np.diff(excess_ns - excess_ns.mean(axis=1, keepdims=True), axis=0))
-    least_ns = max(_LEAST_EXCESS * iteration_ns, _STANDARD_ERRORS * noise_ns / np.sqrt(count), noise_ns, rise_ns / 3)
-    if count <= _FEW_ITERATIONS:
-        least_ns = max(least_ns, min(0.2 * iteration_ns, 10 * noise_ns), 0.7 * rise_ns)
-    is_slow = (usual_ns > least_ns) & ((excess_ns > usual_ns / 3).mean(axis=0) >= 0.8)
-    return {position: float(usual_ns[position]) for position in np.flatnonzero(is_slow).tolist()}
-
-
-def _slow_in_one_part(by_kind: Array, excess_ns: Array, time_ns: Array, rise_ns: float) -> dict[int, float]:
-    """A busy host's noise in other parts can hide a steady excess. One that only moved between parts does not count."""
-    usual_ns, slow = np.median(excess_ns, axis=0), {}
-    for kind in np.flatnonzero(by_kind.any(axis=(0, 1))) if len(time_ns) >= _FEWEST_FOR_ONE_PART else ():
-        for position, ns in _slow(by_kind[:, :, kind], time_ns, rise_ns).items():
-            if usual_ns[position] > 0.7 * ns:
-                slow[position] = float(usual_ns[position])
-    return slow
 
 
 def _slowdown(

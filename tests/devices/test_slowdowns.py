@@ -5,9 +5,10 @@ import re
 
 import campaign
 import pytest
-from harness import DEVICES, KIND, SLOW, needs_accelerator, needs_simulator, run, slow, slow_but_on_cuda, timing
+from harness import DEVICES, JOBS, KIND, SLOW, needs_accelerator, needs_simulator, run, slow, slow_but_on_cuda, timing
 
 from rankprof.cli import main
+from rankprof.local_job import torchrun
 
 pytestmark = slow_but_on_cuda
 
@@ -148,6 +149,26 @@ def test_a_host_that_is_only_a_little_behind_between_reductions_is_not_blamed():
     )
     assert (slow_rank["ranks"], slow_rank["location"]["line"]) == ([1], campaign.culprit("one_busy_host_also_logs")[1])
     assert slow_rank["slowdown"] == pytest.approx(logging_ms / shared_ms, rel=0.1)
+
+
+@needs_simulator
+@pytest.mark.parametrize(
+    ("fault", "ranks"),
+    [
+        ("a_pair_launches_slowly", [2, 3]),
+        pytest.param("a_pair_logs_and_never_waits", [2, 3], marks=slow),
+        pytest.param("a_slow_device_hides_four_busy_hosts", [3], marks=slow),
+    ],
+)
+@timing
+def test_among_four_busy_hosts_all_the_slow_ranks_are_named_with_their_gain(fault, ranks):
+    cases = [case_of(fault, cured) for cured in (False, True)]
+    job = run([*torchrun(4), str(JOBS / "slowdowns.py"), json.dumps(cases)])
+    slow_ms, cured_ms = (job.facts[0][case["name"]] for case in cases)
+    first, *rest = campaign.report(job.folder / fault)["findings"]
+    assert (first["kind"], first["ranks"]) == ("slow_rank", ranks)
+    assert first["slowdown"] == pytest.approx(slow_ms / cured_ms, rel=0.1)
+    assert not rest or fault == "a_pair_launches_slowly"  # whose other hosts are busy too
 
 
 @pytest.mark.parametrize("name", ["hidden_work", "closure"])

@@ -501,24 +501,41 @@ def one_busy_host_also_logs(case):
     reduces_in_each_layer(case, 5, 2, 0, log)
 
 
-def one_slow_host_gains_a_lead_in_backward(case):
-    """Its pace seems to bound the job, but the fix changes that pace."""
+def in_pairs(case, host_ms, device_ms, after=None):
+    """Four ranks reduce in pairs after each layer, and across the pairs after backward."""
+    pair, across = (dist.new_subgroups_by_enumeration(each)[0] for each in ([[0, 1], [2, 3]], [[0, 2], [1, 3]]))
 
     class Layer(torch.nn.Module):
         def forward(self, x):
-            time.sleep((1 + case.ms(5 * (rank == case.rank))) / 1e3)  # culprit
-            planted.work(2)
-            dist.all_reduce(x.detach())
+            time.sleep(host_ms / 1e3)
+            planted.work(device_ms)
+            dist.all_reduce(buffer, group=pair)
             return x
 
-    model = torch.nn.Sequential(planted.Block(1, 15), *(Layer() for _ in range(10))).to(device)
+    buffer = torch.zeros(1, device=device)
+    model = torch.nn.Sequential(planted.Block(1, 10), *(Layer() for _ in range(10))).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for batch in batches(case):
         loss = model(batch).sum()
         loss.backward()
-        dist.all_reduce(model[0].linear.weight.grad)
+        dist.all_reduce(buffer, group=across)
         optimizer.step()
-        close(loss)
+        (after or loss.item)()
+        ends.append(time.perf_counter())
+    planted.synchronize()
+    ends[-1] = time.perf_counter()
+
+
+def a_pair_launches_slowly(case):
+    in_pairs(case, 2 + case.ms(4 * (rank >= 2)), 1.5)
+
+
+def a_pair_logs_and_never_waits(case):
+    in_pairs(case, 1, 2, lambda: time.sleep(case.ms(45 * (rank >= 2)) / 1e3))
+
+
+def a_slow_device_hides_four_busy_hosts(case):
+    in_pairs(case, 4, 1.5 + case.ms(6 * (rank == 3)))
 
 
 def transfers_hide_the_hosts(case):

@@ -27,7 +27,6 @@ SLOWDOWNS = {
     "one_loader_falls_behind": ("data_loading", False),
     "one_of_two_busy_hosts_is_slower": ("slow_rank", False),
     "busy_hosts_between_reductions": ("host_bound", False),
-    "one_slow_host_gains_a_lead_in_backward": ("slow_rank", False),
     "transfers_hide_the_hosts": ("exposed_communication", False),
     "slow_device_hides_the_hosts": ("slow_rank", False),
     "slow_device_hides_hosts_that_never_wait": ("slow_rank", False),

@@ -1,0 +1,72 @@
+"""What a job would gain from removing idle time that its ranks have alike."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.findings.case import SHARED, Case
+from rankprof.analysis.replay.sample import KINDS
+from rankprof.analysis.replay.work import Work
+
+_FEWEST_FOR_WAITING = 8  # replayed iterations
+
+
+def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float, float]:
+    """Given what some ranks lose in each part, gives what they lose alike, and the time that the job would save.
+
+    What one rank loses beyond the rest of its stage is a slow rank's to explain.
+    """
+    stage_of = dict(zip(case.everyone.ranks, case.stages_of(case.everyone).tolist()))
+    own_ns = np.array([[own.get(kind, 0) for kind in KINDS] for own in lost_ns.values()])
+    stages, kept, shared_ns = np.array([stage_of[rank] for rank in lost_ns]), np.ones(len(lost_ns)), {}
+    for stage in np.unique(stages).tolist():
+        members = stages == stage
+        totals_ns = own_ns[members].sum(axis=1)
+        kept[members] = np.minimum(1, SHARED * lower_median(totals_ns, axis=0) / np.maximum(totals_ns, 1))
+        shared_ns[stage] = (own_ns[members] * kept[members, None]).mean(axis=0)
+    mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
+    if case.work is None or not mean_ns:
+        return mean_ns, mean_ns
+    if len(shared_ns) == 1:
+        return mean_ns, mean_ns * _with_waiting(case, case.work, *shared_ns.values())
+    # In a pipeline, one stage's loss may be hidden, or be passed on to all the others.
+    of_rank_ns = dict(zip(lost_ns, own_ns * kept[:, None]))
+    replayed = zip(case.series.ranks, case.sample.stages.tolist())
+    by_rank_ns = np.array([of_rank_ns.get(rank, shared_ns.get(stage, 0 * own_ns[0])) for rank, stage in replayed])
+    shares = np.clip(by_rank_ns / np.maximum(np.average(case.work.own_ns, 0, case.sample.weights), 1), 0, 1)
+    slowdown = case.slowdown(case.work.scaled_to(case.work.own_ns * (1 - shares)), faster_hosts=range(len(shares)))
+    return mean_ns, case.mean_ns * (1 - 1 / slowdown)
+
+
+def _with_waiting(case: Case, work: Work, lost_ns: Array) -> float:
+    """Where a loss varies, each iteration waits for the rank that loses most. This is that over the mean loss."""
+    if len(case.sample) < _FEWEST_FOR_WAITING:
+        return 1
+    if case.hosts_ahead:
+        return _with_hosts_ahead(case, work)
+    means_ns = np.average(work.own_ns, 0, case.sample.weights)  # by rank and kind
+    # A rank that is always much slower keeps what it has beyond the others.
+    shared_ns = np.minimum(means_ns, SHARED * np.maximum(lower_median(means_ns, axis=0), 1))
+    shares = np.minimum(1, lost_ns / np.maximum(shared_ns.mean(axis=0), 1)) * shared_ns / np.maximum(means_ns, 1)
+    removed_ns = float((means_ns * shares).sum(axis=1).mean())
+    return max(1, case.saved_ns(work.scaled_to(work.own_ns * (1 - shares))) / max(removed_ns, 1))
+
+
+def _with_hosts_ahead(case: Case, work: Work) -> float:
+    """Like hosts also wait for whichever takes longest. No rank can go faster than the busiest device, though."""
+    sample, hosts = case.sample, case.undisturbed_hosts
+    at = [position for position, rank in enumerate(case.series.ranks) if rank in hosts]
+    ranks, scale = [case.series.ranks[position] for position in at], case.mean_ns / case.measured_ns
+    own_ns, waiting_ns = (
+        scale * np.average(each, 0, sample.weights)[at] for each in (work.own_ns.sum(axis=2), sample.waiting_ns)
+    )
+    busiest_ns = (own_ns - [hosts[rank].idle_ns for rank in ranks]).max()
+    most_ns = max(0, case.mean_ns - busiest_ns - min(waiting_ns.min(), sample.mean_wire_ns))
+    lost_ns = np.array([case.sampled_hosts[rank].idle_ns for rank in ranks])
+    typical_ns = lower_median(lost_ns, axis=0)
+    shared_ns, loses = np.minimum(lost_ns, SHARED * typical_ns), SHARED * lost_ns >= typical_ns
+    hosts_ns = work.hidden.host_ns[:, at][:, loses]
+    spread_ns = np.average(hosts_ns.max(axis=1) - hosts_ns.mean(axis=1), 0, sample.weights)
+    saved_ns = shared_ns[loses].mean() + spread_ns * (shared_ns == lost_ns).all()
+    return float(min(saved_ns, most_ns) / max(shared_ns.mean(), 1))
