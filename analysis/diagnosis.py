@@ -148,7 +148,11 @@ def _with_breakdowns(report: Report, run: Run, case: Case | None) -> Report:
     phases, on_cpu = [], all(record.device == "cpu" for record in run.records)
     for phase in report.phases:
         if phase.parts:
-            hosts = case.hosts if case is not None and phase is report.main else Hosts(Series(run, phase.name))
+            # Of a large job, the case also reads the last hosts, which would bias these means.
+            if case is not None and phase is report.main and case.hosts.has_all_ranks:
+                hosts = case.hosts
+            else:
+                hosts = Hosts(Series(run, phase.name))
             phase = phase._replace(breakdown=breakdown_of(phase, hosts, on_cpu, run))
         phases.append(phase)
     main = next((phase for phase in phases if report.main is not None and phase.name == report.main.name), None)

@@ -188,10 +188,12 @@ def _scales(weights: Array, iterations: list[Stacks]) -> dict[str, float]:
 class Hosts:
     """A phase's ranks. Of a large job, an even spread stands for all."""
 
-    def __init__(self, series: Series) -> None:
+    def __init__(self, series: Series, also: Iterable[int] = ()) -> None:
+        """`also` are ranks to read besides that spread."""
         self._series, records = series, series.records
         places = np.unique(np.linspace(0, len(records) - 1, min(len(records), _MOST_RANKS)).round().astype(int))
-        self._most = min(_MOST_ITERATIONS, _ITERATIONS_IN_ALL // len(places))
+        places = np.union1d(places, np.flatnonzero(np.isin(series.ranks, list(also))))
+        self._most = min(_MOST_ITERATIONS, max(1, _ITERATIONS_IN_ALL // len(places)))
         every = {records[place].rank: self.of(records[place]) for place in places.tolist()}
         self.by_rank = {rank: each for rank, each in every.items() if each.count}
         self.is_complete = len(self.by_rank) == len(every)

@@ -110,7 +110,13 @@ class Case:
 
     @functools.cached_property
     def hosts(self) -> Hosts:
-        return Hosts(self.everyone)
+        return Hosts(self.everyone, self._last_ranks)
+
+    @property
+    def _last_ranks(self) -> list[int]:
+        """In each stage, the one that waits least. Where the hosts set the pace, only its device idles."""
+        order = np.argsort(-self.sample.waiting_ns.sum(axis=0), kind="stable").tolist() if len(self.sample) else []
+        return self.ranks_at({self.sample.stages[position]: position for position in order}.values())
 
     @functools.cached_property
     def unmarked_collections_ns(self) -> Array:
@@ -148,7 +154,9 @@ class Case:
         if any(record.steals for record in series.records):
             is_stalled |= stolen_pauses(series, excess_ns(without_pauses_ns(series)))[0]
         if is_stalled.any():
-            hosts = Hosts(Series(series.run, series.phase, series.records, series.numbers[~is_stalled]))
+            hosts = Hosts(
+                Series(series.run, series.phase, series.records, series.numbers[~is_stalled]), self._last_ranks
+            )
         count = sum(each.count for each in hosts.by_rank.values())
         return (
             hosts.by_rank

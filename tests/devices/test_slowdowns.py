@@ -7,6 +7,7 @@ import campaign
 import pytest
 from harness import DEVICES, JOBS, KIND, SLOW, needs_accelerator, needs_simulator, run, slow, slow_but_on_cuda, timing
 
+from rankprof.analysis.figures import host_time
 from rankprof.cli import main
 from rankprof.local_job import torchrun
 
@@ -136,7 +137,7 @@ def test_a_full_launch_queue_does_not_limit_the_gain(depth):
 
 @needs_accelerator
 @timing
-def test_a_host_that_is_only_a_little_behind_between_reductions_is_not_blamed():
+def test_a_host_that_is_only_a_little_behind_between_reductions_is_not_blamed(monkeypatch):
     cases = [case_of("busy_hosts_between_reductions", cured) for cured in (False, True)]
     cases += [case_of("one_busy_host_also_logs")]
     job = run(campaign.command(cases))
@@ -144,11 +145,12 @@ def test_a_host_that_is_only_a_little_behind_between_reductions_is_not_blamed():
     (shared,) = campaign.report(job.folder / cases[0]["name"])["findings"]
     assert (shared["kind"], shared["location"]["line"]) == ("host_bound", campaign.culprit("reduces_in_each_layer")[1])
     assert shared["slowdown"] == pytest.approx(shared_ms / cured_ms, rel=0.1)
-    (slow_rank,) = (
-        each for each in campaign.report(job.folder / cases[2]["name"])["findings"] if each["kind"] != "host_bound"
-    )
-    assert (slow_rank["ranks"], slow_rank["location"]["line"]) == ([1], campaign.culprit("one_busy_host_also_logs")[1])
-    assert slow_rank["slowdown"] == pytest.approx(logging_ms / shared_ms, rel=0.1)
+    for most_ranks in (2, 1):  # of a large job, only some hosts are read
+        monkeypatch.setattr(host_time, "_MOST_RANKS", most_ranks)
+        findings = campaign.report(job.folder / cases[2]["name"])["findings"]
+        (slow_rank,) = (each for each in findings if each["kind"] != "host_bound")
+        assert (slow_rank["ranks"], slow_rank["location"]["line"]) == ([1], campaign.culprit(cases[2]["fault"])[1])
+        assert slow_rank["slowdown"] == pytest.approx(logging_ms / shared_ms, rel=0.1)
 
 
 @needs_simulator
