@@ -130,6 +130,16 @@ class HostTime:
         """For how long it leaves its device idle, other than by waiting for a transfer."""
         return sum(each.exposed_ns for each in self if each.cause != TRANSFER)
 
+    @property
+    def without_launches_ns(self) -> float:
+        """Its time in code that launches nothing, and so is not held up even by a full launch queue."""
+        return sum(
+            weight * self._scales.get(each.part, 1) * each.ns
+            for weight, samples in self._samples
+            for each in samples
+            if each.cause in ((PYTHON, LOCK, IO, GC) if each.part == DATA else (IO, GC))
+        )
+
     def as_lost_by(self, peer: HostTime, idle_ns: float) -> HostTime:
         """A peer's idle time if it were as far behind: this host's own, at the lines that the peer runs too."""
         own_ns, peer_ns = work_by_site(self), work_by_site(peer)
@@ -194,6 +204,7 @@ class Hosts:
         places = np.unique(np.linspace(0, len(records) - 1, min(len(records), _MOST_RANKS)).round().astype(int))
         places = np.union1d(places, np.flatnonzero(np.isin(series.ranks, list(also))))
         self._most = min(_MOST_ITERATIONS, max(1, _ITERATIONS_IN_ALL // len(places)))
+        self._read: dict[int, HostTime] = {}  # by rank, over all of the iterations
         every = {records[place].rank: self.of(records[place]) for place in places.tolist()}
         self.by_rank = {rank: each for rank, each in every.items() if each.count}
         self.is_complete = len(self.by_rank) == len(every)
@@ -208,9 +219,12 @@ class Hosts:
         return [each._replace(ns=each.ns * share, exposed_ns=each.exposed_ns * share) for each in host]
 
     def of(self, record: Record, numbers: Array | None = None, whole: bool = True) -> HostTime:
-        return HostTime(
-            record, self._series.phase, self._series.numbers if numbers is None else numbers, self._most, whole
-        )
+        phase = self._series.phase
+        if numbers is not None:
+            return HostTime(record, phase, numbers, self._most, whole)
+        if record.rank not in self._read:
+            self._read[record.rank] = HostTime(record, phase, self._series.numbers, self._most)
+        return self._read[record.rank]
 
 
 def is_in_torch(site: Site) -> bool:

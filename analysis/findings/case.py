@@ -103,6 +103,8 @@ class Case:
         staying = (shortened_ns < _LEAST_SHORTENED * self.measured_ns) | (idle_ns < shortened_ns / 2)
         staying[:, list(faster_hosts)] = False
         bound_ns = sample.play(work_ns, wire_ns, cut_ns, staying) if sample.has_hosts_ahead else 0
+        keep_pace = [hosts[rank] for rank in self.ranks_at(np.flatnonzero(staying.all(axis=0))) if rank in hosts]
+        bound_ns = max([bound_ns, *(host.without_launches_ns for host in keep_pace)])
         if self.work is None:
             return bound_ns
         hosts_ns = np.average(self.work.hidden.host_ns, 0, sample.weights)

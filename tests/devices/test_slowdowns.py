@@ -125,10 +125,16 @@ def test_a_host_that_blocks_on_a_full_launch_queue_is_not_taken_to_be_working():
 
 @needs_simulator
 @slow
-@pytest.mark.parametrize("depth", [20, 50, 100])
+@pytest.mark.parametrize(
+    ("fault", "depth"),
+    [
+        *(("slow_device_under_quick_hosts", depth) for depth in (20, 50, 100)),
+        ("slow_device_hides_hosts_that_never_wait", 20),
+    ],
+)
 @timing
-def test_a_full_launch_queue_does_not_limit_the_gain(depth):
-    cases = [case_of("slow_device_under_quick_hosts", cured) for cured in (False, True)]
+def test_a_full_launch_queue_does_not_change_the_gain(fault, depth):
+    cases = [case_of(fault, cured) for cured in (False, True)]
     job = run(campaign.command(cases), env={"DEVSIM_LAUNCH_QUEUE": depth})
     slow_ms, cured_ms = (job.facts[0][case["name"]] for case in cases)
     predicted = campaign.report(job.folder / cases[0]["name"])["findings"][0]["slowdown"]
