@@ -24,6 +24,7 @@ from rankprof.schema import (
     PYTHON,
     READ,
     RECOMPUTE,
+    Frame,
 )
 
 HOST_CAUSES = (PYTHON, IO, LOCK, ALLOCATOR)  # of idle time, that no more particular finding accounts for
@@ -46,6 +47,7 @@ def reads_of(host: HostTime) -> Reads:
     repeats: dict[str, float] = collections.defaultdict(lambda: 1)  # by part: the most reads that one line makes
     following_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)  # idle time, by part and site
     idle_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)
+    reading: set[tuple[Frame, ...]] = set()  # innermost frames. The user's line may be the call of a whole model
     for samples in host.iterations:
         follows_a_read = False
         for each in samples:
@@ -54,6 +56,7 @@ def reads_of(host: HostTime) -> Reads:
                 follows_a_read = each.part not in _READ_EACH_TOKEN and (is_repeated or each.part in _IN_THE_MODEL)
                 if follows_a_read:
                     blocked_ns[each.site] += each.ns
+                    reading.add(each.stack[-1:])
                     seen = runs[each.site] / len(host.iterations)
                     repeats[each.part] = max(repeats[each.part], seen, host.read_counts.get(each.site.location, 0))
             elif each.cause in HOST_CAUSES:
@@ -64,7 +67,6 @@ def reads_of(host: HostTime) -> Reads:
         # Samples miss many reads. Where a line reads again and again, only what precedes its first is spared.
         lost_ns[part] += max(ns, idle_ns[part, site] * (1 - 1 / repeats[part])) if ns else 0
     # A read returns some time after the device has run dry, and the host would be spared that too.
-    lines = {site.location for site in blocked_ns} - {None}
-    returning_ns = sum(ns for (_, site), ns in idle_ns.items() if site.location in lines)
+    returning_ns = sum(each.exposed_ns for each in host if each.cause in HOST_CAUSES and each.stack[-1:] in reading)
     share = min(1, (sum(blocked_ns.values()) + returning_ns) / max(sum(lost_ns.values()), 1))
     return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()})

@@ -24,6 +24,7 @@ from rankprof.analysis.findings.left_behind import (
 )
 from rankprof.analysis.findings.stray_memory import stray_in
 from rankprof.analysis.predicting.smallest_change import Change, smallest_change
+from rankprof.analysis.readers.facts import DebugSwitch
 from rankprof.analysis.report import Site
 from rankprof.analysis.runs.blocked import Blocked, blocked_ranks, holding_up
 from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, TERMINATED, VANISHED, RankStatus
@@ -56,6 +57,14 @@ from rankprof.schema import (
 _SILENT_NS = 10 * 10**9  # longer than the others
 _CALL = re.compile(r"torch/distributed/distributed_c10d\.py:\w+ in ([a-z]\w*)$")
 _WORKER_KILLED = re.compile(r"DataLoader worker .*(signal: Killed|exited unexpectedly$)", re.MULTILINE)
+_KERNEL_FAILED = re.compile(
+    r"CUDA error: (device-side assert|an illegal|misaligned address|unspecified launch failure|invalid program counter)"
+)
+_LAUNCH_BLOCKING = "CUDA_LAUNCH_BLOCKING"
+_FIND_THE_KERNEL = (
+    f"Run again with {_LAUNCH_BLOCKING}=1 to find the line. "
+    "A kernel's error is raised by some later call, so the stack does not show where the kernel was launched."
+)
 _MOST_FRAMES, _MOST_FRAME_CHARACTERS = 8, 110
 _MOST_WAITERS = 3
 _MOST_ERROR_CHARACTERS = 200
@@ -105,6 +114,7 @@ class Failure(Candidate):
     memory_lines: Sequence[tuple[Site, int]] = ()
     notes: Sequence[str] = ()  # further evidence
     change: Change | None = None  # that is predicted to fit, after it ran out of memory
+    is_raised_late: bool = False  # the error is that of a kernel which was launched earlier
 
     json_keys = "host", "stack", "cause", "batches"
 
@@ -129,7 +139,7 @@ class Failure(Candidate):
     def words(self) -> Words:
         problem, advice = (self._hang if self.is_hang else self._crash)(_where(self.place))
         location = self.memory_lines[0][0].location if self.memory_lines else location_in(self.stack)
-        is_to_blame = self.ranks and self.cause != HOST_MEMORY and self.how != VANISHED
+        is_to_blame = self.ranks and self.cause != HOST_MEMORY and self.how != VANISHED and not self.is_raised_late
         stalled_ns = self.stalled_ns if self.is_hang else None
         return Words(
             sentence(problem),
@@ -189,6 +199,8 @@ class Failure(Candidate):
             request = None if self.memory is None else self.memory.request_bytes
             asked = "" if request is None else f", asking for {size_text(request)}"
             return f"{who} ran out of memory{where}{asked}", _for_memory(self.memory, self.change)
+        if self.is_raised_late:
+            return f"{who} crashed{where}{error}", _FIND_THE_KERNEL
         return {
             FINISHED: (f"{who} left{where}, while others went on", f"{_SAME_COUNT}."),
             TERMINATED: (f"{who} got SIGTERM before any other{where}", "Look in the scheduler's log for who sent it."),
@@ -347,7 +359,14 @@ def _failure(run: Run, every: list[RankStatus], culprits: list[RankStatus], is_h
         threshold_ns=run.outcome.threshold_ns,
         memory=first.record.snapshot(OUT_OF_MEMORY) if first.kind == OUT_OF_MEMORY else None,
         unheard=sorted(set(range(run.world_size)) - {one.rank for one in every}),
+        is_raised_late=_is_raised_late(first),
     )
+
+
+def _is_raised_late(one: RankStatus) -> bool:
+    switches = one.record.fact_as("debug_switches", list[DebugSwitch]) or ()
+    waits_for_each = any(each.name.startswith(_LAUNCH_BLOCKING) for each in switches)
+    return _KERNEL_FAILED.search(one.error or "") is not None and not waits_for_each
 
 
 def _seen_in(one: RankStatus) -> tuple[str, int] | None:

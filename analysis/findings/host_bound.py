@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rankprof.analysis.figures.host_time import HostTime, Spent, costliest, exposed_by_site, functions_of, is_in_torch
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
@@ -15,7 +15,7 @@ from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import listed, ranks, site_text, time_text
-from rankprof.schema import ALLOCATOR, CHECKPOINT, GC, IO, LOCK, OTHER, PYTHON, READ
+from rankprof.schema import ALLOCATOR, CHECKPOINT, FORWARDS, GC, IO, LOCK, OTHER, PYTHON, READ, RECOMPUTE, Frame
 
 # Every job has some idle time, so it takes more of it if no one function of the user's holds it.
 _LEAST_SLOWDOWN_IF_SPREAD = 1.25
@@ -105,6 +105,14 @@ def _launches_kernels(site: Site) -> bool:
     return is_in_torch(site) and site.inside is not None and not re.search("_object|^load$", site.inside.function)
 
 
+def _in_one_module_ns(spent: Iterable[Spent]) -> float:
+    """The most idle time in one module. A file's forwards share a name, so their callers tell them apart."""
+    by_callers_ns = collections.defaultdict[tuple[Frame, ...], float](float)
+    for each in (each for each in spent if each.part in (*FORWARDS, RECOMPUTE)):
+        by_callers_ns[tuple(frame for frame in each.stack if frame.function == "forward")[:-1]] += each.exposed_ns
+    return max(by_callers_ns.values(), default=0)
+
+
 def _counts(spent: Spent, on_cpu: bool) -> bool:
     """On the CPU, a host that works is computing. Only one that waits outside the model loses time."""
     if on_cpu:
@@ -151,6 +159,8 @@ def find(case: Case) -> Iterator[Candidate]:
     functions = [each for each in functions_of(by_site)[:_MOST_LINES] if each.ns > _LEAST_LISTED * idle_ns]
     is_spread = worst is None or worst.ns < idle_ns / 2 or not functions or functions[0].ns < idle_ns / 2
     is_spread |= worst is not None and _launches_kernels(worst.site)
+    if functions and any(frame and frame.function == "forward" for frame in functions[0].site):
+        is_spread |= _in_one_module_ns(each for rank in typical for each in spent[rank]) < len(typical) * idle_ns / 3
     # A thread waits for the GIL at whichever line it is on. One that sleeps at a single line is doing I/O there.
     gil_ns = sum(each.exposed_ns for rank in typical for each in spent[rank] if each.waits_for_gil) / len(typical)
     if waits_for_gil := (is_spread or worst is None or worst.ns < 0.75 * idle_ns) and gil_ns > idle_ns / 2:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dis
 import functools
+import re
 from collections.abc import Iterator
 from types import CodeType
 
@@ -13,6 +14,8 @@ _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _INDEXES = ("BINARY_SUBSCR", "STORE_SUBSCR")
 _FILLS = ("append", "extend", "copy_")
+_CASTS = {"float", "int", "bool"}
+_A_DTYPE, _A_DEVICE = re.compile(r"dtype|^(b?float|u?int)\d*$|^(half|long|bool)$"), re.compile(r"device|cpu|cuda|^npu")
 _MOST_HOPS = 4  # assignments between a value and its use
 
 
@@ -32,9 +35,16 @@ def names_of(instruction: dis.Instruction) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def names_before(code: CodeType, line: int, offset: int) -> frozenset[str]:
-    """The names that a line has used by the instruction at that offset. One of them is what that instruction calls."""
-    used = (each for own, each in by_line(code) if own == line and each.offset <= offset)
-    return frozenset(name for each in used if each.opcode in dis.hasname for name in names_of(each))
+    """The names that a line has used by the instruction at that offset. One of them is what that instruction calls.
+
+    Casts of a tensor, such as `x.float()` and `x.to(dtype)`, are left out. They are named like calls that read one.
+    """
+    used = [each for own, each in by_line(code) if own == line and each.offset <= offset]
+    names = {name for each in used if each.opcode in dis.hasname for name in names_of(each)}
+    words = [each.argval for each in used if type(each.argval) is str]
+    names -= _CASTS - {each.argval for each in used if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    is_a_cast = any(map(_A_DTYPE.search, words)) and not any(map(_A_DEVICE.search, words))
+    return frozenset(names - {"to"} if is_a_cast else names)
 
 
 def tests_or_indexes(code: CodeType, offset: int) -> bool:
@@ -53,7 +63,7 @@ def flows(code: CodeType, source_line: int, callee: CodeType | None, use_line: i
     stores: dict[int | None, set[str]] = collections.defaultdict(set)
     arguments: set[str] = set()
     since_call: list[str] = []  # the names that this line has used since its last call
-    last_line = None
+    last_line, call_offset = None, _start_of_call(code, use_offset)
     for line, each in by_line(code):
         if line != last_line or each.opname.startswith("CALL"):
             since_call, last_line = [], line
@@ -64,13 +74,29 @@ def flows(code: CodeType, source_line: int, callee: CodeType | None, use_line: i
             (stores if each.opname.startswith("STORE") else loads)[line].update(names[:1])
             (stores if each.opname.endswith("STORE_FAST") else loads)[line].update(names[1:])
             since_call += names
-            if line is not None and line >= use_line and each.offset < use_offset and "LOAD" in each.opname:
+            if (
+                line is not None
+                and line >= use_line
+                and call_offset <= each.offset < use_offset
+                and "LOAD" in each.opname
+            ):
                 arguments.update(names)
     instructions = () if callee is None or callee.co_name == "__init__" else dis.get_instructions(callee)
     reached = stores[source_line] | {each.argval for each in instructions if each.opname == "STORE_ATTR"}
     for _ in range(_MOST_HOPS):
         reached.update(*(stores[line] for line in loads if line != use_line and loads[line] & reached))
     return not reached.isdisjoint(arguments)
+
+
+def _start_of_call(code: CodeType, offset: int) -> int:
+    """The offset at which a call's expression begins. In `losses.append(step(x))`, `step` is not given `losses`."""
+    before, pushed = [each for each in dis.get_instructions(code) if each.offset <= offset], 0
+    for each in reversed(before if before[-1].opname.startswith("CALL") else []):
+        # That jump skips the other value of a conditional expression.
+        pushed += -1 if each.opname == "JUMP_FORWARD" else dis.stack_effect(each.opcode, each.arg, jump=False)
+        if pushed > 0:
+            return int(each.offset)
+    return 0
 
 
 def loop_around(code: CodeType, first_offset: int, last_offset: int) -> tuple[int, int] | None:

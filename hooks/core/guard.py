@@ -53,7 +53,8 @@ class Guard:
     def _warn(self, error: Exception) -> None:
         self.warned = True
         where = traceback.extract_tb(error.__traceback__)[-1]
-        cause = f"{type(error).__name__}: {error} ({os.path.basename(where.filename)}:{where.lineno})"
+        first_line = str(error).partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line} ({os.path.basename(where.filename)}:{where.lineno})"
         say(f"recording has stopped and the job goes on, after {cause}")
         if self.on_failure is not None:
             guarded_cleanup(self.on_failure)(cause)

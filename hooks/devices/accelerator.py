@@ -154,8 +154,8 @@ class Accelerator(Device):
         self._api.set_device(self.index)
 
     @abc.abstractmethod
-    def is_idle(self, stream: Any) -> bool:
-        """Whether the stream has nothing queued. It waits for no work, and must not be called during a capture."""
+    def is_idle(self, stream: Any) -> bool | None:
+        """Whether the stream has nothing queued, or None after a device's error. Never call it during a capture."""
 
     def events_left(self) -> int:
         return self.max_events - self._made + len(self._free)

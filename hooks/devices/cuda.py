@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
 import importlib
@@ -19,6 +18,7 @@ _DEFAULT_QUEUES, _MAX_QUEUES = 8, 32
 # Each priority has a pool of streams of its own. Jobs and NCCL draw from those of 0 and -1.
 _SIDE_STREAM_PRIORITY = -2
 _RELAXED_CAPTURE = 2  # CU_STREAM_CAPTURE_MODE_RELAXED
+_IS_IDLE = {0: True, 600: False}  # by what `cuStreamQuery` returns: CUDA_SUCCESS or CUDA_ERROR_NOT_READY
 # From this version on, a group that was made with `device_id` runs lone sends and receives on its one stream.
 _EAGER_GROUPS_HAVE_ONE_STREAM = torch.__version__ >= "2.8"
 
@@ -30,6 +30,12 @@ def _nvtx_domain() -> Any:
         return importlib.import_module("nvtx").get_domain("rankprof")
     except (ImportError, AttributeError):
         return None
+
+
+@functools.cache
+def _driver() -> Any:
+    """None under ROCm, whose PyTorch answers as CUDA."""
+    return None if torch.version.hip else ctypes.CDLL("libcuda.so.1")
 
 
 class Cuda(Accelerator):
@@ -78,12 +84,22 @@ class Cuda(Accelerator):
     def prepare_thread(self) -> None:
         """In its default mode, any thread's query would spoil a capture that another library makes."""
         super().prepare_thread()
-        with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+        if (driver := _driver()) is not None:
+            device, context = ctypes.c_int(), ctypes.c_void_p()
+            driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
+            driver.cuDeviceGet(ctypes.byref(device), self.index)
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)  # the job's own
+            driver.cuCtxSetCurrent(context)
 
-    def is_idle(self, stream: Any) -> bool:
-        """A query puts nothing in the work queue, so it costs no overlap even where there is only one."""
-        return bool(stream.query())
+    def is_idle(self, stream: Any) -> bool | None:
+        """A query puts nothing in the work queue, so it costs no overlap even where there is only one.
+
+        It does wait for a launch that has met a full queue, which in a hang is for ever. `Stream.query` would hold
+        Python's lock meanwhile, and stop every other thread. A call through ctypes lets go of the lock.
+        """
+        if (driver := _driver()) is None:
+            return bool(stream.query())
+        return _IS_IDLE.get(driver.cuStreamQuery(ctypes.c_void_p(stream.cuda_stream)))
 
     def range_start(self, name: str, payload: int | None) -> Any:
         domain = _nvtx_domain()
@@ -96,12 +112,10 @@ class Cuda(Accelerator):
 
     def uuid(self) -> str | None:
         # PyTorch gives it only from 2.5 on, and NVML's order of devices need not be CUDA's.
-        raw, device = ctypes.create_string_buffer(16), ctypes.c_int()
-        try:
-            driver = ctypes.CDLL("libcuda.so.1")
-            failed = driver.cuDeviceGet(ctypes.byref(device), self.index) or driver.cuDeviceGetUuid(raw, device)
-        except (OSError, AttributeError):
-            return None
+        raw, device, driver = ctypes.create_string_buffer(16), ctypes.c_int(), _driver()
+        failed = (
+            not driver or driver.cuDeviceGet(ctypes.byref(device), self.index) or driver.cuDeviceGetUuid(raw, device)
+        )
         return None if failed else f"GPU-{uuid.UUID(bytes=raw.raw)}"
 
     def vendor_profiler(self, on: bool) -> None:

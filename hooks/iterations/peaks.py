@@ -1,7 +1,8 @@
 """Explains the peak: where it came, and what the memory held. Running out of memory gets the same snapshot.
 
 The peak is charged to the interval in which the counter last rose. Reading the counter costs tens of microseconds, so
-it is read at parts' and modules' edges only in iterations that have detail, or that follow a rise.
+it is read at parts' and modules' edges only in iterations that have detail, or that follow a rise. Explaining a peak
+takes milliseconds, so one that only creeps up, as in a job that keeps its losses, is not explained anew.
 """
 
 from __future__ import annotations
@@ -23,6 +24,8 @@ from rankprof.hooks.timing.timeline import in_backward
 from rankprof.schema import BACKWARD, DECODE, GENERATION, RETRIED, SPAN, TRAIN, MemorySnapshot
 
 _WRITE_EVERY_NS = 10**9
+_CREEP = 0.002  # of the memory
+_MOST_BACKWARDS = 8  # in an iteration, that each have a breakdown of their own
 _MAX_FAILURES_WRITTEN = 20
 _UNITS = {"bytes": 0, "KiB": 10, "MiB": 20, "GiB": 30}
 _REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
@@ -50,8 +53,10 @@ class Peaks:
         self._tracker, self._recorder, self._models, self._optimizers = tracker, tracker.recorder, models, optimizers
         self.backward_module: str | None = None  # the innermost module whose backward is running
         self.following = False  # the counter is read at the edges of this iteration's parts and modules
-        self._breakdowns: dict[str, tuple[int | None, MemoryBreakdown]] = {}  # by moment, with the allocated bytes
-        self._peak_bytes = 0
+        # Each is from the start of an iteration or of its nth backward, with the bytes allocated at that start.
+        self._breakdowns: dict[int, tuple[int, MemoryBreakdown]] = {}
+        self._backwards = self._start_bytes = 0  # of this iteration
+        self._peak_bytes = self._explained_bytes = 0
         self._snapshot: MemorySnapshot | None = None
         self._written: MemorySnapshot | None = None
         self._incomplete = self._rose = False
@@ -88,7 +93,7 @@ class Peaks:
         self.following = self._rose or (iteration.detailed and (on_device or iteration.number < EARLY_ITERATIONS))
         # Asking the C allocator what it has cached can take milliseconds, so we ask only while the peak is moving.
         self._peak_is_moving = self._rose or iteration.number < 2
-        self._rose = False
+        self._rose, self._backwards = False, 0
         self.backward_module = self._last_error = None
         if iteration.number == 1 and iteration.phase.name == TRAIN:
             self._search_for_copies()
@@ -96,8 +101,9 @@ class Peaks:
             if self._peak_is_moving:
                 self._cached_at_rest = self._device.cached_bytes()
             reading = self._recorder.memory.read(self._recorder.device, fresh=True)
-            breakdown = self._breakdown_at("rest", reading)
-            beyond_bytes = (reading.allocated_bytes or 0) - sum(breakdown)
+            self._start_bytes = reading.allocated_bytes or 0
+            breakdown = self._usual_breakdown()
+            beyond_bytes = self._start_bytes - sum(breakdown)
             # It is negative while weights that are mapped from a file have yet to be read. They are counted already.
             self._resting_bytes, self._mapped_at_rest = (
                 max(0, beyond_bytes),
@@ -121,7 +127,7 @@ class Peaks:
 
     def at_module_edge(self) -> int | None:
         """Call this before a module opens or closes. Returns the allocated bytes, where an allocator counts them."""
-        timeline = self._tracker.timeline
+        timeline = self._tracker.newest
         if not self.following or timeline is None or not timeline.reaches_device():
             return None
         if timeline.part in (DECODE, GENERATION) and not self._peak_is_moving:  # or it is read twice for each token
@@ -139,7 +145,8 @@ class Peaks:
             # Gradients grow all through a backward. The peak is nearer to whichever end of it held more.
             self._complete(before[1] if before is not None and before[0] > allocated_bytes else None)
         if following == BACKWARD and before is None:
-            self._before_backward = allocated_bytes, self._breakdown_at(BACKWARD, reading)
+            self._backwards = min(self._backwards + 1, _MOST_BACKWARDS)
+            self._before_backward = allocated_bytes, self._usual_breakdown()
             if self._peak_is_moving:
                 self._cached_before_backward = self._device.cached_bytes()
         elif part == BACKWARD and not in_backward():
@@ -176,28 +183,39 @@ class Peaks:
             self._models, self._optimizers, self._copies or [], (device or self._device).label, set()
         )
 
-    def _breakdown_at(self, moment: str, reading: Memory) -> MemoryBreakdown:
-        """It visits every parameter, so it is kept while an allocator counts the same bytes at that moment."""
-        known = self._breakdowns.get(moment)
-        if known is None or known[0] != reading.allocated_bytes or not self._recorder.device.asynchronous:
-            known = self._breakdowns[moment] = reading.allocated_bytes, self._breakdown()
+    def _usual_breakdown(self) -> MemoryBreakdown:
+        """It visits every parameter, so it is kept while iterations start with about as much in the allocator."""
+        known = self._breakdowns.get(self._backwards) if self._recorder.device.asynchronous else None
+        if known is None or abs(self._start_bytes - known[0]) > (0 if self._peak_is_moving else _CREEP * known[0]):
+            known = self._breakdowns[self._backwards] = self._start_bytes, self._breakdown()
         return known[1]
 
-    def _stays(self, reading: Memory) -> bool:
-        """Whether the peak is still where it was."""
-        if reading.peak_bytes is None or reading.peak_bytes <= self._peak_bytes:
-            return True
-        # A process's resident memory creeps up by pages, which says nothing about where its peak is.
-        if self._recorder.device.asynchronous or reading.peak_bytes >= self._peak_bytes * 1.002:
+    def _creeps(self, peak_bytes: int, iteration: OpenIteration | None) -> bool:
+        """Whether a rise is too small to move the peak. If so, it counts as other memory."""
+        old, rise_bytes = self._snapshot, peak_bytes - self._peak_bytes
+        if rise_bytes >= _CREEP * self._peak_bytes:
             return False
-        self._peak_bytes = reading.peak_bytes
+        if not self._recorder.device.asynchronous:  # resident memory creeps up by pages
+            return True
+        is_stale = peak_bytes >= (1 + _CREEP) * self._explained_bytes
+        if old is None or old.part is None or (self.following and (self._rose or is_stale)):
+            return False
+        self._rose |= is_stale
+        other_bytes, number = (old.other_bytes or 0) + rise_bytes, old.iteration
+        if iteration is not None and iteration.phase.name == old.phase:
+            number = iteration.number
+        self._snapshot = old._replace(iteration=number, allocated_bytes=peak_bytes, other_bytes=other_bytes)
         return True
 
     def _note(self, reading: Memory, iteration: OpenIteration | None, part: str | None, module: str | None) -> bool:
-        if reading.peak_bytes is None or self._stays(reading):
+        peak_bytes = reading.peak_bytes
+        if peak_bytes is None or peak_bytes <= self._peak_bytes:
             return False
-        self._peak_bytes, self._mapped_at_peak = reading.peak_bytes, reading.mapped_bytes
-        self._snapshot = _snapshot_at(iteration, part, module, reading.peak_bytes, reading)
+        creeps, self._peak_bytes = self._creeps(peak_bytes, iteration), peak_bytes
+        if creeps:
+            return False
+        self._explained_bytes, self._mapped_at_peak = peak_bytes, reading.mapped_bytes
+        self._snapshot = _snapshot_at(iteration, part, module, peak_bytes, reading)
         self._incomplete = self._rose = True
         return True
 

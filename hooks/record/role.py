@@ -10,6 +10,10 @@ from typing import NamedTuple
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.record.identity import start_ticks
 
+_CLOCK_BOOTTIME = (
+    7  # Linux's number for it. `time` lacks the name where Python was built for an old glibc, as conda's is
+)
+
 
 class Role(NamedTuple):
     name: str | None
@@ -30,4 +34,4 @@ def process_age_ns() -> int | None:
     ticks = start_ticks(os.getpid())
     if ticks is None:
         return None
-    return time.clock_gettime_ns(time.CLOCK_BOOTTIME) - int(ticks) * 10**9 // os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime_ns(_CLOCK_BOOTTIME) - int(ticks) * 10**9 // os.sysconf("SC_CLK_TCK")

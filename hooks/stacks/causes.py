@@ -96,6 +96,9 @@ class Causes:
         callers = self._models.forward_callers
         if not (depth := shared_depth([(each.code, each.line) for each in frames], [each[:2] for each in callers])):
             return False
+        # The job may call its step from several lines. Only a wrapper calls different functions from the same line.
+        deepest = shared_depth([(each.code, 0) for each in frames], [(each[0], 0) for each in callers])
+        depth = depth if frames[deepest - 1].line == callers[deepest - 1][1] else deepest
         raw, (_, line, offset) = frames[depth - 1], callers[depth - 1]
         callee = frames[depth].code if depth < len(frames) else None
         is_an_argument = raw.offset < offset and raw.line >= line

@@ -95,11 +95,11 @@ def test_a_file_that_was_appended_to_a_record_is_named_and_left_out(lost_bytes, 
     assert (path.parent / "step_time_summary.csv").read_text().endswith(",5.0\n")
 
 
-def stalled(rank, issued, stack=(), error=None):
+def stalled(rank, issued, stack=(), error=None, facts=()):
     beat = Heartbeat(
         10**9, 5 * 10**9, [], "train", 9, "forward", (Issued(GROUP, COLLECTIVE, None, issued, ("all_reduce",)),), stack
     )
-    lines = [*iterations([5] * 9), beat, *([Incident(10**9, EXCEPTION, error)] if error else [])]
+    lines = [*facts, *iterations([5] * 9), beat, *([Incident(10**9, EXCEPTION, error)] if error else [])]
     return write_rank("runs", lines, rank=rank, world_size=2, status="crashed" if error else "stopped")
 
 
@@ -114,6 +114,15 @@ def test_a_rank_that_timed_out_on_ascend_was_waiting(error):
     stalled(1, 9)
     (finding,) = report(stalled(0, 10, error=error).parent)["findings"]
     assert (finding["kind"], finding["ranks"], finding["waiting_ranks"]) == ("hang", [1], [0])
+
+
+@pytest.mark.parametrize("switches", [[], [{"name": "CUDA_LAUNCH_BLOCKING=1", "stack": []}]])
+def test_a_kernels_error_has_a_line_only_if_the_host_waited_for_each_kernel(switches):
+    stalled(0, 10)
+    error = "AcceleratorError: CUDA error: device-side assert triggered\nSearch for it."
+    path = stalled(1, 9, ("/home/me/train.py:7 in step",), error, [Fact("debug_switches", switches)])
+    finding = report(path.parent)["findings"][0]
+    assert ("location" in finding, "CUDA_LAUNCH_BLOCKING=1" in finding["advice"]) == (bool(switches), not switches)
 
 
 @pytest.mark.parametrize(

@@ -25,8 +25,8 @@ pytestmark = needs_accelerator
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    scenarios = ["pooled", "few_events", "far_ahead", *["markers"] * SIMULATED, *["graph"] * (KIND == "cuda")]
-    scenarios += ["never_finishing"] * SIMULATED
+    scenarios = ["pooled", "few_events", "far_ahead", "creeping_peak", "two_optimizers", *["markers"] * SIMULATED]
+    scenarios += ["graph", "full_queue"] * (KIND == "cuda") + ["never_finishing"] * SIMULATED
     env = {"LD_PRELOAD": os.environ["DEVSIM_MSTX"]} if "DEVSIM_MSTX" in os.environ else {}
     return python("one_device.py", *scenarios, folder=tmp_path_factory.mktemp("one-device"), env=env)
 
@@ -107,6 +107,29 @@ def test_a_graph_capture_is_not_spoilt_and_its_replays_are_timed(job):
     run = rankprof.load(job.folder / "graph")
     assert [row["time_ms"] for row in rows(run, "spans", name="captured")] == [None]
     assert median(run, "iterations", "time_ms", phase="train") == planted(10)
+
+
+@needs_cuda
+@timing
+def test_other_threads_run_on_while_a_launch_waits_for_room_in_the_queue(job):
+    assert job.facts[0]["blocked_s"] > 1
+    assert job.facts[0]["longest_tick_s"] < 0.5
+    (stacks,) = rankprof.load(job.folder / "full-queue").records[0].stacks("train", [3])
+    assert sum(each.ns for each in stacks.samples if each.idle_ns == 0) > 1e9
+
+
+def test_a_peak_that_creeps_up_is_exact_and_is_seldom_explained_anew(job):
+    (peak,) = rows(rankprof.load(job.folder / "creeping"), "peaks")
+    assert (peak["iteration"], peak["allocated_bytes"]) == (599, job.facts[0]["crept_to_bytes"])
+    shares = [peak[f"{name}_bytes"] for name in ("parameter", "gradient", "optimizer", "activation", "other")]
+    assert (shares[:3], sum(shares)) == ([4 * 2048 * 2049] * 3, peak["allocated_bytes"])
+    assert peak["part"] in ("backward", "optimizer")
+    assert job.facts[0]["breakdowns"] < 60
+
+
+def test_a_peak_between_two_optimizers_steps_has_its_part(job):
+    (peak,) = rows(rankprof.load(job.folder / "two-optimizers"), "peaks")
+    assert (peak["part"], peak["module"]) == ("forward", "Hungry")
 
 
 @needs_ascend

@@ -86,9 +86,9 @@ def test_the_predicted_gain_is_that_of_removing_the_fault(job, fault):
 @timing
 def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly", "holds_the_gil"
-    of_the_host += ("searches_a_list",)
+    of_the_host += ("searches_a_list", "warms_up_apart")
     others = "reads_its_loss", "restarts_its_loader", "shares_the_gil", "all_share_the_gil", "reads_in_a_builtin"
-    others += ("reads_a_subclass",)
+    others += ("reads_a_subclass", "reads_once_in_a_busy_model")
     cases = [{**case_of(fault), "iterations": 30} for fault in ("host_bound", *of_the_host, *others)]
     folder = run(campaign.command(cases)).folder
     for fault in of_the_host:
@@ -109,6 +109,9 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     assert campaign.report(folder / "holds_the_gil")["findings"][0]["cause"] == "python"
     found = campaign.report(folder / "reads_in_a_builtin")["findings"][0]
     assert (found["location"]["line"], found["count"]) == (campaign.culprit("reads_in_a_builtin")[1], 12)
+    found = campaign.report(folder / "reads_once_in_a_busy_model")["findings"]
+    assert found[0]["kind"] == "host_bound"
+    assert all(each["slowdown"] < 1.15 for each in found[1:])
     found = campaign.report(folder / "reads_a_subclass")["findings"][0]
     assert (found["location"]["line"], found.get("count")) == (campaign.culprit("reads_a_subclass")[1], None)
 

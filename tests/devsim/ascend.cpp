@@ -11,7 +11,7 @@
 
 using namespace sim;
 
-const int sim::default_work_queues = 0;
+const int sim::default_work_queues = 0, sim::default_launch_queue = 0;
 
 namespace {
 

@@ -14,7 +14,7 @@
 
 using namespace sim;
 
-const int sim::default_work_queues = 8;
+const int sim::default_work_queues = 8, sim::default_launch_queue = 1021;
 
 namespace {
 
@@ -236,7 +236,11 @@ int cudaStreamCreateWithFlags(Stream** stream, unsigned) { return cudaStreamCrea
 int cudaStreamCreateWithPriority(Stream** stream, unsigned, int) { return cudaStreamCreate(stream); }
 int cudaStreamGetPriority(void*, int* priority) { return *priority = 0, 0; }
 int cudaStreamSynchronize(void* stream) { return synchronize(mark(stream_of(stream))); }
-int cudaStreamQuery(void* stream) { return reached(mark(stream_of(stream))) ? 0 : cudaErrorNotReady; }
+int cudaStreamQuery(void* handle) {
+  auto* stream = stream_of(handle);
+  await_launch(stream);
+  return reached(mark(stream)) ? 0 : cudaErrorNotReady;
+}
 int cudaStreamWaitEvent(void* stream, Event* event, unsigned) {
   if (event->point && !event->point->captured) wait_for(stream_of(stream), event->point);
   return 0;
@@ -340,6 +344,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   }
 }
 int cuLaunchKernel(void*, int, int, int, int, int, int, int, void* stream) { return enqueue(stream, kernel_cost()); }
+int cuStreamQuery(void* stream) { return cudaStreamQuery(stream); }
 SUCCEEDS(cuCtxSetCurrent)
 static int unsupported() { return cudaErrorNotSupported; }
 int cudaGetDriverEntryPointByVersion(const char* name, void** entry, unsigned, uint64_t, int* status) {

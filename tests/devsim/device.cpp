@@ -260,19 +260,26 @@ void run_for(Stream* stream, Ns cost, std::function<void()> action) {
 }
 
 void launch(Stream* stream, Ns cost, std::function<void()> action) {
-  static const size_t depth = setting("DEVSIM_LAUNCH_QUEUE", 0);
+  static const size_t depth = setting("DEVSIM_LAUNCH_QUEUE", default_launch_queue);
   counters.kernels++;
   MarkPtr end, oldest;
   if (depth) {
     std::lock_guard held(state().lock);
     end = stream->launched.emplace_back(std::make_shared<Mark>());
     if (stream->launched.size() > depth) {
-      oldest = stream->launched.front();
+      oldest = stream->room = stream->launched.front();
       stream->launched.pop_front();
     }
   }
   if (oldest) block_until(oldest);
   submit(stream, {.cost = cost, .action = std::move(action), .mark = end});
+}
+
+void await_launch(Stream* stream) {
+  std::unique_lock held(state().lock);
+  MarkPtr room = stream->room;
+  held.unlock();
+  if (room) block_until(room);
 }
 
 Ns kernel_cost() {

@@ -52,16 +52,20 @@ struct Stream {
   std::deque<Op> ops;
   int queue = -1;
   std::deque<MarkPtr> launched;  // the ends of its latest kernels, if the launch queue has a limit
+  MarkPtr room;                  // when the latest launch had room in that queue
 };
 
 // Each driver defines this. Zero means that every stream has a work queue of its own.
 extern const int default_work_queues;
+// And this: how many kernels a stream holds before a launch blocks. Zero means any number.
+extern const int default_launch_queue;
 
 Stream* new_stream(int device);
 Stream* default_stream(int device);
 void submit(Stream*, Op);
 void run_for(Stream*, Ns cost, std::function<void()> action = nullptr);
 void launch(Stream*, Ns cost, std::function<void()> action = nullptr);
+void await_launch(Stream*);  // until the launch that has met its full queue, if any, has returned
 Ns kernel_cost();
 Ns matmul_cost(double m, double n, double k, double batch = 1);
 MarkPtr mark(Stream*, bool timed = false);

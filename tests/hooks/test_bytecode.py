@@ -1,10 +1,11 @@
 """What is read from the bytecode of a training loop."""
 
 import dis
+import sys
 
 import pytest
 
-from rankprof.hooks.core.bytecode import flows, loop_around
+from rankprof.hooks.core.bytecode import flows, loop_around, names_before
 
 
 class Trainer:
@@ -35,6 +36,52 @@ def test_a_line_loads_data_if_what_it_makes_reaches_the_model(source, middle, ca
     exec(f"def loop(self, x, rows, key):\n  {source}\n  {middle}\n  self.model(x)", scope)
     code = scope["loop"].__code__
     assert flows(code, 2, callee and callee.__code__, 4, len(code.co_code)) == feeds
+
+
+def place_of_call(source):
+    """Runs the body of a loop, and gives the code, line and offset at which it called `model`."""
+    places, scope = [], {}
+
+    def model(*args, **kwargs):
+        places.append(((frame := sys._getframe(1)).f_code, frame.f_lineno, frame.f_lasti))
+        return 0
+
+    exec("def loop(model, load, x, kept):\n  " + source.replace("\n", "\n  "), scope)
+    scope["loop"](model, lambda: 0, 0, [0])
+    return places[0]
+
+
+@pytest.mark.parametrize(
+    ("source", "feeds"),
+    [
+        ("kept.append(load())\nkept.append(model(x))", False),
+        ("kept[0] = load()\nkept[0] += model(x if x else 1, y=2 if x else 3)", False),
+        ("x = load()\nx += model(kept)", False),
+        ("x = load()\nkept.append(model(x))", True),
+        ("x = load()\nkept.append(model(x, 1 if kept else 2, y=3 if kept else 4))", True),
+        ("x = load()\nkept.append(model(x, [each for each in kept], kept or 1, *kept))", True),
+    ],
+)
+def test_only_the_models_own_arguments_count(source, feeds):
+    code, line, offset = place_of_call(source)
+    assert flows(code, 2, None, line, offset) == feeds
+
+
+@pytest.mark.parametrize(
+    ("source", "reads"),
+    [
+        ("float(x)", {"float"}),
+        ("x.to(device)", {"to"}),
+        ("x.to('cpu', torch.float32)", {"to"}),
+        ("x.to(where)", {"to"}),
+        ("x.float().item()", {"item"}),
+        ("x.to(torch.bfloat16)", set()),
+        ("x.to(input_dtype) * y.bool()", set()),
+    ],
+)
+def test_a_cast_is_no_read(source, reads):
+    code = compile(source, "job.py", "exec")
+    assert names_before(code, 1, len(code.co_code)) & {"float", "bool", "to", "item"} == reads
 
 
 @pytest.mark.parametrize("head", ["for epoch in epochs", "while epochs", "while True"])

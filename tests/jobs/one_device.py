@@ -3,13 +3,16 @@
 import contextlib
 import os
 import sys
+import threading
+import time
+from unittest import mock
 
 import planted
 import torch
 
 import rankprof
 from rankprof.hooks.devices import ACCELERATORS
-from rankprof.hooks.iterations import pending
+from rankprof.hooks.iterations import peaks, pending
 from rankprof.hooks.timing import timeline
 
 api = planted.accelerator
@@ -96,6 +99,59 @@ def never_finishing():
     os._exit(0)
 
 
+def full_queue():
+    """A long kernel stands for a hung collective. The host launches on until it blocks, while a watchdog ticks."""
+    ticks, done, x = [], threading.Event(), torch.ones(1, device=device)
+
+    def tick():
+        while not done.wait(0.01):
+            ticks.append(time.monotonic())
+
+    (watchdog := threading.Thread(target=tick)).start()
+    with rankprof.profile("full-queue"):
+        for number in rankprof.iterate(range(4)):
+            planted.work(1500 if number == 3 else 10)
+            began = time.monotonic()
+            for _ in range(3000 if number == 3 else 1):
+                x.add_(1)
+            blocked_s = time.monotonic() - began
+    done.set()
+    watchdog.join()
+    planted.tell(blocked_s=blocked_s, longest_tick_s=max(b - a for a, b in zip(ticks, ticks[1:])))
+
+
+def creeping_peak():
+    """The job keeps its losses, so its peak rises a little in every iteration."""
+    model, losses = torch.nn.Linear(2048, 2048).to(device), []
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0, momentum=0.9), torch.ones(4, 2048, device=device)
+    counting = mock.patch.object(peaks, "measure_breakdown", wraps=peaks.measure_breakdown)
+    with counting as measured, rankprof.profile("creeping"):
+        api.reset_peak_memory_stats()
+        for _ in range(600):
+            losses.append((loss := model(x).sum()).detach())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    planted.tell(breakdowns=measured.call_count, crept_to_bytes=api.max_memory_allocated())
+
+
+def two_optimizers():
+    """As in a GAN. The peak comes in the second model's forward."""
+
+    class Hungry(torch.nn.Linear):
+        def forward(self, x):
+            torch.empty(256 << 20, dtype=torch.uint8, device=device)
+            return super().forward(x)
+
+    models, x = [kind(4, 4).to(device) for kind in (torch.nn.Linear, Hungry)], torch.ones(4, device=device)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0) for model in models]
+    with rankprof.profile("two-optimizers"):
+        for _ in range(3):
+            for model, optimizer in zip(models, optimizers):
+                model(x).sum().backward()
+                optimizer.step()
+
+
 def graph():
     model, x, captured = torch.nn.Linear(16, 16).to(device), torch.ones(4, 16, device=device), api.CUDAGraph()
     model(x)
@@ -111,6 +167,7 @@ def graph():
 
 unset_device()
 api.set_device(device)
+planted.calibrate()
 for scenario in sys.argv[1:]:
     globals()[scenario]()
     api.synchronize()

@@ -20,14 +20,18 @@ _cycles_per_ms = 1e6  # a simulated device counts one cycle per nanosecond
 time_scale = 1
 
 
-def start():
+def calibrate():
     global _cycles_per_ms
+    if simulator is None:
+        _cycles_per_ms = 1e8 / measure_ms(lambda: accelerator._sleep(10**8))
+
+
+def start():
     torch.manual_seed(0)
     device = torch.device("cpu") if accelerator is None else torch.device(KIND, int(os.getenv("LOCAL_RANK", "0")))
     if accelerator is not None:
         accelerator.set_device(device)
-        if simulator is None:
-            _cycles_per_ms = 1e8 / measure_ms(lambda: accelerator._sleep(10**8))
+        calibrate()
     if "RANK" in os.environ:
         timeout = timedelta(seconds=float(os.getenv("GROUP_TIMEOUT_S", "1800")))
         dist.init_process_group({"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}[KIND], timeout=timeout)

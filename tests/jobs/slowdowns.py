@@ -433,6 +433,36 @@ def reads_a_subclass(case):
     train(case, torch.nn.Sequential(*(Checked(2.5, 1) for _ in range(12))))
 
 
+def warms_up_apart(case):
+    """It calls its step from two lines, and keeps the results in a list."""
+    (model, optimizer), x, results = replicated(), torch.ones(4, 16, device=device), []
+
+    def step():
+        update(model(x).sum(), optimizer)
+        time.sleep(case.ms(20) / 1e3)  # culprit
+
+    results.append(step())
+    for _ in range(case.iterations):
+        results.append(step())
+
+
+def reads_once_in_a_busy_model(case):
+    """The read is in a library's model, so the user's line is the same for all of the forward."""
+    source = """
+class Busy(planted.Block):
+    def forward(self, x):
+        planted.work(6)
+        x.sum().item()
+        for _ in range(20):
+            end = time.perf_counter() + 0.0015
+            while time.perf_counter() < end: pass
+            planted.work(0.1)
+        return super().forward(x)
+"""
+    exec(compile(source, "/site-packages/library/model.py", "exec"), scope := {"planted": planted, "time": time})
+    train(case, scope["Busy"](5, 20))
+
+
 def ends_its_loop_slowly(case):
     """Python 3.10 to 3.12 give the jump at the end of this loop no line, and that is where the sample is taken."""
     model, optimizer = replicated()

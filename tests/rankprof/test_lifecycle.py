@@ -216,6 +216,13 @@ def test_an_unwritable_folder_gets_one_warning_at_start_up(capsys):
     assert (capsys.readouterr().err, Path("file").read_text()) == ("", "mine")
 
 
+def test_a_python_that_was_built_for_an_old_glibc_records(monkeypatch):
+    monkeypatch.delattr("time.CLOCK_BOOTTIME", raising=False)
+    with rankprof.profile("runs") as run:
+        list(rankprof.iterate(range(3)))
+    assert run.records[0].fact("process_start_ns", int) < 0
+
+
 def test_an_error_of_ours_gets_one_warning_and_the_job_goes_on(monkeypatch, capsys):
     monkeypatch.delenv("_RANKPROF_RAISE")
     with rankprof.profile("runs"):
