@@ -33,7 +33,10 @@ _LOOK_EVERY_S = 0.2  # for an iteration that is overdue
 _OVERDUE_SAVED, _OVERDUE_EVERY_NS = 20, 5 * 10**9  # so many overdue iterations are sampled, and then one in this time
 _GROWTH = 200  # in an iteration that goes on and on, the period grows to this fraction of its age
 _GROWTH_IF_OVERDUE = 10
-_SHORT_BEFORE_NS = 6_000_000  # the switch interval is short for this long before a sample
+_SOON_NS = 6_000_000  # the period outside any iteration, and the most by which a first period may have begun already
+# The switch interval is short for this long before a sample. Until it is, we may wait for Python's lock for far longer
+# than an interval: each time that the training thread lets go of the lock and takes it back, our timeout starts anew.
+_SHORT_BEFORE_NS = 50_000_000
 _MOST_LOOKS = 4  # in a row, before they are turned into samples
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}  # the system call's number
 _SLICE_NS = 100_000
@@ -166,7 +169,7 @@ class StackSampler:
         return self._tracker.sampled if overdue is None else [overdue] * (self._tracker.newest is overdue)
 
     def _period_ns(self, timeline: Timeline, is_overdue: bool) -> int:
-        usual_ns = _SHORT_BEFORE_NS
+        usual_ns = _SOON_NS
         for iteration in self._tracker.open[-1:]:
             sampler = iteration.phase.sampler
             usual_ns = max(
@@ -177,14 +180,14 @@ class StackSampler:
 
     def _sample_while_wanted(self, overdue: Timeline | None) -> None:
         now_ns, cpu_ns, moment = perf_counter_ns(), self._cpu_ns(), self._chance()
-        start_ns = self._woken_ns if overdue is None and now_ns - self._woken_ns < _SHORT_BEFORE_NS else now_ns
+        start_ns = self._woken_ns if overdue is None and now_ns - self._woken_ns < _SOON_NS else now_ns
         while wanted := self._wanted(overdue):
             own_cpu_ns = time.thread_time_ns()
             self.switch_interval.look_at_threads(wanted[-1].thread)
             period_ns, read_frames = self._period_ns(wanted[-1], overdue is not None), frame_reader(wanted[-1].thread)
             self._sleep_until(start_ns + int(moment * period_ns))
             looks = self._looks(read_frames, overdue, period_ns)
-            self.switch_interval.restore()
+            self.switch_interval.relax()
             for look in looks:
                 periods, moment = self._periods_passed(look.at_ns - start_ns, period_ns)
                 running = None

@@ -16,13 +16,14 @@ import time
 from rankprof.hooks.core.patches import Patches
 
 _SHORT_S = 31e-6
+_UNHURRIED_S = 531e-6  # a sample is described in less time than this
 _LOOK_EVERY_NS = 100_000_000
 _BUSY_SHARE = 0.15  # of a core
 _get, _set = sys.getswitchinterval, sys.setswitchinterval
 
 
 def _is_short() -> bool:
-    return abs(_get() - _SHORT_S) < 2e-6
+    return abs(_get() - _SHORT_S) < 2e-6 or abs(_get() - _UNHURRIED_S) < 2e-6
 
 
 def _may_compete(thread: threading.Thread) -> bool:
@@ -52,8 +53,13 @@ class SwitchInterval:
         if self.busy_threads:
             self.restore()
         elif (current_s := _get()) > 2 * _SHORT_S:
-            self._jobs_s = current_s
+            self._jobs_s = self._jobs_s if _is_short() else current_s
             _set(_SHORT_S)
+
+    def relax(self) -> None:
+        """Lets us keep the lock between two samples. With the job's own interval, we might not get it back in time."""
+        if _is_short():
+            _set(_UNHURRIED_S)
 
     def restore(self) -> None:
         if _is_short():

@@ -17,7 +17,7 @@ from rankprof.doctor.bench import REPEATS, Bench
 from rankprof.doctor.kernel_trace import traced
 
 _BLOCK_BYTES = 96 << 20
-_IDLE_ITERATIONS = 20
+_IDLE_ITERATIONS = 60  # the first ten get few samples
 _MOST_TRANSFER_BYTES = 512 << 20
 
 

@@ -1,7 +1,8 @@
 import re
 import sys
 
-from harness import DEVICES, KIND, SIMULATED, python, run, slow, slow_but_on_cuda, slow_on_ascend, timing
+import pytest
+from harness import DEVICES, KIND, SIMULATED, needs_cuda, python, run, slow, slow_but_on_cuda, slow_on_ascend, timing
 
 WRONG_TIMER = """
     import os, sys, torch
@@ -46,3 +47,20 @@ def test_the_doctor_passes_here_whatever_the_jobs_settings():
 def test_the_doctor_fails_when_a_timer_is_wrong():
     job = python(WRONG_TIMER, check=False)
     assert (job.status, results(job)["iteration"], results(job)["peak memory"]) == (1, "FAIL", "pass")
+
+
+@needs_cuda
+@timing
+@slow
+def test_samples_that_lie_far_apart_do_not_lean_to_long_calls():
+    """A run's first iterations have the longest periods. Its host lets go of the GIL often, but only for a moment."""
+    source = """
+        import planted
+        from rankprof.doctor import bench, checks
+        checks._IDLE_ITERATIONS, device = 16, bench.Bench()
+        found = [next(checks.idle_time(device, 1)) for _ in range(30)]
+        planted.tell(errors=[each.ours - each.independent for each in found if each.ours is not None])
+    """
+    errors = python(source).facts[0]["errors"]
+    assert len(errors) > 20
+    assert sum(errors) / len(errors) == pytest.approx(0, abs=3)
