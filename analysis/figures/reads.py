@@ -36,6 +36,7 @@ _REPEATED = 1.5  # times in an iteration
 class Reads(NamedTuple):
     blocked_ns: dict[Site, float]
     lost_ns: dict[str, float]  # by part
+    idle_after_ns: dict[Site, float]  # until the next read that the samples show
 
 
 def reads_of(host: HostTime) -> Reads:
@@ -47,18 +48,20 @@ def reads_of(host: HostTime) -> Reads:
     repeats: dict[str, float] = collections.defaultdict(lambda: 1)  # by part: the most reads that one line makes
     following_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)  # idle time, by part and site
     idle_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)
-    reading: set[tuple[Frame, ...]] = set()  # innermost frames. The user's line may be the call of a whole model
+    reading: dict[tuple[Frame, ...], Site] = {}  # by innermost frame. The user's line may be the call of a whole model
     for samples in host.iterations:
         follows_a_read = False
         for each in samples:
             if each.cause == READ:
-                is_repeated = runs[each.site] >= _REPEATED * len(host.iterations)
-                follows_a_read = each.part not in _READ_EACH_TOKEN and (is_repeated or each.part in _IN_THE_MODEL)
+                # Of reads in a row, only the first has much to wait for, so the samples show just one.
+                count = max(runs[each.site] / len(host.iterations), host.read_counts.get(each.site.location, 0))
+                follows_a_read = each.part not in _READ_EACH_TOKEN and (
+                    count >= _REPEATED or each.part in _IN_THE_MODEL
+                )
                 if follows_a_read:
                     blocked_ns[each.site] += each.ns
-                    reading.add(each.stack[-1:])
-                    seen = runs[each.site] / len(host.iterations)
-                    repeats[each.part] = max(repeats[each.part], seen, host.read_counts.get(each.site.location, 0))
+                    reading[each.stack[-1:]] = each.site
+                    repeats[each.part] = max(repeats[each.part], count)
             elif each.cause in HOST_CAUSES:
                 idle_ns[each.part, each.site] += each.exposed_ns
                 following_ns[each.part, each.site] += each.exposed_ns * follows_a_read
@@ -69,4 +72,15 @@ def reads_of(host: HostTime) -> Reads:
     # A read returns some time after the device has run dry, and the host would be spared that too.
     returning_ns = sum(each.exposed_ns for each in host if each.cause in HOST_CAUSES and each.stack[-1:] in reading)
     share = min(1, (sum(blocked_ns.values()) + returning_ns) / max(sum(lost_ns.values()), 1))
-    return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()})
+    return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()}, _idle_after(host, reading))
+
+
+def _idle_after(host: HostTime, reading: dict[tuple[Frame, ...], Site]) -> dict[Site, float]:
+    idle_ns: dict[Site, float] = collections.defaultdict(float)
+    for samples in host.iterations:
+        last = None
+        for each in samples:
+            last = reading.get(each.stack[-1:], None if each.cause == READ else last)
+            if last is not None and each.cause in HOST_CAUSES:
+                idle_ns[last] += each.exposed_ns
+    return idle_ns

@@ -48,11 +48,15 @@ def find(case: Case) -> Iterator[Candidate]:
         return
     lost_ns, saved_ns = shared_loss(case, {rank: each.lost_ns for rank, each in reads.items()})
     losing = [rank for rank, each in reads.items() if sum(each.lost_ns.values()) > lost_ns / 3]
-    blocked_ns: dict[Site, float] = collections.defaultdict(float)
-    for site, ns in (pair for rank in losing for pair in reads[rank].blocked_ns.items()):
-        blocked_ns[site] += ns / len(losing)
-    if lost_ns < _LEAST_NS or (worst := costliest(blocked_ns)) is None:
+    blocked_ns, idle_after_ns = collections.defaultdict[Site, float](float), collections.defaultdict[Site, float](float)
+    for own in (reads[rank] for rank in losing):
+        for site, ns in own.blocked_ns.items():
+            blocked_ns[site] += ns / len(losing)
+            idle_after_ns[site] += own.idle_after_ns.get(site, 0)
+    # The longest wait is at the first read after backward, which need not be the read that leaves the device idle.
+    if lost_ns < _LEAST_NS or (worst := costliest(idle_after_ns)) is None:
         return
+    worst = worst._replace(ns=sum(ns for site, ns in blocked_ns.items() if site.location == worst.site.location))
     counted_on = max(
         (case.sampled_hosts[rank] for rank in losing), key=lambda host: host.read_counts[worst.site.location]
     )

@@ -45,9 +45,11 @@ class ReadCounter:
         runs = itertools.groupby(list(samples), lambda each: each.cause in (READ, MAY_READ) and not each.is_idle)
         parts = [next(run).edge.part for is_read, run in runs if is_read]
         idle_share = sum(bool(each.is_idle) for each in samples) / len(samples)
-        self._times_seen += idle_share >= _LEAST_IDLE_SHARE and (
-            len(parts) > 1 or FORWARD in parts or BACKWARD in parts
+        # Of many reads in a row, all but the first find the device idle.
+        is_repeated = len(parts) > 1 or (
+            parts and sum(each.cause == READ and bool(each.is_idle) for each in samples) > 1
         )
+        self._times_seen += idle_share >= _LEAST_IDLE_SHARE and bool(is_repeated or {FORWARD, BACKWARD} & set(parts))
 
     def _iteration_begins(self, iteration: OpenIteration) -> None:
         device = self._tracker.recorder.device

@@ -88,7 +88,12 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly", "holds_the_gil"
     of_the_host += ("searches_a_list", "warms_up_apart")
     others = "reads_its_loss", "restarts_its_loader", "shares_the_gil", "all_share_the_gil", "reads_in_a_builtin"
-    others += ("reads_a_subclass", "reads_once_in_a_busy_model")
+    others += (
+        "reads_a_subclass",
+        "reads_once_in_a_busy_model",
+        "checks_each_gradient",
+        "reads_first_and_in_each_layer",
+    )
     cases = [{**case_of(fault), "iterations": 30} for fault in ("host_bound", *of_the_host, *others)]
     folder = run(campaign.command(cases)).folder
     for fault in of_the_host:
@@ -112,6 +117,10 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     found = campaign.report(folder / "reads_once_in_a_busy_model")["findings"]
     assert found[0]["kind"] == "host_bound"
     assert all(each["slowdown"] < 1.15 for each in found[1:])
+    for fault, count in (("checks_each_gradient", 150), ("reads_first_and_in_each_layer", 12)):
+        found = campaign.report(folder / fault)["findings"][0]
+        assert (found["kind"], found["count"]) == ("device_sync", count)
+        assert found["location"]["line"] == campaign.culprit(fault)[1]
     found = campaign.report(folder / "reads_a_subclass")["findings"][0]
     assert (found["location"]["line"], found.get("count")) == (campaign.culprit("reads_a_subclass")[1], None)
 

@@ -463,6 +463,38 @@ class Busy(planted.Block):
     train(case, scope["Busy"](5, 20))
 
 
+def checks_each_gradient(case):
+    """Only the first of its reads finds the device busy."""
+    model, optimizer = replicated(planted.Block(20, 40))
+    for batch in batches(case):
+        model(batch).sum().backward()
+        for gradient in [model.module.linear.bias.grad] * round(case.ms(150)):
+            gradient.isnan().any().item()  # culprit
+        optimizer.step()
+        ends.append(time.perf_counter())
+    planted.synchronize()
+    ends[-1] = time.perf_counter()
+
+
+def reads_first_and_in_each_layer(case):
+    """The first read waits longest, and the device has work again at once."""
+
+    class Checked(planted.Block):
+        def forward(self, x):
+            x = super().forward(x)
+            x.sum().item()  # culprit
+            spin(2)
+            return x
+
+    class First(torch.nn.Module):
+        def forward(self, x):
+            x.sum().item()
+            return x
+
+    model = torch.nn.Sequential(First(), *(Checked(2, 4) for _ in range(12)))
+    never_waits(case, itertools.repeat(torch.ones(4, 16, device=device)), module=model)
+
+
 def ends_its_loop_slowly(case):
     """Python 3.10 to 3.12 give the jump at the end of this loop no line, and that is where the sample is taken."""
     model, optimizer = replicated()
