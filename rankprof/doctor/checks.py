@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 import rankprof
 from rankprof.doctor.bench import REPEATS, Bench
-from rankprof.doctor.kernel_trace import traced
+from rankprof.doctor.kernel_trace import KernelTime, traced
 
 _BLOCK_BYTES = 96 << 20
 _IDLE_ITERATIONS = 60  # the first ten get few samples
@@ -135,13 +135,13 @@ def idle_time(bench: Bench, attempt: int) -> Iterator[Check]:
                 spin(10)
                 bench.synchronize()
 
-    work_ms, shares = 25 / 20 * bench.measure_ms(lambda: bench.work(20)), list[float]()
-    with bench.profiled(), contextlib.nullcontext() if bench.simulated else traced(bench.device.type, shares):
+    work_ms, traces = 25 / 20 * bench.measure_ms(lambda: bench.work(20)), list[KernelTime]()
+    with bench.profiled(), contextlib.nullcontext() if bench.simulated else traced(bench.device.type, traces):
         taken_ms = bench.time_ms(steps)
     # Where there is no trace, as on a simulator, the planted work and a stopwatch give the share.
-    independent = shares[0] if shares else 1 - _IDLE_ITERATIONS * work_ms / taken_ms
+    independent = traces[0].idle_share if traces else 1 - _IDLE_ITERATIONS * work_ms / taken_ms
     ours = None if bench.idle_share is None else 100 * bench.idle_share
-    yield Check(f"idle time, by {'a trace' if shares else 'a stopwatch'}", "%", ours, 100 * independent, 5)
+    yield Check(f"idle time, by {'a trace' if traces else 'a stopwatch'}", "%", ours, 100 * independent, 5)
 
 
 def _ring_pass(bench: Bench, blocks: torch.Tensor, work_ms: float, steps: int) -> None:

@@ -5,7 +5,7 @@ import csv
 import pytest
 from records import SHARED, needs_shared
 
-from rankprof.doctor.kernel_trace import idle_share
+from rankprof.doctor.kernel_trace import kernel_time
 
 
 @needs_shared
@@ -17,12 +17,13 @@ from rankprof.doctor.kernel_trace import idle_share
     ],
 )
 def test_a_kineto_trace_gives_the_published_idle_share(name, share):
-    assert idle_share(SHARED / "traces/kineto" / name) == pytest.approx(share, abs=1e-5)
+    found = kernel_time(SHARED / "traces/kineto" / name)
+    assert (found and found.idle_share) == pytest.approx(share, abs=1e-5)
 
 
 @needs_shared
 def test_an_ascend_trace_gives_the_share_in_which_no_kernel_runs():
     folder = SHARED / "traces/ascend/rank0_ascend_pt/ASCEND_PROFILER_OUTPUT"
     (step,) = csv.DictReader((folder / "step_trace_time.csv").read_text().splitlines())
-    share = idle_share(folder / "trace_view.json")
+    share = kernel_time(folder / "trace_view.json").idle_share
     assert share == pytest.approx(float(step["Free"]) / float(step["Stage"]), abs=1e-4)
