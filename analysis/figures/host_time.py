@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import copy
-import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple, Optional
 
@@ -16,7 +15,7 @@ from rankprof.analysis.readers.facts import CountedStacks
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import Function, Site, StackProfile
 from rankprof.analysis.runs.series import Series
-from rankprof.analysis.tables.frames import frames_from, site_of
+from rankprof.analysis.tables.frames import frames_from, is_torch_file, site_of
 from rankprof.analysis.tables.transfers import LONGEST_LAUNCH_NS
 from rankprof.schema import (
     ALL_PARTS,
@@ -228,7 +227,7 @@ class Hosts:
 
 
 def is_in_torch(site: Site) -> bool:
-    return site.inside is not None and re.search(r"/torch(_npu)?/", site.inside.file) is not None
+    return site.inside is not None and is_torch_file(site.inside.file)
 
 
 def differences_ns(host: HostTime, peer: HostTime) -> tuple[dict[tuple[str, Site], float], float]:

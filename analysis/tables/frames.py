@@ -10,8 +10,12 @@ from collections.abc import Iterable, Sequence
 from rankprof.analysis.report import Site
 from rankprof.schema import Frame
 
-_PYTHON_OR_TORCH = re.compile(
-    r"^<(?!stdin|ipython)|/python3[.\d]*/(?!\w+-packages/)|(^|/)torch(_npu)?/|/torchinductor_"
+_PYTHON = re.compile(r"^<(?!stdin|ipython)|/lib(64)?/python3[.\dt]*/(?!.*-packages/)|/torchinductor_")
+# Many an environment or project is named torch. Outside site-packages, PyTorch is known by its own folders and files.
+_TORCH = re.compile(
+    r"(^|-packages/)torch(_npu)?/|/torch(_npu)?/(?!.*-packages/)"
+    r"(_\w+|(functional|serialization|library|overrides)\.py"
+    r"|(nn|autograd|optim|utils|distributed|cuda|npu|amp|profiler|fx|jit|multiprocessing|accelerator)/)"
 )
 # Some frameworks run from a checkout.
 _LIBRARY = re.compile(
@@ -21,9 +25,15 @@ _TEXT = re.compile(r"(.*):(\d{1,9}) in (.*)", re.DOTALL)
 _OWN, _OF_A_LIBRARY, _OF_PYTHON_OR_TORCH = range(3)
 
 
+def is_torch_file(file: str) -> bool:
+    return _TORCH.search(file) is not None
+
+
 @functools.lru_cache(maxsize=4096)
 def _owner(file: str) -> int:
-    return _OF_PYTHON_OR_TORCH if _PYTHON_OR_TORCH.search(file) else _OF_A_LIBRARY if _LIBRARY.search(file) else _OWN
+    if is_torch_file(file) or _PYTHON.search(file):
+        return _OF_PYTHON_OR_TORCH
+    return _OF_A_LIBRARY if _LIBRARY.search(file) else _OWN
 
 
 def frames_from(texts: Iterable[str]) -> tuple[Frame, ...]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn, Optional, Union
 
 import msgspec
 
+from rankprof.analysis.tables.frames import is_torch_file
 from rankprof.analysis.traces.model import TraceError, whole_number
 from rankprof.analysis.traces.unpacking import whole
 from rankprof.schema import Frame
@@ -165,7 +166,7 @@ def _ranks(listed: str | list[int]) -> tuple[int, ...]:
 def _operation(entry: _Entry, status: _Entry) -> Operation:
     backend, _, name = entry.profiling_name.rpartition(":")
     transfer = _TRANSFER.match(name)
-    own = (each for each in entry.frames if each.filename.endswith(".py") and "/torch/" not in each.filename)
+    own = (each for each in entry.frames if each.filename.endswith(".py") and not is_torch_file(each.filename))
     return Operation(
         group=entry.group,
         sequence=None if entry.is_p2p or name.startswith(("send", "recv")) else entry.sequence,
