@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 import numpy as np
 
@@ -75,9 +75,7 @@ class HostTime:
         self._samples = [(weight, each.samples) for weight, each in zip(weights.tolist(), read.values())]
         self._scales = _scales(weights, list(read.values())) if whole else {}
         reads = record.fact_as("reads", CountedStacks)
-        self.read_counts = collections.Counter[Optional[Frame]]()  # in one iteration, by line
-        for site, count in () if reads is None else reads.by_site().items():
-            self.read_counts[site.location] += count
+        self._read_counts = collections.Counter[Site]() if reads is None else reads.by_site()  # in one iteration
         self._reading = {frames_from(each.stack[-1:]) for each in reads.stacks} if reads else set()  # innermost frames
         self._launching = set() if self.on_cpu else _lines_that_launch_collectives(record, phase)
         self.reads_in_all = None if reads is None else reads.count
@@ -123,6 +121,13 @@ class HostTime:
 
     def __iter__(self) -> Iterator[Spent]:
         return (each for samples in self.iterations for each in samples)
+
+    def reads_at(self, site: Site) -> int:
+        """In the iteration that was counted. One line of the user's may run a whole framework, with many reads."""
+        if site.inside is not None and site in self._read_counts:
+            return self._read_counts[site]
+        at_line = (count for each, count in self._read_counts.items() if each.location == site.location)
+        return sum(at_line) if site.inside is None else self._read_counts[Site(site.location, None)]
 
     @property
     def idle_ns(self) -> float:

@@ -31,6 +31,7 @@ HOST_CAUSES = (PYTHON, IO, LOCK, ALLOCATOR)  # of idle time, that no more partic
 _IN_THE_MODEL = (*FORWARDS, BACKWARD, RECOMPUTE)
 _READ_EACH_TOKEN = (GENERATION, PREFILL, DECODE)  # they must, to know when to stop
 _REPEATED = 1.5  # times in an iteration
+_MANY_IN_A_ROW = 8  # more than a line of logging makes. Only the first has much to wait for, so samples show just one
 
 
 class Reads(NamedTuple):
@@ -53,15 +54,13 @@ def reads_of(host: HostTime) -> Reads:
         follows_a_read = False
         for each in samples:
             if each.cause == READ:
-                # Of reads in a row, only the first has much to wait for, so the samples show just one.
-                count = max(runs[each.site] / len(host.iterations), host.read_counts.get(each.site.location, 0))
-                follows_a_read = each.part not in _READ_EACH_TOKEN and (
-                    count >= _REPEATED or each.part in _IN_THE_MODEL
-                )
+                seen, counted = runs[each.site] / len(host.iterations), host.reads_at(each.site)
+                is_repeated = seen >= _REPEATED or counted >= _MANY_IN_A_ROW
+                follows_a_read = each.part not in _READ_EACH_TOKEN and (is_repeated or each.part in _IN_THE_MODEL)
                 if follows_a_read:
                     blocked_ns[each.site] += each.ns
                     reading[each.stack[-1:]] = each.site
-                    repeats[each.part] = max(repeats[each.part], count)
+                    repeats[each.part] = max(repeats[each.part], seen, counted)
             elif each.cause in HOST_CAUSES:
                 idle_ns[each.part, each.site] += each.exposed_ns
                 following_ns[each.part, each.site] += each.exposed_ns * follows_a_read

@@ -57,9 +57,7 @@ def find(case: Case) -> Iterator[Candidate]:
     if lost_ns < _LEAST_NS or (worst := costliest(idle_after_ns)) is None:
         return
     worst = worst._replace(ns=sum(ns for site, ns in blocked_ns.items() if site.location == worst.site.location))
-    counted_on = max(
-        (case.sampled_hosts[rank] for rank in losing), key=lambda host: host.read_counts[worst.site.location]
-    )
-    count, count_in_all = counted_on.read_counts[worst.site.location] or None, counted_on.reads_in_all
+    counted_on = max((case.sampled_hosts[rank] for rank in losing), key=lambda host: host.reads_at(worst.site))
+    count, count_in_all = counted_on.reads_at(worst.site) or None, counted_on.reads_in_all
     named = losing if case.hosts.has_all_ranks else []
     yield DeviceSync(named, case.slowdown_by(saved_ns), worst, lost_ns, count, count_in_all)
