@@ -92,7 +92,7 @@ int choose_work_queue(const Stream& stream, int count) {
 // The ops of a work queue start in the host's order, whichever streams they are on. An untimed event is exempt.
 void join_work_queue(Stream& stream, Op& op) {
   static const int count = setting("CUDA_DEVICE_MAX_CONNECTIONS", default_work_queues);
-  if (count < 1 || (op.mark && !op.timed)) return;
+  if (count < 1 || (op.mark && !op.timed && !op.cost)) return;
   stream.queue = choose_work_queue(stream, count);
   op.started = std::make_shared<Mark>();
   op.ahead = std::exchange(state().last_started[{stream.device, stream.queue}], op.started);
