@@ -183,10 +183,10 @@ class Session(Context):
             self._startup.close(status, error)
         finally:
             self.patches.undo()
-            self.recorder.sigterm.stop()
             guard.on_failure = None
             writer, header = self.recorder.writer, self.recorder.header
             written = writer is not None and writer.close(_DISK_PATIENCE_S)
+            self.recorder.sigterm.stop()  # only now, since a launcher sends SIGTERM just as a failed rank's peers close
         if not written or writer is None or writer.folder is None or header is None:
             return None
         return Closed(writer.folder, header.rank, header.world_size, status)

@@ -216,6 +216,20 @@ def test_an_unwritable_folder_gets_one_warning_at_start_up(capsys):
     assert (capsys.readouterr().err, Path("file").read_text()) == ("", "mine")
 
 
+def test_a_rank_that_gets_sigterm_while_it_closes_is_not_taken_for_a_killed_one():
+    source = """
+        import os, signal, rankprof
+        from rankprof.hooks.record.writer import Writer
+        with rankprof.profile("runs"):
+            list(rankprof.iterate(range(3)))
+            while not rankprof.job.lifecycle.state.session.recorder.flush():
+                pass
+            Writer.close = lambda *_: os.kill(os.getpid(), signal.SIGTERM)
+    """
+    assert python(source, check=False).status == -15
+    assert rankprof.load("runs").status == "stopped"
+
+
 def test_a_python_that_was_built_for_an_old_glibc_records(monkeypatch):
     monkeypatch.delattr("time.CLOCK_BOOTTIME", raising=False)
     with rankprof.profile("runs") as run:
