@@ -79,11 +79,13 @@ def test_iterations_on_another_thread_take_no_time_out_of_training(marked):
 
     with rankprof.profile("runs") as run:
         optimizer, thread = sgd(model), threading.Thread(target=evaluate)
-        for number in rankprof.iterate(range(8)) if marked else range(8):
-            update(optimizer, model(X))
-            if number == 0:
-                thread.start()
-        done.set()
+        try:
+            for number in rankprof.iterate(range(8)) if marked else range(8):
+                update(optimizer, model(X))
+                if number == 0:
+                    thread.start()
+        finally:
+            done.set()
         thread.join()
     assert counts(run)["train"] == 8
     assert [least_ms(run, phase) for phase in ("train", "eval")] == [

@@ -78,8 +78,10 @@ def test_a_process_group_may_be_written_in_python(run):
 
     group, gloo = Counting(0, 1), dist.ProcessGroup.BackendType.GLOO
     group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(dist.HashStore(), 0, 1))
-    assert group.allreduce([X.clone()], dist.AllreduceOptions()).wait()
-    assert group.broadcast([X.clone()], dist.BroadcastOptions()).wait()
+    # Such a group calls gloo with the GIL held. If gloo's thread were freeing an earlier Work just then, PyTorch would
+    # deadlock, with rankprof or without. So both are kept.
+    works = group.allreduce([X.clone()], dist.AllreduceOptions()), group.broadcast([X.clone()], dist.BroadcastOptions())
+    assert [work.wait() for work in works] == [True, True]
     assert group.calls == 1
 
 
