@@ -48,7 +48,7 @@ from rankprof.analysis.report import FEWEST_ITERATIONS, GAP_TO_SLOWEST, Diagnosi
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import location_in
-from rankprof.analysis.wording import counted, joined, line_text, listed, percent_text, ranks, time_text
+from rankprof.analysis.wording import counted, joined, line_text, listed, percent_text, ranks, time_text, up_to
 from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, INFERENCE, RUNNING, STOPPED, TRAIN
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
@@ -171,14 +171,15 @@ def _bound(report: Report, findings: list[Finding]) -> str:
     if findings or main is None or main.breakdown is None or main.iterations < FEWEST_ITERATIONS:
         return ""
     time_ns = max(1, sum(part.ns for name, part in main.parts.items() if name != GAP_TO_SLOWEST))
-    computing_ns, waiting_ns, idle_ns = main.breakdown.whole
+    (computing_ns, waiting_ns, idle_ns), is_bound = main.breakdown.whole, main.breakdown.idle_is_upper_bound
+    computes, is_idle = f"The device computes{' at least' * is_bound}", f"is idle{' up to' * is_bound}"
     if all(each.device == "cpu" for each in report.ranks.values()):
         model_ns = sum(each.computing_ns or 0 for name, each in main.breakdown.parts.items() if name in _MODEL)
         shares = [("The model computes", model_ns), ("waits for transfers", waiting_ns)] if computing_ns else []
     elif computing_ns is None:
-        shares = [("The device is idle", idle_ns)]
+        shares = [(f"The device {is_idle}", idle_ns)]
     else:
-        shares = [("The device computes", computing_ns), ("waits for transfers", waiting_ns), ("is idle", idle_ns)]
+        shares = [(computes, computing_ns), ("waits for transfers", waiting_ns), (is_idle, idle_ns)]
     texts = [
         f"{text} {(ns or 0) / time_ns:.0%}"
         for at, (text, ns) in enumerate(shares)
@@ -213,19 +214,21 @@ def _between_calls(case: Case | None, findings: list[Finding]) -> str:
 def _finding(cause: Cause, case: Case | None) -> Finding:
     candidate, explained = cause
     said, slowdown = candidate.words(), candidate.slowdown
-    cost = said.other_cost
+    cost, why_a_bound = said.other_cost, None
     if slowdown is not None and case is not None:
         share, whole_ns = (1 - 1 / slowdown) / explained, candidate.whole_ns(case)
-        cost = said.cost.format(share=percent_text(share), lost=time_text(share * whole_ns), whole=time_text(whole_ns))
+        why_a_bound = candidate.why_an_upper_bound(case, whole_ns / slowdown / explained)
+        share_text = up_to(why_a_bound is not None) + percent_text(share)
+        cost = said.cost.format(share=share_text, lost=time_text(share * whole_ns), whole=time_text(whole_ns))
         cost += " That leaves out what other findings explain." if explained > 1 else ""
     return Finding(
         candidate.kind,
         candidate.ranks,
         None if candidate.is_a_lower_bound else slowdown,
         message=" ".join(filter(None, [said.problem, cost, said.advice])),
-        evidence=said.evidence,
+        evidence=[*said.evidence, *filter(None, [why_a_bound])],
         advice=said.advice,
-        details=candidate.details(),
+        details=candidate.details() | ({"is_upper_bound": True} if why_a_bound else {}),
         location=said.location,
         problem=said.problem,
         cost=cost,

@@ -109,6 +109,7 @@ class Breakdown(NamedTuple):
     parts: dict[str, Account]
     idle_causes_ns: dict[str, float]
     functions: list[Function]  # that fill the part `other`; on the CPU, all the time outside the model. Costliest first
+    idle_is_upper_bound: bool  # short kernels may fill much of the idle time, and computing is then a lower bound
 
 
 class ExpertLayer(NamedTuple):

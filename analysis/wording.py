@@ -38,6 +38,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
+def up_to(is_upper_bound: bool) -> str:
+    """It goes before a figure."""
+    return "up to " * is_upper_bound
+
+
 def listed(items: list[str]) -> str:
     rest = len(items) - _MOST_LISTED
     return ", ".join(items[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")

@@ -17,6 +17,7 @@ from rankprof.analysis.wording import (
     site_text,
     size_text,
     time_text,
+    up_to,
 )
 from rankprof.schema import DENOISING, INFERENCE
 
@@ -35,6 +36,7 @@ CAUSE_NAMES = {
 }
 _WALL_NAMES = {"lost_work": "lost work", "startup": "start-up", "between_attempts": "between attempts"}
 _MOST_FUNCTIONS, _MOST_LAYERS = 3, 2
+IDLE_IS_A_BOUND = "The idle times are upper bounds, since short kernels count as idle."
 _LEAST_SHOWN = 0.01  # of the iteration
 _LEAST_NS = 5000  # less is shown as 0.00 ms
 
@@ -137,12 +139,14 @@ def waiting(phase: Phase) -> Iterator[str]:
 def breakdown(phase: Phase) -> Iterator[str]:
     if phase.breakdown is None:
         return
-    whole, _, causes_ns, functions = phase.breakdown
+    whole, _, causes_ns, functions, is_bound = phase.breakdown
     least_ns = _LEAST_SHOWN * (phase.step_ns or 0)
     if causes := [
         f"{time_text(ns)} from {CAUSE_NAMES.get(cause, cause)}" for cause, ns in causes_ns.items() if ns >= least_ns
     ]:
-        yield f"The device is idle for {time_text(whole.idle_ns)} per iteration: {joined(causes)}."
+        yield f"The device is idle for {up_to(is_bound)}{time_text(whole.idle_ns)} per iteration: {joined(causes)}."
+    if is_bound:
+        yield IDLE_IS_A_BOUND
     for each in functions[:_MOST_FUNCTIONS]:
         if each.ns >= least_ns:
             yield f"Outside the model, {time_text(each.ns)} per iteration goes to {site_text(*each.site)}."
@@ -165,7 +169,8 @@ def replay(report: Report) -> Iterator[str]:
         return
     if (saved := 1 - 1 / found.slowdown) >= _LEAST_SHOWN:
         replayed = f"{counted(found.replay.iterations, 'iteration')}, with an error of {abs(found.replay.error):.1%}"
-        yield f"Sharing all work evenly would save {percent_text(saved)} of the time (from a replay of {replayed})."
+        share = percent_text(saved)
+        yield f"Sharing all work evenly would save up to {share} of the time (from a replay of {replayed})."
 
 
 def main_phase(report: Report) -> Iterator[str]:

@@ -109,6 +109,7 @@ class Profiled(NamedTuple):
     reported_ms: float
     computing_ms: float | None
     has_exact_peak: bool
+    is_lower_bound: bool  # the report says so of `computing_ms`
 
 
 def stopwatch_ms(step: Step, iterations: int) -> float:
@@ -129,7 +130,9 @@ def profiled(step: Step, iterations: int) -> Profiled:
         (run,) = find_runs([folder]).runs
         phase, is_exact = report_of(run).main, run.records[0].peak_bytes == torch.cuda.max_memory_allocated()
     computing_ms = None if phase.breakdown is None else phase.breakdown.whole.computing_ns / 1e6
-    return Profiled(ms, phase.step_ns / 1e6, computing_ms, is_exact)
+    return Profiled(
+        ms, phase.step_ns / 1e6, computing_ms, is_exact, bool(phase.breakdown and phase.breakdown.idle_is_upper_bound)
+    )
 
 
 def kernels_ms(step: Step) -> float | None:
@@ -163,7 +166,9 @@ def measure(name: str, blocks: int, iterations: int) -> bool:
     if split and (traced_ms := kernels_ms(step)) is not None:
         error = statistics.median((each.computing_ms - traced_ms) / each.reported_ms for each in split)
         print(f"  kernels take {traced_ms:.1f} ms, and the computing share is off by {100 * error:+.1f} points")
-        is_right &= abs(error) <= MOST_SHARE_ERROR
+        bounds = sum(each.is_lower_bound for each in split)
+        print(f"  the report gives that share as a lower bound in {bounds} of {len(split)} runs")
+        is_right &= (error if bounds == len(split) else abs(error)) <= MOST_SHARE_ERROR
     if dist.is_initialized():
         dist.destroy_process_group()
     return is_right

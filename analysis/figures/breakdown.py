@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from rankprof.analysis.figures.host_time import Hosts, functions_of
+from rankprof.analysis.figures.host_time import Hosts, functions_of, may_miss_kernels
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
 from rankprof.analysis.report import GAP_TO_SLOWEST, Account, Breakdown, Function, Phase, Site
 from rankprof.analysis.runs.run import Run
@@ -54,7 +54,8 @@ def breakdown_of(phase: Phase, hosts: Hosts, on_cpu: bool, run: Run) -> Breakdow
     computing, waiting, idle = zip(*accounts.values())
     whole = Account(None, None, sum(idle)) if None in waiting else Account(sum(computing), sum(waiting), sum(idle))
     causes = {cause: ns for cause, ns in sorted(causes_ns.items(), key=lambda pair: -pair[1]) if ns > 0}
-    return Breakdown(whole, accounts, causes, _functions(hosts, on_cpu) if is_sampled else [])
+    is_bound = may_miss_kernels(hosts.by_rank.values(), sum(part.ns for part in parts.values()))
+    return Breakdown(whole, accounts, causes, _functions(hosts, on_cpu) if is_sampled else [], is_bound)
 
 
 def _functions(hosts: Hosts, on_cpu: bool) -> list[Function]:

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import collections
 import copy
-from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import NamedTuple, Optional
 
 import numpy as np
 
 from rankprof.analysis.arrays import Array
+from rankprof.analysis.figures.transfer_places import TransferPlaces, transfer_places
 from rankprof.analysis.figures.weights import weights_of
 from rankprof.analysis.readers.facts import CountedStacks
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import Function, Site, StackProfile
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import frames_from, is_torch_file, site_of
-from rankprof.analysis.tables.transfers import LONGEST_LAUNCH_NS
 from rankprof.schema import (
     ALL_PARTS,
     BACKWARD,
@@ -32,7 +33,6 @@ from rankprof.schema import (
     RECOMPUTE,
     TRANSFER,
     Frame,
-    Row,
     Stacks,
     StackSample,
 )
@@ -40,7 +40,11 @@ from rankprof.schema import (
 _ASLEEP_SHARE = 0.25  # a thread that runs for less of its time at some line is waiting there
 _LONG_SAMPLE = 2  # periods. A call that holds Python's GIL gets one such sample, at its end
 _STANDARD_ERRORS = 2.5
+# A sample stops the host for about this long before it sees the queue, so it misses that much of a kernel.
+_UNSEEN_NS = {"cuda": 100e3, "npu": 600e3}
+_MOST_UNSEEN_SHARE = 0.05  # of an iteration
 _MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
+_Allocations = dict[str, Optional[dict[str, int]]]  # by phase and part
 
 
 class Spent(NamedTuple):
@@ -58,10 +62,12 @@ class Spent(NamedTuple):
 class HostTime:
     """Its times are weighted so that they add up to a mean iteration."""
 
-    def __init__(self, record: Record, phase: str, numbers: Array, most: int, whole: bool = True) -> None:
+    def __init__(
+        self, record: Record, phase: str, places: TransferPlaces, numbers: Array, most: int, whole: bool
+    ) -> None:
         """`numbers` are the iterations to stand for. Unless `whole`, those that were sampled only in part count too."""
         table, self.on_cpu = record.phases[phase], record.device == "cpu"
-        self._has_peers = record.header.world_size > 1
+        self._places = places
         chosen = np.intersect1d(numbers, list(record.sampled.get(phase, ()))).astype(int)
         chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, min(len(chosen), most)).round().astype(int))]
         read = {
@@ -77,7 +83,8 @@ class HostTime:
         reads = record.fact_as("reads", CountedStacks)
         self._read_counts = collections.Counter[Site]() if reads is None else reads.by_site()  # in one iteration
         self._reading = {frames_from(each.stack[-1:]) for each in reads.stacks} if reads else set()  # innermost frames
-        self._launching = set() if self.on_cpu else _lines_that_launch_collectives(record, phase)
+        self._unseen_ns = _UNSEEN_NS.get(record.device.partition(":")[0], 0)
+        self._allocations = (record.fact_as("allocations", _Allocations) or {}).get(phase, {})
         self.reads_in_all = None if reads is None else reads.count
         self.count = sum(len(each.samples) for each in read.values())
         sampled = table.take(table.numbers.searchsorted(list(read)))
@@ -103,13 +110,13 @@ class HostTime:
     def _spent(self, sample: StackSample, site: Site, weight: float, asleep: set[Site], busy_threads: bool) -> Spent:
         is_counted_read = sample.cause == PYTHON and sample.stack[-1:] in self._reading
         cause, waits_for_gil = READ if is_counted_read else sample.cause, False
-        if cause == TRANSFER and not self._launching.isdisjoint(sample.stack):
+        if cause == TRANSFER and not self._places.launching_lines.isdisjoint(sample.stack):
             cause = PYTHON
         # In backward, the training thread sleeps while autograd's thread works, or waits for the GIL.
         is_asleep = site in asleep and (self.on_cpu or busy_threads or sample.part not in (BACKWARD, RECOMPUTE))
         if cause not in (COMPILATION, PROFILER, TRANSFER, GC) and sample.part in (DATA, GC, CHECKPOINT):
             cause = IO if sample.part == CHECKPOINT else sample.part
-        elif cause == READ and sample.idle_ns and self._has_peers and _synchronizes(sample):
+        elif cause == READ and sample.idle_ns and sample.part in self._places.parts and _synchronizes(sample):
             cause = TRANSFER  # the compute stream is empty, so it waits for another
         elif (cause == PYTHON or (cause == READ and (self.on_cpu or sample.idle_ns))) and is_asleep:
             cause, waits_for_gil = LOCK if busy_threads else IO, busy_threads
@@ -133,6 +140,22 @@ class HostTime:
     def idle_ns(self) -> float:
         """For how long it leaves its device idle, other than by waiting for a transfer."""
         return sum(each.exposed_ns for each in self if each.cause != TRANSFER)
+
+    @property
+    def unseen_kernels_ns(self) -> float:
+        """How much of its idle time could be filled by kernels that were over before a sample saw them."""
+        idle_ns, counts = collections.defaultdict[str, float](float), self._allocations
+        for each in self:
+            idle_ns[each.part] += each.exposed_ns * (each.cause in (PYTHON, PROFILER))
+        return sum(
+            min(ns, math.inf if counts is None else counts.get(part, 0) * self._unseen_ns)
+            for part, ns in idle_ns.items()
+        )
+
+    @property
+    def hidden_work_ns(self) -> float:
+        """For how long it seems to work while its device is busy. That includes any wait for room in the queue."""
+        return sum(each.ns - each.exposed_ns for each in self if each.cause not in (READ, TRANSFER))
 
     @property
     def without_launches_ns(self) -> float:
@@ -169,21 +192,6 @@ class HostTime:
         return StackProfile(rank, list(sums), times_ns, None if self.on_cpu else idle_ns)
 
 
-def _lines_that_launch_collectives(record: Record, phase: str) -> set[Frame]:
-    """Those that only queue collectives on the device, going by the last iteration that has detail."""
-    rows_at = collections.defaultdict[str, list[Row]](list)
-    for _, detail in record.details(phase, sorted(record.detailed.get(phase, ()))[-1:]):
-        for row in detail.rows:
-            if row.site is not None:
-                rows_at[row.site].append(row)
-
-    def only_launch(rows: list[Row]) -> bool:
-        are_queued = all(row.lane is not None and row.name != "barrier" for row in rows)
-        return are_queued and bool(np.median([row.host_ns or 0 for row in rows]) < LONGEST_LAUNCH_NS)
-
-    return set(frames_from(site for site, rows in rows_at.items() if only_launch(rows)))
-
-
 def _synchronizes(sample: StackSample) -> bool:
     return any(frame.function == "synchronize" for frame in sample.stack[-1:])
 
@@ -209,6 +217,7 @@ class Hosts:
         places = np.union1d(places, np.flatnonzero(np.isin(series.ranks, list(also))))
         self._most = min(_MOST_ITERATIONS, max(1, _ITERATIONS_IN_ALL // len(places)))
         self._read: dict[int, HostTime] = {}  # by rank, over all of the iterations
+        self._places: dict[int, TransferPlaces] = {}  # by rank
         every = {records[place].rank: self.of(records[place]) for place in places.tolist()}
         self.by_rank = {rank: each for rank, each in every.items() if each.count}
         self.is_complete = len(self.by_rank) == len(every)
@@ -223,12 +232,19 @@ class Hosts:
         return [each._replace(ns=each.ns * share, exposed_ns=each.exposed_ns * share) for each in host]
 
     def of(self, record: Record, numbers: Array | None = None, whole: bool = True) -> HostTime:
-        phase = self._series.phase
+        series, rank = self._series, record.rank
+        if rank not in self._places:
+            self._places[rank] = transfer_places(record, series.phase)
         if numbers is not None:
-            return HostTime(record, phase, numbers, self._most, whole)
-        if record.rank not in self._read:
-            self._read[record.rank] = HostTime(record, phase, self._series.numbers, self._most)
-        return self._read[record.rank]
+            return HostTime(record, series.phase, self._places[rank], numbers, self._most, whole)
+        if rank not in self._read:
+            self._read[rank] = self.of(record, series.numbers)
+        return self._read[rank]
+
+
+def may_miss_kernels(hosts: Collection[HostTime], iteration_ns: float) -> bool:
+    """If so, their idle time is only an upper bound."""
+    return sum(host.unseen_kernels_ns for host in hosts) > _MOST_UNSEEN_SHARE * iteration_ns * len(hosts)
 
 
 def is_in_torch(site: Site) -> bool:

@@ -62,6 +62,7 @@ def reads_of(host: HostTime) -> Reads:
                     reading[each.stack[-1:]] = each.site
                     repeats[each.part] = max(repeats[each.part], seen, counted)
             elif each.cause in HOST_CAUSES:
+                follows_a_read |= each.stack[-1:] in reading  # the sample came just as that read returned
                 idle_ns[each.part, each.site] += each.exposed_ns
                 following_ns[each.part, each.site] += each.exposed_ns * follows_a_read
     lost_ns: dict[str, float] = collections.defaultdict(float)

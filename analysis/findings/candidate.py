@@ -15,6 +15,11 @@ LEAST_SLOWDOWN = 1.05  # a cause that costs less is not worth a finding
 TRANSFERS, MEMORY, HOST = "transfers", "memory", "host"
 STEADY_COST = "This costs {share} of the time: {lost} of each {whole} iteration."
 MEAN_COST = "This costs {share} of the time: on average, {lost} of each {whole} iteration."
+SHORT_KERNELS = "The job launches many kernels. Samples miss short ones, so the device may be busier than it seems."
+_HOSTS_MAY_LAG = (
+    "The gain is smaller if the hosts cannot keep up. "
+    "Their own pace is not known, as a host that waits for room in its launch queue seems to work."
+)
 
 
 def move_threads(names: list[str]) -> str:
@@ -74,6 +79,10 @@ class Candidate(abc.ABC):
     def is_a_lower_bound(self) -> bool:
         """If so, its slowdown ranks it, but the report does not give that as the gain of a fix."""
         return False
+
+    def why_an_upper_bound(self, case: Case, fixed_ns: float) -> str | None:
+        """A sentence, if its fix may leave iterations longer than the predicted `fixed_ns`."""
+        return _HOSTS_MAY_LAG if self.is_replayed and case.may_outrun_the_hosts(fixed_ns) else None
 
     def whole_ns(self, case: Case) -> float:
         """The iteration time from which its slowdown was worked out."""

@@ -28,6 +28,7 @@ _MOST_REPLAY_ERROR = 0.15
 SHARED = 1.3  # a rank's loss counts as shared up to this multiple of its stage's median
 _LEAST_HIDDEN = 0.05  # of an iteration
 _LEAST_SHORTENED = 0.02  # of an iteration
+_MOST_HOST_SHARE = 1.1  # of a predicted iteration
 _ITERATIONS_FOR_EXPERTS, _DETAILS_FOR_EXPERTS = 16, 256
 
 
@@ -109,6 +110,20 @@ class Case:
             return bound_ns
         hosts_ns = np.average(self.work.hidden.host_ns, 0, sample.weights)
         return float(max(bound_ns, hosts_ns.max() if work_ns is None else hosts_ns.min()))
+
+    def may_outrun_the_hosts(self, iteration_ns: float) -> bool:
+        """Whether it is unknown if the hosts could keep up with iterations of that length.
+
+        A host that waits for room in its launch queue seems to work. A stage's hosts run the same code, so the one
+        that seems to work least is nearest to the truth.
+        """
+        stage_of = dict(zip(self.everyone.ranks, self.stages_of(self.everyone).tolist()))
+        least_ns: dict[int, float] = {}  # by stage
+        for rank, host in self.hosts.by_rank.items():
+            least_ns[stage_of[rank]] = min(least_ns.get(stage_of[rank], np.inf), host.hidden_work_ns)
+        return (
+            max(least_ns.values(), default=0) > _MOST_HOST_SHARE * iteration_ns and not self.sample.knows_a_hosts_pace
+        )
 
     @functools.cached_property
     def hosts(self) -> Hosts:

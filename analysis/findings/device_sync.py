@@ -6,13 +6,13 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from rankprof.analysis.figures.host_time import costliest
+from rankprof.analysis.figures.host_time import costliest, may_miss_kernels
 from rankprof.analysis.figures.reads import reads_of
-from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.candidate import SHORT_KERNELS, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.report import Function, Site
-from rankprof.analysis.wording import counted, site_text, time_text
+from rankprof.analysis.wording import counted, site_text, time_text, up_to
 
 _LEAST_NS = 2e6
 
@@ -23,14 +23,19 @@ class DeviceSync(Candidate):
     lost_ns: float
     count: int | None  # in an iteration, at that line
     count_in_all: int | None
+    may_miss_kernels: bool
 
     kind, generality, least_slowdown, is_replayed, json_keys = "device_sync", 1, 1.1, False, ("count",)
+
+    def why_an_upper_bound(self, case: Case, fixed_ns: float) -> str | None:
+        return SHORT_KERNELS if self.may_miss_kernels else None
 
     def words(self) -> Words:
         often = "" if self.count is None else f" {counted(self.count, 'time')} per iteration"
         evidence = [
             f"The host waits there for {time_text(self.worst.ns)} per iteration. "
-            f"The device is then idle for {time_text(self.lost_ns)} while the host catches up."
+            f"The device is then idle for {up_to(self.may_miss_kernels)}{time_text(self.lost_ns)} "
+            "while the host catches up."
         ]
         if self.count is not None and self.count_in_all != self.count:
             evidence.append(f"The job made {self.count_in_all} such reads in all, in the iteration that was counted.")
@@ -60,4 +65,5 @@ def find(case: Case) -> Iterator[Candidate]:
     counted_on = max((case.sampled_hosts[rank] for rank in losing), key=lambda host: host.reads_at(worst.site))
     count, count_in_all = counted_on.reads_at(worst.site) or None, counted_on.reads_in_all
     named = losing if case.hosts.has_all_ranks else []
-    yield DeviceSync(named, case.slowdown_by(saved_ns), worst, lost_ns, count, count_in_all)
+    is_bound = may_miss_kernels(case.sampled_hosts.values(), case.mean_ns)
+    yield DeviceSync(named, case.slowdown_by(saved_ns), worst, lost_ns, count, count_in_all, is_bound)

@@ -7,14 +7,22 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 
-from rankprof.analysis.figures.host_time import HostTime, Spent, costliest, exposed_by_site, functions_of, is_in_torch
+from rankprof.analysis.figures.host_time import (
+    HostTime,
+    Spent,
+    costliest,
+    exposed_by_site,
+    functions_of,
+    is_in_torch,
+    may_miss_kernels,
+)
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
-from rankprof.analysis.findings.candidate import HOST, Candidate, Words, move_threads
+from rankprof.analysis.findings.candidate import HOST, SHORT_KERNELS, Candidate, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.report import Function, Site
-from rankprof.analysis.wording import listed, ranks, site_text, time_text
+from rankprof.analysis.wording import listed, ranks, site_text, time_text, up_to
 from rankprof.schema import ALLOCATOR, CHECKPOINT, FORWARDS, GC, IO, LOCK, OTHER, PYTHON, READ, RECOMPUTE, Frame
 
 # Every job has some idle time, so it takes more of it if no one function of the user's holds it.
@@ -47,6 +55,7 @@ class HostBound(Candidate):
     is_steady: bool  # nearly every iteration loses time at the worst line
     waits_for_gil: bool
     ahead: list[int]  # ranks whose devices spend that time in waiting for a peer
+    may_miss_kernels: bool
 
     kind, generality, least_slowdown, is_replayed, json_keys = "host_bound", 3, 1.15, False, ("cause",)
 
@@ -66,6 +75,9 @@ class HostBound(Candidate):
             return False
         return self.worst is not None and other.site is not None and other.site.location == self.worst.site.location
 
+    def why_an_upper_bound(self, case: Case, fixed_ns: float) -> str | None:
+        return SHORT_KERNELS if self.may_miss_kernels else None
+
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns
 
@@ -74,16 +86,16 @@ class HostBound(Candidate):
         problem = f"The job {doing} outside the model" if self.on_cpu else f"The device is idle while the host {doing}"
         if self.worst is not None:
             problem += f", {'most of all ' * self.is_spread}at {site_text(*self.worst.site)}"
-        waits = "The job waits" if self.on_cpu else "The device is idle"
+        waits = "The job waits for " if self.on_cpu else f"The device is idle for {up_to(self.may_miss_kernels)}"
         measured = (
-            f"{waits} for {self.idle_ns / self.iteration_ns:.0%} "
+            f"{waits}{self.idle_ns / self.iteration_ns:.0%} "
             f"of the time: {idle} of each {time_text(self.iteration_ns)} iteration."
         )
         # Where the cost is all of the idle time, this would only repeat it.
         differs = self.slowdown is not None and abs(1 - 1 / self.slowdown - self.idle_ns / self.iteration_ns) > 0.02
         evidence = [measured] if differs else []
         evidence += [
-            f"{waits} for {time_text(each.ns)} per iteration at {site_text(*each.site)}." for each in self.functions
+            f"{waits}{time_text(each.ns)} per iteration at {site_text(*each.site)}." for each in self.functions
         ]
         if self.ahead:
             evidence.append(f"On {ranks(self.ahead)}, the host is ahead, so the device waits for its peers instead.")
@@ -173,12 +185,13 @@ def find(case: Case) -> Iterator[Candidate]:
     causes_ns = collections.Counter[str]()
     for each in (each for rank in typical for each in spent[rank]):
         causes_ns[PYTHON if each.cause == GC else each.cause] += round(each.exposed_ns)
+    cause = causes_ns.most_common(1)[0][0]
     yield HostBound(
         [rank for rank in hosts if sum(lost_ns[rank].values()) > idle_ns / 3] if case.hosts.has_all_ranks else [],
         case.slowdown_by(saved_ns) if saved_ns < _MOST_IDLE_SHARE * case.mean_ns else None,
         min(idle_ns, case.mean_ns),
         case.mean_ns,
-        causes_ns.most_common(1)[0][0],
+        cause,
         worst,
         functions,
         is_spread,
@@ -188,4 +201,5 @@ def find(case: Case) -> Iterator[Candidate]:
         worst is not None and _is_steady([hosts[rank] for rank in typical], worst.site),
         waits_for_gil,
         sorted(case.hosts_ahead),
+        cause == PYTHON and may_miss_kernels(hosts.values(), case.mean_ns),
     )

@@ -42,6 +42,7 @@ from rankprof.analysis.wording import (
 from rankprof.schema import DATA, Health
 
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
+_SLIGHT = 0.1  # of a part
 # For a rank that is slow now and then: its extra share of an iteration, in how many, and its share of all lateness.
 _LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
 _ADVICE = {
@@ -117,6 +118,10 @@ class SlowRank(Candidate):
     def details(self) -> dict[str, Any]:
         period = {} if self.period is None or self.period.scattered else {"iteration": self.period.first}
         return {**super().details(), **period}
+
+    def why_an_upper_bound(self, case: Case, fixed_ns: float) -> str | None:
+        """Outside its period, the hosts have shown that they can keep up."""
+        return super().why_an_upper_bound(case, fixed_ns) if self.period is None else None
 
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns
@@ -309,7 +314,8 @@ def _slowdown(
     totals_ns = comparison.own_ns.copy()
     steady = [kind for kind in range(len(KINDS)) if kind not in numbers_of(OCCASIONAL)]
     for position in blamed:
-        totals_ns[:, position, steady] = comparison.typical_ns[:, position, steady]
+        kinds = np.setdiff1d(steady, _side_effects(case, comparison, position))
+        totals_ns[:, position, kinds] = comparison.typical_ns[:, position, kinds]
     if case.work is not None:
         totals_ns = np.maximum(totals_ns - comparison.own_ns + case.work.own_ns, 0)
         work_ns = case.work.scaled_to(np.maximum(totals_ns, case.work.own_ns))
@@ -321,6 +327,19 @@ def _slowdown(
     if stretch is not None:
         saved_ns = np.minimum(saved_ns, np.maximum(time_ns - stretch.usual_ns, 0))
     return None if has_stages and stretch is None else float(time_ns.sum() / max(time_ns.sum() - saved_ns.sum(), 1))
+
+
+def _side_effects(case: Case, comparison: Comparison, position: int) -> Array:
+    """The kinds of work in which a rank differs only because it is last.
+
+    Where the hosts set the pace, the last one is a little slower than those that are ahead, whatever put it behind.
+    """
+    if case.work is None:
+        return np.zeros(0, int)
+    own_ns, typical_ns = (np.median(each[:, position], axis=0) for each in comparison[2:])
+    hosts_set_the_pace = np.median(case.work.paced_ns - case.work.own_ns, axis=0).max(axis=0) > _SLIGHT * typical_ns
+    more_ns = own_ns - typical_ns
+    return np.flatnonzero(hosts_set_the_pace & (more_ns < np.minimum(_SLIGHT * typical_ns, more_ns.max() / 4)))
 
 
 def _whole_host(everyone: Series, hosts: list[str]) -> str | None:

@@ -221,8 +221,13 @@ class Sample:
         return np.array([free_pace_ns(table, self.series.numbers) or 0 for table in self.series.tables])
 
     @property
+    def knows_a_hosts_pace(self) -> bool:
+        """Over whole iterations."""
+        return bool(self._free_paces_ns.any())
+
+    @property
     def has_hosts_ahead(self) -> bool:
-        return bool(self._free_paces_ns.any()) or any(each.graph.queuing for each in self._rebuilt)
+        return self.knows_a_hosts_pace or any(each.graph.queuing for each in self._rebuilt)
 
     def play(
         self,

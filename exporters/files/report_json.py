@@ -186,10 +186,17 @@ def _account(account: Account) -> keys.Account:
 
 def _breakdown(breakdown: Breakdown | None) -> keys.Breakdown:
     if breakdown is None:
-        return {"account_ms": None, "account_by_part_ms": None, "idle_by_cause_ms": None, "functions": None}
+        return {
+            "account_ms": None,
+            "account_by_part_ms": None,
+            "idle_is_upper_bound": None,
+            "idle_by_cause_ms": None,
+            "functions": None,
+        }
     return {
         "account_ms": _account(breakdown.whole),
         "account_by_part_ms": {name: _account(each) for name, each in breakdown.parts.items()},
+        "idle_is_upper_bound": breakdown.idle_is_upper_bound,
         "idle_by_cause_ms": {cause: _ms(ns) for cause, ns in breakdown.idle_causes_ns.items()},
         "functions": [
             {

@@ -10,6 +10,9 @@ class FindingDetails(TypedDict, total=False):
     stage: Annotated[int, about("The pipeline stage, counted from 0.")]
     part: Annotated[str, about("The part of the iteration, such as `backward`.")]
     host: Annotated[str, about("The host that the blamed ranks or links have in common.")]
+    is_upper_bound: Annotated[
+        bool, about("It is true if a fix may gain less than `slowdown` says. The evidence says why.")
+    ]
     held_up_by: Annotated[str, about("What holds a slow rank up.", "host", "device")]
     cause: Annotated[
         str, about("A part, a phase, a cause of idle time, `out_of_data`, `left_loop`, `late_start` or `host_memory`.")

@@ -50,6 +50,9 @@ class Function(TypedDict):
 class Breakdown(TypedDict):
     account_ms: Annotated[Optional[Account], about("What the device did in an iteration, in ms.")]
     account_by_part_ms: Annotated[Optional[dict[str, Account]], about("The same for each part, in ms.")]
+    idle_is_upper_bound: Annotated[
+        Optional[bool], about("If true, short kernels may fill much of the idle time, and computing is a lower bound.")
+    ]
     idle_by_cause_ms: Annotated[Optional[dict[str, float]], about("Idle time by cause, such as `data`, in ms.")]
     functions: Annotated[Optional[list[Function]], about("The functions that fill the part `other`, costliest first.")]
 
@@ -128,7 +131,7 @@ class RunFigures(TypedDict):
     world_size: WorldSize
     config: Config
     verdict: Verdict
-    slowdown: Annotated[Optional[float], about("The iteration time over that with work shared evenly, as a ratio.")]
+    slowdown: Annotated[Optional[float], about("The iteration time over that with work shared evenly, at most.")]
     findings: Findings
     phases: Annotated[dict[str, Phase], about("The figures of each phase, by its name.")]
     replay: Annotated[Optional[Replay], about("How well the replay matches the measurement.")]

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 
 from rankprof.analysis.report import GAP_TO_SLOWEST, Phase, Report
-from rankprof.analysis.wording import counted, time_text
+from rankprof.analysis.wording import counted, time_text, up_to
 from rankprof.exporters import sentences
 from rankprof.exporters.page import memory_figures as memory
 from rankprof.exporters.page import rank_figures as ranks
@@ -91,9 +91,10 @@ def _device(main: Phase) -> Iterator[Tile]:
     time_ns = sum(part.ns for name, part in main.parts.items() if name != GAP_TO_SLOWEST)
     if main.breakdown is None or not time_ns:
         return
-    computing_ns, waiting_ns, idle_ns = main.breakdown.whole
+    (computing_ns, waiting_ns, idle_ns), is_bound = main.breakdown.whole, main.breakdown.idle_is_upper_bound
+    idle = f"{up_to(is_bound)}{idle_ns / time_ns:.0%}"
     if computing_ns is None or waiting_ns is None:
-        yield Tile("Device idle", f"{idle_ns / time_ns:.0%}", "of the time", idle_ns / time_ns)
+        yield Tile("Device idle", idle, "of the time", idle_ns / time_ns)
     else:
-        note = f"waits {waiting_ns / time_ns:.0%}, idle {idle_ns / time_ns:.0%}"
+        note = f"{'at least; ' * is_bound}waits {waiting_ns / time_ns:.0%}, idle {idle}"
         yield Tile("Device computes", f"{computing_ns / time_ns:.0%}", note, computing_ns / time_ns)

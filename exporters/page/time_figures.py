@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from rankprof.analysis.report import Account, Part, Phase, Report
-from rankprof.analysis.wording import duration_text, line_text, time_text
+from rankprof.analysis.wording import duration_text, line_text, time_text, up_to
 from rankprof.exporters import sentences
 from rankprof.exporters.page.elements import (
     Code,
@@ -60,6 +60,8 @@ def account(report: Report) -> Figure | None:
         cells = name, ms(part.ns), stacked(sizes), percent(part.ns, main.step_ns), ms(waiting_ns), ms(idle_ns)
         rows.append(Row(cells))
     caption = f"{sentences.step_time(main)}. The parts are means over the ranks, and add up to that."
+    if main.breakdown is not None and main.breakdown.idle_is_upper_bound:
+        caption += f" {sentences.IDLE_IS_A_BOUND}"
     titles = "Part", "ms", "", "Share", "Waiting, ms", "Idle, ms"
     return Figure("Where an iteration's time goes", caption, [table(titles, rows, shown=20)])
 
@@ -177,6 +179,7 @@ def idle_causes(report: Report, marked: str | None = None) -> Figure | None:
         for cause, ns in main.breakdown.idle_causes_ns.items()
         if ns >= 5000
     ]
-    caption = f"The device is idle for {time_text(main.breakdown.whole.idle_ns)} in an iteration."
+    idle = up_to(main.breakdown.idle_is_upper_bound) + time_text(main.breakdown.whole.idle_ns)
+    caption = f"The device is idle for {idle} in an iteration."
     titles = "Cause", "ms", "", "Of the iteration"
     return Figure("Why the device is idle", caption, [table(titles, rows)]) if rows else None

@@ -75,7 +75,8 @@ class Accelerator(Device):
             return Memory(None, None, None)
         allocated = stats["allocated_bytes"]["all"]
         reserved_bytes = stats["reserved_bytes"]["all"]["current"]
-        return Memory(allocated["peak"], allocated["current"], reserved_bytes, stats.get("num_alloc_retries"))
+        retries, allocations = stats.get("num_alloc_retries"), stats["allocation"]["all"]["allocated"]
+        return Memory(allocated["peak"], allocated["current"], reserved_bytes, retries, allocations)
 
     def __init__(self, index: int) -> None:
         self.index = index

@@ -13,6 +13,7 @@ class Memory(NamedTuple):
     allocated_bytes: int | None
     reserved_bytes: int | None
     retries: int | None = None  # times that the allocator had to empty its cache to go on
+    allocations: int | None = None  # how many blocks it has handed out so far
     mapped_bytes: int = 0  # of the allocated bytes, those that are pages of files
 
 

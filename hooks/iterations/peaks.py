@@ -16,6 +16,7 @@ from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.models import Models
 from rankprof.hooks.core.optimizers import Optimizers
 from rankprof.hooks.devices.base import Device, Memory
+from rankprof.hooks.iterations.allocations import Allocations
 from rankprof.hooks.iterations.memory_breakdown import Copies, MemoryBreakdown, find_copies, measure_breakdown
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.iteration import OpenIteration
@@ -68,6 +69,7 @@ class Peaks:
         self._copies: Copies | None = None  # None until we have searched for them
         self.on_failure: list[Callable[[], None]] = []  # they run before a failed request is written
         self._failures = 0
+        self._allocations = Allocations(self._recorder)
         self._retries: int | None = None  # the allocator's count at the last iteration's end
         self.failure: MemorySnapshot | None = None
         self._last_error: object = None
@@ -140,6 +142,7 @@ class Peaks:
         if not self._tracker.open:
             return
         reading = self._read_at_edge(part)
+        self._allocations.part_ended(self._tracker.open[-1], part, reading.allocations)
         allocated_bytes, before = reading.allocated_bytes or 0, self._before_backward
         if self._incomplete:
             # Gradients grow all through a backward. The peak is nearer to whichever end of it held more.
@@ -159,6 +162,9 @@ class Peaks:
 
     def _iteration_ended(self, iteration: OpenIteration) -> None:
         reading = iteration.memory
+        if self.following:
+            self._allocations.iteration_ended(iteration)
+        self._allocations.so_far = reading.allocations
         if reading.retries != self._retries:
             iteration.flags |= RETRIED * (self._retries is not None)
             self._retries = reading.retries

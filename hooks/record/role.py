@@ -10,9 +10,8 @@ from typing import NamedTuple
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.record.identity import start_ticks
 
-_CLOCK_BOOTTIME = (
-    7  # Linux's number for it. `time` lacks the name where Python was built for an old glibc, as conda's is
-)
+# This is Linux's number for it. `time` lacks the name where Python was built for an old glibc, as conda's is.
+_CLOCK_BOOTTIME = 7
 
 
 class Role(NamedTuple):

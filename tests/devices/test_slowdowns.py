@@ -20,6 +20,7 @@ FAULTS = [
     fault for fault, (_, on_cpu) in campaign.SLOWDOWNS.items() if (on_cpu or KIND != "cpu") and (SLOW or fault in QUICK)
 ]
 WITHOUT_GAIN = "debugging_left_on", "keeps_tensors", "crowded_allocator", "loads_onto_device_0"
+KERNELS = {"launches_short_kernels": True, "launches_long_kernels": False}  # and whether samples may miss them
 STRAY_MIB = 66 if KIND == "npu" else 64  # torch-npu pads a block
 ITERATIONS = {"tidies_up": 10, "rollout": 10, "epoch_start": 30, "rare_pause": 30, "drift": 30}
 # A busy host delays two runs by different amounts, and that counts for less in a longer iteration.
@@ -45,7 +46,9 @@ def job(tmp_path_factory):
     if KIND != "cpu" and DEVICES < campaign.SHARED_RANKS:
         pytest.skip("needs 2 devices")
     cases = [case_of(fault, cured) for fault in FAULTS for cured in (False, True)]
-    return run(campaign.command([*cases, case_of("hidden_work"), case_of("closure")]), tmp_path_factory.mktemp("slow"))
+    cases += map(case_of, ("hidden_work", "closure"))
+    cases += [{**case_of(each), "iterations": 30} for each in KERNELS if KIND != "cpu"]
+    return run(campaign.command(cases), tmp_path_factory.mktemp("slow"))
 
 
 def report(job, name):
@@ -153,6 +156,41 @@ def test_a_full_launch_queue_does_not_change_the_gain(fault, depth):
     assert predicted == pytest.approx(slow_ms / cured_ms, rel=0.1)
 
 
+@needs_simulator
+@slow
+@pytest.mark.parametrize("depth", [20, 0])
+@timing
+def test_a_gain_is_an_upper_bound_if_a_full_queue_hides_the_hosts_pace(depth):
+    cases = [case_of("slow_device_hides_hosts_that_launch", cured) for cured in (False, True)]
+    job = run([*torchrun(2), str(JOBS / "slowdowns.py"), json.dumps(cases)], env={"DEVSIM_LAUNCH_QUEUE": depth})
+    slow_ms, cured_ms = (job.facts[0][case["name"]] for case in cases)
+    found = campaign.report(job.folder / cases[0]["name"])["findings"][0]
+    assert (found["kind"], found["ranks"]) == ("slow_rank", [1])
+    assert found.get("is_upper_bound", False) == ("costs up to" in found["cost"]) == bool(depth)
+    assert 0.9 < found["slowdown"] / (slow_ms / cured_ms) < (2 if depth else 1.1)
+
+
+@needs_accelerator
+@timing
+def test_a_synchronisation_with_no_transfer_in_flight_is_no_waiting(job):
+    assert report(job, "times_its_layers")["phases"]["train"]["account_by_part_ms"]["forward"]["waiting"] == 0
+
+
+@needs_accelerator
+@timing
+def test_idle_time_is_an_upper_bound_if_short_kernels_could_fill_it(job):
+    for name, is_bound in KERNELS.items():
+        found = report(job, name)
+        train, finding = found["phases"]["train"], found["findings"][0]
+        error = (train["account_ms"]["computing"] - 40) / train["step_time_ms"]
+        assert (finding["kind"], train["idle_is_upper_bound"], "up to" in finding["cost"]) == (
+            "host_bound",
+            is_bound,
+            is_bound,
+        )
+        assert error < 0.05 if is_bound else abs(error) < 0.05
+
+
 @needs_accelerator
 @timing
 def test_a_host_that_is_only_a_little_behind_between_reductions_is_not_blamed(monkeypatch):
@@ -168,8 +206,7 @@ def test_a_host_that_is_only_a_little_behind_between_reductions_is_not_blamed(mo
         findings = campaign.report(job.folder / cases[2]["name"])["findings"]
         (slow_rank,) = (each for each in findings if each["kind"] != "host_bound")
         assert (slow_rank["ranks"], slow_rank["location"]["line"]) == ([1], campaign.culprit(cases[2]["fault"])[1])
-        # The target is 10%. This gain is known to be up to 13% too high, as docs/blame.md says.
-        assert slow_rank["slowdown"] == pytest.approx(logging_ms / shared_ms, rel=0.15)
+        assert slow_rank["slowdown"] == pytest.approx(logging_ms / shared_ms, rel=0.1)
 
 
 @needs_simulator

@@ -532,6 +532,24 @@ def crowded_allocator(case):
     api.set_per_process_memory_fraction(1.0)
 
 
+def launches_short_kernels(case, count=500):
+    """The device computes for 40 ms, in kernels that are over before a sample can see them."""
+
+    class Many(planted.Block):
+        def forward(self, x):
+            for _ in range(count):
+                spin(80 / count)  # culprit
+                planted.work(40 / count)
+                torch.empty(1, device=device)  # as its result
+            return super().forward(x)
+
+    train(case, Many(0, 0))
+
+
+def launches_long_kernels(case):
+    launches_short_kernels(case, 4)
+
+
 def reduces_in_each_layer(case, host_ms, device_ms, size_mb, after=lambda: None):
     """As in tensor parallelism. Each layer launches ten kernels."""
 
@@ -612,6 +630,22 @@ def slow_device_hides_the_hosts(case):
 def slow_device_hides_hosts_that_never_wait(case):
     block = planted.Block(20 + case.ms(50 * (rank == case.rank)), 20)
     never_waits(case, itertools.repeat(torch.ones(4, 16, device=device)), lambda: time.sleep(0.06), block)
+
+
+def slow_device_hides_hosts_that_launch(case):
+    """The hosts run Python between their launches, so their work looks like their waiting for a full queue."""
+    buffer = torch.zeros(1, device=device)
+
+    class Layers(planted.Block):
+        def forward(self, x):
+            for _ in range(14):
+                for _ in range(10):
+                    spin(0.4)
+                    planted.work(0.3 + case.ms(0.5 * (rank == case.rank)))
+                dist.all_reduce(buffer)
+            return super().forward(x)
+
+    train(case, Layers(1, 5))
 
 
 def slow_device_under_quick_hosts(case):
