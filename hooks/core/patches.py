@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -56,8 +57,8 @@ class _LikeABuiltin:
         self._function = function
         functools.update_wrapper(self, function)
 
-    def __call__(self, *args: Any) -> Any:
-        return self._function(*args)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._function(*args, **kwargs)
 
     def __reduce__(self) -> str:
         return self._function.__name__
@@ -82,7 +83,7 @@ class Patches:
             wrapper.__module__, wrapper.__qualname__ = owner.__name__, name
         elif wrapper.__module__ == owner.__module__:
             wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
-        wrapper = _LikeABuiltin(wrapper) if owner is sys else wrapper
+        wrapper = _LikeABuiltin(wrapper) if owner in (sys, gc) else wrapper
         self.replace(owner, name, staticmethod(wrapper) if isinstance(vars(owner).get(name), staticmethod) else wrapper)
         return True
 

@@ -12,15 +12,15 @@ import threading
 import traceback
 import weakref
 from collections.abc import Iterable, Iterator
-from operator import attrgetter, methodcaller
+from operator import add, attrgetter, methodcaller
 from types import CodeType, FrameType, TracebackType
 from typing import Any, Callable
 
 from rankprof.schema import MAX_STACK_FRAMES
 
 HOOKS_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
-FRAME_FIELDS = "f_code", "f_lineno", "f_lasti", "f_globals"
-_fields_of = attrgetter(*FRAME_FIELDS)
+FRAME_FIELDS = "f_code", "f_lineno", "f_lasti", "module"  # the last is the `__name__` in its globals
+_place_of, _globals_of = attrgetter(*FRAME_FIELDS[:-1]), attrgetter("f_globals")
 # In these versions, a collection that starts inside `sys._current_frames` can deadlock the interpreter.
 _COLLECTION_CAN_DEADLOCK = (3, 11) <= sys.version_info < (3, 11, 10)
 _qualified_names: dict[CodeType, str] = {}
@@ -30,10 +30,13 @@ def frame_text(file: str, line: int | None, function: str) -> str:
     return f"{file[-200:]}:{line} in {function[:100]}"
 
 
-def is_ours(frame_globals: dict[str, Any]) -> bool:
+def is_our_module(name: str) -> bool:
     """The demo is a job like any other."""
-    name = str(frame_globals.get("__name__"))
     return name.startswith("rankprof.") and not name.startswith("rankprof.demo")
+
+
+def is_ours(frame_globals: dict[str, Any]) -> bool:
+    return is_our_module(str(frame_globals.get("__name__")))
 
 
 def _lines(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, ...]:
@@ -123,20 +126,34 @@ def threads_in_python() -> tuple[int, ...]:
     return _in_one_step(itertools.chain.from_iterable(itertools.starmap(sys._current_frames, [()])))
 
 
+def _frames_when_asked(ident: int | None) -> Iterator[FrameType]:
+    innermost = map(methodcaller("get", ident), itertools.starmap(sys._current_frames, [()]))
+    return itertools.takewhile(
+        bool, itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
+    )
+
+
 def frame_reader(ident: int | None) -> Callable[[], tuple[Any, ...]]:
     """Prepares one call of `frames_of_thread`, so that the call itself takes less time."""
-    innermost = map(methodcaller("get", ident), itertools.starmap(sys._current_frames, [()]))
-    frames = itertools.accumulate(itertools.chain(innermost, itertools.repeat("f_back")), getattr)
-    fields = itertools.chain.from_iterable(map(_fields_of, itertools.takewhile(bool, frames)))
+    places = map(_place_of, _frames_when_asked(ident))
+    modules = map(str, map(methodcaller("get", "__name__"), map(_globals_of, _frames_when_asked(ident))))
+    # Both walks must run to their ends, or one would still hold a frame.
+    fields = itertools.chain.from_iterable(itertools.starmap(add, itertools.zip_longest(places, zip(modules))))
     return functools.partial(_in_one_step, fields)
 
 
 def frames_of_thread(ident: int | None) -> tuple[Any, ...]:
     """The `FRAME_FIELDS` of each of a thread's frames, in one flat tuple, innermost first.
 
-    The thread does not run while we hold any of its frames. If it did, we could keep its tensors alive too long.
+    The thread does not run while we hold any of its frames or their globals. Either could keep its tensors alive.
     """
     return frame_reader(ident)()
+
+
+def innermost_frame_of(ident: int | None) -> tuple[CodeType, int, int, dict[str, Any]] | None:
+    """Its code, line, offset and globals, if the thread is in Python."""
+    fields = map(attrgetter(*FRAME_FIELDS[:-1], "f_globals"), _frames_when_asked(ident))
+    return next(iter(_in_one_step(fields)), None)
 
 
 def threads_of_autograd() -> list[int]:
@@ -150,7 +167,11 @@ def stack_of_thread(ident: int | None) -> tuple[str, ...]:
     threads = [*(each for each in threads_of_autograd() if each != ident), ident]
     fields = iter([field for thread in threads for field in frames_of_thread(thread)])
     frames = zip(*[fields] * len(FRAME_FIELDS))
-    lines = [frame_text(code.co_filename, line, code.co_name) for code, line, _, scope in frames if not is_ours(scope)]
+    lines = [
+        frame_text(code.co_filename, line, code.co_name)
+        for code, line, _, module in frames
+        if not is_our_module(module)
+    ]
     return tuple(reversed(lines[:MAX_STACK_FRAMES]))
 
 

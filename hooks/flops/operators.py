@@ -15,7 +15,7 @@ import torch
 
 from rankprof.hooks.core.bytecode import names_before
 from rankprof.hooks.core.guard import skip_dynamo
-from rankprof.hooks.core.stacks import frames_of_thread
+from rankprof.hooks.core.stacks import innermost_frame_of
 from rankprof.hooks.core.upstream import FLOPS, has, loaded
 from rankprof.hooks.flops.formulas import ASCEND_FORMULAS, FORMULAS, Formula
 
@@ -28,8 +28,8 @@ _kept: list[object] = []
 def _others_are_quiet() -> bool:
     """The dispatcher must not be changed while another thread may be calling an operator."""
     for thread in threading.enumerate():
-        if thread is not threading.current_thread() and (fields := frames_of_thread(thread.ident)):
-            code, line, offset, scope = fields[:4]
+        if thread is not threading.current_thread() and (fields := innermost_frame_of(thread.ident)):
+            code, line, offset, scope = fields
             uses_torch = not {"torch", "nn", "F"}.isdisjoint(scope) and not thread.name.startswith("rankprof")
             if uses_torch and _WAITS.isdisjoint(names_before(code, line, offset)):
                 return False

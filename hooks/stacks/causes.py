@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rankprof.hooks.core.bytecode import flows, line_before, names_before, tests_or_indexes
 from rankprof.hooks.core.guard import GUARD_CODE
 from rankprof.hooks.core.models import Models
-from rankprof.hooks.core.stacks import FRAME_FIELDS, is_ours, shared_depth
+from rankprof.hooks.core.stacks import FRAME_FIELDS, is_our_module, shared_depth
 from rankprof.hooks.stacks.lock_holder import earlier_step, has_just_begun
 from rankprof.hooks.timing.stack_samples import MAY_READ
 from rankprof.schema import ALLOCATOR, COMPILATION, DATA, GC, IO, LOCK, OTHER, PROFILER, PYTHON, READ, TRANSFER, Frame
@@ -39,7 +39,7 @@ class _Raw(NamedTuple):
     code: CodeType
     line: int
     offset: int
-    scope: dict[str, Any]
+    module: str
 
 
 class Described(NamedTuple):
@@ -68,7 +68,7 @@ class Causes:
 
     def _describe(self, frames: list[_Raw], part: str, is_late: bool) -> tuple[tuple[Frame, ...], str]:
         """What happens inside a compiler or a hook of ours is of no use to the reader, so the stack ends there."""
-        holder = _at_earlier_step(frames, is_late) if frames and not is_ours(frames[-1].scope) else None
+        holder = _at_earlier_step(frames, is_late) if frames and not is_our_module(frames[-1].module) else None
         frames, stack, cause = holder or frames, [], None
         for raw in frames:
             frame, compiles, _ = self._frames.get((id(raw.code), raw.line)) or self._frame(raw)
@@ -87,8 +87,8 @@ class Causes:
 
     def _frame(self, raw: _Raw) -> tuple[Frame | None, bool, CodeType]:
         code = raw.code
-        frame = None if is_ours(raw.scope) else Frame(code.co_filename, raw.line, code.co_name)
-        known = self._frames[id(code), raw.line] = frame, bool(_COMPILERS.match(str(raw.scope.get("__name__")))), code
+        frame = None if is_our_module(raw.module) else Frame(code.co_filename, raw.line, code.co_name)
+        known = self._frames[id(code), raw.line] = frame, bool(_COMPILERS.match(raw.module)), code
         return known
 
     def _feeds_the_model(self, frames: list[_Raw]) -> bool:
@@ -109,22 +109,22 @@ def _at_earlier_step(frames: list[_Raw], is_late: bool) -> list[_Raw] | None:
     """The stack of the step that took the time, if the thread has gone on since."""
     *callers, last = frames
     callee = None
-    if callers and has_just_begun(last.code, last.offset) and not is_ours(callers[-1].scope):
+    if callers and has_just_begun(last.code, last.offset) and not is_our_module(callers[-1].module):
         callee, last = last.code, callers.pop()
     line = earlier_step(last.code, last.line, last.offset, callee, is_late)
     return [*callers, last._replace(line=line or last.line)] if line or (callee and is_late) else None
 
 
 def _is_a_wrapper(frame: _Raw) -> bool:
-    return is_ours(frame.scope) and not _TRANSFERS.match(frame.scope["__name__"])
+    return is_our_module(frame.module) and not _TRANSFERS.match(frame.module)
 
 
 def _by_innermost(frame: _Raw) -> str:
-    code, module = frame.code, str(frame.scope.get("__name__"))
+    code, module = frame.code, frame.module
     if module in _LOCKS:
         return LOCK
     if _TRANSFERS.match(module):
-        is_issuing = is_ours(frame.scope) or _WAITS & names_before(code, frame.line, frame.offset)
+        is_issuing = is_our_module(frame.module) or _WAITS & names_before(code, frame.line, frame.offset)
         return TRANSFER if is_issuing else PYTHON
     if tests_or_indexes(code, frame.offset):
         return READ

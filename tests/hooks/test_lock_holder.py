@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from rankprof.hooks.core.models import Models
-from rankprof.hooks.core.stacks import FRAME_FIELDS
 from rankprof.hooks.stacks.causes import Causes
 from rankprof.schema import OTHER
 
@@ -16,7 +15,8 @@ def described(source, is_late):
 
     def note(frame, event, _):
         if event == "call" and frame.f_code.co_name == "innocent":
-            fields.extend(getattr(each, name) for each in (frame, frame.f_back) for name in FRAME_FIELDS)
+            for each in (frame, frame.f_back):
+                fields.extend((each.f_code, each.f_lineno, each.f_lasti, "job"))
 
     code = compile(f"def innocent(*_): pass\nrows = [1]\n{source}", "job.py", "exec")
     sys.setprofile(note)

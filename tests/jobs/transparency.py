@@ -243,8 +243,7 @@ if __name__ == "__main__":
     rank = dist.get_rank()
     random.seed(0)
     for scenario in SCENARIOS:
-        while gc.collect():  # freeing compiled code makes more garbage, which would count in the next scenario
-            pass
+        gc.collect()
         profile = __import__("rankprof").profile("out") if sys.argv[1:] else contextlib.nullcontext()
         with contextlib.ExitStack() as undo_after_the_profile, profile:
             try:
