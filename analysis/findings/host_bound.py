@@ -7,6 +7,7 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 
+from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
 from rankprof.analysis.figures.host_time import (
     HostTime,
     Spent,
@@ -17,19 +18,34 @@ from rankprof.analysis.figures.host_time import (
     may_miss_kernels,
 )
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
-from rankprof.analysis.findings.candidate import HOST, SHORT_KERNELS, Candidate, Words, move_threads
+from rankprof.analysis.findings.candidate import HOST, SHORT_KERNELS, Candidate, Doubt, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import listed, ranks, site_text, time_text, up_to
-from rankprof.schema import ALLOCATOR, CHECKPOINT, FORWARDS, GC, IO, LOCK, OTHER, PYTHON, READ, RECOMPUTE, Frame
+from rankprof.schema import (
+    ALLOCATOR,
+    CHECKPOINT,
+    FORWARDS,
+    GC,
+    IO,
+    LOCK,
+    OTHER,
+    PROFILER,
+    PYTHON,
+    READ,
+    RECOMPUTE,
+    TRANSFER,
+    Frame,
+)
 
 # Every job has some idle time, so it takes more of it if no one function of the user's holds it.
 _LEAST_SLOWDOWN_IF_SPREAD = 1.25
 _LEAST_NS = 5e6
 _MOST_IDLE_SHARE = 0.9  # past this, samples are too coarse to say how much the device computes
 _MOST_LINES, _LEAST_LISTED = 3, 0.08  # of the idle time
+_FEWEST_IDLE = 6  # samples
 _STEADY_SHARE = 0.75  # of the sampled iterations
 _DOING = {PYTHON: "runs Python", IO: "sleeps or waits for I/O", LOCK: "waits for a lock", ALLOCATOR: "frees memory"}
 _ADVICE = {
@@ -149,8 +165,20 @@ def _is_steady(hosts: list[HostTime], site: Site) -> bool:
     return sum(losing) >= _STEADY_SHARE * len(iterations)
 
 
-def find(case: Case) -> Iterator[Candidate]:
+def _idle_in_few_samples(case: Case) -> Iterator[Doubt]:
+    """A short run that its host bounds gets few samples, since each one delays it. It must not pass for healthy."""
+    samples = [each for host in case.hosts.by_rank.values() if not host.on_cpu for each in host]
+    idle = sum(each.exposed_ns > 0 and each.cause not in (TRANSFER, PROFILER) for each in samples)
+    if idle >= _FEWEST_IDLE and len(samples) / 2 < idle and len(samples) < FEWEST_SAMPLES:
+        yield Doubt(
+            f"The device was idle in {idle} of {len(samples)} stack samples, so the host may set the pace. "
+            f"It takes {FEWEST_SAMPLES} samples to say where, so run the job for longer."
+        )
+
+
+def find(case: Case) -> Iterator[Candidate | Doubt]:
     if not (hosts := case.sampled_hosts):
+        yield from _idle_in_few_samples(case)
         return
     on_cpu, lost_ns = any(host.on_cpu for host in hosts.values()), {}
     spent = {rank: [each for each in host if _counts(each, on_cpu)] for rank, host in hosts.items()}

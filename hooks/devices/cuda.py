@@ -85,10 +85,9 @@ class Cuda(Accelerator):
         """In its default mode, any thread's query would spoil a capture that another library makes."""
         super().prepare_thread()
         if (driver := _driver()) is not None:
-            device, context = ctypes.c_int(), ctypes.c_void_p()
+            context = ctypes.c_void_p()
             driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
-            driver.cuDeviceGet(ctypes.byref(device), self.index)
-            driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)  # the job's own
+            driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), self._in_driver())  # the job's own
             driver.cuCtxSetCurrent(context)
 
     def is_idle(self, stream: Any) -> bool | None:
@@ -112,11 +111,14 @@ class Cuda(Accelerator):
 
     def uuid(self) -> str | None:
         # PyTorch gives it only from 2.5 on, and NVML's order of devices need not be CUDA's.
-        raw, device, driver = ctypes.create_string_buffer(16), ctypes.c_int(), _driver()
-        failed = (
-            not driver or driver.cuDeviceGet(ctypes.byref(device), self.index) or driver.cuDeviceGetUuid(raw, device)
-        )
+        raw, driver = ctypes.create_string_buffer(16), _driver()
+        failed = driver is None or driver.cuDeviceGetUuid(raw, self._in_driver())
         return None if failed else f"GPU-{uuid.UUID(bytes=raw.raw)}"
+
+    def _in_driver(self) -> ctypes.c_int:
+        """The driver's handle for this device. If it has none, calls with the result fail."""
+        _driver().cuDeviceGet(ctypes.byref(handle := ctypes.c_int(-1)), self.index)
+        return handle
 
     def vendor_profiler(self, on: bool) -> None:
         runtime = torch.cuda.cudart()

@@ -1,0 +1,54 @@
+"""What a report says of idle time that its samples cannot vouch for."""
+
+import pytest
+from campaign import report
+from records import write_rank
+
+from rankprof.cli import main
+from rankprof.schema import FORWARD, PARTS, PYTHON, Fact, Frame, Iteration, Stacks, StackSample
+
+MS = 1_000_000
+TOP = Frame("/job/train.py", 9, "main")
+
+
+def write(idle_stacks, iterations=12, facts=()):
+    """Iterations of 100 ms are all forward, and have ten samples. The device is idle at the given stacks."""
+    samples = [StackSample(stack, FORWARD, PYTHON, 10 * MS, 10 * MS, 10 * MS) for stack in idle_stacks]
+    samples += [StackSample((TOP,), FORWARD, PYTHON, 10 * MS, 0, 10 * MS)] * (10 - len(samples))
+    lines, parts_ns = list(facts), tuple(100 * MS * (part == FORWARD) for part in PARTS)
+    for number in range(iterations):
+        lines.append(Iteration("train", number, number * 100 * MS, 100 * MS, 100 * MS, 0, 1, 1, 1, parts_ns))
+        lines.append(Stacks("train", number, True, samples, {FORWARD: 100 * MS}))
+    return write_rank("runs", lines).parent
+
+
+def in_layer(caller_line, line):
+    return TOP, Frame("/job/model.py", caller_line, "forward"), Frame("/job/model.py", line, "forward")
+
+
+@pytest.mark.parametrize(
+    ("counts", "is_bound"),
+    [({FORWARD: 40}, False), ({FORWARD: 60}, True), ({FORWARD: 4, "backward": 5000}, False), (None, True)],
+)
+def test_idle_time_is_an_upper_bound_if_that_parts_kernels_could_fill_a_twentieth(counts, is_bound, capsys):
+    folder = write([in_layer(80, 40)] * 6, facts=[Fact("allocations", {"train": counts})])
+    found = report(folder)
+    (finding,) = found["findings"]
+    assert (found["phases"]["train"]["idle_is_upper_bound"], "is_upper_bound" in finding) == (is_bound, is_bound)
+    assert finding["cost"].startswith(f"This costs {'up to ' * is_bound}60% of the time")
+    assert main(["report", str(folder)]) == 0
+    assert f"The device is idle for {'up to ' * is_bound}60.0 ms per iteration: " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("idle", [2, 9])
+def test_a_device_that_is_idle_in_most_of_a_few_samples_does_not_pass_for_healthy(idle):
+    found = report(write([in_layer(80, 40)] * idle, iterations=3))
+    assert found["findings"] == []
+    assert ("The device was idle in 27 of 30 stack samples" in found["verdict"]) == (idle == 9)
+
+
+@pytest.mark.parametrize("is_spread", [False, True])
+def test_the_forwards_of_one_file_are_not_taken_for_one_slow_function(is_spread):
+    stacks = [in_layer(80 + at * is_spread, 40 + at) for at in range(6)]
+    (finding,) = report(write(stacks))["findings"]
+    assert (finding["kind"], finding["advice"].startswith("Use larger batches")) == ("host_bound", is_spread)
