@@ -44,7 +44,8 @@ def reads_of(host: HostTime) -> Reads:
     """Most loops read their loss once in an iteration. A read counts only inside the model, or if it is repeated."""
     runs = collections.Counter[Site]()
     for samples in host.iterations:
-        runs.update(site for site, _ in itertools.groupby(each.cause == READ and each.site for each in samples) if site)
+        sites = (each.cause == READ and each.part not in _READ_EACH_TOKEN and each.site for each in samples)
+        runs.update(site for site, _ in itertools.groupby(sites) if site)
     blocked_ns: dict[Site, float] = collections.defaultdict(float)
     repeats: dict[str, float] = collections.defaultdict(lambda: 1)  # by part: the most reads that one line makes
     following_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)  # idle time, by part and site
@@ -53,10 +54,12 @@ def reads_of(host: HostTime) -> Reads:
     for samples in host.iterations:
         follows_a_read = False
         for each in samples:
-            if each.cause == READ:
+            if each.part in _READ_EACH_TOKEN:
+                follows_a_read = False
+            elif each.cause == READ:
                 seen, counted = runs[each.site] / len(host.iterations), host.reads_at(each.site)
                 is_repeated = seen >= _REPEATED or counted >= _MANY_IN_A_ROW
-                follows_a_read = each.part not in _READ_EACH_TOKEN and (is_repeated or each.part in _IN_THE_MODEL)
+                follows_a_read = is_repeated or each.part in _IN_THE_MODEL
                 if follows_a_read:
                     blocked_ns[each.site] += each.ns
                     reading[each.stack[-1:]] = each.site

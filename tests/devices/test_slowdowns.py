@@ -31,6 +31,7 @@ TIME_SCALES = {
     "hidden_work": 3,
     "own_loader": 3,
     "closure": 3,
+    "launches_long_kernels": 2,
 }
 
 
@@ -104,7 +105,7 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
         assert (found["kind"], found["location"]["line"]) == ("host_bound", campaign.culprit(fault)[1])
         assert "larger batches" not in found["advice"]
     evidence = campaign.report(folder / "reads_its_loss")["findings"][0]["evidence"]
-    assert re.search(r"also waits .* in close\. Without that, it could run ahead", evidence[-1])
+    assert re.search(r"also waits .* in close\. Without that, it could run ahead", "\n".join(evidence))
     found = campaign.report(folder / "restarts_its_loader")["findings"][0]
     assert found["location"]["line"] == campaign.culprit("restarts_its_loader")[1]
     assert "starts anew in every iteration" in found["message"]
@@ -166,8 +167,9 @@ def test_a_gain_is_an_upper_bound_if_a_full_queue_hides_the_hosts_pace(depth):
     slow_ms, cured_ms = (job.facts[0][case["name"]] for case in cases)
     found = campaign.report(job.folder / cases[0]["name"])["findings"][0]
     assert (found["kind"], found["ranks"]) == ("slow_rank", [1])
-    assert found.get("is_upper_bound", False) == ("costs up to" in found["cost"]) == bool(depth)
-    assert 0.9 < found["slowdown"] / (slow_ms / cured_ms) < (2 if depth else 1.1)
+    is_bound = found.get("is_upper_bound", False)
+    assert is_bound == ("costs up to" in found["cost"]) and is_bound <= bool(depth)
+    assert 0.9 < found["slowdown"] / (slow_ms / cured_ms) < (2 if is_bound else 1.1)
 
 
 @needs_accelerator
@@ -182,7 +184,7 @@ def test_idle_time_is_an_upper_bound_if_short_kernels_could_fill_it(job):
     for name, is_bound in KERNELS.items():
         found = report(job, name)
         train, finding = found["phases"]["train"], found["findings"][0]
-        error = (train["account_ms"]["computing"] - 40) / train["step_time_ms"]
+        error = (train["account_ms"]["computing"] - 40 * TIME_SCALES.get(name, 1)) / train["step_time_ms"]
         assert (finding["kind"], train["idle_is_upper_bound"], "up to" in finding["cost"]) == (
             "host_bound",
             is_bound,

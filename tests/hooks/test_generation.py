@@ -6,7 +6,7 @@ import time
 
 import pytest
 import torch
-from cpu_loops import Sleepy, X, counts, sgd
+from cpu_loops import Sleepy, X, counts, sgd, update
 from harness import median, planted, rows, timing
 from outputs import report_json
 from tiny_gpt import Gpt
@@ -55,6 +55,25 @@ def test_the_first_token_of_a_call_comes_after_its_encoder_and_is_not_that_of_a_
     phase = report_json(run.folder)["phases"]["inference"]
     assert (phase["time_to_first_token_ms"], phase["ms_per_step"]) == (planted(61), planted(13))
     assert [median(run, "iterations", column) for column in ("tokens", "steps", "samples")] == [18, 6, 6]
+
+
+@timing
+def test_in_a_loop_of_the_scripts_own_all_the_time_between_tokens_is_generation():
+    model = Sleepy()
+    with rankprof.profile() as run:
+        optimizer = sgd(model)
+        for _ in range(6):
+            with torch.no_grad():
+                answer = model(X)
+                for _ in range(9):
+                    time.sleep(0.01)  # as for sampling a token
+                    answer = model(answer)
+            update(optimizer, model(X))
+    assert [median(run, "iterations", name) for name in ("steps", "generation_ms", "other_ms")] == [
+        10,
+        planted(92),
+        planted(0),
+    ]
 
 
 def test_between_samples_every_token_is_counted_and_a_failure_in_a_late_one_is_seen(monkeypatch):
