@@ -10,7 +10,7 @@ import collections
 import itertools
 from typing import NamedTuple
 
-from rankprof.analysis.figures.host_time import HostTime
+from rankprof.analysis.figures.host_time import HostTime, Spent
 from rankprof.analysis.report import Site
 from rankprof.schema import (
     ALLOCATOR,
@@ -76,6 +76,12 @@ def reads_of(host: HostTime) -> Reads:
     returning_ns = sum(each.exposed_ns for each in host if each.cause in HOST_CAUSES and each.stack[-1:] in reading)
     share = min(1, (sum(blocked_ns.values()) + returning_ns) / max(sum(lost_ns.values()), 1))
     return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()}, _idle_after(host, reading))
+
+
+def without_token_reads(host: HostTime) -> list[Spent]:
+    """Its samples, less those at a line that reads each token back. Returning from that read is no work to speed up."""
+    reading = {each.stack[-1:] for each in host if each.cause == READ and each.part in _READ_EACH_TOKEN}
+    return [each for each in host if each.part not in _READ_EACH_TOKEN or each.stack[-1:] not in reading]
 
 
 def _idle_after(host: HostTime, reading: dict[tuple[Frame, ...], Site]) -> dict[Site, float]:

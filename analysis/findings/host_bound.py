@@ -17,7 +17,7 @@ from rankprof.analysis.figures.host_time import (
     is_in_torch,
     may_miss_kernels,
 )
-from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
+from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of, without_token_reads
 from rankprof.analysis.findings.candidate import HOST, SHORT_KERNELS, Candidate, Doubt, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.shared_loss import shared_loss
@@ -181,7 +181,9 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         yield from _idle_in_few_samples(case)
         return
     on_cpu, lost_ns = any(host.on_cpu for host in hosts.values()), {}
-    spent = {rank: [each for each in host if _counts(each, on_cpu)] for rank, host in hosts.items()}
+    spent = {
+        rank: [each for each in without_token_reads(host) if _counts(each, on_cpu)] for rank, host in hosts.items()
+    }
     for rank, host in hosts.items():
         lost_ns[rank] = collections.defaultdict[str, float](
             float, {part: -ns for part, ns in reads_of(host).lost_ns.items()}
