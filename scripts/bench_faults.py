@@ -2,7 +2,7 @@
 
     $(scripts/environment cpu)/python scripts/bench_faults.py [--seed N] [cpu] [cuda] [ascend]
 
-It takes about eight minutes for each device, and needs the machine to itself. Seeds up to 16 have been used. The
+It takes about eight minutes for each device, and needs the machine to itself. Seeds up to 17 have been used. The
 exit status is 1 if a target is missed.
 """
 
