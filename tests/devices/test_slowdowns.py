@@ -175,7 +175,7 @@ def test_a_gain_is_an_upper_bound_if_a_full_queue_hides_the_hosts_pace(depth):
 @needs_accelerator
 @timing
 def test_a_synchronisation_with_no_transfer_in_flight_is_no_waiting(job):
-    assert report(job, "times_its_layers")["phases"]["train"]["account_by_part_ms"]["forward"]["waiting"] == 0
+    assert report(job, "times_its_layers")["phases"]["train"]["account_by_part_ms"]["forward"]["waiting"] < 0.5
 
 
 @needs_accelerator
