@@ -51,7 +51,7 @@ def charts_of(report: Report, case: Case, details: dict[int, DetailTotals], blam
         maps,
         [RingTimes(*step_times(ring.means)[1:]) for ring in report.rings[:_MOST_RINGS]],
         _modules(read),
-        stages=_stages(main, dict(zip(series.ranks, case.stages_of(series).tolist()))),
+        stages=_stages(main, case.stage_by_rank),
         links=_links(case),
         idle=idle_of(case.hosts) if case.sampled_hosts else None,
         stray_bytes={} if stray is None else dict(zip(stray.ranks, stray.sizes)),

@@ -278,7 +278,7 @@ def _notes(case: Case, totals: Totals) -> Iterator[str]:
     if case.hosts.by_rank and case.hosts.is_complete and not case.hosts.has_all_ranks:
         yield f"The job is large, so idle time and source lines come from a sample of {len(case.hosts.by_rank)} ranks."
     read = {rank: own.phases[series.phase] for rank, own in totals.details.items() if series.phase in own.phases}
-    stages = {rank: stage for rank, stage in zip(series.ranks, case.stages_of(series).tolist()) if rank in read}
+    stages = {rank: stage for rank, stage in case.stage_by_rank.items() if rank in read}
     sizes, having, partial = collections.Counter(stages.values()), collections.defaultdict(list), dict[str, list[str]]()
     for rank in stages:
         for name in read[rank].spans:

@@ -117,10 +117,10 @@ class Case:
         A host that waits for room in its launch queue seems to work. A stage's hosts run the same code, so the one
         that seems to work least is nearest to the truth.
         """
-        stage_of = dict(zip(self.everyone.ranks, self.stages_of(self.everyone).tolist()))
         least_ns: dict[int, float] = {}  # by stage
         for rank, host in self.hosts.by_rank.items():
-            least_ns[stage_of[rank]] = min(least_ns.get(stage_of[rank], np.inf), host.hidden_work_ns)
+            stage = self.stage_by_rank[rank]
+            least_ns[stage] = min(least_ns.get(stage, np.inf), host.hidden_work_ns)
         return (
             max(least_ns.values(), default=0) > _MOST_HOST_SHARE * iteration_ns and not self.sample.knows_a_hosts_pace
         )
@@ -147,8 +147,7 @@ class Case:
     @functools.cached_property
     def hosts_ahead(self) -> dict[int, HostTime]:
         """By rank, those that lose time in waiting for a host that has no more to do, as if they lost it themselves."""
-        hosts, ahead = self.undisturbed_hosts, {}
-        stage_of = dict(zip(self.everyone.ranks, self.stages_of(self.everyone).tolist()))
+        hosts, stage_of, ahead = self.undisturbed_hosts, self.stage_by_rank, {}
         last = {stage_of[rank]: rank for rank in sorted(hosts, key=lambda rank: hosts[rank].idle_ns)}
         for rank, host in hosts.items():
             if (hidden_ns := self._hidden_idle_ns.get(rank, 0)) > _LEAST_HIDDEN * self.mean_ns:
@@ -227,6 +226,10 @@ class Case:
     def stages_of(self, series: Series) -> Array:
         stages = dict(zip(self.series.ranks, self.sample.stages.tolist()))
         return np.array(declared_stages(series.records) or [stages.get(rank, 0) for rank in series.ranks])
+
+    @functools.cached_property
+    def stage_by_rank(self) -> dict[int, int]:
+        return dict(zip(self.everyone.ranks, self.stages_of(self.everyone).tolist()))
 
     def ranks_at(self, positions: Iterable[int]) -> list[int]:
         return sorted(self.series.ranks[position] for position in positions)

@@ -17,7 +17,7 @@ def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float
 
     What one rank loses beyond the rest of its stage is a slow rank's to explain.
     """
-    stage_of = dict(zip(case.everyone.ranks, case.stages_of(case.everyone).tolist()))
+    stage_of = case.stage_by_rank
     own_ns = np.array([[own.get(kind, 0) for kind in KINDS] for own in lost_ns.values()])
     stages, kept, shared_ns = np.array([stage_of[rank] for rank in lost_ns]), np.ones(len(lost_ns)), {}
     for stage in np.unique(stages).tolist():

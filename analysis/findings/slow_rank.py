@@ -29,7 +29,7 @@ from rankprof.analysis.findings.stretches import Stretch, slower_stretches
 from rankprof.analysis.findings.uneven_work import BALANCE
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.sample import KINDS
-from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, numbers_of
+from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, Work, numbers_of
 from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import (
@@ -312,10 +312,12 @@ def _slowdown(
     case: Case, comparison: Comparison, blamed: list[int], stretch: Stretch | None, has_stages: bool
 ) -> float | None:
     totals_ns = comparison.own_ns.copy()
-    steady = [kind for kind in range(len(KINDS)) if kind not in numbers_of(OCCASIONAL)]
-    for position in blamed:
-        kinds = np.setdiff1d(steady, _side_effects(case, comparison, position))
-        totals_ns[:, position, kinds] = comparison.typical_ns[:, position, kinds]
+    is_fixed = np.zeros(totals_ns.shape[1:], bool)  # by rank and kind
+    is_fixed[blamed] = True
+    is_fixed[:, numbers_of(OCCASIONAL)] = False
+    if case.work is not None:
+        is_fixed &= ~_side_effects(case.work, comparison)
+    totals_ns[:, is_fixed] = comparison.typical_ns[:, is_fixed]
     if case.work is not None:
         totals_ns = np.maximum(totals_ns - comparison.own_ns + case.work.own_ns, 0)
         work_ns = case.work.scaled_to(np.maximum(totals_ns, case.work.own_ns))
@@ -329,17 +331,17 @@ def _slowdown(
     return None if has_stages and stretch is None else float(time_ns.sum() / max(time_ns.sum() - saved_ns.sum(), 1))
 
 
-def _side_effects(case: Case, comparison: Comparison, position: int) -> Array:
-    """The kinds of work in which a rank differs only because it is last.
+def _side_effects(work: Work, comparison: Comparison) -> Array:
+    """By rank and kind: whether the rank differs in that work only because it is last.
 
     Where the hosts set the pace, the last one is a little slower than those that are ahead, whatever put it behind.
     """
-    if case.work is None:
-        return np.zeros(0, int)
-    own_ns, typical_ns = (np.median(each[:, position], axis=0) for each in comparison[2:])
-    hosts_set_the_pace = np.median(case.work.paced_ns - case.work.own_ns, axis=0).max(axis=0) > _SLIGHT * typical_ns
+    own_ns, typical_ns = (np.median(each, axis=0) for each in comparison[2:])
+    hosts_set_the_pace = np.median(work.paced_ns - work.own_ns, axis=0).max(axis=0) > _SLIGHT * typical_ns
     more_ns = own_ns - typical_ns
-    return np.flatnonzero(hosts_set_the_pace & (more_ns < np.minimum(_SLIGHT * typical_ns, more_ns.max() / 4)))
+    is_slight = more_ns < np.minimum(_SLIGHT * typical_ns, more_ns.max(axis=1, keepdims=True) / 4)
+    is_side_effect: Array = hosts_set_the_pace & is_slight
+    return is_side_effect
 
 
 def _whole_host(everyone: Series, hosts: list[str]) -> str | None:

@@ -192,11 +192,8 @@ class Generation:
             return NO_GRAD
         iteration.timeline.parts.relabel_since(loop.latest, GENERATION)
         self._parts.push(owner, GENERATION)  # which needs no new edge if the time since the last forward was relabelled
-        steps, loop.counted, loop.latest = (
-            loop.forwards - loop.counted,
-            loop.forwards,
-            iteration.timeline.parts.edges[-1],
-        )
+        loop.latest = iteration.timeline.parts.edges[-1]
+        steps, loop.counted = loop.forwards - loop.counted, loop.forwards
         iteration.counts.steps += steps
         iteration.counts.generated_tokens += 0 if tokens is None or tokens.dim() < 2 else steps * tokens.shape[0]
         self._tracker.note_progress()
