@@ -10,8 +10,9 @@ import numpy as np
 from rankprof.analysis.findings.candidate import Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.sample import KINDS
+from rankprof.analysis.replay.work import MODEL, Work, numbers_of
 from rankprof.analysis.wording import time_text
-from rankprof.schema import CHECKPOINT, OPTIMIZER, OTHER, SEND
+from rankprof.schema import DATA, OTHER, SEND
 
 _LEAST_SHARE = 0.35  # every pipeline has a bubble. With twice as many micro-batches as stages, it is under this
 _FOR_EACH_STAGE = 8  # micro-batches, at which the bubble is about a tenth
@@ -40,6 +41,22 @@ class PipelineBubble(Candidate):
         )
 
 
+def _for_microbatches_ns(work: Work, microbatches: int) -> float:
+    """The time that grows with their number. The rest of an iteration comes once, so more of them would share it.
+
+    The last stage has no bubble between its first forward and its last backward. Another stage may be busier, though.
+    """
+    sample = work.sample
+    own_ns, passes_ns = (np.average(each, 0, sample.weights) for each in (work.own_ns, sample.first_to_last_pass_ns))
+    # Other code runs after each micro-batch and once more, but a device hides it. The last one also has two transfers.
+    on_cpu = sample.series.records[0].device == "cpu"
+    other_ns = on_cpu * own_ns[:, KINDS.index(OTHER)] / (microbatches + 1)
+    passes_ns += other_ns + 2 * np.median(sample.wire_ns[[each.name == SEND for each in sample.transfers]])
+    last_ns = min(passes_ns[sample.stages == stage].mean() for stage in np.unique(sample.stages))
+    busy_ns = own_ns[:, numbers_of((*MODEL, DATA))].sum(axis=1) + microbatches * other_ns
+    return float(max(last_ns, busy_ns.max()))
+
+
 def find(case: Case) -> Iterator[Candidate]:
     work, sample = case.work, case.sample
     if work is None or not sample.stages.any():
@@ -58,8 +75,6 @@ def find(case: Case) -> Iterator[Candidate]:
     # Stages that wait for another cause, such as a late rank, idle for longer than the schedule makes them.
     bubble_ns = min(bubble_ns, case.measured_ns * (stages - 1) / (microbatches + stages - 1))
     if (share := bubble_ns / case.measured_ns) >= _LEAST_SHARE:
-        # More micro-batches would also share what comes once. Other code runs after each of them, and once more.
-        mean_ns = dict(zip(KINDS, work.own_ns.mean(axis=(0, 1)).tolist()))
-        once_ns = bubble_ns + mean_ns[OPTIMIZER] + mean_ns[CHECKPOINT] + mean_ns[OTHER] / (microbatches + 1)
+        once_ns = max(bubble_ns, case.measured_ns - _for_microbatches_ns(work, microbatches))
         slowdown = 1 / (1 - once_ns / case.measured_ns * (1 - microbatches / (_FOR_EACH_STAGE * stages)))
         yield PipelineBubble([], slowdown, round(share, 4), bubble_ns, stages, microbatches)

@@ -80,6 +80,7 @@ class _Rebuilt(NamedTuple):
     transfers: list[Transfer]
     waited_ns: list[list[int]]  # by rank and part
     host_ns: list[list[int]]  # the same. It is zero where the host may have met a full launch queue
+    first_to_last_pass_ns: list[int]  # by rank
     stages: list[int]
     ring_places: dict[int, tuple[Hashable, int]]
 
@@ -131,6 +132,7 @@ class Sample:
         shape = len(every), len(self.series.records), len(ALL_PARTS)
         self.waited_ns: Array = np.reshape([each.waited_ns for each in every], shape).astype(float)
         self.host_ns: Array = np.reshape([each.host_ns for each in every], shape).astype(float)
+        self.first_to_last_pass_ns: Array = np.reshape([each.first_to_last_pass_ns for each in every], shape[:2])
         self.waiting_ns: Array = self.waited_ns.sum(axis=2)
         self.rows: Array = series.numbers.searchsorted(self.numbers)
         self.time_ns: Array = self.series.time_ns[self.rows]
@@ -189,7 +191,8 @@ class Sample:
         waited_ns = [[each.waited_ns.get(part, 0) for part in ALL_PARTS] for each in tracks]
         host_ns = [[each.host_ns.get(part, 0) for part in ALL_PARTS] for each in tracks]
         by_piece = nodes, activities, issued, shares, growth
-        return _Rebuilt(graph, gated, *by_piece, described, transfers, waited_ns, host_ns, stages, places)
+        by_rank = waited_ns, host_ns, [each.first_to_last_pass_ns for each in tracks], stages, places
+        return _Rebuilt(graph, gated, *by_piece, described, transfers, *by_rank)
 
     def _transfer(self, number: int, operation: Operation) -> Transfer:
         name, ends, wire_ns, seen, size_bytes, payload, link, blurred = operation

@@ -12,6 +12,8 @@ from rankprof.analysis.tables.transfers import path_of, waits_of
 from rankprof.schema import (
     ALL_PARTS,
     ALL_TO_ALL,
+    BACKWARD,
+    FORWARD,
     GC,
     OTHER,
     PART,
@@ -96,7 +98,10 @@ class Track:
         moments = sorted(Mark(row.device_start_ns or 0, row.host_start_ns, row.kind != PART) for row in parts + waits)
         self._queued = _queued(moments, iteration)
         self.host_ns = {} if may_fill_its_queue(moments) else _host_ns(parts, iteration)  # by part
-        self._lay_out(_stretches(rows, PART), _stretches(rows, STEP), self._waits(waits))
+        stretches = _stretches(rows, PART)
+        passes = [each for each in stretches if each.activity.kind in (FORWARD, BACKWARD)]
+        self.first_to_last_pass_ns = passes[-1].end_ns - passes[0].start_ns if passes else 0
+        self._lay_out(stretches, _stretches(rows, STEP), self._waits(waits))
 
     def _waits(self, timed: list[Row]) -> list[Wait]:
         waits: list[Wait] = []

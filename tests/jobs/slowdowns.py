@@ -286,7 +286,7 @@ def own_generator(case):
         update(model(rows).sum(), optimizer)
 
 
-def few_microbatches(case):
+def few_microbatches(case, after=lambda: None):
     """All forwards and then all backwards. Its times are for each micro-batch."""
     block, count = planted.Block(4, 8).to(device), 8 * world if case.cured else max(1, round(world / 2 / case.size))
     optimizer = torch.optim.SGD(block.parameters(), lr=0.01)
@@ -306,10 +306,17 @@ def few_microbatches(case):
             y.backward(gradient)
             if rank:
                 dist.send(x.grad, rank - 1)
+        after()
         optimizer.step()
         optimizer.zero_grad()
         block.linear.bias.sum().item()
         ends.append(time.perf_counter() / count)
+
+
+def few_microbatches_and_a_reduction(case):
+    """More micro-batches would share that too."""
+    gradients = torch.zeros(1_250_000, device=device)
+    few_microbatches(case, lambda: dist.all_reduce(gradients))
 
 
 def closure(case):

@@ -43,6 +43,7 @@ SLOWDOWNS = {
     "rare_pause": ("spike", True),
     "slow_logger": ("slow_rank", True),
     "few_microbatches": ("pipeline_bubble", True),
+    "few_microbatches_and_a_reduction": ("pipeline_bubble", False),
     "rollout": ("uneven_generation", True),
     "debugging_left_on": ("debug_mode", True),
     "keeps_tensors": ("memory_growth", False),
