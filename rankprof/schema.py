@@ -76,7 +76,8 @@ PAUSED = "paused"  # in place of a part: the time belongs to another iteration i
 PYTHON, READ, COMPILATION, ALLOCATOR, LOCK, IO = "python", "read", "compilation", "allocator", "lock", "io"
 PROFILER = "rankprof"
 # A cause is written as its position here, so new causes go at the end.
-CAUSES = (PYTHON, READ, COMPILATION, DATA, GC, ALLOCATOR, LOCK, TRANSFER, PROFILER, IO)
+IN_PLACE = "in place"  # a call such as `x.mul_(y)`, whose kernel no allocation shows. Reports count it as `PYTHON`
+CAUSES = (PYTHON, READ, COMPILATION, DATA, GC, ALLOCATOR, LOCK, TRANSFER, PROFILER, IO, IN_PLACE)
 MAX_FIRST_CALLS = 64  # that a record has for one group, and as many again of known calls in a new order
 MAX_STACK_FRAMES = 48  # of a stack that is written as text. The outermost are dropped
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import copy
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple, Optional
 
@@ -25,6 +24,7 @@ from rankprof.schema import (
     COMPILATION,
     DATA,
     GC,
+    IN_PLACE,
     IO,
     LOCK,
     PROFILER,
@@ -42,6 +42,7 @@ _LONG_SAMPLE = 2  # periods. A call that holds Python's GIL gets one such sample
 _STANDARD_ERRORS = 2.5
 # A sample stops the host for about this long before it sees the queue, so it misses that much of a kernel.
 _UNSEEN_NS = {"cuda": 100e3, "npu": 600e3}
+_QUICKEST_LAUNCH_NS = 4e3
 _MOST_UNSEEN_SHARE = 0.05  # of an iteration
 _MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
 _Allocations = dict[str, Optional[dict[str, int]]]  # by phase and part
@@ -108,8 +109,9 @@ class HostTime:
             yield [self._spent(each, sites[id(each.stack)], weight, asleep, has_busy_threads) for each in samples]
 
     def _spent(self, sample: StackSample, site: Site, weight: float, asleep: set[Site], busy_threads: bool) -> Spent:
-        is_counted_read = sample.cause == PYTHON and sample.stack[-1:] in self._reading
-        cause, waits_for_gil = READ if is_counted_read else sample.cause, False
+        cause, waits_for_gil = sample.cause, False
+        if cause in (PYTHON, IN_PLACE):
+            cause = READ if sample.stack[-1:] in self._reading else PYTHON
         if cause == TRANSFER and not self._places.launching_lines.isdisjoint(sample.stack):
             cause = PYTHON
         # In backward, the training thread sleeps while autograd's thread works, or waits for the GIL.
@@ -129,6 +131,9 @@ class HostTime:
     def __iter__(self) -> Iterator[Spent]:
         return (each for samples in self.iterations for each in samples)
 
+    def _weighted_samples(self) -> Iterator[tuple[float, StackSample]]:
+        return ((weight * self._scales.get(each.part, 1), each) for weight, own in self._samples for each in own)
+
     def reads_at(self, site: Site) -> int:
         """In the iteration that was counted. One line of the user's may run a whole framework, with many reads."""
         if site.inside is not None and site in self._read_counts:
@@ -144,13 +149,15 @@ class HostTime:
     @property
     def unseen_kernels_ns(self) -> float:
         """How much of its idle time could be filled by kernels that were over before a sample saw them."""
-        idle_ns, counts = collections.defaultdict[str, float](float), self._allocations
+        idle_ns, kernels = (collections.defaultdict[str, float](float) for _ in range(2))  # by part
         for each in self:
             idle_ns[each.part] += each.exposed_ns * (each.cause in (PYTHON, PROFILER))
-        return sum(
-            min(ns, math.inf if counts is None else counts.get(part, 0) * self._unseen_ns)
-            for part, ns in idle_ns.items()
-        )
+        if self._allocations is None:
+            return sum(idle_ns.values())
+        kernels.update(self._allocations)
+        for weight, sample in self._weighted_samples():
+            kernels[sample.part] += (sample.cause == IN_PLACE) * weight * (sample.idle_ns or 0) / _QUICKEST_LAUNCH_NS
+        return sum(min(ns, kernels[part] * self._unseen_ns) for part, ns in idle_ns.items())
 
     @property
     def hidden_work_ns(self) -> float:
@@ -161,9 +168,8 @@ class HostTime:
     def without_launches_ns(self) -> float:
         """Its time in code that launches nothing, and so is not held up even by a full launch queue."""
         return sum(
-            weight * self._scales.get(each.part, 1) * each.ns
-            for weight, samples in self._samples
-            for each in samples
+            weight * each.ns
+            for weight, each in self._weighted_samples()
             if each.cause in ((PYTHON, LOCK, IO, GC) if each.part == DATA else (IO, GC))
         )
 
@@ -185,9 +191,8 @@ class HostTime:
 
     def profile(self, rank: int) -> StackProfile:
         sums: dict[tuple[Frame, ...], Array] = collections.defaultdict(lambda: np.zeros(2))
-        for weight, samples in self._samples:
-            for each in samples:
-                sums[each.stack] += weight * self._scales.get(each.part, 1) * np.array([each.ns, each.idle_ns or 0])
+        for weight, each in self._weighted_samples():
+            sums[each.stack] += weight * np.array([each.ns, each.idle_ns or 0])
         times_ns, idle_ns = np.array(list(sums.values())).reshape(-1, 2).T.tolist()
         return StackProfile(rank, list(sums), times_ns, None if self.on_cpu else idle_ns)
 

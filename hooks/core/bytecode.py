@@ -13,6 +13,7 @@ _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _INDEXES = ("BINARY_SUBSCR", "STORE_SUBSCR")
+_AUGMENTED_OPERATORS = range(13, 26)  # as the argument of `BINARY_OP`
 _FILLS = ("append", "extend", "copy_")
 _CASTS = {"float", "int", "bool"}
 _A_DTYPE, _A_DEVICE = re.compile(r"dtype|^(b?float|u?int)\d*$|^(half|long|bool)$"), re.compile(r"device|cpu|cuda|^npu")
@@ -51,6 +52,15 @@ def tests_or_indexes(code: CodeType, offset: int) -> bool:
     """Whether the instruction is like `if x` or `x[y]`. Python changes threads there only if C code lets it."""
     name = dis.opname[code.co_code[offset]]
     return name in _INDEXES or (name.startswith(_TESTS_A_VALUE) and "BACKWARD" not in name and "NONE" not in name)
+
+
+def works_in_place(code: CodeType, line: int, offset: int) -> bool:
+    """Whether the instruction is like `x += y`, or its line has used a method like `x.add_` by then."""
+    name, argument = dis.opname[code.co_code[offset]], code.co_code[offset + 1]
+    if name.startswith("INPLACE") or (name == "BINARY_OP" and argument in _AUGMENTED_OPERATORS):
+        return True
+    methods = {each for each in code.co_names if each.endswith("_") and not each.endswith("__")}
+    return bool(methods and methods & names_before(code, line, offset))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -6,13 +6,27 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
-from rankprof.hooks.core.bytecode import flows, line_before, names_before, tests_or_indexes
+from rankprof.hooks.core.bytecode import flows, line_before, names_before, tests_or_indexes, works_in_place
 from rankprof.hooks.core.guard import GUARD_CODE
 from rankprof.hooks.core.models import Models
 from rankprof.hooks.core.stacks import FRAME_FIELDS, is_our_module, shared_depth
 from rankprof.hooks.stacks.lock_holder import earlier_step, has_just_begun
 from rankprof.hooks.timing.stack_samples import MAY_READ
-from rankprof.schema import ALLOCATOR, COMPILATION, DATA, GC, IO, LOCK, OTHER, PROFILER, PYTHON, READ, TRANSFER, Frame
+from rankprof.schema import (
+    ALLOCATOR,
+    COMPILATION,
+    DATA,
+    GC,
+    IN_PLACE,
+    IO,
+    LOCK,
+    OTHER,
+    PROFILER,
+    PYTHON,
+    READ,
+    TRANSFER,
+    Frame,
+)
 
 _MAX_DEPTH = 256
 _MAX_KNOWN = 5000
@@ -128,7 +142,8 @@ def _by_innermost(frame: _Raw) -> str:
         return TRANSFER if is_issuing else PYTHON
     if tests_or_indexes(code, frame.offset):
         return READ
-    if _KNOWN_NAMES.isdisjoint(code.co_names):
-        return PYTHON
-    names = names_before(code, frame.line, frame.offset)
-    return next((cause for cause, known in _BY_NAME.items() if names & known), PYTHON)
+    if not _KNOWN_NAMES.isdisjoint(code.co_names):
+        names = names_before(code, frame.line, frame.offset)
+        if cause := next((cause for cause, known in _BY_NAME.items() if names & known), None):
+            return cause
+    return IN_PLACE if works_in_place(code, frame.line, frame.offset) else PYTHON

@@ -20,7 +20,8 @@ FAULTS = [
     fault for fault, (_, on_cpu) in campaign.SLOWDOWNS.items() if (on_cpu or KIND != "cpu") and (SLOW or fault in QUICK)
 ]
 WITHOUT_GAIN = "debugging_left_on", "keeps_tensors", "crowded_allocator", "loads_onto_device_0"
-KERNELS = {"launches_short_kernels": True, "launches_long_kernels": False}  # and whether samples may miss them
+# These say whether samples may miss their kernels.
+KERNELS = {"launches_short_kernels": True, "launches_kernels_in_place": True, "launches_long_kernels": False}
 STRAY_MIB = 66 if KIND == "npu" else 64  # torch-npu pads a block
 ITERATIONS = {"tidies_up": 10, "rollout": 10, "epoch_start": 30, "rare_pause": 30, "drift": 30}
 # A busy host delays two runs by different amounts, and that counts for less in a longer iteration.

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from rankprof.hooks.core.bytecode import flows, loop_around, names_before
+from rankprof.hooks.core.bytecode import flows, loop_around, names_before, works_in_place
 
 
 class Trainer:
@@ -100,3 +100,20 @@ def test_the_training_loop_is_the_outermost_round_two_calls(head):
     first, last = loop_around(code, at["forward"], at["step"])
     assert first in (2, 3) and last == 6
     assert loop_around(code, at["step"], at["save"]) is None
+
+
+@pytest.mark.parametrize(
+    ("source", "in_place"),
+    [("x.mul_(2)", True), ("x *= 2", True), ("x @= x", True), ("y = x * 2", False), ("x.__mul__(2)", False)],
+)
+def test_a_call_works_in_place_if_it_is_spelled_so(source, in_place):
+    class Operand:
+        def __mul__(self, other):
+            caller = sys._getframe(1)
+            seen.append(works_in_place(caller.f_code, caller.f_lineno, caller.f_lasti))
+
+        mul_ = __imul__ = __imatmul__ = __mul__
+
+    seen = []
+    exec(f"{source}\nif False: x.add_", {"x": Operand()})
+    assert seen == [in_place]

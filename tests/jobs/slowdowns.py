@@ -539,7 +539,7 @@ def crowded_allocator(case):
     api.set_per_process_memory_fraction(1.0)
 
 
-def launches_short_kernels(case, count=500):
+def launches_short_kernels(case, count=500, result=lambda: torch.empty(1, device=device)):
     """The device computes for 40 ms, in kernels that are over before a sample can see them."""
 
     class Many(planted.Block):
@@ -547,10 +547,15 @@ def launches_short_kernels(case, count=500):
             for _ in range(count):
                 spin(80 / count)  # culprit
                 planted.work(40 / count)
-                torch.empty(1, device=device)  # as its result
+                result()
             return super().forward(x)
 
     train(case, Many(0, 0))
+
+
+def launches_kernels_in_place(case):
+    average = torch.zeros(1, device=device)
+    launches_short_kernels(case, result=lambda: average.mul_(0.9))
 
 
 def launches_long_kernels(case):
