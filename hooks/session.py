@@ -32,6 +32,7 @@ from rankprof.hooks.stacks.sampler import StackSampler
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.training.compilations import Compilations
 from rankprof.hooks.training.modules import Modules
+from rankprof.hooks.training.recompute import has_compiled
 from rankprof.hooks.training.resuming import Resuming
 from rankprof.schema import EXCEPTION, FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
 from rankprof.settings import Settings
@@ -59,8 +60,8 @@ class Session(Context):
         self.spans.take_over(span, patches)
         flops = FlopCounter(self)
         self.modules, job, thread = Modules(self, flops), Job(self), CommThread()
-        flops.recomputes_in_compiled_code = job.recomputation.may_be_compiled
-        job.hooks.on_graph = flops.saw_replay
+        flops.recomputes_in_compiled_code, flops.has_compiled = job.recomputation.may_be_compiled, has_compiled
+        job.hooks.on_graph, job.hooks.on_backward = flops.saw_replay, flops.saw_backward
         self._layout = Layout(self.tracker, job)
         self.modules.on_new_model = self._layout.attach
         self.rings = RingMarkers(self.tracker, thread)

@@ -59,7 +59,8 @@ class PhaseTotals:
         """
         lacking = self.lacking[count]
         if count.endswith("flops") and self.lacking["hardware_flops"] < self.count:
-            return self.sums[count] / (self.count - lacking) if lacking <= _MOST_WITHOUT_FLOPS * self.count else None
+            is_known = lacking <= _MOST_WITHOUT_FLOPS * self.count + 0.5  # so that a short run may lack one
+            return self.sums[count] / (self.count - lacking) if is_known else None
         allowed = self.count - 1 if count in _NOW_AND_THEN else 0
         return self.sums[count] / self.count if self.count and lacking <= allowed else None
 

@@ -18,6 +18,7 @@ from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.models import Model, parameters
 from rankprof.hooks.core.tensors import tensors_in
 from rankprof.hooks.flops.formulas import ATTENTION, CONVOLUTION, Formula
+from rankprof.hooks.flops.graph_size import GraphSize
 from rankprof.hooks.flops.operators import Operators
 from rankprof.hooks.flops.scaling import Features, Flops, Scaling
 from rankprof.hooks.flops.unseen import unseen_kernels
@@ -41,6 +42,7 @@ class _Tally:
     def __init__(self, iteration: OpenIteration) -> None:
         self.iteration, self.is_counted = iteration, False
         self.features: Features = {}
+        self.graph = GraphSize()
         self.models: dict[int, Model] = {}
         self.by_part: dict[str, float] = collections.defaultdict(float)
         self.by_kind: dict[tuple[str, Any], float] = collections.defaultdict(float)  # and dtype
@@ -49,6 +51,7 @@ class _Tally:
 class _PhaseFlops:
     def __init__(self, phase: Phase) -> None:
         self.phase, self.scaling = phase, Scaling()
+        self.first_graph: GraphSize | None = None
         self.shapes: set[Hashable] = set()  # of the first forwards of counted iterations
         self.unexplained: Features | None = None  # of the latest iteration that the fit did not cover
         self.counted, self.next_check = 0, _FIRST_CHECK
@@ -59,6 +62,7 @@ class FlopCounter:
     def __init__(self, context: Context) -> None:
         self._tracker, self._operators = context.tracker, Operators(self._saw_operator)
         self.recomputes_in_compiled_code: Callable[[list[torch.nn.Module]], bool] = lambda models: False
+        self.has_compiled: Callable[[], bool] = lambda: False
         self._state: _PhaseFlops | None = None
         self._tally: _Tally | None = None
         context.tracker.on_end.append(self._iteration_ended)
@@ -87,13 +91,19 @@ class FlopCounter:
             self._decide(state, tally, (shape[1:], target_shape[1:]))
         tally.models[id(model)] = model
         rows, first = (shape and shape[0]) or 1, math.prod(shape)
-        sizes = [first, first * first / rows]
+        sizes = [rows, first, first * first / rows]  # a model may add positions of its own to each row
         if target_shape and (second := math.prod(target_shape)):
             sizes += second, second * second / rows, first * second / rows
         sizes += _sizes_of_others(arguments, source, target, rows)
         features, key = tally.features, (caller, torch.is_grad_enabled())
         for place, size in enumerate(sizes):
             features[key, place] = features.get((key, place), 0) + size
+        if key[1]:
+            tally.graph.saw_forward(first)
+
+    def saw_backward(self) -> None:
+        if self._tally is not None and self._tally.iteration.timeline.on_own_thread():
+            self._tally.graph.saw_backward()
 
     def _follow(self, phase: Phase) -> _PhaseFlops:
         if self._state is None or self._state.phase is not phase:
@@ -169,6 +179,8 @@ class FlopCounter:
             self._operators.unhook()
 
     def _fill_in(self, state: _PhaseFlops, tally: _Tally) -> None:
+        state.first_graph = state.first_graph or tally.graph
+        tally.features.update(tally.graph.changes_since(state.first_graph, self.has_compiled()))
         counted = self._counted(tally) if tally.is_counted else None
         if counted is not None:
             state.scaling.add(tally.features, counted)

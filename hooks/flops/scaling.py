@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 
+from rankprof.hooks.flops.graph_size import BACKWARDS, NODES
+
 Features = dict[Hashable, float]
 Flops = tuple[float, float]  # the model's, and the hardware's
 
 _EXACT = 0.002  # the fit's error on the counts, as a share of them
 _MOST_ERROR = 0.015  # the standard error of a prediction
 _SPARE_IF_INEXACT = 4  # counts beyond those that the fit needs, where the work also depends on the data
+_FURTHEST_CHANGE = 1.5  # of the graph, over the largest that was counted. Work need not grow in step with it
 _MOST_COUNTS, _MOST_CACHED = 64, 1000
 
 
@@ -24,14 +27,16 @@ class _Fit:
     def __init__(self, counts: list[tuple[Features, Flops]]) -> None:
         self._keys = list({key: None for features, _ in counts for key in features})
         rows = np.array([[features.get(key, 0) for key in self._keys] for features, _ in counts], float)
-        self._scale = np.maximum(rows.max(axis=0), 1)
+        self._scale = np.maximum(np.abs(rows).max(axis=0), 1)
         self._rows, self._flops = rows / self._scale, np.array([flops for _, flops in counts], float)
         self._inverse: Any = np.linalg.pinv(self._rows, 1e-9)
         projection = self._rows @ self._inverse
         self.spare = len(counts) - round(float(projection.trace()))
         errors = (projection @ self._flops - self._flops)[:, 1]
         self._noise = float(np.sqrt(errors @ errors / max(self.spare, 1)))
-        self.is_exact = self.spare > 0 and self._noise <= _EXACT * self._flops[:, 1].mean()
+        # A graph that changes follows the data, so one count may bear the fit out by chance.
+        self._of_the_graph = np.array([key in (NODES, BACKWARDS) for key in self._keys], bool)
+        self.is_exact = self.spare > self._of_the_graph.any() and self._noise <= _EXACT * self._flops[:, 1].mean()
 
     def predict(self, features: Features) -> Flops | None:
         if not features.keys() <= set(self._keys) or not (self.is_exact or self.spare >= _SPARE_IF_INEXACT):
@@ -39,7 +44,8 @@ class _Fit:
         row = np.array([features.get(key, 0) for key in self._keys]) / self._scale
         weights = row @ self._inverse
         model, hardware = (weights @ self._flops).tolist()
-        is_covered = np.abs(weights @ self._rows - row).max() <= 1e-6 * row.max()
+        is_covered = np.abs(weights @ self._rows - row).max() <= 1e-6 * np.abs(row).max()
+        is_covered &= (np.abs(row[self._of_the_graph]) < _FURTHEST_CHANGE).all()
         is_close = self._noise * np.sqrt(weights @ weights) <= _MOST_ERROR * hardware
         return (model, hardware) if is_covered and is_close and model >= 0 else None
 

@@ -51,9 +51,14 @@ def _base(tokens: torch.Tensor) -> torch.Tensor:
     return tokens if tokens._base is None else tokens._base
 
 
-def lookup_observer(model: Model, arguments: Mapping[Any, Any], positional: int) -> Callable[[Any], bool] | None:
-    """Call this at a model's first forward. The result is to be shown its embeddings' inputs while it returns True."""
-    model.looked_up = looked_up = {}
+def lookup_observer(
+    model: Model, arguments: Mapping[Any, Any], positional: int, correct: Callable[[Model, int], None]
+) -> Callable[[Any], bool] | None:
+    """Call this at a model's first forward. The result is to be shown its embeddings' inputs while it returns True.
+
+    `correct` is told how many more tokens that forward has than were counted as it began.
+    """
+    model.looked_up = looked_up = dict[Any, int]()
     # A keyword such as `users` says that its ids are no tokens.
     unnamed = (pair for place, pair in enumerate(arguments.items()) if place < positional or pair[0] in _VAGUE_NAMES)
     given = {name: each for name, each in unnamed if is_integers(each, (2,))}
@@ -63,7 +68,11 @@ def lookup_observer(model: Model, arguments: Mapping[Any, Any], positional: int)
         return None
     # A view such as `batch[:, :-1]` begins where its tensor does.
     places = [(name, weakref.ref(_base(each)), each.storage_offset(), each.shape) for name, each in given.items()]
-    lookups = itertools.count(1)
+    lookups, shapes = itertools.count(1), {name: each.shape for name, each in given.items()}
+
+    def count() -> int:
+        cuts = looked_up or model.likely_tokens
+        return sum(shapes[name][0] * (shapes[name][1] - cut) for name, cut in cuts.items())
 
     def observe(tokens: Any) -> bool:
         """An encoder and a decoder may share one embedding."""
@@ -71,7 +80,9 @@ def lookup_observer(model: Model, arguments: Mapping[Any, Any], positional: int)
             base, offset = _base(tokens), tokens.storage_offset()
             if same := [(name, shape) for name, held, at, shape in places if held() is base and at == offset]:
                 name, shape = min(same, key=lambda each: each[1] != tokens.shape)  # one may be the start of another
+                before = count()
                 looked_up[name] = shape[1] - tokens.shape[1] if shape[0] == tokens.shape[0] else 0
+                correct(model, count() - before)
         return len(looked_up) < len(places) and next(lookups) < _MOST_LOOKUPS
 
     return observe

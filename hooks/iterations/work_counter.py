@@ -164,6 +164,10 @@ class WorkCounter:
         elif model.takes_tokens:
             self._count_tokens(counts, arguments, source, target, is_new_batch or not trains)
 
+    def correct_tokens(self, model: Model, more: int) -> None:
+        if model is self._source and self._tracker.open and self._counts().input_tokens:
+            self._counts().input_tokens += more
+
     def _samples(self, arguments: Mapping[Any, Any], tokens: torch.Tensor | None, is_counted: bool) -> int:
         if tokens is not None:
             return tokens.shape[0] if tokens.dim() == 2 else 0

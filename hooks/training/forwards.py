@@ -30,7 +30,8 @@ class Forwards:
         if info.model is None:
             return {**dict(enumerate(args)), **kwargs}, TokenInputs(None, None)
         arguments = model.arguments(args, kwargs)
-        observe = lookup_observer(model, arguments, len(args)) if model.looked_up is None else None
+        correct = self._context.counter.correct_tokens
+        observe = lookup_observer(model, arguments, len(args), correct) if model.looked_up is None else None
         if observe is not None and model.module is not None:
             for embedding in filter(is_embedding, submodules(model.module)):
                 self._calls.info_of(embedding).observer = lambda _, given: observe(given[0] if given else None)

@@ -60,6 +60,7 @@ class TrainingHooks:
         self.before_backward: Callable[[], None] = lambda: None
         self.after_backward: Callable[[], None] = lambda: None
         self.on_optimizer: Callable[[], None] = lambda: None
+        self.on_backward: Callable[[], None] = lambda: None
         self.on_graph: Callable[[], None] = lambda: None  # one is replayed
         self.saw_nested_backward = False  # every reentrant checkpoint runs one
         self.detects_anomalies = False  # in the latest backward
@@ -182,6 +183,7 @@ class TrainingHooks:
             self._detection.backward_begins(kwargs.get("accumulate_grad", True))
         self.detects_anomalies = torch.is_anomaly_enabled()
         self._context.counter.backward_begins()
+        self.on_backward()
         self.before_backward()
         return self._begin_part(BACKWARD)
 

@@ -148,6 +148,13 @@ def test_a_second_input_whose_size_varies_by_itself_is_scaled_too():
     assert flops(run) == pytest.approx([2 * 2 * (4 + length) * 64 for length in lengths])
 
 
+def test_positions_that_a_model_adds_to_each_sequence_are_scaled_too():
+    model, lengths = nn.Linear(8, 8), [3 + 7 * number % 23 for number in range(60)]
+    model.register_forward_pre_hook(lambda _, given: torch.cat([torch.ones(2, 30, 8), *given], 1))
+    found = flops(trained(model, [torch.ones(2, length, 8) for length in lengths]))
+    assert found == pytest.approx([2 * 2 * 2 * (30 + length) * 64 for length in lengths])
+
+
 def test_a_model_that_trains_only_now_and_then_comes_to_be_counted():
     always, sometimes = nn.Linear(8, 8), nn.Linear(8, 8)
     optimizer = sgd(always, sometimes)
@@ -159,17 +166,52 @@ def test_a_model_that_trains_only_now_and_then_comes_to_be_counted():
     assert flops(run)[5:] == pytest.approx([1024 * (1 + (number % 5 == 4)) for number in range(5, 40)])
 
 
-def test_layers_that_are_unfrozen_later_are_noticed():
-    model = partly_frozen()
+def test_layers_that_are_unfrozen_in_stages_never_get_the_flops_of_before():
+    widths = 8, 200, 4, 16, 8
+    model, expected = nn.Sequential(*map(nn.Linear, widths, widths[1:])).requires_grad_(False), []
+    for layer in reversed(model):
+        layer.requires_grad_()
+        expected += [counted_apart(model, torch.ones(5, 8))] * 40
+    model.requires_grad_(False)
 
     def batches():
-        for index in range(45):
-            model[0].requires_grad_(index >= 20)
+        for index in range(160):
+            model[3 - index // 40].requires_grad_()
             yield torch.ones(5, 8)
 
     found = flops(trained(model, batches()))
-    assert found[32:] == [counted_apart(model, torch.ones(5, 8))] * 13
-    assert found[0] < found[-1]
+    assert found.count(None) <= 3
+    assert [each or right for each, right in zip(found, expected)] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("first", [0, 4])
+def test_a_gradient_penalty_that_comes_now_and_then_is_counted(first):
+    model, batch = nn.Linear(8, 8), torch.ones(4, 8, requires_grad=True)
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for number in range(40):
+            loss = model(batch).sum()
+            if number % 5 == first:
+                loss = loss + torch.autograd.grad(loss, batch, create_graph=True)[0].square().sum()
+            loss.backward()
+            optimizer.step()
+    assert flops(run)[5:] == pytest.approx([512 * (3 + 2 * (number % 5 == first)) for number in range(5, 40)])
+    assert flops(run)[first] in (None, 512 * 5)
+
+
+def test_the_first_iteration_of_an_encoder_and_a_decoder_has_the_tokens_of_both():
+    class Translates(nn.Embedding):
+        def forward(self, source, target):
+            return self.inner(source).sum() + self.inner(target[:, :-1]).sum()
+
+    model = Translates(4, 4)
+    model.inner = nn.Embedding(4, 4)
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for _ in range(3):
+            model(torch.ones(2, 5, dtype=torch.long), torch.ones(2, 8, dtype=torch.long)).backward()
+            optimizer.step()
+    assert flops(run, "tokens") == [2 * (5 + 7)] * 3
 
 
 def test_kernels_that_cannot_be_seen_leave_the_flops_out_with_the_cause():
@@ -183,9 +225,7 @@ def test_kernels_that_cannot_be_seen_leave_the_flops_out_with_the_cause():
 def test_work_that_the_inputs_do_not_explain_is_left_out():
     class Repeats(nn.Linear):
         def forward(self, x):
-            for _ in range(chance.randint(1, 50)):
-                x = super().forward(x)
-            return x
+            return super().forward(x.repeat(chance.randint(1, 50), 1))
 
     chance = random.Random(1)
     found = report_json(trained(Repeats(4, 4), [torch.ones(2, 4)] * 60).folder)
