@@ -27,7 +27,7 @@ from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.readers.facts import CountedStack
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import OCCASIONAL
-from rankprof.analysis.report import Site
+from rankprof.analysis.report import FEWEST_ITERATIONS, Site
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import counts_by_site
 from rankprof.analysis.wording import (
@@ -133,12 +133,13 @@ class Spike(Candidate):
 
 def find(case: Case) -> Iterator[Candidate | Doubt]:
     series = case.everyone
-    if len(series) <= NEIGHBOURS:
+    if len(series) < FEWEST_ITERATIONS:
         return
     rest_ns = without_pauses_ns(series)
     for lost_ns, cause in itertools.chain(_occasional(case), _other_phases(series)):
         rest_ns -= lost_ns
-        if (spike := _spike(case, cause, lost_ns)).weight >= LEAST_SLOWDOWN:
+        is_telling = len(series) > NEIGHBOURS or lost_ns.all()  # a very short run cannot say how rare a pause is
+        if is_telling and (spike := _spike(case, cause, lost_ns)).weight >= LEAST_SLOWDOWN:
             yield spike.as_a_doubt() if spike.is_a_first_collection else spike
     if not (lost_ns := excess_ns(rest_ns)).any() or _only_let_others_catch_up(series, lost_ns):
         return

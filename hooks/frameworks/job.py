@@ -12,6 +12,7 @@ from rankprof.hooks.core.guard import guarded, tolerating
 from rankprof.hooks.core.models import submodules
 from rankprof.hooks.core.patches import wrap_call
 from rankprof.hooks.iterations.context import Context
+from rankprof.hooks.iterations.threaded_generation import ThreadedGeneration
 from rankprof.hooks.training.recompute import Recomputation
 from rankprof.hooks.training.training_hooks import TrainingHooks
 
@@ -33,6 +34,7 @@ class Job:
         self.hooks, self.recomputation = TrainingHooks(context), Recomputation(context)
         self.models, self.counter, self.patches = context.models, context.counter, context.patches
         self.generation, self.inference = context.generation, context.detection.inference
+        self.threaded_generation = ThreadedGeneration(context)
         self.says_it_recomputes = False
         self.noted: dict[str, dict[str, Axis]] = {}  # for a framework to keep what it sees in a call
 

@@ -13,6 +13,7 @@ from rankprof.hooks.core.tensors import tensors_in
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.iterations.generation import GenerateCall
+from rankprof.hooks.iterations.threaded_generation import Answers
 
 _PROMPTS = "input_ids", "input_features", "inputs_embeds", "pixel_values"
 _GENERATION = "transformers.generation.utils"
@@ -43,6 +44,9 @@ def _wrap_generate(job: Job) -> None:
         prompts = next(tensors_in([inputs, *map(kwargs.get, _PROMPTS)]), None)
         if prompts is not None and prompts.dim():
             call.rows, call.prompt_tokens = prompts.shape[0], 0 if prompts.is_floating_point() else prompts.numel()
+            chunk = _option("prefill_chunk_size", model, kwargs)
+            call.further_chunks = (prompts.shape[1] - 1) // chunk if chunk and prompts.dim() > 1 else 0
+        call.forwards_in_a_step = 1 + (_option("guidance_scale", model, kwargs) not in (None, 1))
         return call, _given_length(model, inputs, kwargs)
 
     @guarded
@@ -57,6 +61,33 @@ def _wrap_generate(job: Job) -> None:
         job.generation.call_ended(call, error is not None, generated)
 
     job.patches.wrap(loaded(_GENERATION, "GenerationMixin"), "generate", wrap_call(begin, end))
+    _wrap_continuous_batching(job)
+
+
+def _wrap_continuous_batching(job: Job) -> None:
+    @guarded
+    def begin(model: Any, *args: Any, **kwargs: Any) -> object | None:
+        return job.threaded_generation.call_begins(model)
+
+    @guarded
+    def end(call: object, error: BaseException | None, result: Any) -> None:
+        job.threaded_generation.call_ended(call, None if error is not None else _answers(result))
+
+    job.patches.wrap(loaded(_GENERATION, "ContinuousMixin"), "generate_batch", wrap_call(begin, end))
+
+
+def _answers(by_request: dict[str, Any]) -> Answers:
+    """If all requests were in the batch together, there were as many steps as the longest answer has tokens."""
+    prompts = [len(each.prompt_ids) for name, each in by_request.items() if "__child#" not in name]
+    lengths = [len(each.generated_tokens) for each in by_request.values()]
+    spans = [getattr(each, "lifespan", (-1, -1)) for each in by_request.values()]
+    were_together = max((start for start, _ in spans), default=0) < min((end for _, end in spans), default=0)
+    return Answers(len(prompts), sum(prompts), sum(lengths), max(lengths) if were_together else 0)
+
+
+def _option(name: str, model: Any, kwargs: dict[str, Any]) -> Any:
+    configs = kwargs.get("generation_config"), getattr(model, "generation_config", None)
+    return kwargs.get(name, next(filter(None, (getattr(each, name, None) for each in configs)), None))
 
 
 def _given_length(model: Any, inputs: Any, kwargs: dict[str, Any]) -> int:

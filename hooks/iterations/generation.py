@@ -33,10 +33,16 @@ class GenerateCall:
     frame: weakref.ref[object] | None = None
     has_assistant = with_gradients = is_decoding = is_drafting = has_ended = False
     rows = prompt_tokens = drafts = 0
+    further_chunks = 0  # of the prompt, each of which takes a forward
+    forwards_in_a_step = 1  # guidance makes a second
 
     def __init__(self, tracker: IterationTracker) -> None:
         self._tracker = tracker
         self.forwards: dict[int, int] = collections.defaultdict(int)  # by the id of the module
+
+    def steps_of(self, forwards: int) -> int:
+        """How many have begun with so many forwards of one module."""
+        return max(min(forwards, 1), -((self.further_chunks - forwards) // self.forwards_in_a_step))
 
     @skip_dynamo
     def count_forward(self, module: object) -> bool:
@@ -121,7 +127,7 @@ class Generation:
             return
         self._call, iteration, call.has_ended = None, call.iteration, True
         if iteration is not None:
-            counts, steps = iteration.counts, max(call.forwards.values())
+            counts, steps = iteration.counts, call.steps_of(max(call.forwards.values()))
             generated_tokens = steps * call.rows if generated_tokens is None else generated_tokens
             counts.steps, counts.generated_tokens = counts.steps + steps, counts.generated_tokens + generated_tokens
             counts.prompt_tokens += call.prompt_tokens
@@ -142,7 +148,7 @@ class Generation:
         if not call.count_forward(module):
             self.call_ended(call, failed=False)
             return False
-        if not call.is_decoding and (call.forwards[id(module)] > 1 or call.drafts > 1):
+        if not call.is_decoding and (call.steps_of(call.forwards[id(module)]) > 1 or call.drafts > 1):
             call.is_decoding = True
             if call.iteration.phase.name == INFERENCE:
                 self._parts.push(object(), DECODE)

@@ -38,6 +38,7 @@ class IterationTracker:
         self.boundary: TentativeBoundary | None = None  # of the innermost
         self.ended = self.progress = 0
         self.closed = False
+        self.waits_for_a_thread = False  # which generates for the iteration, perhaps on a stream of its own
         # The hooks' shortest paths read these, which follow from the innermost iteration and its boundary.
         self.timeline: Timeline | None = None
         self.detail: Timeline | None = None  # the same timeline, if the iteration has detail

@@ -251,7 +251,7 @@ class StackSampler:
         if not isinstance(device, Accelerator) or device.companions or number is None:
             return None
         with self._asking, contextlib.suppress(RuntimeError):  # the job will meet its device's error itself
-            if self._graph_captures:
+            if self._graph_captures or self._tracker.waits_for_a_thread:
                 return None
             if self._prepared is not device:
                 device.prepare_thread()

@@ -58,6 +58,9 @@ class Modules:
         outermost = not backward and (not thread.parts or all(part == OPTIMIZER for _, part in thread.parts))
         outermost = outermost or (not backward and self.outermost is None and self._context.generation.is_running_here)
         info = self.calls.infos.get(id(module))
+        if self._tracker.waits_for_a_thread:
+            self._tracker.note_progress()
+            return None
         if thread.background or self._tracker.closed or (info is None and not outermost):
             return None
         info = info or self.calls.info_of(module)

@@ -208,3 +208,9 @@ def test_a_late_rise_takes_from_a_lasting_cause_only_what_it_has_cost_so_far():
     )
     lasting = HostBound([], 2.1, 26e6, 52e6, "python", None, [], False, False, [], None, False, False, [], False)
     assert [each.candidate.slowdown for each in _without_overlaps([lasting, rise])] == [1.05, pytest.approx(2)]
+
+
+@pytest.mark.parametrize("every", [1, 4])
+def test_a_very_short_run_has_a_spike_only_if_all_its_iterations_pause(every):
+    found = report(write_ddp("runs", iterations=6, extra=lambda rank, number: {"gc": 80 * (number % every == 0)}))
+    assert [(each["kind"], each["cause"]) for each in found["findings"]] == [("spike", "gc")] * (every == 1)

@@ -46,13 +46,22 @@ def test_generate_with_beams():
     assert phase["tokens_per_s"] == pytest.approx(24e3 / statistics.mean(facts["times_ms"][2:]), rel=0.03)
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("transcribe", 8), ("assisted", 12)])
-def test_the_first_token_comes_after_detecting_the_language_and_after_checking_a_draft(name, tokens):
+@pytest.mark.parametrize(("name", "tokens"), [("transcribe", 8), ("assisted", 12), ("guided_in_chunks", 5)])
+def test_the_first_token_comes_after_all_the_forwards_that_it_takes(name, tokens):
     run, found, facts = on_and_off(name)
     assert_times_match(run, facts)
     assert [median(run, "iterations", column) for column in ("tokens", "samples")] == [tokens, 1]
     first_ms = statistics.mean(facts["first_ms"][2:])
     assert found["phases"]["inference"]["time_to_first_token_ms"] == pytest.approx(first_ms, rel=0.05, abs=5)
+
+
+def test_continuous_batching_is_one_iteration_for_each_call_and_its_waiting_is_no_fault():
+    run, found, facts = on_and_off("continuous_batching")
+    assert_times_match(run, facts)
+    columns = "tokens", "prompt_tokens", "samples", "steps"
+    assert {tuple(map(row.get, columns)) for row in rows(run, "iterations")} == {(14, 9, 2, 7)}
+    assert [(each["kind"], each["cause"]) for each in found["findings"]] == [("spike", "gc")]  # it asks for that
+    assert found["phases"]["inference"]["time_to_first_token_ms"] is None
 
 
 def test_a_diffusers_pipeline_on_two_ranks():
@@ -78,11 +87,14 @@ def test_sft_with_lora_and_its_final_save():
     assert found["phases"]["train"]["flops_per_s"] > 0
 
 
-def test_grpo_has_the_stopwatchs_share_of_generation():
-    run, found, facts = on_and_off("grpo")
+@pytest.mark.parametrize("name", ["grpo", "grpo_with_continuous_batching"])
+def test_grpo_has_the_stopwatchs_share_of_generation(name):
+    run, found, facts = on_and_off(name)
     phase = found["phases"]["train"]
     assert (list(found["phases"]), phase["iterations"]) == (["train"], 4)
-    assert phase["parts_ms"]["generation"] / phase["step_time_ms"] == pytest.approx(facts["generation_share"], abs=0.03)
+    # Continuous batching collects garbage as it ends.
+    generating_ms = phase["parts_ms"]["generation"] + phase["parts_ms"]["gc"] * (name != "grpo")
+    assert generating_ms / phase["step_time_ms"] == pytest.approx(facts["generation_share"], abs=0.03)
     assert phase["parts_ms"]["forward_no_grad"] > 0
     # The four answers are trained on once, with their prompts.
     assert all(row["tokens"] <= 4 * (16 + 12) for row in rows(run, "iterations"))

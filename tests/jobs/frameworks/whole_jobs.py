@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 NAME = "distilbert/distilgpt2"
+SMALL_CACHE = {"num_blocks": 16, "block_size": 32, "max_batch_tokens": 64}
 TEXTS = [f"The number after {each} is{' not' * (each % 3)} {each + 1}." for each in range(32)]
 
 
@@ -67,6 +68,32 @@ def assisted():
     model, assistant = (AutoModelForCausalLM.from_pretrained(each) for each in ("openai-community/gpt2", NAME))
     options = {"assistant_model": assistant, "max_new_tokens": 12, "min_new_tokens": 12, "pad_token_id": 0}
     with_first_token(model, lambda **more: model.generate(torch.tensor([[464, 3797, 3332]]), **options, **more))
+
+
+def guided_in_chunks():
+    from transformers import AutoModelForCausalLM
+
+    model, prompt = AutoModelForCausalLM.from_pretrained(NAME), torch.arange(7)[None]
+    options = {"guidance_scale": 1.5, "prefill_chunk_size": 3, "max_new_tokens": 5, "min_new_tokens": 5}
+    with_first_token(model, lambda **more: model.generate(prompt, pad_token_id=0, **options, **more))
+
+
+def small_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 4}
+    return LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=50257)).eval()
+
+
+def continuous_batching():
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    def call():
+        answers = model.generate_batch([[5, 6, 7], [3, 4, 5, 6, 7, 8]], config, ContinuousBatchingConfig(**SMALL_CACHE))
+        return torch.tensor([each.generated_tokens for each in answers.values()])
+
+    model, config = small_llama(), GenerationConfig(max_new_tokens=7, eos_token_id=-1)
+    timed(call, 6)
 
 
 def autoencoder():
@@ -141,7 +168,7 @@ def sft():
     planted.tell(results=digest(trainer.model.parameters()))
 
 
-def grpo():
+def grpo(name=NAME, method="generate", **options):
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -160,15 +187,25 @@ def grpo():
         return result
 
     config = arguments(
-        GRPOConfig, per_device_train_batch_size=4, num_generations=4, max_completion_length=16, beta=0.04
+        GRPOConfig, per_device_train_batch_size=4, num_generations=4, max_completion_length=16, beta=0.04, **options
     )
     ends, generating = [], []
-    trainer = GRPOTrainer(NAME, reward, config, Dataset.from_dict({"prompt": TEXTS}), callbacks=[Steps()])
-    original, trainer.model.generate = trainer.model.generate, stopwatch
+    trainer = GRPOTrainer(name, reward, config, Dataset.from_dict({"prompt": TEXTS}), callbacks=[Steps()])
+    original = getattr(trainer.model, method)
+    setattr(trainer.model, method, stopwatch)
     trainer.train()
     planted.tell(
         results=digest(trainer.model.parameters()), generation_share=sum(generating[2:]) / (ends[-1] - ends[1])
     )
+
+
+def grpo_with_continuous_batching():
+    from transformers import AutoTokenizer
+
+    small_llama().save_pretrained("llama")
+    AutoTokenizer.from_pretrained(NAME).save_pretrained("llama")
+    options = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": SMALL_CACHE}
+    grpo("llama", "generate_batch", **options)
 
 
 def nanogpt():
