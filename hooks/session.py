@@ -70,7 +70,8 @@ class Session(Context):
         self._sampler = StackSampler(self)
         ReadCounter(self.tracker, patches)
         MemoryLines(self)
-        self._layout.on_import += Compilations(self.tracker, patches).attach, Resuming(self).attach
+        self._resuming = Resuming(self)
+        self._layout.on_import += Compilations(self.tracker, patches).attach, self._resuming.attach
         self._layout.on_describe += SetupFacts(self.tracker, job.hooks, patches).describe, self._note_busy_threads
         self._layout.on_describe.append(lambda: self.detection.inference.fetches.describe())
         self.exits = Exits(self.tracker, patches)
@@ -116,6 +117,8 @@ class Session(Context):
         """A rank that only runs a teacher or a reward model needs a record too, or the run would lack a rank."""
         calls, inference = itertools.count(1), self.detection.inference
         inference.sees_optimizers = not Recorder.opened_in_process
+        if inference.sees_optimizers:
+            self._resuming.begins_with_the_process()
         launches = guarded(lambda *args, **kwargs: inference.stop())
         self.patches.wrap(loaded("torch.multiprocessing", "ProcessContext"), "__init__", wrap_call(launches))
 

@@ -65,6 +65,7 @@ class RunTimes:
         self.has_failed = run.status not in (FINISHED, RUNNING) and not is_ended_by_ray
         lists = (each.fact_as("loaded_files_ns", list[int]) or () for each in run.records)
         self.loaded_ns = sorted({ns for own in lists for ns in own}, reverse=True)  # in Unix time
+        self.saw_all_loads = not run.missing_ranks and all(each.fact("saw_all_loads", bool) for each in run.records)
         first = next(iter(failure.find(run)), None)
         self.ended_by = None if first is None else first.words().problem
         self.hosts = sorted({each.header.host for each in run.records if first and each.rank in first.ranks})

@@ -37,6 +37,14 @@ def goodput_in(path: Path, mapper: Mapper) -> Goodput:
     raise RecordError(f"no run in {path} trained, so there is no goodput; rankprof list shows the runs")
 
 
+def _began_again(attempts: list[RunTimes], place: int) -> bool:
+    """Only `torch.load` reads an optimizer's state back. A file from before the job, such as a base model, has none."""
+    later, earlier = attempts[place], attempts[:place]
+    loaded_nothing = later.saw_all_loads and all(ns < attempts[0].start_ns for ns in later.loaded_ns)
+    has_checkpoints = any(each.saves_its_optimizer for each in earlier)
+    return has_checkpoints and loaded_nothing and later.iterations > 0
+
+
 def _kept_until_ns(attempts: list[RunTimes], saved: list[Checkpoints]) -> list[float]:
     """A file that a later attempt loaded says where it resumed. Otherwise that is taken to be the last checkpoint."""
     kept_ns = [own.last_ns if each.has_failed else math.inf for each, own in zip(attempts, saved)]
@@ -45,6 +53,8 @@ def _kept_until_ns(attempts: list[RunTimes], saved: list[Checkpoints]) -> list[f
         if (resumed := next(found, None)) is not None:
             source, file_ns = resumed
             kept_ns[source:place] = file_ns - attempts[source].start_ns, *[-math.inf] * (place - source - 1)
+        elif _began_again(attempts, place):
+            kept_ns[:place] = [-math.inf] * place
     return kept_ns
 
 
@@ -62,6 +72,11 @@ def _goodput(runs: list[RunTimes], notes: list[str]) -> Goodput:
     totals_ns["between_attempts"] = max(0, wall_ns - sum(totals_ns.values()))
     hosts = collections.Counter(host for each in attempts for host in each.hosts)
     recurring = {host: count for host, count in hosts.most_common() if count > 1}
+    notes += [
+        f"Attempt {place + 1} loaded none of the job's checkpoints, so the work before it was lost."
+        for place in range(len(runs))
+        if _began_again(runs, place)
+    ]
     return Goodput(attempts, totals_ns, recurring, _advice(runs, saved, totals_ns), notes)
 
 

@@ -27,7 +27,7 @@ def prepare(job: Job) -> None:
 
 def attach(job: Job) -> None:
     trainer = loaded("transformers.trainer", "Trainer")
-    job.hooks.saves.wrap(trainer, "_save_checkpoint")
+    job.hooks.saves.wrap(trainer, "_save_checkpoint", lambda own, *_, **__: not own.args.save_only_model)
     job.hooks.saves.wrap(trainer, "save_model", lambda *_, **__: False)
     _wrap_generate(job)
 

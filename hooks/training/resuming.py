@@ -19,9 +19,12 @@ _MOST_FILES = 16
 
 class Resuming:
     def __init__(self, context: Context) -> None:
-        self._recorder, self._optimizers, self._patches = context.recorder, context.optimizers, context.patches
+        self._recorder, self._tracker, self._patches = context.recorder, context.tracker, context.patches
         self._written_ns: list[int] = []
         self._patches.wrap(torch, "load", wrap_call(self._loads))
+
+    def begins_with_the_process(self) -> None:
+        self._recorder.set_fact("saw_all_loads", True)
 
     def attach(self) -> None:
         """Call this again when the job has imported more."""
@@ -34,8 +37,11 @@ class Resuming:
 
     @guarded
     def _loads(self, f: Any = None, *args: Any, **kwargs: Any) -> None:
-        if not self._optimizers.step_count and isinstance(f, (str, os.PathLike, io.BufferedReader)):
+        """A job may step its optimizer before it loads, to give it a state. So we go by iterations."""
+        if self._tracker.training_number < 1 and isinstance(f, (str, os.PathLike, io.BufferedReader)):
             with contextlib.suppress(OSError, ValueError):
                 written_ns = os.stat(f.fileno() if isinstance(f, io.BufferedReader) else f).st_mtime_ns
                 self._written_ns = sorted({*self._written_ns, written_ns})[-_MOST_FILES:]
                 self._recorder.set_fact("loaded_files_ns", self._written_ns)
+                return
+        self._recorder.set_fact("saw_all_loads", False)

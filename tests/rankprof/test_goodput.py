@@ -2,6 +2,7 @@
 
 import collections
 import json
+import os
 import random
 import shutil
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from cpu_loops import Sleepy, X, sgd
-from harness import ON_CPU, slow, timing, torchrun
+from harness import ON_CPU, python, slow, timing, torchrun
 from outputs import as_json, printed, report_json
 from records import write_rank
 
@@ -126,6 +127,39 @@ def test_the_file_that_was_loaded_says_which_checkpoint_the_job_resumed_from():
     attempt("second", 100, 30, saves=(20,))
     attempt("third", 200, 40, status=FINISHED, loaded_s=32)
     assert (seconds(goodput())["training"], seconds(goodput())["lost_work"]) == (60, 60)
+
+
+RESUMES = """
+import io, sys, time, torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+{}
+for number in range(10):
+    model(torch.ones(4)).sum().backward()
+    time.sleep(0.02)
+    optimizer.step()
+    if number == 7:
+        torch.save(optimizer.state_dict(), "state.pt")
+sys.exit(int(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("loading", "began_again"),
+    [
+        ("torch.load('base.pt')", True),
+        ("optimizer.step(); torch.load('state.pt')", False),
+        ("torch.load(io.BytesIO(open('state.pt', 'rb').read()))", False),
+    ],
+)
+def test_an_attempt_that_loads_no_checkpoint_loses_all_the_work_before_it(loading, began_again):
+    torch.save({}, "base.pt")
+    os.utime("base.pt", (0, 0))
+    for status, line in ((1, ""), (0, loading)):
+        python(RESUMES.format(line), status, env={**ON_CPU, "RANKPROF": 1}, check=not status)
+    found = goodput("rankprof-runs")
+    assert (found["attempts"][0]["shares"]["training"] == 0) == began_again
+    assert any("Attempt 2 loaded none of the job's checkpoints" in note for note in found["notes"]) == began_again
 
 
 def test_runs_of_other_jobs_are_left_out():
