@@ -27,6 +27,7 @@ from rankprof.schema import (
     IN_PLACE,
     IO,
     LOCK,
+    OTHER,
     PROFILER,
     PYTHON,
     READ,
@@ -45,6 +46,7 @@ _UNSEEN_NS = {"cuda": 100e3, "npu": 600e3}
 _QUICKEST_LAUNCH_NS = 4e3
 _MOST_UNSEEN_SHARE = 0.05  # of an iteration
 _MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
+_WAITING_FILES = "/threading.py", "/selectors.py", "/multiprocessing/connection.py"
 _Allocations = dict[str, Optional[dict[str, int]]]  # by phase and part
 
 
@@ -58,6 +60,11 @@ class Spent(NamedTuple):
     exposed_ns: float
     stack: tuple[Frame, ...]
     waits_for_gil: bool  # it sleeps at a line that takes no lock, while other threads are busy
+
+    @property
+    def waits_for_a_prefetch(self) -> bool:
+        """Whether it waits for a batch that another thread or process is making, as a queue or a future does."""
+        return self.cause == DATA and any(frame.file.endswith(_WAITING_FILES) for frame in self.stack[-1:])
 
 
 class HostTime:
@@ -145,6 +152,11 @@ class HostTime:
     def idle_ns(self) -> float:
         """For how long it leaves its device idle, other than by waiting for a transfer."""
         return sum(each.exposed_ns for each in self if each.cause != TRANSFER)
+
+    @property
+    def prefetch_wait_ns(self) -> float:
+        """For how long it leaves its device idle in waiting for a prefetcher of the job's own."""
+        return sum(each.exposed_ns for each in self if each.part == OTHER and each.waits_for_a_prefetch)
 
     @property
     def unseen_kernels_ns(self) -> float:

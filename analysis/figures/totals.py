@@ -18,6 +18,7 @@ _MOST_WITHOUT_FLOPS = 0.1
 _MOST_SIZES = 256
 _FEWEST_LATE_SIZES = 12
 _FEWEST_SIZES = 6
+_TIMES_A_FALL = 3
 
 
 @dataclasses.dataclass
@@ -69,6 +70,7 @@ class Growth(NamedTuple):
     per_iteration_bytes: int
     is_steady: bool  # it goes on at much the same pace, and has come to 5% of the memory
     allocated_bytes: int  # lately, between iterations
+    outgrows_its_falls: bool  # it has grown by far more than it falls back now and then
 
 
 def growth_of(phases: dict[str, PhaseTotals]) -> Growth | None:
@@ -100,4 +102,6 @@ def _growth(sizes: Sequence[int], stride: int) -> Growth | None:
     is_steady = min(middle - first, last - middle) > (last - first) / 4 and last - first > max(first / 20, 1 << 20)
     # Memory that is freed now and then, as by a backend's watchdog, falls back to where it was.
     is_steady &= min(sizes[-third:]) - min(sizes[-3 * third :][:third]) > (last - first) / 2
-    return Growth(round((last - first) / (2 * third * stride)), is_steady, sizes[-1])
+    second_largest_fall = sorted(before - after for before, after in zip(sizes, sizes[1:]))[-2]
+    per_iteration_bytes = round((last - first) / (2 * third * stride))
+    return Growth(per_iteration_bytes, is_steady, sizes[-1], last - first > _TIMES_A_FALL * second_largest_fall)

@@ -28,7 +28,6 @@ from rankprof.analysis.wording import (
 from rankprof.schema import DATA, INFERENCE, OTHER
 
 MORE_WORKERS = "Give the DataLoader more workers (num_workers, prefetch_factor), or keep the data on a local disk."
-_QUEUES = "/queue.py", "/multiprocessing/queues.py"
 _MOST_RANKS = 8  # whose stacks are read
 _MOST_SHARE = 0.999
 _LEAST_OWN_LOADER_NS = 2e6
@@ -40,6 +39,7 @@ class DataLoading(Candidate):
     iteration_ns: float
     line: Function | None
     is_own_function: bool  # most of the time is in a function of the job's, and not in a DataLoader
+    waits_for_a_prefetch: bool  # that function mostly does
 
     kind, generality, least_slowdown = "data_loading", 3, 1.15
 
@@ -64,8 +64,8 @@ class DataLoading(Candidate):
         if self.is_own_function:
             evidence.append("That code counts as data loading because its result is passed to the model.")
             advice = "Move that code into a DataLoader with workers, or fetch the next batch on another thread."
-            if self.line is not None and (inside := self.line.site.inside) and inside.file.endswith(_QUEUES):
-                advice = "Make whatever fills that queue faster, or give it more threads or processes."
+            if self.waits_for_a_prefetch:
+                advice = "Make whatever prepares those batches faster, or give it more threads or processes."
         return Words(
             sentence(f"{who} for data loading{at}"), evidence, advice, location=self.line and self.line.site.location
         )
@@ -164,6 +164,12 @@ def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
 
 def _in_own_functions(case: Case) -> tuple[float, float]:
     lost_ns = {rank: {OTHER: _exposed_ns(host, OTHER)} for rank, host in case.sampled_hosts.items()}
+    # Prefetchers that all keep their ranks waiting are equally slow, so the job loses the longest of those waits.
+    waits_ns = {rank: host.prefetch_wait_ns for rank, host in case.sampled_hosts.items()}
+    is_shared = waits_ns and min(waits_ns.values()) > max(waits_ns.values()) / 3 and not case.sample.stages.any()
+    if is_shared and (longest_ns := max(waits_ns.values())) > max(own[OTHER] for own in lost_ns.values()) / 2:
+        own_ns = longest_ns + min(lost_ns[rank][OTHER] - ns for rank, ns in waits_ns.items())
+        return (own_ns, own_ns) if own_ns >= _LEAST_OWN_LOADER_NS else (0, 0)
     own_ns, saved_ns = shared_loss(case, lost_ns) if lost_ns else (0, 0)
     return (own_ns, saved_ns) if own_ns >= _LEAST_OWN_LOADER_NS else (0, 0)
 
@@ -189,4 +195,5 @@ def find(case: Case) -> Iterator[Candidate]:
         )
     elif slowdown >= DataLoading.least_slowdown:
         line = _line(case, named, OTHER if own_ns > data_ns else DATA)
-        yield DataLoading(named, slowdown, data_ns + own_ns, case.mean_ns, line, own_ns > data_ns)
+        prefetches = any(host.prefetch_wait_ns > own_ns / 2 for host in case.sampled_hosts.values())
+        yield DataLoading(named, slowdown, data_ns + own_ns, case.mean_ns, line, own_ns > data_ns, prefetches)

@@ -16,7 +16,6 @@ from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.report import Function
-from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import part_name, site_text, subject, time_text
 from rankprof.schema import ALL_PARTS, BACKWARD, DATA, FORWARDS, INFERENCE, OTHER, READ
 
@@ -25,6 +24,7 @@ _SHORTEST = 5  # iterations before the change, and after it
 _STANDARD_ERRORS = 8  # many shapes are tried, and one of them fits any noise
 _CHANCE_OF_A_LATER_START = 6  # in variances of the noise, by which it may fit better
 _MOST_POINTS = 200
+_MOST_IN_AN_OWN_QUEUE = 16  # batches. How many a prefetcher of the job's own really holds is not seen
 _MOST_RANKS = 8  # whose stacks are compared
 
 
@@ -145,9 +145,11 @@ def _from_the_start(change: _Change, time_ns: Array, numbers: Array) -> _Change 
     return change._replace(row=0, before_ns=before_ns, mean_ns=change.mean_ns + change.before_ns - before_ns)
 
 
-def _ran_out_of_prefetched(series: Series, change: _Change, iteration: int) -> bool:
+def _ran_out_of_prefetched(case: Case, change: _Change, iteration: int, part: str | None) -> bool:
     """Workers that are slower than the model fall behind a little in each iteration, and show only once they are."""
-    ahead = max(record.fact("batches_ahead", int) or 0 for record in series.records)
+    ahead = max(record.fact("batches_ahead", int) or 0 for record in case.everyone.records) * (part == DATA)
+    if part == OTHER and any(host.prefetch_wait_ns > change.mean_ns / 2 for host in case.hosts.by_rank.values()):
+        ahead = _MOST_IN_AN_OWN_QUEUE
     return not change.is_gradual and 0 < iteration * (1 - change.before_ns / change.now_ns) <= 1.25 * ahead
 
 
@@ -220,5 +222,5 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         max(1, int(series.numbers[-1]) - first),
         part,
         line,
-        part == DATA and _ran_out_of_prefetched(series, change, first),
+        _ran_out_of_prefetched(case, change, first, part),
     )

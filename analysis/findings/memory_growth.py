@@ -82,7 +82,8 @@ def _leak(case: Case, record: Record) -> Growth | None:
     is_late = growth is None or not growth.is_steady
     if is_late:  # resident memory wanders too much for a part of the run to tell
         growth = None if on_cpu else late_growth_of(case.totals[record.rank])
-    if growth is None:
+    # The C allocator's heap swells and shrinks by whole tensors, and may trend upwards for a while.
+    if growth is None or (on_cpu and not growth.outgrows_its_falls):
         return None
     series = Series(case.everyone.run, case.everyone.phase, [record])
     third = len(series) // 3

@@ -39,12 +39,16 @@ from rankprof.analysis.wording import (
     subject,
     time_text,
 )
-from rankprof.schema import DATA, Health
+from rankprof.schema import DATA, OTHER, Health
 
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
 _SLIGHT = 0.1  # of a part
 # For a rank that is slow now and then: its extra share of an iteration, in how many, and its share of all lateness.
 _LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
+_PEERS_MAY_LAG = (
+    "Its peers fetch their batches ahead, so their loaders' pace is not known. "
+    "If those are nearly as slow, they must be made faster too."
+)
 _ADVICE = {
     "host": "Look for other load, CPU limits or extra Python work on its host.",
     "device": "Check its device's clocks, temperature and errors, and move the job off that device.",
@@ -81,6 +85,7 @@ class SlowRank(Candidate):
     trend_ns: tuple[float, float]  # its excess in the first and in the last third of the iterations
     health: tuple[Health | None, Health | None]
     iteration_ns: float  # the mean of those iterations
+    waits_for_a_prefetch: bool
     period: _Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
 
     least_slowdown, json_keys = 1.02, ("stage", "part", "host", "held_up_by")
@@ -94,7 +99,8 @@ class SlowRank(Candidate):
         """Attention's work goes with the square of a sequence's length, and nothing's goes faster."""
         more = self.inputs[0] / self.inputs[1] if self.inputs and self.inputs[1] else 0
         has_more_to_do = more > 1.02 and self.work_ns[0] <= 1.05 * more**2 * self.work_ns[1]
-        return "data_loading" if self.part == DATA else "uneven_work" if has_more_to_do else "slow_rank"
+        is_data = self.part == DATA or self.waits_for_a_prefetch
+        return "data_loading" if is_data else "uneven_work" if has_more_to_do else "slow_rank"
 
     @property
     def explains(self) -> set[str]:
@@ -120,8 +126,10 @@ class SlowRank(Candidate):
         return {**super().details(), **period}
 
     def why_an_upper_bound(self, case: Case, fixed_ns: float) -> str | None:
-        """Outside its period, the hosts have shown that they can keep up."""
-        return super().why_an_upper_bound(case, fixed_ns) if self.period is None else None
+        """Outside its period, the hosts and the loaders have shown that they can keep up."""
+        if self.period is not None:
+            return None
+        return _PEERS_MAY_LAG if self.waits_for_a_prefetch else super().why_an_upper_bound(case, fixed_ns)
 
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns
@@ -139,14 +147,16 @@ class SlowRank(Candidate):
         alike = sorted(set(self.ranks).difference(*self.elsewhere.values()))
         who, is_one = subject(alike, None if self.elsewhere else self.host, *be), len(alike) == 1
         times = f"{' against '.join(map(time_text, self.work_ns))} on {'its' if is_one else 'their'} peers"
-        problem, advice = sentence(f"{who} slow in {part_name(self.part)}{when} ({times})"), _ADVICE[self.held_up_by]
+        slow_in = part_name(DATA if self.kind == "data_loading" else self.part)
+        problem, advice = sentence(f"{who} slow in {slow_in}{when} ({times})"), _ADVICE[self.held_up_by]
         if self.kind == "uneven_work":
             problem = sentence(
                 f"{who} given more {self.unit} than the rest{when} ({part_name(self.part)} takes {times})"
             )
             advice = BALANCE[self.unit]
         elif self.kind == "data_loading":
-            advice = f"Check the storage and the data shard of rank {self.worst}. {MORE_WORKERS}"
+            advice = f"Check the storage and the data shard of rank {self.worst}."
+            advice += f" {MORE_WORKERS}" * (self.part == DATA)
         elif self.held_up_by is not None:
             problem += f" The delay is on {'its' if is_one else 'the'} {self.held_up_by}."
             if self.held_up_by == "device" and self.health[0] is not None and self.health[0].throttled_by:
@@ -260,9 +270,13 @@ def _described(
     )
     own_ns, typical_ns = (float(np.median(each[:, position, kinds[0]])) for each in comparison[2:])
     parts, own_record = [KINDS[kind] for kind in kinds], series.records[position]
-    # Workers that fetch ahead keep a rank waiting only if they are slower than the job. If its peers wait too, theirs
-    # are just as slow, and the rank that waits longest is only the one whose workers began last.
-    if parts[0] == DATA and own_record.fact("batches_ahead", int) and typical_ns > own_ns / 3:
+    # Workers or threads that fetch ahead keep a rank waiting only if they are slower than the job. If its peers wait
+    # too, theirs are just as slow, and the rank that waits longest is only the one whose workers began last.
+    own_wait_ns, peer_wait_ns = own_host.prefetch_wait_ns, peer_host.prefetch_wait_ns
+    waits_for_a_prefetch = parts[0] == OTHER and own_wait_ns - peer_wait_ns > slow[position] / 2
+    if parts[0] == DATA and own_record.fact("batches_ahead", int):
+        waits_for_a_prefetch, own_wait_ns, peer_wait_ns = True, own_ns, typical_ns
+    if waits_for_a_prefetch and peer_wait_ns > own_wait_ns / 3:
         return None
     line = line_of_excess(own_host, peer_host, parts, slow[position])
     elsewhere = collections.defaultdict(list)
@@ -291,6 +305,7 @@ def _described(
         trend_ns=_trend_ns(excess_ns[:, position]),
         health=(own_health, peer_health),
         iteration_ns=float(comparison.time_ns.mean()) if case.work is None else case.measured_ns,
+        waits_for_a_prefetch=waits_for_a_prefetch,
     )
 
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 
@@ -65,6 +65,7 @@ class WorkCounter:
         self._batch_was_full = False  # the latest that was not short
         self._fetched: Unpadded | None = None
         self._moved: dict[int, tuple[weakref.ref[Any], Unpadded]] = {}  # by the id of a tensor on the device
+        self._tokens: Callable[[], object] = object  # gives those of the latest training forward
         self._awaits_backward = False
         self._unfetched_size = 0  # of the latest batch that came from no loader
         tracker.on_begin.append(self._iteration_begins)
@@ -151,7 +152,10 @@ class WorkCounter:
         counts, phase = self._counts(), self._tracker.open[-1].phase.name
         trains = model.gets_gradients and phase not in (INFERENCE, EVAL)
         is_new_batch, named = trains and self._batches.take(), source if source is not None else target
-        if trains or not counts.samples or (phase == INFERENCE and named is not None):
+        # A job may run a loader's batch again, as sharpness-aware and adversarial training do.
+        is_again = not is_new_batch and self._fetched_size is not None and named is not None and named is self._tokens()
+        self._tokens = self._tokens if named is None or not trains else weakref.ref(named)
+        if (trains and not is_again) or not counts.samples or (phase == INFERENCE and named is not None):
             # In evaluation, generation gives the same samples to many forwards.
             counts.samples += self._samples(
                 arguments, named if unnamed_count is None else None, trains and not is_new_batch

@@ -514,3 +514,19 @@ def test_a_rank_has_more_tokens_of_late_only_if_chance_cannot_explain_that(sprea
 
     folder = write_ddp("runs", 4, 24, extra=extra, tokens=lambda *place: round(1000 * (1 + more(*place))))
     assert found(report(folder))[0] == ("uneven_work", ranks)
+
+
+@pytest.mark.parametrize("leak_mib", [0, 8])
+def test_a_heap_that_swells_and_shrinks_on_the_cpu_is_no_leak(leak_mib):
+    def allocated(rank, number):
+        return (380 + 2 * number + 6 * (number % 6) + leak_mib * number) << 20
+
+    kinds = [kind for kind, _ in found(report(write_ddp("runs", iterations=30, allocated=allocated)))]
+    assert kinds == ["memory_growth"] * bool(leak_mib)
+
+
+@pytest.mark.parametrize("ahead", [0, 4])
+def test_the_gain_from_one_ranks_loader_is_an_upper_bound_if_its_peers_fetch_ahead(ahead):
+    extra, facts = lambda rank, number: {"data": 50 * (rank == 1)}, lambda rank: {"batches_ahead": ahead}
+    (finding,) = report(write_ddp("runs", extra=extra, facts=facts))["findings"]
+    assert (finding["kind"], finding["ranks"], "is_upper_bound" in finding) == ("data_loading", [1], bool(ahead))

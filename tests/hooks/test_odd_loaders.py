@@ -126,3 +126,19 @@ def test_an_evaluation_between_the_first_fetch_and_its_training_does_not_make_it
             update(optimizer, model.train()(batch))
     assert counts(run) == {"train": 9, "eval": 4}
     assert {(row["samples"], row["forward_no_grad_ms"]) for row in rows(run, "iterations", warmup=False)} == {(4, 0)}
+
+
+@pytest.mark.parametrize("in_halves", [False, True])
+def test_a_batch_of_tokens_that_is_run_twice_has_its_samples_once(in_halves):
+    class Embeds(torch.nn.Embedding):
+        def forward(self, input_ids):
+            return super().forward(input_ids).sum()
+
+    model = Embeds(4, 4)
+    optimizer = sgd(model)
+    with rankprof.profile() as run:
+        for batch in torch.utils.data.DataLoader(torch.ones(20, 6, dtype=torch.long), batch_size=4):
+            for given in batch.split(2) if in_halves else (batch, batch):
+                model(given).backward()
+            optimizer.step()
+    assert run.table("iterations")["samples"] == [4] * 5

@@ -10,6 +10,7 @@ import gc
 import itertools
 import json
 import os
+import queue
 import sys
 import threading
 import time
@@ -270,6 +271,24 @@ def own_loader(case):
     model, optimizer = replicated()
     for _ in range(case.iterations):
         update(model(get_batch()).sum(), optimizer)
+
+
+def own_prefetcher(case):
+    """Every rank's thread is too slow, but only once the batches that it made during a long start are used up."""
+    ready = queue.Queue(4)
+
+    def fill():
+        time.sleep(0.012 * (rank == case.rank))
+        for _ in range(case.iterations):
+            time.sleep(case.ms(60) / 1e3)
+            ready.put(torch.ones(4, 16))
+
+    model, optimizer = replicated()
+    threading.Thread(target=fill, daemon=True).start()
+    time.sleep(0.1)
+    for _ in range(case.iterations):
+        batch = ready.get()  # culprit
+        update(model(batch.to(device)).sum(), optimizer)
 
 
 def own_generator(case):

@@ -35,6 +35,7 @@ SLOWDOWNS = {
     "no_sync_missing": ("extra_communication", True),
     "epoch_start": ("data_loading", True),
     "own_loader": ("data_loading", True),
+    "own_prefetcher": ("data_loading", True),
     "own_generator": ("data_loading", True),
     "drift": ("drift", True),
     "turns_slow": ("drift", True),
