@@ -34,7 +34,7 @@ from rankprof.hooks.training.compilations import Compilations
 from rankprof.hooks.training.modules import Modules
 from rankprof.hooks.training.recompute import has_compiled
 from rankprof.hooks.training.resuming import Resuming
-from rankprof.schema import EXCEPTION, FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
+from rankprof.schema import FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
 from rankprof.settings import Settings
 
 # How long the end of a profile waits for a device that finishes nothing, beyond two iterations' time.
@@ -184,7 +184,7 @@ class Session(Context):
             has_iterations = self.recorder.header is not None or self.detection.inference.has_calls_to_record
             if has_iterations or keep_empty or status == OUT_OF_MEMORY:
                 self._write_end(status, error, superseded)
-            self._startup.close(status, error)
+            self._startup.close(status, error, self.exits.incidents(error, self.recorder.now_ns()))
         finally:
             self.patches.undo()
             guard.on_failure = None
@@ -211,8 +211,8 @@ class Session(Context):
             recorder.write(position)
         if (steal := self._steal.read()) is not None:
             recorder.write(steal)
-        if status != FINISHED:
-            recorder.incident(EXCEPTION, f"{type(error).__name__}: {error}")
+        for incident in () if status == FINISHED else self.exits.incidents(error, recorder.now_ns()):
+            recorder.write(incident)
         if recorder.outside_iterations:
             recorder.set_fact("outside_iterations", recorder.outside_iterations)
         recorder.write(End(recorder.now_ns(), status, peak_bytes))

@@ -26,7 +26,8 @@ RANGE_PREFIX = "rankprof: "  # of our ranges in a capture whose profiler would f
 SHAPES, PYTHON_STACKS = CAPTURE_EXTRAS = "shapes", "stacks"  # what a capture records only on request
 
 DROPPED_LINES = "dropped_lines"  # a fact
-PROFILER_ERROR, EXCEPTION = "profiler_error", "exception"  # kinds of incident
+# Kinds of incident. The last is an exception that the job was handling when the one that ended it was raised.
+PROFILER_ERROR, EXCEPTION, EARLIER_EXCEPTION = "profiler_error", "exception", "earlier_exception"
 
 MAX_RANKS = 1_000_000
 MAX_CAPTURED = 1000  # iterations

@@ -11,7 +11,17 @@ from rankprof.analysis.figures.totals import PhaseTotals, growth_of
 from rankprof.analysis.report import Finding, Phase, Report, StepTimes
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.wording import counted, failed_request, listed, numbered, ranks, sentence, size_text
-from rankprof.schema import DROPPED_LINES, FINISHED, INCOMPLETE, INFERENCE, OTHER_PHASES, OUT_OF_MEMORY, RING, TRAIN
+from rankprof.schema import (
+    DROPPED_LINES,
+    EARLIER_EXCEPTION,
+    FINISHED,
+    INCOMPLETE,
+    INFERENCE,
+    OTHER_PHASES,
+    OUT_OF_MEMORY,
+    RING,
+    TRAIN,
+)
 
 HOW_TO_MARK = (
     "No optimizer stepped. Loop over rankprof.iterate(loader), or put each pass of the loop in rankprof.iteration()."
@@ -62,7 +72,8 @@ def _about_records(run: Run) -> Iterator[str]:
         yield f"captured iterations, and one on each side, are left out of the timings: {spans}"
     refused = ((record.rank, each) for record in run.records for each in record.captures if each.refusal)
     yield from _by_ranks((rank, f"no capture was made: {each.refusal}") for rank, each in refused)
-    yield from _by_ranks(((record.rank, each.message) for record in run.records for each in record.incidents), "{}: {}")
+    incidents = ((record.rank, each) for record in run.records for each in record.incidents)
+    yield from _by_ranks(((rank, each.message) for rank, each in incidents if each.kind != EARLIER_EXCEPTION), "{}: {}")
     yield from _by_ranks(((record.rank, limit) for record in run.records for limit in record.texts("limits")), "{}: {}")
     if run.label.gap is not None:
         yield f"the label is only {run.config}, as {run.label.gap}. Set RANKPROF_CONFIG to give the whole label"

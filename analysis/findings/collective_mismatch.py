@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
@@ -23,11 +23,12 @@ class CollectiveMismatch(Candidate):
     group: str
     sequence: int
     peers_died: bool  # before they could write their call, so it is the one that they had made until then
+    notes: Sequence[str] = ()  # further evidence
 
     kind = "collective_mismatch"
 
     def words(self) -> Words:
-        evidence = [f"It is collective number {self.sequence} in group {self.group[:40]}."]
+        evidence = [f"It is collective number {self.sequence} in group {self.group[:40]}.", *self.notes]
         if self.peers_died:
             evidence.append(
                 sentence(f"{ranks(self.peers)} then died with no error message, as gloo does when the sizes differ")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rankprof.analysis.findings.candidate import Candidate, Words
-from rankprof.analysis.findings.collective_mismatch import mismatch_among
+from rankprof.analysis.findings.collective_mismatch import CollectiveMismatch, mismatch_among
 from rankprof.analysis.findings.held_memory import HOST_MEMORY, HostGrowth, host_growth, lines_holding, lines_text
 from rankprof.analysis.findings.left_behind import (
     LATE_START,
@@ -26,7 +26,7 @@ from rankprof.analysis.findings.stray_memory import stray_in
 from rankprof.analysis.predicting.smallest_change import Change, smallest_change
 from rankprof.analysis.readers.facts import DebugSwitch
 from rankprof.analysis.report import Site
-from rankprof.analysis.runs.blocked import Blocked, blocked_ranks, holding_up
+from rankprof.analysis.runs.blocked import Blocked, blocked_ranks, holding_up, wait_for_each_other
 from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, TERMINATED, VANISHED, RankStatus
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.tables.frames import location_in
@@ -60,6 +60,7 @@ _WORKER_KILLED = re.compile(r"DataLoader worker .*(signal: Killed|exited unexpec
 _KERNEL_FAILED = re.compile(
     r"CUDA error: (device-side assert|an illegal|misaligned address|unspecified launch failure|invalid program counter)"
 )
+_STORE_ERROR = re.compile(r"DistStoreError|RuntimeError: (Socket|Wait) [Tt]imeout")
 _LAUNCH_BLOCKING = "CUDA_LAUNCH_BLOCKING"
 _FIND_THE_KERNEL = (
     f"Run again with {_LAUNCH_BLOCKING}=1 to find the line. "
@@ -114,6 +115,7 @@ class Failure(Candidate):
     memory_lines: Sequence[tuple[Site, int]] = ()
     notes: Sequence[str] = ()  # further evidence
     change: Change | None = None  # that is predicted to fit, after it ran out of memory
+    is_deadlock: bool = False  # its ranks wait for each other
     is_raised_late: bool = False  # the error is that of a kernel which was launched earlier
 
     json_keys = "host", "stack", "cause", "batches"
@@ -181,10 +183,13 @@ class Failure(Candidate):
             advice = f"Check whether rank {self.first}'s process is stopped, or is in a call that holds Python's GIL."
             return f"the job hung: {has} stopped responding{where}", advice
         advice = f"Look at {self.users_frame or f'rank {self.first} with py-spy'}."
+        if self.is_deadlock:
+            order = "Each needs an operation that another has yet to issue, so check their order and their peers."
+            return f"the job hung: {ranks(self.ranks)} wait for each other{where}", f"{advice} {order}"
         return f"the job hung: {subject(self.ranks, self.host, 'is', 'are')} stuck{where}", advice
 
     def _crash(self, where: str) -> tuple[str, str]:
-        error = "".join(f": {line[:_MOST_ERROR_CHARACTERS]}" for line in (self.error or "").strip().splitlines()[:1])
+        error = _first_line(self.error)
         if not self.ranks and self.how == VANISHED:
             return f"all ranks died with no error message{where}", _KILLER
         if not self.ranks:
@@ -272,7 +277,7 @@ def find(run: Run) -> Iterator[Candidate]:
     # A rank's own error comes first. Whatever the others then issue or wait for follows from it.
     own_errors = [one for one in every if one.kind in (CRASHED, OUT_OF_MEMORY) and "mismatch" not in (one.error or "")]
     if not own_errors and (particular := _particular(run, every)) is not None:
-        yield particular
+        yield _with_handled_error(particular, every)
         return
     if outcome.first and outcome.stalled_ns is None:
         is_hang, culprits = False, sorted(outcome.first, key=lambda one: -one.silent_ns)
@@ -285,12 +290,32 @@ def find(run: Run) -> Iterator[Candidate]:
         silent = [
             one for one in silent if one.kind != CUT_OFF and (not one.position or one.position.idle_ns < _SILENT_NS)
         ]
-        culprits = silent or holding_up(every, blocked_ranks(every)) or every[: int(run.world_size == 1)]
+        culprits = silent or holding_up(every, blocked_ranks(every)) or _away_from_the_store(every)
+        culprits = culprits or every[: int(run.world_size == 1)]
         is_hang = outcome.stalled_ns is not None or any(one.timed_out for one in every)
-    yield _with_memory(run, _failure(run, every, culprits, is_hang), culprits)
+    yield _with_handled_error(_with_memory(run, _failure(run, every, culprits, is_hang), culprits), every)
 
 
-def _particular(run: Run, every: list[RankStatus]) -> Candidate | None:
+def _away_from_the_store(every: list[RankStatus]) -> list[RankStatus]:
+    """Waiting for a key is no collective, so no count shows who did not set it."""
+    lines = {location_in(one.stack) for one in every if one.timed_out and _STORE_ERROR.match(one.error or "")}
+    return [one for one in every if lines and one.stack and not one.timed_out and location_in(one.stack) not in lines]
+
+
+def _with_handled_error(found: Failure | CollectiveMismatch, every: list[RankStatus]) -> Candidate:
+    """A collective in a `finally` block makes a rank wait, and hides the error that brought it there."""
+    handling = [one for one in every if one.rank in found.ranks and one.handling][:1]
+    notes = [
+        sentence(f"rank {one.rank} was handling an error of its own{_first_line(one.handling)}") for one in handling
+    ]
+    return dataclasses.replace(found, notes=[*notes, *found.notes])
+
+
+def _first_line(error: str | None) -> str:
+    return "".join(f": {line[:_MOST_ERROR_CHARACTERS]}" for line in (error or "").strip().splitlines()[:1])
+
+
+def _particular(run: Run, every: list[RankStatus]) -> Failure | CollectiveMismatch | None:
     has_waited = run.outcome.stalled_ns is not None or any(one.timed_out for one in every)
     is_killed = any(one.kind == VANISHED for one in every) and not has_waited
     if (short := out_of_data(every)) and not (is_killed and mismatch_among(every) is None):
@@ -359,6 +384,7 @@ def _failure(run: Run, every: list[RankStatus], culprits: list[RankStatus], is_h
         threshold_ns=run.outcome.threshold_ns,
         memory=first.record.snapshot(OUT_OF_MEMORY) if first.kind == OUT_OF_MEMORY else None,
         unheard=sorted(set(range(run.world_size)) - {one.rank for one in every}),
+        is_deadlock=is_hang and wait_for_each_other(named, blocked_ranks(every)),
         is_raised_late=_is_raised_late(first),
     )
 
@@ -398,6 +424,8 @@ def _last_collective(one: RankStatus) -> str | None:
 
 
 def _operation_seen(one: RankStatus, waiting: bool) -> str | None:
+    if _STORE_ERROR.match(one.error or ""):
+        return "the job's store"
     call = next((found[1] for frame in one.stack if (found := _CALL.search(frame))), None)
     if call is not None or not waiting:
         return call

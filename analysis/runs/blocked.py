@@ -60,5 +60,10 @@ def holding_up(ranks: list[RankStatus], blocked: list[Blocked]) -> list[RankStat
     least = min((totals[rank] for rank in awaited), default=None)
     behind = [one for one in ranks if one.rank in awaited and totals[one.rank] == least]
     # If they have issued as many, the job's own work is in the group that has had most operations.
-    busiest = max(blocked, key=lambda each: each.sequence).on if blocked else ()
+    most = max((each.sequence for each in blocked), default=0)
+    busiest = {rank for behind in {each.on for each in blocked if each.sequence == most} for rank in behind}
     return free or [one for one in behind if one.rank in busiest] or behind
+
+
+def wait_for_each_other(named: set[int], blocked: list[Blocked]) -> bool:
+    return len(named) > 1 and named <= {each.rank for each in blocked if not named.isdisjoint(each.on)}

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from rankprof.analysis.readers.record import Record
 from rankprof.schema import (
     CRASHED,
+    EARLIER_EXCEPTION,
     EXCEPTION,
     FINISHED,
     INCOMPLETE,
@@ -30,15 +31,21 @@ SILENT_NS = 60 * 10**9
 _LONG_AGO_NS = 2 * 86400 * 10**9
 # A wait for a collective on Ascend ends with one of these codes, whose message need not name HCCL.
 _ASCEND_TIMEOUT = r"\b(507046|107020)\b"
+_TIMED_OUT = f"[Tt]ime(d )?out|failed to pass monitoredBarrier|{_ASCEND_TIMEOUT}"
 _FROM_A_PEER = re.compile(
     r"Dist(Store|Network)Error|"
     r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|HCCL|Timed out waiting|Connection (closed|reset) by peer|"
+    r"timeout caused pair closure|Operation timed out!|Socket (Timeout|(unexpectedly )?closed)|monitoredBarrier|"
     rf"{_ASCEND_TIMEOUT})",
     re.DOTALL,
 )
 _FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)
 # Torch raises such an error again in the training thread, with the original traceback as its message.
-_PASSED_ON = re.compile(r"\w+: Caught \w+ in (DataLoader worker process|pin memory thread|replica)")
+_PASSED_ON = re.compile(
+    r"\w+: Caught \w+ in (DataLoader worker process|pin memory thread|replica)|CheckpointException: "
+)
+# A distributed checkpoint raises this on all ranks, with those on which it failed.
+_CHECKPOINT_FAILED = re.compile(r"CheckpointException: CheckpointException ranks:\D*([\d, ]+)")
 _TRACEBACK_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
 _OUR_FRAME = re.compile(
     r"(^|/)(rankprof/\w+|hooks/(comms/\w+|guard|taps|patches|probes|recompute|rings/\w+))\.py$"
@@ -52,6 +59,7 @@ class RankStatus(NamedTuple):
     silent_ns: int  # since it last wrote
     stack: tuple[str, ...]
     error: str | None
+    handling: str | None = None  # an error of its own, in whose handler it waited for its peers
 
     @property
     def rank(self) -> int:
@@ -59,7 +67,7 @@ class RankStatus(NamedTuple):
 
     @property
     def timed_out(self) -> bool:
-        return self.kind == CUT_OFF and bool(re.search(f"[Tt]ime(d )?out|{_ASCEND_TIMEOUT}", self.error or ""))
+        return self.kind == CUT_OFF and bool(re.search(_TIMED_OUT, self.error or ""))
 
     @property
     def position(self) -> Heartbeat | None:
@@ -99,14 +107,10 @@ def statuses_of(records: list[Record]) -> list[RankStatus]:
 def _status_of(record: Record, now_ns: int, wrote_ns: int) -> RankStatus:
     silent_ns = now_ns - wrote_ns
     stack = () if record.heartbeat is None else record.heartbeat.stack
-    error = next((each.message for each in reversed(record.incidents) if each.kind == EXCEPTION), None)
     if record.end is not None and record.end.status not in _ENDS:  # only a later version knows it
         return RankStatus(record, INCOMPLETE, silent_ns, (), None)
     if record.end is not None:
-        cut_off = record.end.status == CRASHED and error is not None and _FROM_A_PEER.match(error)
-        if error is not None and _PASSED_ON.match(error):
-            stack, error = _where_it_rose(stack, error)
-        return RankStatus(record, CUT_OFF if cut_off else record.end.status, silent_ns, stack, error)
+        return _ended(record, record.end.status, silent_ns, stack)
     if record.unreadable is not None or record.exit_status is not None:  # its end is there, or once was
         return RankStatus(record, INCOMPLETE, silent_ns, (), None)
     if (note := _sigterm_note(record)) is not None:
@@ -116,12 +120,33 @@ def _status_of(record: Record, now_ns: int, wrote_ns: int) -> RankStatus:
     return RankStatus(record, OUT_OF_MEMORY if _had_just_run_out(record) else VANISHED, silent_ns, stack, None)
 
 
+def _ended(record: Record, status: str, silent_ns: int, stack: tuple[str, ...]) -> RankStatus:
+    """A job may answer an error with another, or with `sys.exit`. A peer's failure is still the cause of that."""
+    last = [each.message for each in record.incidents if each.kind == EXCEPTION][-1:]
+    earlier = [each.message for each in record.incidents if each.kind == EARLIER_EXCEPTION]
+    if not last:
+        return RankStatus(record, status, silent_ns, stack, None)
+    if status == CRASHED and (from_a_peer := [each for each in (*earlier, *last) if _is_from_a_peer(record, each)]):
+        handling = earlier[0] if earlier and earlier[0] != from_a_peer[0] else None
+        return RankStatus(record, CUT_OFF, silent_ns, stack, from_a_peer[0], handling)
+    error = earlier[-1] if earlier and last[0].startswith("SystemExit") else last[0]
+    if _PASSED_ON.match(error):
+        stack, error = _where_it_rose(stack, error)
+    return RankStatus(record, status, silent_ns, stack, error)
+
+
+def _is_from_a_peer(record: Record, error: str) -> bool:
+    if failed := _CHECKPOINT_FAILED.match(error):
+        return str(record.rank) not in re.findall(r"\d+", failed[1])
+    return bool(_FROM_A_PEER.match(error))
+
+
 def _where_it_rose(stack: tuple[str, ...], error: str) -> tuple[tuple[str, ...], str]:
     last_traceback = error.rpartition("Traceback (most recent call last):")[2]
     frames = list(_TRACEBACK_FRAME.finditer(last_traceback))
     if not frames or not re.match(r"[\w.]+(: |$)", cause := last_traceback[frames[-1].end() :].strip()):
         return stack, error
-    return (*stack, *("{}:{} in {}".format(*each.groups()) for each in frames)), cause
+    return (*stack, *("{}:{} in {}".format(*each.groups()) for each in frames if not _OUR_FRAME.search(each[1]))), cause
 
 
 def _sigterm_note(record: Record) -> tuple[int, tuple[str, ...]] | None:

@@ -8,12 +8,22 @@ from typing import Callable
 from rankprof.hooks.core.guard import guarded, raising
 from rankprof.hooks.core.stacks import hide_our_frames
 
+_LONGEST_CHAIN = 4
 _NEW_FRAMES = 64  # an exception that we have seen before has gained at most about so many frames since
 
 
 def identity(error: BaseException | None) -> object:
     """Holding an exception would keep its frames' tensors alive, and Python reuses its id once it has been caught."""
     return id(error), type(error), *(each for each in getattr(error, "args", ())[:1] if type(each) is str)
+
+
+def chain_of(error: BaseException | None) -> list[str]:
+    """The texts of an exception and of those that led to it, oldest first. The end of an iterator is no error."""
+    chain: list[BaseException] = []
+    while error is not None and len(chain) < _LONGEST_CHAIN:
+        chain.insert(0, error)
+        error = error.__cause__ or error.__context__
+    return [f"{type(each).__name__}: {each}" for each in chain if each is chain[-1] or type(each) is not StopIteration]
 
 
 class JobErrors:

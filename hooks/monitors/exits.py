@@ -11,11 +11,23 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from rankprof.hooks.core.errors import chain_of
+from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.patches import Function, Patches
 from rankprof.hooks.core.stacks import calling_frames
 from rankprof.hooks.iterations.peaks import is_out_of_memory
 from rankprof.hooks.iterations.tracker import IterationTracker
-from rankprof.schema import CRASHED, FINISHED, OUT_OF_MEMORY, SIGNAL_EXIT_CODES, STOPPED
+from rankprof.redaction import error_text
+from rankprof.schema import (
+    CRASHED,
+    EARLIER_EXCEPTION,
+    EXCEPTION,
+    FINISHED,
+    OUT_OF_MEMORY,
+    SIGNAL_EXIT_CODES,
+    STOPPED,
+    Incident,
+)
 
 
 def status_after(error: BaseException | None) -> str:
@@ -45,6 +57,7 @@ class Exits:
     def __init__(self, tracker: IterationTracker, patches: Patches) -> None:
         self._tracker = tracker
         self._last: tuple[int, Any] | None = None  # how many iterations had ended, and the code
+        self._handled: list[str] = []  # the exceptions in whose handler that call was
         # A script's outermost frame has only globals, so holding it keeps nothing alive.
         self._script = next((each for each in calling_frames() if _is_the_script(each)), None)
         patches.wrap(sys, "exit", self._wrapper)
@@ -52,10 +65,22 @@ class Exits:
     def _wrapper(self, original: Function) -> Function:
         def exit(code: Any = None, /) -> Any:
             if threading.current_thread() is threading.main_thread():
-                self._last = self._tracker.ended + len(self._tracker.open), code
+                self._note(code, sys.exc_info()[1])
             return original(code)
 
         return exit
+
+    @guarded
+    def _note(self, code: Any, handled: BaseException | None) -> None:
+        self._last = self._tracker.ended + len(self._tracker.open), code
+        self._handled = chain_of(handled)
+
+    def incidents(self, error: BaseException | None, at_ns: int) -> list[Incident]:
+        """For the exception that ends the run, and before it those that led to it."""
+        chain = chain_of(error)
+        earlier = chain[:-1] or self._handled * isinstance(error, SystemExit)
+        kinds = [EARLIER_EXCEPTION] * len(earlier) + [EXCEPTION]
+        return [Incident(at_ns, kind, error_text(text)) for kind, text in zip(kinds, earlier + chain[-1:])]
 
     @property
     def status_is_unknown(self) -> bool:

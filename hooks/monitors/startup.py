@@ -24,9 +24,7 @@ from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.record.encoder import Encoder
 from rankprof.hooks.record.identity import distributed, find_rank_info, launch_id
 from rankprof.hooks.record.run_folder import link_latest
-from rankprof.redaction import error_text
 from rankprof.schema import (
-    EXCEPTION,
     FINISHED,
     WAITS_FOR_PEERS,
     End,
@@ -127,7 +125,7 @@ class StartupWatcher:
                 if os.readlink(link := latest_link(self._recorder.root)) == self._header.run_id:
                     link.unlink()
 
-    def close(self, status: str, error: BaseException | None) -> None:
+    def close(self, status: str, error: BaseException | None, incidents: list[Incident]) -> None:
         """Call this after the rank's own record has been opened, if it is to have one."""
         self._ended.set()
         if self._thread is None:
@@ -136,7 +134,7 @@ class StartupWatcher:
         if error is None or status == FINISHED or self._recorder.header is not None:
             self._remove(with_folder=status == FINISHED or self._has_begun)
             return
-        now_ns, message = self._recorder.now_ns(), error_text(f"{type(error).__name__}: {error}")
-        last_lines = Incident(now_ns, EXCEPTION, message), End(now_ns, status, None)
+        timed_out = any(re.search("[Tt]ime(d )?out", each.message) for each in incidents)
+        last_lines = *incidents, End(self._recorder.now_ns(), status, None)
         with contextlib.suppress(OSError, ValueError, RuntimeError):
-            self._look(stack_of_error(error), _LONG_WAIT_NS * bool(re.search("[Tt]ime(d )?out", message)), last_lines)
+            self._look(stack_of_error(error), _LONG_WAIT_NS * timed_out, last_lines)

@@ -108,12 +108,22 @@ def stalled(rank, issued, stack=(), error=None, facts=()):
     [
         "RuntimeError: npuSynchronizeDevice: NPU function error: aclrtSynchronizeDevice, error code is 507046",
         "RuntimeError: ACL stream synchronize failed, error code:107020",
+        "RuntimeError: Application timeout caused pair closure",
+        "RuntimeError: [Rank 0]: Ranks 1 failed to pass monitoredBarrier in 4000 ms",
     ],
 )
-def test_a_rank_that_timed_out_on_ascend_was_waiting(error):
+def test_a_rank_that_timed_out_was_waiting(error):
     stalled(1, 9)
     (finding,) = report(stalled(0, 10, error=error).parent)["findings"]
     assert (finding["kind"], finding["ranks"], finding["waiting_ranks"]) == ("hang", [1], [0])
+
+
+def test_ranks_that_both_receive_first_are_both_named():
+    for rank in (0, 1):
+        beat = Heartbeat(10**9, 5 * 10**9, [], "train", 9, "other", (Issued(GROUP, schema.RECV, 1 - rank, 1, ()),))
+        lines = [*iterations([5] * 9), beat, Incident(10**9, EXCEPTION, "RuntimeError: Timed out waiting 5000ms")]
+        path = write_rank("runs", lines, rank=rank, world_size=2, status="crashed")
+    assert report(path.parent)["verdict"].startswith("The job hung: ranks 0, 1 wait for each other")
 
 
 @pytest.mark.parametrize("switches", [[], [{"name": "CUDA_LAUNCH_BLOCKING=1", "stack": []}]])

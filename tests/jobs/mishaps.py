@@ -89,6 +89,68 @@ def disagree(operation):
     train(replicated(group), loader(), after)
 
 
+def stalls(wait):
+    group = new_group()
+
+    def after(index):
+        time.sleep(60 * (index == 12 and at_fault))
+        wait(group)
+
+    train(replicated(group), loader(), after)
+
+
+def peers_exit():
+    def wait(group):
+        try:
+            dist.barrier(group)
+        except RuntimeError:
+            sys.exit(1)
+
+    stalls(wait)
+
+
+def peers_raise_anew():
+    def wait(group):
+        try:
+            dist.barrier(group)
+        except RuntimeError as error:
+            raise ValueError("the step failed") from error
+
+    stalls(wait)
+
+
+def sets_no_key():
+    store, keys = dist.distributed_c10d._get_default_store(), map(str, range(100))
+
+    def wait(group):
+        if at_fault:
+            store.set(next(keys), "")
+        else:
+            store.wait([next(keys)], TIMEOUT)
+
+    stalls(wait)
+
+
+def fails_before_its_barrier():
+    group = new_group()
+    try:
+        train(replicated(group), loader(), lambda index: index == 12 and at_fault and {}["label"])
+    finally:
+        dist.barrier(group)  # culprit
+
+
+def cannot_save():
+    from torch.distributed import checkpoint
+
+    class Full:
+        def __reduce__(self):
+            raise OSError(28, "No space left on device")  # culprit
+
+    state = {str(dist.get_rank()): Full() if at_fault else 0}
+    writer = checkpoint.FileSystemWriter("saved")
+    train(replicated(), loader(), lambda index: index == 12 and checkpoint.save_state_dict(state, writer))
+
+
 def other_collective():
     disagree(lambda group: dist.broadcast(torch.ones(4, device=device), 0, group=group))  # culprit
 

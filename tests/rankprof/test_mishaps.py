@@ -50,15 +50,20 @@ def report_of(fault, ranks, *arguments):
         pytest.param("logs_alone", 3, "of 1 float32 value at .* DDP's gradients", marks=slow),
         pytest.param("gathers_more", 3, "all_gather of 5 float32 values .* all_gather of 4 float32", marks=slow),
         pytest.param("other_dtype", 3, "4 float64 values .* 4 float32 values", marks=slow),
+        pytest.param("peers_exit", 3, "rank 1 is stuck", marks=slow),
+        pytest.param("peers_raise_anew", 3, "rank 1 is stuck", marks=slow),
+        pytest.param("sets_no_key", 3, "rank 1 is stuck.*waited in the job's store", marks=slow),
+        pytest.param("fails_before_its_barrier", 3, "handling an error of its own: KeyError: 'label'", marks=slow),
+        pytest.param("cannot_save", 3, "Rank 1 crashed .* No space left on device", marks=slow),
     ],
 )
 @timing
 def test_a_failure_names_the_rank_the_cause_and_the_line(fault, ranks, words):
-    if fault in ("skips_a_batch", "logs_alone") and not can_hook_operators():
+    if fault in ("skips_a_batch", "logs_alone", "fails_before_its_barrier") and not can_hook_operators():
         pytest.skip("this PyTorch hides DDP's reductions")
     report, case = report_of(fault, ranks), {"fault": fault, "rank": 1}
     assert campaign.first_finding(report, case) == campaign.expected(case)
-    assert re.search(words, report["verdict"])
+    assert re.search(words, " ".join([report["verdict"], *report["findings"][0]["evidence"]]))
 
 
 @pytest.mark.parametrize("fault", ["uneven_batches", "never_starts", "other_size", "workers_leak"])

@@ -63,6 +63,11 @@ MISHAPS = {
     "logs_alone": {"kind": "collective_mismatch"},
     "skips_a_batch": {"kind": "collective_mismatch"},
     "gathers_more": {"kind": "collective_mismatch"},
+    "peers_exit": {"kind": "hang"},
+    "peers_raise_anew": {"kind": "hang"},
+    "sets_no_key": {"kind": "hang"},
+    "fails_before_its_barrier": {"kind": "collective_mismatch"},
+    "cannot_save": {"kind": "crash"},
     "workers_leak": {"kind": "crash", "cause": "host_memory"},
 }
 
