@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from rankprof.analysis.findings.candidate import Candidate, Words
-from rankprof.analysis.runs.rank_status import VANISHED, RankStatus
+from rankprof.analysis.runs.rank_status import TERMINATED, VANISHED, RankStatus
 from rankprof.analysis.tables.frames import frames_from, location_in
 from rankprof.analysis.wording import line_text, ranks, sentence
 from rankprof.schema import BACKWARD, MAX_FIRST_CALLS, REDUCTION, Call, FirstCall, Frame, Group
@@ -77,7 +77,7 @@ def _with_lines(found: CollectiveMismatch, every: list[RankStatus]) -> Collectiv
     """DDP's reduction is named as such, and given the line of the backward in which its ranks stopped."""
 
     def with_line(call: Call, among: list[int]) -> Call:
-        stopped = (one for one in every if one.rank in among and one.position and one.position.part == BACKWARD)
+        stopped = (one for one in every if one.rank in among and _is_in_backward(one))
         frame = next(filter(None, (location_in(one.stack) for one in stopped)), None)
         site = frame and f"{frame.file}:{frame.line} in {frame.function}"
         return Call(f"{call.name} for DDP's gradients", site=site) if call == REDUCTION else call
@@ -129,8 +129,30 @@ def _in_first_calls(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
             usual = [call for call in own if call.name == newest.name]
             calls.update({rank: (alike or usual)[-1]} if alike or usual else {})
             died |= not alike and bool(usual)
-        if any(_differ(call, newest) for call in calls.values()) and (not died or _was_the_last(group, newest, every)):
+        if len(set(calls.values())) == 1 and (others := _elsewhere(group, calls, every)):
+            if all(known[rank].kind == VANISHED for rank in calls) and _was_the_last(group, newest, every):
+                odd, theirs = list(calls), min(others.values(), key=lambda call: call != REDUCTION)
+                peers = [rank for rank, call in others.items() if call == theirs]
+                found = CollectiveMismatch(odd, None, newest, peers, theirs, group.name, newest.first, False)
+                yield _with_lines(found, every)
+        elif any(_differ(call, newest) for call in calls.values()) and (
+            not died or _was_the_last(group, newest, every)
+        ):
             yield _mismatch(group, newest.first, calls, died)
+
+
+def _elsewhere(group: Group, calls: dict[int, Call], every: list[RankStatus]) -> dict[int, Call]:
+    """The group's other ranks, if a launcher stopped them before they could write what they had been waiting in."""
+    peers = [one for one in every if one.rank in group.ranks and one.rank not in calls and one.kind == TERMINATED]
+    failed = {one.rank: Call("another operation") for one in peers if any("excepthook" in each for each in one.stack)}
+    has_ddp = any((one.record.fact("layout", dict) or {}).get("replicated") for one in peers)
+    return {**failed, **{one.rank: REDUCTION for one in peers if has_ddp and _is_in_backward(one)}}
+
+
+def _is_in_backward(one: RankStatus) -> bool:
+    if one.kind == TERMINATED:  # its position may be much older than its stack
+        return any(each.endswith("backward") and "/torch/autograd/" in each for each in one.stack)
+    return one.position is not None and one.position.part == BACKWARD
 
 
 def _was_the_last(group: Group, call: Call, every: list[RankStatus]) -> bool:

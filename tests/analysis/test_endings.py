@@ -126,6 +126,23 @@ def test_ranks_that_both_receive_first_are_both_named():
     assert report(path.parent)["verdict"].startswith("The job hung: ranks 0, 1 wait for each other")
 
 
+@pytest.mark.parametrize(
+    ("file", "function", "said"),
+    [
+        ("/lib/torch/autograd/graph.py", "_engine_run_backward", "Rank 0 called all_reduce for DDP's gradients"),
+        ("/lib/torch/distributed/distributed_c10d.py", "_distributed_excepthook", "Rank 0 called another operation"),
+        ("/job/train.py", "evaluate", "Rank 1 died with no error message"),
+    ],
+)
+def test_a_rank_that_dies_in_a_call_of_its_own_is_told_from_one_whose_peer_is_only_late(file, function, said):
+    call = schema.FirstCall(GROUP, schema.Call("all_reduce", 1, "float32", "/job/train.py:9 in log", 14))
+    lines = [Fact("layout", {"replicated": True}), *iterations([5] * 9)]
+    paths = [write_rank("runs", lines + [call] * rank, rank=rank, world_size=2, status=None) for rank in (0, 1)]
+    paths[0].with_suffix(schema.SIGTERM_SUFFIX).write_text(f'Stack:\n  File "{file}", line 3 in {function}\n')
+    age(*paths)
+    assert said in report(paths[0].parent)["verdict"]
+
+
 @pytest.mark.parametrize("switches", [[], [{"name": "CUDA_LAUNCH_BLOCKING=1", "stack": []}]])
 def test_a_kernels_error_has_a_line_only_if_the_host_waited_for_each_kernel(switches):
     stalled(0, 10)
