@@ -18,6 +18,14 @@ from rankprof.analysis.wording import size_text, time_text
 from rankprof.schema import BACKWARD, FORWARD, OPTIMIZER, PART, TRANSFER, WAIT, Detail, Row
 
 _LEAST_SHARE = 0.4  # of the trainable bytes, which a reduction of the gradients carries even at half precision
+_IF_REPLICATED = (
+    "Reduce them only once. Under DDP, run the forward and backward of every micro-batch but the last inside "
+    "model.no_sync()."
+)
+_IF_SHARDED = (
+    "If each rank has room for the whole gradients, reduce them only once. For every micro-batch but the last, call "
+    "model.set_requires_gradient_sync(False), or under FSDP1 use model.no_sync()."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +34,7 @@ class ExtraCommunication(Candidate):
     size_bytes: int
     lost_ns: float
     wire_ns: float  # of the extra reductions, in each iteration
+    is_sharded: bool  # the reductions are FSDP's
     on_cpu: bool  # there, reductions also slow the computation beside them, by an amount that is not seen
 
     kind, generality, json_keys = "extra_communication", 1, ("count",)
@@ -48,14 +57,13 @@ class ExtraCommunication(Candidate):
         return Words(
             f"Gradients are reduced {self.count} times for each optimizer step, where once would do.",
             [f"Each reduction carries {size}, and the extra ones take {lost} per iteration."],
-            "Reduce them only once. Under DDP, run the forward and backward of every micro-batch but the last inside "
-            "model.no_sync().",
+            _IF_SHARDED if self.is_sharded else _IF_REPLICATED,
             STEADY_COST.replace("costs", "costs at least") if self.on_cpu else STEADY_COST,
         )
 
 
-def _repeats(detail: Detail, least_bytes: float) -> Iterator[list[list[Row]]]:
-    """For each group and update: the all-reduces that came with each backward, if they were the same each time."""
+def _repeats(detail: Detail, operation: str, least_bytes: float) -> Iterator[list[list[Row]]]:
+    """For each group and update: the reductions that came with each backward, if they were the same each time."""
     parts = sorted((row.host_start_ns, row.host_ns or 0, row.name) for row in detail.rows if row.kind == PART)
     # A collection or a recomputation cuts one backward into several stretches.
     turns = [each for each in parts if each[2] in (FORWARD, BACKWARD, OPTIMIZER)]
@@ -64,7 +72,7 @@ def _repeats(detail: Detail, least_bytes: float) -> Iterator[list[list[Row]]]:
     found: dict[Hashable, dict[int, list[Row]]] = collections.defaultdict(lambda: collections.defaultdict(list))
     in_forward_bytes = collections.Counter[str]()
     for row in detail.rows:
-        if row.kind == TRANSFER and row.name == "all_reduce" and row.group is not None and len(row.group.ranks) > 1:
+        if row.kind == TRANSFER and row.name == operation and row.group is not None and len(row.group.ranks) > 1:
             turn = bisect.bisect_right(starts, row.host_start_ns) - 1
             if turn >= 0 and turns[turn][2] == BACKWARD:
                 found[row.group.name, updates[turn]][turn].append(row)
@@ -84,9 +92,13 @@ def _size(rows: list[Row]) -> int:
 
 
 def _in_record(case: Case, record: Record, numbers: list[int]) -> Iterator[list[list[Row]]]:
+    """Other sharded optimizers must scatter after each backward, and so must attention over a gathered sequence."""
+    has_fsdp = (record.fact("layout", dict) or {}).get("fully_sharded")
+    may_skip_scatters = has_fsdp and case.series.run.label.detected.layout.ranks(("cp",)) == 1
     if trainable_bytes := record.fact("trainable_bytes", int):
         for _, detail in record.details(case.series.phase, numbers):
-            yield from _repeats(detail, _LEAST_SHARE * trainable_bytes)
+            for operation in ("all_reduce", "reduce_scatter") if may_skip_scatters else ("all_reduce",):
+                yield from _repeats(detail, operation, _LEAST_SHARE * trainable_bytes)
 
 
 def _waits_ns(case: Case, record: Record, keys: set[Hashable]) -> list[int]:
@@ -119,5 +131,5 @@ def find(case: Case) -> Iterator[Candidate]:
         slowdown = max(slowdown, case.measured_ns / max(case.measured_ns - float(waits_ns.min()), 1))
     longest = max((each for _, each in repeats), key=len)
     lost_ns, wire_ns = case.measured_ns * (1 - 1 / slowdown), float(sample.wire_ns[is_extra].sum()) / len(sample)
-    on_cpu = records[0].device == "cpu"
-    yield ExtraCommunication([], slowdown, len(longest), _size(longest[0]), lost_ns, wire_ns, on_cpu)
+    on_cpu, is_sharded = records[0].device == "cpu", any(each[0][0].name != "all_reduce" for _, each in repeats)
+    yield ExtraCommunication([], slowdown, len(longest), _size(longest[0]), lost_ns, wire_ns, is_sharded, on_cpu)

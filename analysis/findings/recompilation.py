@@ -11,10 +11,13 @@ from collections.abc import Iterator
 from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import recompiling_ns
+from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.tables.frames import frames_from, location_in
 from rankprof.analysis.wording import counted, line_text, sentence, time_text
 from rankprof.schema import COMPILATION, Compilation
+
+_BY_SHAPE = "Where shapes vary, use dynamic=True or torch._dynamo.mark_dynamic, or pad batches to a few sizes."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,14 +41,16 @@ class Recompilation(Candidate):
             f"Compiling took {time_text(self.compiling_ns)} in all, most recently in iteration {self.latest.number}."
         ]
         evidence += [f"The job also recompiled {counted(self.others, 'other function')}."] * bool(self.others)
-        is_by_shape = re.search(r"\b(size|stride|shape|len)\b", self.reason or "size")
+        advice = "Pass the value that the guard checks as a tensor, or keep it the same."
+        if self.reason is None:
+            advice = f"PyTorch gave no reason. Check that it is defined and compiled only once. {_BY_SHAPE}"
+        elif re.search(r"\b(size|stride|shape|len)\b", self.reason):
+            advice = _BY_SHAPE
         return Words(
             f"The code at {function} was recompiled {counted(self.count, 'time')} in {self.iterations} iterations."
             + ("" if self.reason is None else " " + sentence(f"this guard failed: {self.reason}")),
             evidence,
-            "Use dynamic=True or torch._dynamo.mark_dynamic, or pad batches to a few sizes."
-            if is_by_shape
-            else "Pass the value that the guard checks as a tensor, or keep it the same.",
+            advice,
             MEAN_COST,
             location_in([*self.latest.stack, self.latest.function]),
         )
@@ -53,11 +58,12 @@ class Recompilation(Candidate):
 
 def _most_exposed_ns(case: Case) -> float:
     """If every iteration compiles, none shows how much of that the device hides. The stack samples do."""
-    hosts = case.sampled_hosts.values()
-    return (
-        max((sum(each.exposed_ns for each in host if each.cause == COMPILATION) for host in hosts), default=0)
-        or math.inf
-    )
+    lost_ns = {rank: collections.defaultdict[str, float](float) for rank in case.sampled_hosts}
+    for rank, host in case.sampled_hosts.items():
+        for each in host:
+            lost_ns[rank][each.part] += each.exposed_ns * (each.cause == COMPILATION)
+    most_ns = max((sum(own.values()) for own in lost_ns.values()), default=0)
+    return max(most_ns, shared_loss(case, dict(lost_ns))[1]) if most_ns else math.inf
 
 
 def find(case: Case) -> Iterator[Candidate]:

@@ -16,3 +16,9 @@ def axes(job: Job) -> dict[str, Axis]:
             outer = ALONE if across is None else axis_of(across)
             return {"dp": Axis(outer.size * inner.size, (outer.position or 0) * inner.size + (inner.position or 0))}
     return {}
+
+
+def has_fsdp(job: Job) -> bool:
+    """Of either generation."""
+    first = loaded("torch.distributed.fsdp", "FullyShardedDataParallel") or ()
+    return any(isinstance(module, first) or hasattr(type(module), "_get_fsdp_state") for module in job.modules())

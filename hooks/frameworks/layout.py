@@ -12,7 +12,7 @@ from rankprof.hooks.core.guard import tolerating
 from rankprof.hooks.core.models import is_compiled, trainable_bytes
 from rankprof.hooks.core.upstream import losses
 from rankprof.hooks.devices.choice import choose_devices
-from rankprof.hooks.frameworks import FRAMEWORKS, transformers
+from rankprof.hooks.frameworks import FRAMEWORKS, data_parallel, transformers
 from rankprof.hooks.frameworks.fused import fused_communication
 from rankprof.hooks.frameworks.job import Axis, Job
 from rankprof.hooks.frameworks.model_shape import shape_of
@@ -73,6 +73,7 @@ class Layout:
             "recomputation": bool(recomputes),
             "recomputation_is_certain": recomputes or (recomputes is not None and not job.hooks.saw_nested_backward),
             "replicated": any(isinstance(module, DistributedDataParallel) for _, module in job.models.alive()),
+            "fully_sharded": data_parallel.has_fsdp(job),
             "sources": list(self._sources),
         }
         recorder.set_fact("layout", layout)

@@ -192,6 +192,25 @@ def no_sync_missing(case):
         close(loss)
 
 
+def scatters_each_microbatch(case):
+    """Its parameters stay gathered in between."""
+    from torch.distributed.fsdp import fully_shard
+
+    model = planted.Block(4, 8)
+    model.table = torch.nn.Parameter(torch.zeros(round(case.size * 2**22)))
+    model.register_forward_hook(lambda owner, _, out: out + owner.table[0])
+    optimizer = torch.optim.SGD(fully_shard(model.to(device)).parameters(), lr=0.01)
+    for batch in batches(case):
+        for micro in range(4):
+            model.set_reshard_after_backward(micro == 3)
+            model.set_requires_gradient_sync(micro == 3 or not case.cured)
+            loss = model(batch).sum()
+            loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        close(loss)
+
+
 def epoch_start(case):
     class SlowToStart(torch.utils.data.IterableDataset):
         def __iter__(self):

@@ -33,6 +33,7 @@ SLOWDOWNS = {
     "slow_device_under_quick_hosts": ("slow_rank", False),
     "recompiles": ("recompilation", True),
     "no_sync_missing": ("extra_communication", True),
+    "scatters_each_microbatch": ("extra_communication", False),
     "epoch_start": ("data_loading", True),
     "own_loader": ("data_loading", True),
     "own_prefetcher": ("data_loading", True),
