@@ -275,6 +275,11 @@ def _notes(case: Case, totals: Totals) -> Iterator[str]:
     series = case.everyone
     if not case.sample.has_all_ranks:
         yield f"The job is large, so only {len(case.series.ranks)} ranks were replayed: the busiest, and typical ones."
+    if series.is_another_call.any():
+        yield (
+            "The job calls several models or methods, and its times are over all those calls. "
+            "Only the one that takes most time was searched for pauses and drift."
+        )
     if case.hosts.by_rank and case.hosts.is_complete and not case.hosts.has_all_ranks:
         yield f"The job is large, so idle time and source lines come from a sample of {len(case.hosts.by_rank)} ranks."
     read = {rank: own.phases[series.phase] for rank, own in totals.details.items() if series.phase in own.phases}

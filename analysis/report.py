@@ -72,6 +72,7 @@ class RankTimes(NamedTuple):
     whole: Part
     parts: dict[str, Part]
     counts: dict[str, float | None]
+    stepping_share: float  # of the iterations, in which it generates or denoises
 
 
 class Straggler(NamedTuple):

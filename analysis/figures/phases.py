@@ -87,10 +87,12 @@ def _steps(ranks: dict[int, RankTimes], counts: dict[str, float | None]) -> Step
     generation_ns, prefill_ns, decode_ns, denoising_ns = (
         statistics.fmean(own.parts[part].ns for own in stepping) for part in (GENERATION, PREFILL, DECODE, DENOISING)
     )
+    share = statistics.fmean(own.stepping_share for own in stepping)  # an inference job may make other calls too
     if denoising_ns:
-        return Steps(DENOISING, steps, None, denoising_ns / steps)
+        return Steps(DENOISING, steps / share, None, denoising_ns / steps)
     if prefill_ns:  # it gives the first token
-        return Steps(GENERATION, steps, prefill_ns, decode_ns / (steps - 1) if steps > 1 else None)
+        each_ns = decode_ns / (steps - share) if round(steps / share, 6) > 1 else None
+        return Steps(GENERATION, steps / share, prefill_ns / share, each_ns)
     return Steps(GENERATION, steps, None, generation_ns / steps) if generation_ns else None
 
 
@@ -110,7 +112,8 @@ def _rank_times(
     parts = {part: _part(ns, ns * shares.get(part, shares[OTHER]) if shares else None) for part, ns in parts_ns.items()}
     whole = _part(time_ns, sum(each.waiting_ns or 0 for each in parts.values()) if shares else None)
     has_parts = totals.lacking[f"{DATA}_us"] < totals.count
-    return RankTimes(last, whole, parts if has_parts else {}, {name: totals.mean(name) for name in COUNTS})
+    counts, stepping_share = {name: totals.mean(name) for name in COUNTS}, 1 - totals.lacking["steps"] / totals.count
+    return RankTimes(last, whole, parts if has_parts else {}, counts, stepping_share)
 
 
 def _mean_parts(ranks: list[RankTimes], step_ns: float) -> dict[str, Part]:

@@ -64,9 +64,10 @@ def without_marked_pauses_ns(series: Series) -> Array:
 
 
 def without_pauses_ns(series: Series) -> Array:
-    """An iteration whose larger batch explains its time is also given the median, which flattens a trend."""
+    """An iteration whose larger batch or other model explains its time is given the median, which flattens a trend."""
     rest_ns = without_marked_pauses_ns(series)
     if len(series):
+        rest_ns[series.is_another_call] = np.median(rest_ns[~series.is_another_call])
         rest_ns[_has_more_to_do(series, rest_ns)] = np.median(rest_ns)
     return rest_ns
 
@@ -78,7 +79,7 @@ def _has_more_to_do(series: Series, time_ns: Array) -> Array:
     """
     found: Array = np.zeros(len(series), bool)
     for sizes in series.input_sizes:
-        if usual := np.median(sizes):
+        if usual := np.median(sizes[~series.is_another_call]):
             longest_ns = np.inf if series.phase == INFERENCE else _LARGER * np.median(time_ns) * (sizes / usual) ** 2
             found |= (sizes > _LARGER * usual) & (time_ns <= longest_ns)
     return found

@@ -11,7 +11,7 @@ from rankprof.analysis.arrays import Array
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.tables.iterations import Iterations
-from rankprof.schema import INFERENCE
+from rankprof.schema import CALL_KIND_SHIFT, INFERENCE
 
 
 class Series:
@@ -52,6 +52,15 @@ class Series:
         """The largest rank's tokens, samples and FLOPs in each iteration, or zero. Each may explain more time."""
         counts = (self.input_count(name) for name in ("tokens", "samples", "flops"))
         return [np.nan_to_num(each, copy=False).max(axis=1, initial=0) for each in counts]
+
+    @functools.cached_property
+    def is_another_call(self) -> Array:
+        """Which iterations of inference call another module than the one whose calls take most of the time."""
+        found: Array = np.zeros(len(self), bool)
+        if self.phase == INFERENCE and len(self):
+            for kinds, times_ns in zip(self.column("flags").astype(int).T >> CALL_KIND_SHIFT, self.time_ns.T):
+                found |= kinds != np.bincount(kinds, times_ns).argmax()
+        return found & ~found.all()  # ranks that never call theirs together leave nothing else to go by
 
     def input_growth(self, early: slice, late: slice) -> float:
         """By what factor the inputs have grown between two stretches, by whichever measure has grown most."""

@@ -12,6 +12,7 @@ from rankprof.analysis.report import Goodput, RunEntry
 from rankprof.analysis.wording import counted, duration_text, time_text
 from rankprof.exporters import sentences
 from rankprof.exporters.terminal.console import console, lines_of, paragraph, table
+from rankprof.schema import FINISHED
 
 _MOST_ATTEMPTS = 20
 
@@ -35,7 +36,8 @@ def _goodput(goodput: Goodput) -> Iterator[RenderableType]:
     rows = [[name, duration_text(ns), f"{share:.1%}"] for name, ns, share in sentences.wall_shares(goodput.times_ns)]
     yield Padding(table(["spent on", "time", "share"], rows), (1, 0, 1, 2), expand=False)
     for number, each in list(enumerate(attempts, 1))[-_MOST_ATTEMPTS:]:
-        ran = f"{duration_text(sum(each.times_ns.values()))} and {counted(each.iterations, 'iteration')}"
+        at_least = "at least " * (each.status != FINISHED)  # a rank that is killed loses its last lines
+        ran = f"{duration_text(sum(each.times_ns.values()))} and {at_least}{counted(each.iterations, 'iteration')}"
         lost = f", losing {duration_text(each.times_ns['lost_work'])} of work" * (each.times_ns["lost_work"] > 0)
         yield paragraph(f"Attempt {number} (run {each.run_id}): {each.status.replace('_', ' ')} after {ran}{lost}.")
         yield from [paragraph(each.ended_by, indent=2)] if each.ended_by else []

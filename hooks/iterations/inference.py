@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Hashable
 from types import CodeType
 from typing import Callable
 
@@ -19,7 +20,7 @@ from rankprof.hooks.iterations.model_calls import Calls, ModelCalls
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.record.identity import distributed
 from rankprof.hooks.record.role import find_role
-from rankprof.schema import INFERENCE
+from rankprof.schema import CALL_KIND_SHIFT, INFERENCE, MAX_CALL_KIND
 
 _SURE_AFTER_NS, _SURE_AFTER_NS_IF_IT_MAY_TRAIN = 2 * 10**9, 120 * 10**9
 _MOST_WAITING_LINES = 20_000
@@ -40,6 +41,8 @@ class Inference:
         self._frame: weakref.ref[object] | None = None  # otherwise the call ends when this frame does
         self._code: CodeType | None = None
         self._began_ns, self._forwards = 0, 0
+        self._kinds: dict[Hashable, int] = {}
+        self._has_kind = False  # the call that is running
 
     @property
     def may_train(self) -> bool:
@@ -78,7 +81,15 @@ class Inference:
         self._frame = None if frame is None else on_return(frame, self._frame_returned)
         self._code, self._ends_with = frame and frame.f_code, owner if self._frame is None else None
         self.fetches.call_begins()
+        self._has_kind = False
         tracker.begin(self, tracker.phases.get(INFERENCE))
+
+    def note_kind(self, kind: Hashable) -> None:
+        """A job may call several models, whose times cannot be compared. A call's first forward says which it is."""
+        if not self._has_kind and self.is_open_here:
+            self._has_kind, is_known = True, kind in self._kinds or len(self._kinds) < MAX_CALL_KIND
+            number = self._kinds.setdefault(kind, len(self._kinds)) if is_known else MAX_CALL_KIND
+            self._tracker.open[-1].flags |= number << CALL_KIND_SHIFT
 
     def wrapped_call_begins(self, owner: object) -> None:
         """For a framework's call, whose start is seen. That is before its first forward."""

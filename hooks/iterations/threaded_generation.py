@@ -41,6 +41,7 @@ class ThreadedGeneration:
         if not tracker.open or not tracker.open[-1].timeline.on_own_thread():
             return None
         if tracker.open[-1].phase.name == INFERENCE:
+            detection.inference.note_kind(id(model))
             context.counter.describes(model, {}, TokenInputs(None, None))
         context.parts.push(call, GENERATION)
         context.generation.on_change(True)

@@ -58,6 +58,8 @@ class Forwards:
         if (phase := self._phase()) is None:
             context.parts.push(info, FORWARD)
             return
+        if phase == INFERENCE:
+            context.detection.inference.note_kind((info.key, calls.generate is not None))
         arguments, tokens = self._inputs(info, model, args, kwargs)
         # In training, a forward without gradients sees inputs again, or tokens that are only generated.
         is_scoring = phase == TRAIN and not model.gets_gradients

@@ -51,7 +51,7 @@ FLAG_BITS = 8
 
 def _packed(iteration: Summary) -> int:
     """The low byte has the flags, with `GATED` inverted, so that the ranks' flags can be joined with `or`."""
-    time_ns, flags = iteration[4:6]
+    time_ns, flags = iteration[4], iteration[5] % (1 << FLAG_BITS)
     return int(flags | UNFINISHED if time_ns is None else min(time_ns, _LONGEST_NS) << FLAG_BITS | flags ^ GATED)
 
 

@@ -113,6 +113,21 @@ def test_a_method_that_runs_pieces_of_a_model_is_one_iteration():
     assert [median(run, "iterations", column) for column in ("time_ms", "decode_ms")] == [planted(35), planted(25)]
 
 
+@pytest.mark.parametrize("in_turn", [True, False])
+@timing
+def test_calls_of_a_larger_model_are_no_pause_and_no_drift_and_keep_their_own_first_token(in_turn):
+    small, large = Sleepy(3), Gpt(prompt_ms=30, token_ms=10)
+    with rankprof.profile() as run, torch.no_grad():
+        for number in range(48):
+            is_large = number % 4 == 3 if in_turn else number >= 32
+            large.generate(PROMPTS, 5) if is_large else small(X)
+    found = report_json(run.folder)
+    phase = found["phases"]["inference"]
+    assert (found["findings"], phase["steps"]) == ([], 5)
+    assert [phase["time_to_first_token_ms"], phase["ms_per_step"]] == [planted(30), planted(10)]
+    assert any("calls several models" in each for each in found["notes"])
+
+
 @pytest.mark.parametrize(("rows_then", "kinds"), [(40, []), (4, ["spike"])])
 @timing
 def test_a_long_call_is_a_spike_only_if_it_was_given_no_more_than_the_rest(rows_then, kinds):
