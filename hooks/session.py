@@ -32,7 +32,6 @@ from rankprof.hooks.stacks.sampler import StackSampler
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.training.compilations import Compilations
 from rankprof.hooks.training.modules import Modules
-from rankprof.hooks.training.recompute import has_compiled
 from rankprof.hooks.training.resuming import Resuming
 from rankprof.schema import FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
 from rankprof.settings import Settings
@@ -60,7 +59,7 @@ class Session(Context):
         self.spans.take_over(span, patches)
         flops = FlopCounter(self)
         self.modules, job, thread = Modules(self, flops), Job(self), CommThread()
-        flops.recomputes_in_compiled_code, flops.has_compiled = job.recomputation.may_be_compiled, has_compiled
+        flops.recomputes_in_compiled_code = job.recomputation.may_be_compiled
         job.hooks.on_graph, job.hooks.on_backward = flops.saw_replay, flops.saw_backward
         self._layout = Layout(self.tracker, job)
         self.modules.on_new_model = self._layout.attach
@@ -71,7 +70,10 @@ class Session(Context):
         ReadCounter(self.tracker, patches)
         MemoryLines(self)
         self._resuming = Resuming(self)
-        self._layout.on_import += Compilations(self.tracker, patches).attach, self._resuming.attach
+        self._layout.on_import += (
+            Compilations(self.tracker, patches, flops.saw_compilation).attach,
+            self._resuming.attach,
+        )
         self._layout.on_describe += SetupFacts(self.tracker, job.hooks, patches).describe, self._note_busy_threads
         self._layout.on_describe.append(lambda: self.detection.inference.fetches.describe())
         self.exits = Exits(self.tracker, patches)

@@ -42,7 +42,7 @@ class _Tally:
     def __init__(self, iteration: OpenIteration) -> None:
         self.iteration, self.is_counted = iteration, False
         self.features: Features = {}
-        self.graph = GraphSize()
+        self.graph, self.has_compiled = GraphSize(), False
         self.models: dict[int, Model] = {}
         self.by_part: dict[str, float] = collections.defaultdict(float)
         self.by_kind: dict[tuple[str, Any], float] = collections.defaultdict(float)  # and dtype
@@ -62,7 +62,6 @@ class FlopCounter:
     def __init__(self, context: Context) -> None:
         self._tracker, self._operators = context.tracker, Operators(self._saw_operator)
         self.recomputes_in_compiled_code: Callable[[list[torch.nn.Module]], bool] = lambda models: False
-        self.has_compiled: Callable[[], bool] = lambda: False
         self._state: _PhaseFlops | None = None
         self._tally: _Tally | None = None
         context.tracker.on_end.append(self._iteration_ended)
@@ -104,6 +103,10 @@ class FlopCounter:
     def saw_backward(self) -> None:
         if self._tally is not None and self._tally.iteration.timeline.on_own_thread():
             self._tally.graph.saw_backward()
+
+    def saw_compilation(self) -> None:
+        if self._tally is not None and self._tracker.open[-1:] == [self._tally.iteration]:
+            self._tally.has_compiled = True
 
     def _follow(self, phase: Phase) -> _PhaseFlops:
         if self._state is None or self._state.phase is not phase:
@@ -179,8 +182,12 @@ class FlopCounter:
             self._operators.unhook()
 
     def _fill_in(self, state: _PhaseFlops, tally: _Tally) -> None:
-        state.first_graph = state.first_graph or tally.graph
-        tally.features.update(tally.graph.changes_since(state.first_graph, self.has_compiled()))
+        if not tally.has_compiled:  # a compiler makes nodes as it traces
+            state.first_graph = state.first_graph or tally.graph
+            tally.features.update(tally.graph.changes_since(state.first_graph))
+        elif not tally.is_counted:  # the compiled code may differ in its work, as after unfreezing layers
+            state.next_check = tally.iteration.number + 1
+            return
         counted = self._counted(tally) if tally.is_counted else None
         if counted is not None:
             state.scaling.add(tally.features, counted)

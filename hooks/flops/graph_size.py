@@ -33,9 +33,9 @@ class GraphSize:
             self._counts[NODES] += torch._C._autograd._get_sequence_nr() - self._first_node
         self._first_node = None
 
-    def changes_since(self, first: GraphSize, has_compiled: bool) -> Iterator[tuple[str, float]]:
-        """Gives features for a fit. A compiler makes nodes as it traces, so in its job they say nothing."""
-        for name in (BACKWARDS, NODES)[: 2 - has_compiled] if self._forwards else ():
+    def changes_since(self, first: GraphSize) -> Iterator[tuple[str, float]]:
+        """Gives features for a fit."""
+        for name in self._counts if self._forwards else ():
             now, before = (each._counts[name] / max(each._forwards, 1) for each in (self, first))
             if abs(now - before) > _LEAST_CHANGE * before:
                 yield name, (now - before) * self._elements

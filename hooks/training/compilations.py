@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from time import perf_counter_ns
 from types import CodeType
-from typing import Any
+from typing import Any, Callable
 
 from rankprof.hooks.core.guard import guard, guarded_cleanup
 from rankprof.hooks.core.patches import Patches, wrap_call
@@ -26,8 +26,8 @@ def _failed_guards(code: CodeType) -> list[Any]:
 class Compilations:
     """These hooks run inside Dynamo's own callback, where the usual guard would do nothing."""
 
-    def __init__(self, tracker: IterationTracker, patches: Patches) -> None:
-        self._tracker, self._patches = tracker, patches
+    def __init__(self, tracker: IterationTracker, patches: Patches, on_compilation: Callable[[], None]) -> None:
+        self._tracker, self._patches, self._on_compilation = tracker, patches, on_compilation
         self._compiled: set[str] = set()
         self._written = 0
         self.attach()
@@ -50,6 +50,7 @@ class Compilations:
         reasons = _failed_guards(code)[failed_before:]
         reason = str(reasons[0]) if reasons else "" if function in self._compiled else None
         self._compiled.add(function)
+        self._on_compilation()
         number, innermost = tracker.current_number, tracker.open[-1:]
         if number is not None and innermost:
             callers = tuple(each for each in calling_stack() if "/_dynamo/" not in each)[-_MOST_CALLERS:]

@@ -166,7 +166,8 @@ def test_a_model_that_trains_only_now_and_then_comes_to_be_counted():
     assert flops(run)[5:] == pytest.approx([1024 * (1 + (number % 5 == 4)) for number in range(5, 40)])
 
 
-def test_layers_that_are_unfrozen_in_stages_never_get_the_flops_of_before():
+@pytest.mark.parametrize("compiles", [False, True])
+def test_layers_that_are_unfrozen_in_stages_never_get_the_flops_of_before(compiles):
     widths = 8, 200, 4, 16, 8
     model, expected = nn.Sequential(*map(nn.Linear, widths, widths[1:])).requires_grad_(False), []
     for layer in reversed(model):
@@ -179,7 +180,7 @@ def test_layers_that_are_unfrozen_in_stages_never_get_the_flops_of_before():
             model[3 - index // 40].requires_grad_()
             yield torch.ones(5, 8)
 
-    found = flops(trained(model, batches()))
+    found = flops(trained(torch.compile(model, backend="aot_eager") if compiles else model, batches()))
     assert found.count(None) <= 3
     assert [each or right for each, right in zip(found, expected)] == pytest.approx(expected)
 
