@@ -45,6 +45,7 @@ _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide m
 _SLIGHT = 0.1  # of a part
 # For a rank that is slow now and then: its extra share of an iteration, in how many, and its share of all lateness.
 _LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
+_MOST_IN_TURN = 4  # ranks
 _PEERS_MAY_LAG = (
     "Its peers fetch their batches ahead, so their loaders' pace is not known. "
     "If those are nearly as slow, they must be made faster too."
@@ -211,7 +212,10 @@ def find(case: Case) -> Iterator[Candidate]:
 
 
 def _now_and_then(case: Case) -> Iterator[SlowRank]:
-    """A rank that is often late, where the others almost never are. Iterations that are far longer are spikes."""
+    """A rank that is often late where the others almost never are, or ranks that each have a slow stretch in turn.
+
+    Iterations that are far longer are spikes.
+    """
     if case.work is None:
         return
     series, comparison = case.everyone, case.work.comparison
@@ -219,16 +223,19 @@ def _now_and_then(case: Case) -> Iterator[SlowRank]:
     more_ns = (comparison.own_ns - comparison.typical_ns)[:, :, numbers_of(MODEL)].sum(axis=2)
     is_late = more_ns > _LEAST_SCATTERED_EXCESS * np.median(comparison.time_ns)
     is_late &= (pauses.excess_ns(series.slowest_ns)[rows] == 0)[:, None]
-    position = int(is_late.sum(axis=0).argmax())
-    own = is_late[:, position]
-    if own.sum() < _FEWEST_SCATTERED or own.sum() < _OWN_SHARE * is_late.sum():
-        return
-    found = _judge(case.within(rows[own]), case, None)
-    if found is not None and found.worst == case.series.ranks[position]:
-        first, last = comparison.numbers[own][[0, -1]].tolist()
-        share = float(np.average(own, weights=case.sample.weights * comparison.time_ns))
-        found = dataclasses.replace(found, period=_Period(first, last, share, (int(own.sum()), len(own))))
-        yield from [found] * (found.weight >= LEAST_SLOWDOWN)
+    for position in np.argsort(-is_late.sum(axis=0), kind="stable")[:_MOST_IN_TURN].tolist():
+        own, is_alone = is_late[:, position], is_late[:, position].sum() >= _OWN_SHARE * is_late.sum()
+        if not is_alone:  # only its longest stretch counts, and that must be nearly all of its lateness
+            stretches = np.cumsum(~own)
+            longest = own & (stretches == np.bincount(stretches, own).argmax())
+            own = longest & (longest.sum() >= _OWN_SHARE * own.sum())
+        found = _judge(case.within(rows[own]), case, None) if own.sum() >= _FEWEST_SCATTERED else None
+        if found is not None and found.worst == case.series.ranks[position]:
+            first, last = comparison.numbers[own][[0, -1]].tolist()
+            share = float(np.average(own, weights=case.sample.weights * comparison.time_ns))
+            counts = (int(own.sum()), len(own)) if is_alone else None
+            found = dataclasses.replace(found, period=_Period(first, last, share, counts))
+            yield from [found] * (found.weight >= LEAST_SLOWDOWN)
 
 
 def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:

@@ -32,4 +32,4 @@ class Context:
         GarbageCollections(tracker, self.parts, patches)
         self.counter = WorkCounter(tracker, self.models, self.detection.batches)
         self.generation = Generation(tracker, self.detection, self.parts)
-        self.detection.inference.on_discard = self.counter.forget_model
+        self.detection.inference.on_discard += self.counter.forget_model, self.peaks.calls_taken_back

@@ -32,7 +32,7 @@ class Inference:
         self._tracker, self._recorder, self._optimizers, self._calls = tracker, tracker.recorder, optimizers, calls
         self.enabled = True  # until the job trains, or marks an iteration
         self.sees_optimizers = False  # the profile began before the job could build one
-        self.on_discard: Callable[[], None] = lambda: None
+        self.on_discard: list[Callable[[], None]] = []
         self.before_end: Callable[[], None] = lambda: None
         self.on_first_call: list[Callable[[], None]] = []
         self.fetches = FetchesBetweenCalls(self._recorder)
@@ -145,4 +145,5 @@ class Inference:
         if self._recorder.unopened is not None:
             self._tracker.discard(INFERENCE)
         self._forwards, self.fetches = 0, FetchesBetweenCalls(self._recorder)
-        self.on_discard()
+        for action in self.on_discard:
+            action()

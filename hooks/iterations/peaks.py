@@ -22,7 +22,7 @@ from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.timing.sampling import EARLY_ITERATIONS
 from rankprof.hooks.timing.timeline import in_backward
-from rankprof.schema import BACKWARD, DECODE, GENERATION, RETRIED, SPAN, TRAIN, MemorySnapshot
+from rankprof.schema import BACKWARD, DECODE, GENERATION, INFERENCE, RETRIED, SPAN, TRAIN, MemorySnapshot
 
 _WRITE_EVERY_NS = 10**9
 _CREEP = 0.002  # of the memory
@@ -113,6 +113,11 @@ class Peaks:
             )
             if self._note(reading, None, None, None):  # the peak came before the first iteration, or between two
                 self._complete(breakdown)
+
+    def calls_taken_back(self) -> None:
+        """A peak in a model's calls before training stays the peak, but those calls are no iterations after all."""
+        if self._snapshot is not None and self._snapshot.phase == INFERENCE and self._recorder.header is None:
+            self._snapshot = self._snapshot._replace(phase=None, iteration=None)
 
     def _search_for_copies(self) -> None:
         if self._copies is not None:

@@ -42,7 +42,7 @@ class SetupFacts:
     def __init__(self, tracker: IterationTracker, hooks: TrainingHooks, patches: Patches) -> None:
         self._tracker, self._recorder, self._hooks = tracker, tracker.recorder, hooks
         self._profiled_since: int | None = None  # the first of the looks in a row at which torch's profiler was on
-        self._profiled_iterations = 0
+        self._profiled_iterations, self._traces_memory = 0, False
         self._anomaly_stack: tuple[str, ...] = ()  # at which anomaly detection was last switched on
         noted = wrap_call(lambda *args, **kwargs: True, self._anomaly_mode_set)
         patches.wrap(torch.autograd.set_detect_anomaly, "__init__", noted)
@@ -70,7 +70,9 @@ class SetupFacts:
                 yield f"{name}={value}", ()
         if distributed() and dist.get_debug_level() == dist.DebugLevel.DETAIL:
             yield "TORCH_DISTRIBUTED_DEBUG=DETAIL", ()
-        if tracemalloc.is_tracing():
+        if not self._tracker.closed:  # a job may stop it after its last iteration
+            self._traces_memory = tracemalloc.is_tracing()
+        if self._traces_memory:
             yield "tracemalloc", ()
         if self._is_long_profiled():
             yield "torch.profiler", ()

@@ -214,3 +214,13 @@ def test_a_late_rise_takes_from_a_lasting_cause_only_what_it_has_cost_so_far():
 def test_a_very_short_run_has_a_spike_only_if_all_its_iterations_pause(every):
     found = report(write_ddp("runs", iterations=6, extra=lambda rank, number: {"gc": 80 * (number % every == 0)}))
     assert [(each["kind"], each["cause"]) for each in found["findings"]] == [("spike", "gc")] * (every == 1)
+
+
+def test_ranks_that_are_slow_one_after_the_other_are_each_named_with_their_stretch():
+    extra = lambda rank, number: {"forward": 30 * (rank == 1 + (number >= 20))}  # noqa: E731
+    findings = report(write_ddp("runs", iterations=40, extra=extra))["findings"]
+    assert [(each["kind"], each["ranks"], each["iteration"]) for each in findings] == [
+        ("slow_rank", [2], 20),
+        ("slow_rank", [1], 2),
+    ]
+    assert [each["slowdown"] for each in findings] == pytest.approx([1.3, 1.3], rel=0.02)

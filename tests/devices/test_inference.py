@@ -2,7 +2,7 @@
 
 import pytest
 from campaign import report
-from harness import KIND, exported, median, planted, rows, slow_but_on_cuda, timing, torchrun
+from harness import KIND, exported, median, planted, python, rows, slow_but_on_cuda, timing, torchrun
 from tiny_gpt import flops_in_training
 
 import rankprof
@@ -44,3 +44,20 @@ def test_a_ring_in_inference_has_its_steps_in_the_exported_file(folder):
 def test_flops_are_the_same_on_every_device(folder):
     found = {row["flops"] for row in rows(rankprof.load(folder / "training"), "iterations")}
     assert found == {flops_in_training(2, 8)}
+
+
+def test_a_peak_in_a_call_before_training_is_in_no_iteration():
+    source = """
+        import planted, torch
+        device = planted.start()
+        model = torch.nn.Linear(256, 256).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with torch.no_grad():
+            model(torch.ones(100_000, 256, device=device))
+        for _ in range(4):
+            model(torch.ones(4, 256, device=device)).sum().backward()
+            optimizer.step()
+    """
+    python(source, env={"RANKPROF": 1})
+    run = rankprof.load("rankprof-runs")
+    assert (run.phases, run.records[0].snapshot("peak").phase) == (["train"], None)
