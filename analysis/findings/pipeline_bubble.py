@@ -12,7 +12,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import MODEL, Work, numbers_of
 from rankprof.analysis.wording import time_text
-from rankprof.schema import DATA, OTHER, SEND
+from rankprof.schema import DATA, FORWARD, OTHER, SEND
 
 _LEAST_SHARE = 0.35  # every pipeline has a bubble. With twice as many micro-batches as stages, it is under this
 _FOR_EACH_STAGE = 8  # micro-batches, at which the bubble is about a tenth
@@ -48,9 +48,10 @@ def _for_microbatches_ns(work: Work, microbatches: int) -> float:
     """
     sample = work.sample
     own_ns, passes_ns = (np.average(each, 0, sample.weights) for each in (work.own_ns, sample.first_to_last_pass_ns))
-    # Other code runs after each micro-batch and once more, but a device hides it. The last one also has two transfers.
-    on_cpu = sample.series.records[0].device == "cpu"
-    other_ns = on_cpu * own_ns[:, KINDS.index(OTHER)] / (microbatches + 1)
+    # Other code runs after each micro-batch, and once more. A device hides it, unless it holds an unseen forward.
+    is_work = sample.series.records[0].device == "cpu" or not own_ns[:, KINDS.index(FORWARD)].any()
+    other_ns = is_work * own_ns[:, KINDS.index(OTHER)] / (microbatches + 1)
+    # That code and two transfers also follow the last micro-batch.
     passes_ns += other_ns + 2 * np.median(sample.wire_ns[[each.name == SEND for each in sample.transfers]])
     last_ns = min(passes_ns[sample.stages == stage].mean() for stage in np.unique(sample.stages))
     busy_ns = own_ns[:, numbers_of((*MODEL, DATA))].sum(axis=1) + microbatches * other_ns

@@ -51,9 +51,14 @@ def _name(issued: Issued, sequence: int) -> str:
     return issued.latest[-back] if back <= len(issued.latest) else "a collective"
 
 
+def _awaited(blocked: list[Blocked]) -> set[int]:
+    """Thousands of ranks may share one tuple, so each tuple is read once."""
+    return {rank for behind in {id(each.on): each.on for each in blocked}.values() for rank in behind}
+
+
 def holding_up(ranks: list[RankStatus], blocked: list[Blocked]) -> list[RankStatus]:
     """Those that are waited for and wait for nobody. If all wait for each other, those that have issued least."""
-    awaited = {rank for behind in {id(each.on): each.on for each in blocked}.values() for rank in behind}
+    awaited = _awaited(blocked)
     waiting = {each.rank for each in blocked}
     free = [one for one in ranks if one.rank in awaited and one.rank not in waiting]
     totals = {one.rank: sum(each.total for each in one.position.operations) for one in ranks if one.position}
@@ -61,9 +66,10 @@ def holding_up(ranks: list[RankStatus], blocked: list[Blocked]) -> list[RankStat
     behind = [one for one in ranks if one.rank in awaited and totals[one.rank] == least]
     # If they have issued as many, the job's own work is in the group that has had most operations.
     most = max((each.sequence for each in blocked), default=0)
-    busiest = {rank for behind in {each.on for each in blocked if each.sequence == most} for rank in behind}
+    busiest = _awaited([each for each in blocked if each.sequence == most])
     return free or [one for one in behind if one.rank in busiest] or behind
 
 
 def wait_for_each_other(named: set[int], blocked: list[Blocked]) -> bool:
-    return len(named) > 1 and named <= {each.rank for each in blocked if not named.isdisjoint(each.on)}
+    own = [each for each in blocked if each.rank in named]
+    return len(named) > 1 and named == {each.rank for each in own} and named <= _awaited(own)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import multiprocessing
 import os
 from typing import Any
 
@@ -25,6 +26,12 @@ class Resuming:
 
     def begins_with_the_process(self) -> None:
         self._recorder.set_fact("saw_all_loads", True)
+        self._recorder.on_open.append(self._look_for_a_parent)
+
+    def _look_for_a_parent(self) -> None:
+        """A parent may load the checkpoint, and pass it to the ranks that it spawns."""
+        if multiprocessing.parent_process() is not None:
+            self._recorder.set_fact("saw_all_loads", False)
 
     def attach(self) -> None:
         """Call this again when the job has imported more."""
