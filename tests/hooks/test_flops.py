@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from cpu_loops import sgd
-from harness import rows
+from harness import ON_CPU, python, rows
 from outputs import report_json
 from tiny_gpt import VOCABULARY, Gpt, flops_in_training
 from torch import nn
@@ -166,8 +166,7 @@ def test_a_model_that_trains_only_now_and_then_comes_to_be_counted():
     assert flops(run)[5:] == pytest.approx([1024 * (1 + (number % 5 == 4)) for number in range(5, 40)])
 
 
-@pytest.mark.parametrize("compiles", [False, True])
-def test_layers_that_are_unfrozen_in_stages_never_get_the_flops_of_before(compiles):
+def test_layers_that_are_unfrozen_in_stages_never_get_the_flops_of_before():
     widths = 8, 200, 4, 16, 8
     model, expected = nn.Sequential(*map(nn.Linear, widths, widths[1:])).requires_grad_(False), []
     for layer in reversed(model):
@@ -180,9 +179,24 @@ def test_layers_that_are_unfrozen_in_stages_never_get_the_flops_of_before(compil
             model[3 - index // 40].requires_grad_()
             yield torch.ones(5, 8)
 
-    found = flops(trained(torch.compile(model, backend="aot_eager") if compiles else model, batches()))
+    found = flops(trained(model, batches()))
     assert found.count(None) <= 3
     assert [each or right for each, right in zip(found, expected)] == pytest.approx(expected)
+
+
+def test_a_compiled_model_is_counted_again_once_a_layer_is_unfrozen():
+    """It needs a process that has compiled nothing before, or recomputation could be hidden."""
+    source = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8).requires_grad_(False), torch.nn.Linear(8, 8))
+        optimizer, compiled = torch.optim.SGD(model.parameters(), lr=0.1), torch.compile(model, backend="aot_eager")
+        for number in range(20):
+            model[0].requires_grad_(number >= 10)
+            compiled(torch.ones(4, 8)).sum().backward()
+            optimizer.step()
+    """
+    python(source, env={**ON_CPU, "RANKPROF": 1})
+    assert flops(rankprof.load("rankprof-runs"))[2:] == pytest.approx([3 * 512] * 8 + [None] + [5 * 512] * 9)
 
 
 @pytest.mark.parametrize("first", [0, 4])
