@@ -54,10 +54,8 @@ TOKENS_SEEN = 8  # its tokens were filled in, and not counted by the script
 CAPTURED = 16  # some rank's capture disturbed it. A reader sets this, from the fact `captures`
 RETRIED = 32  # the allocator had to empty its cache and try again
 NEW_PASS = 64  # a loader began a pass over its data, as at the start of an epoch
-CALL_KIND_SHIFT, MAX_CALL_KIND = (
-    8,
-    127,
-)  # in inference, the bits from there on number the module that a call begins with
+# In inference, the higher bits number the module that a call begins with.
+CALL_KIND_SHIFT, MAX_CALL_KIND = 8, 127
 UNTIMED = WARMUP | UNFINISHED | CAPTURED
 
 TRAIN, EVAL, INFERENCE = "train", "eval", "inference"

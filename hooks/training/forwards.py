@@ -30,12 +30,15 @@ class Forwards:
         if info.model is None:
             return {**dict(enumerate(args)), **kwargs}, TokenInputs(None, None)
         arguments = model.arguments(args, kwargs)
-        correct = self._context.counter.correct_tokens
-        observe = lookup_observer(model, arguments, len(args), correct) if model.looked_up is None else None
+        if model.looked_up is None:
+            self._observe_lookups(model, arguments, len(args))
+        return arguments, token_inputs(model, arguments)
+
+    def _observe_lookups(self, model: Model, arguments: Mapping[Any, Any], positional: int) -> None:
+        observe = lookup_observer(model, arguments, positional, self._context.counter.correct_tokens)
         if observe is not None and model.module is not None:
             for embedding in filter(is_embedding, submodules(model.module)):
                 self._calls.info_of(embedding).observer = lambda _, given: observe(given[0] if given else None)
-        return arguments, token_inputs(model, arguments)
 
     def begin_training(
         self, info: ModuleInfo, model: Model, is_first: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
