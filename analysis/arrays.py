@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -38,11 +38,20 @@ def correlation(first: Array, second: Array) -> float:
     return float(np.sum(first * second)) / scale if scale > 0 else 0.0
 
 
+def _windows(values: Array, neighbours: int, padding: Literal["edge", "reflect"]) -> Array:
+    padded = np.pad(values, neighbours, padding)
+    return as_strided(padded, (len(values), 2 * neighbours + 1), padded.strides * 2, writeable=False)
+
+
 def running_median(values: Array, neighbours: int) -> Array:
     """Of each value and so many on each side."""
-    padded = np.pad(values, neighbours, "reflect")
-    windows = as_strided(padded, (len(values), 2 * neighbours + 1), padded.strides * 2, writeable=False)
-    return np.partition(windows, neighbours, axis=1)[:, neighbours].copy()
+    return np.partition(_windows(values, neighbours, "reflect"), neighbours, axis=1)[:, neighbours].copy()
+
+
+def without_narrow_peaks(values: Array, neighbours: int) -> Array:
+    """It keeps steps, slopes and any peak that reaches so far on each side of some value."""
+    floor: Array = _windows(_windows(values, neighbours, "edge").min(axis=1), neighbours, "edge").max(axis=1)
+    return floor
 
 
 def known(value: Any) -> float | None:

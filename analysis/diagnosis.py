@@ -30,7 +30,7 @@ from rankprof.analysis.findings import (
     recompilation,
     ring_imbalance,
     slow_link,
-    slow_rank,
+    slow_periods,
     slow_stage,
     spike,
     stray_memory,
@@ -40,7 +40,9 @@ from rankprof.analysis.findings import (
 from rankprof.analysis.findings.candidate import Candidate, Doubt
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.left_behind import late_for_the_start
+from rankprof.analysis.findings.pauses import without_pauses_ns
 from rankprof.analysis.findings.resolver import Cause, resolve
+from rankprof.analysis.findings.stretches import plainly_slower
 from rankprof.analysis.mapping import Mapper, one_by_one
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.work import GENERATING, MODEL
@@ -53,7 +55,7 @@ from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, INFERENCE, RUNNING, S
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
 FINDERS = (
-    slow_rank,
+    slow_periods,
     slow_link,
     slow_stage,
     uneven_work,
@@ -131,6 +133,7 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
         else _lead(run)
         + _verdict(run, case, findings, doubts)
         + _bound(report, findings) * all(each.is_minor for each in doubts)
+        + _slower_for_a_while(case, findings)
         + _other_phases(report, findings)
         + _between_calls(case, findings),
         findings,
@@ -189,6 +192,19 @@ def _bound(report: Report, findings: list[Finding]) -> str:
         return ""
     texts[0] += " of the time"
     return f" {joined(texts)}."
+
+
+def _slower_for_a_while(case: Case | None, findings: list[Finding]) -> str:
+    """A slowdown that all ranks shared and that has passed leaves nothing to fix, but it is no even pace either."""
+    if findings or case is None or not len(series := case.everyone):
+        return ""
+    if not (is_slower := plainly_slower(without_pauses_ns(series))).any():
+        return ""
+    numbers, times_ns = series.numbers[is_slower], (series.slowest_ns[each].mean() for each in (is_slower, ~is_slower))
+    which = f"iterations {numbers[0]} to {numbers[-1]}"
+    if np.ptp(np.flatnonzero(is_slower)) >= len(numbers):
+        which = f"{len(numbers)} of {which}"
+    return " But {} took {}, against {} for the rest.".format(which, *map(time_text, times_ns))
 
 
 def _other_phases(report: Report, findings: list[Finding]) -> str:

@@ -90,6 +90,17 @@ def late_growth_of(phases: dict[str, PhaseTotals]) -> Growth | None:
     return None
 
 
+def has_stopped_growing(phases: dict[str, PhaseTotals], growth: Growth) -> bool:
+    """Whether memory has been level for far longer than ever before, as when a buffer is full."""
+    totals, rises = _main(phases), [0]
+    sizes = totals.allocated_bytes
+    for place, size in enumerate(sizes):
+        if size > sizes[rises[-1]] + growth.per_iteration_bytes * totals.stride / 2:
+            rises.append(place)
+    longest = max((after - before for before, after in zip(rises, rises[1:])), default=len(sizes))
+    return len(sizes) - rises[-1] > max(3 * longest, len(sizes) / 20, _FEWEST_LATE_SIZES)
+
+
 def _main(phases: dict[str, PhaseTotals]) -> PhaseTotals:
     return phases.get(TRAIN) or max(phases.values(), key=lambda each: each.count, default=PhaseTotals())
 

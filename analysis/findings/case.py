@@ -25,6 +25,7 @@ from rankprof.schema import ALL_PARTS, CHECKPOINT, DATA, GC
 
 # Past this, the replay lacks some of what the job did.
 _MOST_REPLAY_ERROR = 0.15
+_MOST_UNSAMPLED = 1.1  # the run's mean time over the sample's. Past this, the sample lacks the slow iterations
 SHARED = 1.3  # a rank's loss counts as shared up to this multiple of its stage's median
 _LEAST_HIDDEN = 0.05  # of an iteration
 _LEAST_SHORTENED = 0.02  # of an iteration
@@ -207,6 +208,8 @@ class Case:
     def overall_slowdown(self) -> float | None:
         """With each kind of work at its mean, and each kind of transfer at its median. It takes every rank."""
         if self.work is None or not self.sample.has_all_ranks or self.lacks_ends:
+            return None
+        if self.mean_ns > _MOST_UNSAMPLED * self.measured_ns:
             return None
         alike: dict[Hashable, list[int]] = collections.defaultdict(list)
         for index, transfer in enumerate(self.sample.transfers):

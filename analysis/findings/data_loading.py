@@ -1,4 +1,4 @@
-"""A job that waits for its data. One rank that waits longer than its peers is `slow_rank`'s to find."""
+"""A job that waits for its data. One rank that waits longer than its peers is a `SlowRank`."""
 
 from __future__ import annotations
 
@@ -29,6 +29,7 @@ from rankprof.schema import DATA, INFERENCE, OTHER
 
 MORE_WORKERS = "Give the DataLoader more workers (num_workers, prefetch_factor), or keep the data on a local disk."
 _MOST_RANKS = 8  # whose stacks are read
+_STANDARD_ERRORS = 3
 _MOST_SHARE = 0.999
 _LEAST_OWN_LOADER_NS = 2e6
 
@@ -144,22 +145,29 @@ def _exposed_ns(host: HostTime, part: str) -> float:
 
 
 def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
-    """The slowdown, the wait in an iteration, and the ranks that wait, unless all do."""
-    work, data = case.work, KINDS.index(DATA)
-    if work is None:  # without a replay, only what like ranks all lose is known to hold up the job
+    """The time that the job would save, the wait in an iteration, and the ranks that wait, unless all do."""
+    if case.work is None:  # without a replay, only what like ranks all lose is known to hold up the job
         means_ns = np.nan_to_num(case.everyone.part_ns(DATA)).mean(axis=0).tolist()
         data_ns, saved_ns = shared_loss(case, {rank: {DATA: ns} for rank, ns in zip(case.everyone.ranks, means_ns)})
-        return case.slowdown_by(saved_ns), data_ns, []
-    if not (own_ns := work.own_ns[:, :, data]).any():
-        return 1, 0, []
-    means_ns = np.average(own_ns, 0, case.sample.weights)
+        return saved_ns, data_ns, []
+    # Slow batches may be rare, so the waits come from all iterations. The replay says how much of a wait the job loses.
+    waits_ns, sample, data = np.nan_to_num(case.series.part_ns(DATA)), case.sample, KINDS.index(DATA)
+    if not case.work.own_ns[:, :, data].any() or not waits_ns.any():
+        return 0, 0, []
+    means_ns = waits_ns.mean(axis=0)
     least_ns = means_ns.max() / 4
     ahead = [rank for rank, host in case.hosts_ahead.items() if _exposed_ns(host, DATA) > least_ns]
     waiting = np.flatnonzero((means_ns > least_ns) | np.isin(case.series.ranks, ahead))
-    named = case.ranks_at(waiting) if len(waiting) < own_ns.shape[1] and case.sample.has_all_ranks else []
-    is_removed = (case.sample.kind == data) & np.isin(case.sample.rank, waiting)
-    slowdown = case.slowdown(np.where(is_removed, 0, case.sample.work_ns), faster_hosts=range(own_ns.shape[1]))
-    return slowdown, float(np.average(own_ns.max(axis=1), 0, case.sample.weights)), named
+    lead_ns = means_ns[waiting].mean() - np.delete(means_ns, waiting).max(initial=0)
+    if lead_ns < _STANDARD_ERRORS * waits_ns.std() / np.sqrt(len(waits_ns)):  # the others have only been lucky
+        waiting = np.arange(len(means_ns))
+    named = case.ranks_at(waiting) if len(waiting) < len(means_ns) and sample.has_all_ranks else []
+    is_removed = (sample.kind == data) & np.isin(sample.rank, waiting)
+    slowdown = case.slowdown(np.where(is_removed, 0, sample.work_ns), faster_hosts=range(len(means_ns)))
+    longest_ns = waits_ns[:, waiting].max(axis=1)
+    replayed_ns = float(np.average(longest_ns[sample.rows], 0, sample.weights))
+    lost_share = case.measured_ns * (1 - 1 / slowdown) / max(replayed_ns, 1)
+    return float(lost_share * longest_ns.mean()), float(longest_ns.mean()), named
 
 
 def _in_own_functions(case: Case) -> tuple[float, float]:
@@ -180,8 +188,8 @@ def find(case: Case) -> Iterator[Candidate]:
         return
     if series.phase == INFERENCE:
         yield from _between_calls(series)
-    (slowdown, data_ns, named), (own_ns, saved_ns) = _in_loaders(case), _in_own_functions(case)
-    slowdown = case.slowdown_by(min(case.mean_ns * (1 - 1 / slowdown) + saved_ns, case.mean_ns * _MOST_SHARE))
+    (saved_ns, data_ns, named), (own_ns, own_saved_ns) = _in_loaders(case), _in_own_functions(case)
+    slowdown = case.slowdown_by(min(saved_ns + own_saved_ns, case.mean_ns * _MOST_SHARE))
     starts_ns = epoch_start_ns(series)
     at_starts = case.slowdown_by(float(starts_ns.mean()))
     is_always = bool(starts_ns.all())

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, spread
+from rankprof.analysis.arrays import Array, running_median, spread
 from rankprof.analysis.figures.host_time import Spent, costliest, excess_by_site, exposed_by_site
 from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
@@ -22,6 +22,7 @@ from rankprof.schema import ALL_PARTS, BACKWARD, DATA, FORWARDS, INFERENCE, OTHE
 _LEAST_RISE, _LEAST_RISE_NS = 1.2, 3e6
 _SHORTEST = 5  # iterations before the change, and after it
 _STANDARD_ERRORS = 8  # many shapes are tried, and one of them fits any noise
+_ERRORS_OF_A_SHARE, _CLEAR_RISE_OF_A_SHARE = 4, 0.75  # the share is that of slow iterations
 _CHANCE_OF_A_LATER_START = 6  # in variances of the noise, by which it may fit better
 _MOST_POINTS = 200
 _MOST_IN_AN_OWN_QUEUE = 16  # batches. How many a prefetcher of the job's own really holds is not seen
@@ -106,7 +107,7 @@ def _change_in(time_ns: Array) -> _Change | None:
     varying = shapes - shapes.mean(axis=1, keepdims=True)
     rises_ns = varying @ points_ns / np.maximum((varying**2).sum(axis=1), 1e-9)
     fits = np.maximum(rises_ns, 0) * (varying @ points_ns)
-    latest_ns = float(np.median(time_ns[-max(_SHORTEST, len(time_ns) // 50) :]))
+    latest_ns = _latest_ns(time_ns)
     # A burst of noise in a ramp can make a step fit best, so the best of the other sort is tried too.
     step, ramp = int(np.argmax(fits[: len(steps) or 1])), len(steps) + int(np.argmax(fits[len(steps) :]))
     # Noise always makes some later start fit a little better than the run's own.
@@ -143,6 +144,30 @@ def _from_the_start(change: _Change, time_ns: Array, numbers: Array) -> _Change 
             return None
         before_ns = min(change.before_ns, first_ns - (middle_ns - first_ns) / 2)
     return change._replace(row=0, before_ns=before_ns, mean_ns=change.mean_ns + change.before_ns - before_ns)
+
+
+def _within_what_was_seen(change: _Change, time_ns: Array, numbers: Array) -> _Change:
+    """A straight line through a curve or a staircase begins and ends at times that no iteration took."""
+    smooth_ns, noise_ns = running_median(time_ns, _SHORTEST - 1), spread(np.diff(time_ns))
+    pace_ns = (change.now_ns - change.before_ns) / (len(time_ns) - change.row)
+    least_ns, latest_ns = float(smooth_ns.min()), _latest_ns(time_ns)
+    earlier_ns = pace_ns * (_SHORTEST + numbers[0]) * (change.row == 0)
+    before_ns = float(np.clip(change.before_ns, least_ns - earlier_ns, least_ns + 3 * noise_ns))
+    later_ns = pace_ns * max(_SHORTEST, len(time_ns) / 50)
+    now_ns = float(np.clip(change.now_ns, latest_ns - 2 * noise_ns, latest_ns + later_ns + 2 * noise_ns))
+    return change._replace(before_ns=before_ns, now_ns=now_ns, mean_ns=change.mean_ns + change.before_ns - before_ns)
+
+
+def _latest_ns(time_ns: Array) -> float:
+    return float(np.median(time_ns[-max(_SHORTEST, len(time_ns) // 50) :]))
+
+
+def _may_be_chance(early_ns: Array, late_ns: Array) -> bool:
+    """Where slow iterations were common all along, a few of them soon come in a row."""
+    halfway_ns = (np.median(early_ns) + np.median(late_ns)) / 2
+    before, now, both = (np.mean(each > halfway_ns) for each in (early_ns, late_ns, np.append(early_ns, late_ns)))
+    error = np.sqrt(both * (1 - both) * (1 / len(early_ns) + 1 / len(late_ns)))
+    return bool(now - before < min(_ERRORS_OF_A_SHARE * error, _CLEAR_RISE_OF_A_SHARE))
 
 
 def _ran_out_of_prefetched(case: Case, change: _Change, iteration: int, part: str | None) -> bool:
@@ -192,6 +217,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         return
     if change.is_gradual:
         change = _from_the_start(change, time_ns, series.numbers) or change
+        change = _within_what_was_seen(change, time_ns, series.numbers)
     since, first = len(series) - change.row, int(series.numbers[change.row]) if change.row else 0
     early, late = slice(change.row), slice(change.row, None)
     if change.is_gradual:
@@ -201,6 +227,8 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         difference: Array = np.median(values[late], axis=0) - np.median(values[early], axis=0)
         return difference
 
+    if _may_be_chance(time_ns[early], time_ns[late]):
+        return
     rise_ns = float(rise(series.slowest_ns))
     # Longer sequences, larger images or more layers to train are more work and no slowdown.
     if series.input_growth(early, late) - 1 > max(rise_ns, 0) / change.before_ns / 3:

@@ -16,7 +16,7 @@ from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, compare_summaries, numbers_of
 from rankprof.analysis.runs.series import Series
 
-_LEAST_EXCESS = 0.03  # of the iteration
+LEAST_EXCESS = 0.03  # of the iteration
 _LEAST_IDLE_SHARE = 0.25  # of a part, for its pace to be the host's
 LEAST_OWN_SHARE, _MOSTLY_OWN = 0.4, 0.7  # of what a rank seems to cost, where its peers' hosts are busy too
 _STANDARD_ERRORS = 6
@@ -58,13 +58,18 @@ class Excesses(NamedTuple):
         return peers[int(np.argsort(self.by_kind[:, peers].sum(axis=(0, 2)))[len(peers) // 2])]
 
 
+def latest_iterations(series: Series) -> Series:
+    """As many as can be compared quickly by their summaries."""
+    numbers = series.numbers[-max(_SUMMARIES_COMPARED // len(series.ranks), 10) :]
+    return Series(series.run, series.phase, series.records, numbers)
+
+
 def excesses_of(case: Case, whole: Case, stretch: Stretch | None) -> Excesses | None:
     """Without detail, it goes by the parts in which the whole run's detail shows no waiting."""
     if case.work is not None:
         series, stages, comparison = case.series, case.sample.stages, case.work.comparison
     elif case.replay is None:
-        numbers = case.everyone.numbers[-max(_SUMMARIES_COMPARED // len(case.everyone.ranks), 10) :]
-        series = Series(case.everyone.run, case.everyone.phase, case.everyone.records, numbers)
+        series = latest_iterations(case.everyone)
         stages = whole.stages_of(series)
         comparison = compare_summaries(series, stages, whole.parts_without_waits)
     else:
@@ -130,7 +135,7 @@ def _slow(excess_ns: Array, time_ns: Array, rise_ns: float) -> dict[int, float]:
     count, usual_ns, iteration_ns = len(excess_ns), np.median(excess_ns, axis=0), float(np.median(time_ns))
     # From one iteration to the next, so that a change of pace is not taken for noise.
     noise_ns = spread(np.diff(excess_ns - excess_ns.mean(axis=1, keepdims=True), axis=0))
-    least_ns = max(_LEAST_EXCESS * iteration_ns, _STANDARD_ERRORS * noise_ns / np.sqrt(count), noise_ns, rise_ns / 3)
+    least_ns = max(LEAST_EXCESS * iteration_ns, _STANDARD_ERRORS * noise_ns / np.sqrt(count), noise_ns, rise_ns / 3)
     if count <= _FEW_ITERATIONS:
         least_ns = max(least_ns, min(0.2 * iteration_ns, 10 * noise_ns), 0.7 * rise_ns)
     is_slow = (usual_ns > least_ns) & ((excess_ns > usual_ns / 3).mean(axis=0) >= 0.8)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 
-from rankprof.analysis.figures.totals import Growth, growth_of, late_growth_of
+from rankprof.analysis.figures.totals import Growth, growth_of, has_stopped_growing, late_growth_of
 from rankprof.analysis.findings.candidate import MEMORY, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.held_memory import HOST_MEMORY, HostGrowth, host_growth, lines_holding, lines_text
@@ -18,9 +18,11 @@ from rankprof.analysis.wording import (
     ranks,
     site_text,
     size_text,
+    up_to,
 )
 
 _LARGER_INPUTS = 1.2
+_FASTER = 1.3  # if it grows so much faster lately, that pace is given
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,7 @@ class MemoryGrowth(Candidate):
     iterations_left: int | None  # until the device is full
     lines: list[tuple[Site, int]]
     cause: str | None
+    is_uneven: bool  # some of its ranks grow much less than the worst
 
     # A leak ends a job, so it ranks with a cause that slows one by a tenth.
     kind, weight, is_replayed, json_keys = "memory_growth", 1.1, False, ("cause",)
@@ -46,8 +49,9 @@ class MemoryGrowth(Candidate):
 
     def words(self) -> Words:
         held, left = size_text(self.growth.allocated_bytes), self.iterations_left
+        pace = up_to(self.is_uneven) + size_text(self.growth.per_iteration_bytes)
         return Words(
-            f"Memory on {ranks(self.ranks)} grows by {size_text(self.growth.per_iteration_bytes)} in each iteration.",
+            f"Memory on {ranks(self.ranks)} grows by {pace} in each iteration.",
             [f"Rank {self.worst} holds {held} between iterations.", *lines_text(self.lines, " in earlier iterations")],
             f"Look for what keeps the tensors that are made at {site_text(*self.lines[0][0])}."
             if self.lines
@@ -78,12 +82,14 @@ class HostMemoryGrowth(Candidate):
 
 def _leak(case: Case, record: Record) -> Growth | None:
     """The last batch's results outlive its iteration, and the CPU's allocator keeps what the largest batch needed."""
-    growth, on_cpu = growth_of(case.totals[record.rank]), record.device == "cpu"
+    totals, on_cpu = case.totals[record.rank], record.device == "cpu"
+    # Resident memory wanders too much for a part of the run to tell.
+    growth, late = growth_of(totals), None if on_cpu else late_growth_of(totals)
     is_late = growth is None or not growth.is_steady
-    if is_late:  # resident memory wanders too much for a part of the run to tell
-        growth = None if on_cpu else late_growth_of(case.totals[record.rank])
+    if growth is None or is_late or (late and late.per_iteration_bytes > _FASTER * growth.per_iteration_bytes):
+        growth = late
     # The C allocator's heap swells and shrinks by whole tensors, and may trend upwards for a while.
-    if growth is None or (on_cpu and not growth.outgrows_its_falls):
+    if growth is None or (not growth.outgrows_its_falls if on_cpu else has_stopped_growing(totals, growth)):
         return None
     series = Series(case.everyone.run, case.everyone.phase, [record])
     third = len(series) // 3
@@ -102,7 +108,9 @@ def find(case: Case) -> Iterator[Candidate]:
         if snapshot is not None and snapshot.device_total_bytes and worst.peak_bytes is not None:
             left = max(0, (snapshot.device_total_bytes - worst.peak_bytes) // max(1, steady[worst].per_iteration_bytes))
         lines, cause = lines_holding(worst, "leak_lines"), HOST_MEMORY if worst.device == "cpu" else None
-        yield MemoryGrowth([record.rank for record in steady], None, worst.rank, steady[worst], left, lines, cause)
+        is_uneven = steady[worst].per_iteration_bytes > _FASTER * min(steady.values()).per_iteration_bytes
+        growing = [record.rank for record in steady]
+        yield MemoryGrowth(growing, None, worst.rank, steady[worst], left, lines, cause, is_uneven)
     # On the CPU, the rank's own memory has been judged above.
     on_hosts = {record: growth for record in case.everyone.records if (growth := host_growth(record)) is not None}
     if on_hosts := {record: each for record, each in on_hosts.items() if each.is_in_workers or record.device != "cpu"}:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, running_median, spread
+from rankprof.analysis.arrays import Array, running_median, spread, without_narrow_peaks
 from rankprof.analysis.runs.series import Series
 from rankprof.schema import DATA, DECODE, DENOISING, GC, GENERATION, INFERENCE, NEW_PASS
 
 NEIGHBOURS = 4  # on each side. A longer stretch is a change of pace
 LEAST_PAUSE_NS = 20e6
+FEWEST_SPIKES = 3  # a busy host stretches the odd iteration of any job
+_SPREADS = 6
+_QUICK_SHARE = 0.3  # of the iterations. Their distance from the quickest round them is a measure of the noise
 _LARGER = 1.2
 _SIDE_COSTS = 3  # a compilation also slows what follows it, such as the first backward, by up to this multiple
 
@@ -113,4 +116,13 @@ def excess_ns(time_ns: Array) -> Array:
         return np.zeros(len(time_ns))
     usual_ns = running_median(time_ns, NEIGHBOURS)
     more_ns = time_ns - usual_ns
-    return np.where(more_ns > np.maximum(usual_ns / 2, max(6 * spread(more_ns), LEAST_PAUSE_NS)), more_ns, 0)
+    is_spike = more_ns > np.maximum(usual_ns / 2, max(_SPREADS * spread(more_ns), LEAST_PAUSE_NS))
+    if is_spike.sum() < FEWEST_SPIKES:
+        return np.where(is_spike, more_ns, 0)
+    # A cause that has shown itself also makes pauses that just miss the threshold, or that lie among too many others.
+    above_ns = time_ns - without_narrow_peaks(time_ns, 2 * NEIGHBOURS)
+    quick_ns = np.quantile(above_ns, _QUICK_SHARE)
+    is_spike |= above_ns - quick_ns > max(np.median(more_ns[is_spike]) / 2, _SPREADS * quick_ns)
+    if len(rest := np.flatnonzero(~is_spike)) > NEIGHBOURS:
+        more_ns = time_ns - np.interp(np.arange(len(time_ns)), rest, running_median(time_ns[rest], NEIGHBOURS))
+    return np.where(is_spike, np.maximum(more_ns, 0), 0)

@@ -11,8 +11,15 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.host_time import HostTime
-from rankprof.analysis.findings import pauses
-from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEMORY, STEADY_COST, Candidate, Words, move_threads
+from rankprof.analysis.findings.candidate import (
+    LEAST_SLOWDOWN,
+    MEAN_COST,
+    MEMORY,
+    STEADY_COST,
+    Candidate,
+    Words,
+    move_threads,
+)
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.drift import Drift
@@ -25,11 +32,11 @@ from rankprof.analysis.findings.excesses import (
 )
 from rankprof.analysis.findings.health import health_lines, typical_health
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside, most_saved_ns
-from rankprof.analysis.findings.stretches import Stretch, slower_stretches
+from rankprof.analysis.findings.slow_rank_gain import slowdown_from
+from rankprof.analysis.findings.stretches import Stretch
 from rankprof.analysis.findings.uneven_work import BALANCE
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.sample import KINDS
-from rankprof.analysis.replay.work import MODEL, OCCASIONAL, Comparison, Work, numbers_of
 from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import (
@@ -42,10 +49,6 @@ from rankprof.analysis.wording import (
 from rankprof.schema import DATA, OTHER, Health
 
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
-_SLIGHT = 0.1  # of a part
-# For a rank that is slow now and then: its extra share of an iteration, in how many, and its share of all lateness.
-_LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
-_MOST_IN_TURN = 4  # ranks
 _PEERS_MAY_LAG = (
     "Its peers fetch their batches ahead, so their loaders' pace is not known. "
     "If those are nearly as slow, they must be made faster too."
@@ -57,11 +60,10 @@ _ADVICE = {
 }
 
 
-class _Period(NamedTuple):
+class Period(NamedTuple):
     first: int
     last: int | None  # None if it goes on
     share: float  # of the run's time
-    scattered: tuple[int, int] | None = None  # how many of how many compared iterations, if they are no stretch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +89,8 @@ class SlowRank(Candidate):
     health: tuple[Health | None, Health | None]
     iteration_ns: float  # the mean of those iterations
     waits_for_a_prefetch: bool
-    period: _Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
+    period: Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
+    scattered: tuple[int, int] | None = None  # in how many of how many compared iterations, if they are no stretch
 
     least_slowdown, json_keys = 1.02, ("stage", "part", "host", "held_up_by")
 
@@ -123,12 +126,12 @@ class SlowRank(Candidate):
         return self.period is not None or other.ranks == self.ranks or grows_alike
 
     def details(self) -> dict[str, Any]:
-        period = {} if self.period is None or self.period.scattered else {"iteration": self.period.first}
+        period = {} if self.period is None else {"iteration": self.period.first}
         return {**super().details(), **period}
 
     def why_an_upper_bound(self, case: Case, fixed_ns: float) -> str | None:
         """Outside its period, the hosts and the loaders have shown that they can keep up."""
-        if self.period is not None:
+        if self.period is not None or self.scattered is not None:
             return None
         return _PEERS_MAY_LAG if self.waits_for_a_prefetch else super().why_an_upper_bound(case, fixed_ns)
 
@@ -142,9 +145,10 @@ class SlowRank(Candidate):
             cost = "Since then, this has cost {share} of the time: {lost} of each {whole} iteration."
         elif self.period is not None:
             be, when = ("was", "were"), " in iterations {} to {}".format(*self.period)
-            if self.period.scattered is not None:
-                when = " in {} of the {} iterations that were compared".format(*self.period.scattered)
             cost = "In those iterations, this cost {share} of the time: {lost} of each {whole} iteration."
+        elif self.scattered is not None:
+            be, cost = ("was", "were"), MEAN_COST
+            when = " in {} of the {} iterations that were compared".format(*self.scattered)
         alike = sorted(set(self.ranks).difference(*self.elsewhere.values()))
         who, is_one = subject(alike, None if self.elsewhere else self.host, *be), len(alike) == 1
         times = f"{' against '.join(map(time_text, self.work_ns))} on {'its' if is_one else 'their'} peers"
@@ -197,52 +201,12 @@ class SlowRank(Candidate):
             yield sentence(f"{subject(self.next_in_line, None, 'is', 'are')} slow too, by less than half as much")
 
 
-def find(case: Case) -> Iterator[Candidate]:
-    series = case.everyone
-    is_judged = len(series) >= FEWEST_ITERATIONS and (case.work is not None or case.replay is None)
-    throughout = _judge(case, case, None) if is_judged else None
-    every = [throughout] if throughout else []
-    for stretch in slower_stretches(series.slowest_ns):
-        first, last = series.numbers[stretch.rows][[0, -1]].tolist()
-        found = _judge(case.within(stretch.rows), case, stretch) if len(series.ranks) > 1 else None
-        if found is not None and (throughout is None or found.worst not in throughout.ranks):
-            share = float(series.slowest_ns[stretch.rows].sum() / series.slowest_ns.sum())
-            every.append(dataclasses.replace(found, period=_Period(first, None if stretch.goes_on else last, share)))
-    yield from every or _now_and_then(case)
-
-
-def _now_and_then(case: Case) -> Iterator[SlowRank]:
-    """A rank that is often late where the others almost never are, or ranks that each have a slow stretch in turn.
-
-    Iterations that are far longer are spikes.
-    """
-    if case.work is None:
-        return
-    series, comparison = case.everyone, case.work.comparison
-    rows = series.numbers.searchsorted(comparison.numbers)
-    more_ns = (comparison.own_ns - comparison.typical_ns)[:, :, numbers_of(MODEL)].sum(axis=2)
-    is_late = more_ns > _LEAST_SCATTERED_EXCESS * np.median(comparison.time_ns)
-    is_late &= (pauses.excess_ns(series.slowest_ns)[rows] == 0)[:, None]
-    for position in np.argsort(-is_late.sum(axis=0), kind="stable")[:_MOST_IN_TURN].tolist():
-        own, is_alone = is_late[:, position], is_late[:, position].sum() >= _OWN_SHARE * is_late.sum()
-        if not is_alone:  # only its longest stretch counts, and that must be nearly all of its lateness
-            stretches = np.cumsum(~own)
-            longest = own & (stretches == np.bincount(stretches, own).argmax())
-            own = longest & (longest.sum() >= _OWN_SHARE * own.sum())
-        found = _judge(case.within(rows[own]), case, None) if own.sum() >= _FEWEST_SCATTERED else None
-        if found is not None and found.worst == case.series.ranks[position]:
-            first, last = comparison.numbers[own][[0, -1]].tolist()
-            share = float(np.average(own, weights=case.sample.weights * comparison.time_ns))
-            counts = (int(own.sum()), len(own)) if is_alone else None
-            found = dataclasses.replace(found, period=_Period(first, last, share, counts))
-            yield from [found] * (found.weight >= LEAST_SLOWDOWN)
-
-
-def _judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
+def judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
+    """Compares the ranks over `case`, which holds all the iterations of `whole` or some of them."""
     if (found := excesses_of(case, whole, stretch)) is None:
         return None
     position, time_ns = found.worst, found.comparison.time_ns
-    slowdown = _slowdown(case, found.comparison, found.blamed, stretch, bool(found.stages.any()))
+    slowdown = slowdown_from(case, found.comparison, found.blamed, stretch, bool(found.stages.any()))
     is_plain = found.slow[position] > _PLAIN_EXCESS * np.median(time_ns)
     if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
         return None
@@ -309,16 +273,18 @@ def _described(
         busy_threads=busy_threads,
         next_in_line=[series.ranks[each] for each in slow if each not in blamed],
         elsewhere=dict(elsewhere),
-        trend_ns=_trend_ns(excess_ns[:, position]),
+        trend_ns=_trend_ns(excess_ns[:, position], comparison.numbers),
         health=(own_health, peer_health),
         iteration_ns=float(comparison.time_ns.mean()) if case.work is None else case.measured_ns,
         waits_for_a_prefetch=waits_for_a_prefetch,
     )
 
 
-def _trend_ns(excess_ns: Array) -> tuple[float, float]:
-    third = len(excess_ns) // 3 if len(excess_ns) >= 3 * FEWEST_ITERATIONS else len(excess_ns)
-    return float(np.median(excess_ns[:third])), float(np.median(excess_ns[-third:]))
+def _trend_ns(excess_ns: Array, numbers: Array) -> tuple[float, float]:
+    """The thirds are those of the run, since its first iterations have most of the detail."""
+    third = np.ptp(numbers) / (3 if len(numbers) >= 3 * FEWEST_ITERATIONS else 1)
+    early, late = numbers <= numbers[0] + third, numbers >= numbers[-1] - third
+    return float(np.median(excess_ns[early])), float(np.median(excess_ns[late]))
 
 
 def _threads_that_hold_it_up(own: Record, peer: Record, host: HostTime, excess_ns: float) -> list[str]:
@@ -328,42 +294,6 @@ def _threads_that_hold_it_up(own: Record, peer: Record, host: HostTime, excess_n
         return []
     waits = (each for each in host if each.waits_for_gil)
     return list(threads) if sum(each.exposed_ns for each in waits) > excess_ns / 2 else []
-
-
-def _slowdown(
-    case: Case, comparison: Comparison, blamed: list[int], stretch: Stretch | None, has_stages: bool
-) -> float | None:
-    totals_ns = comparison.own_ns.copy()
-    is_fixed = np.zeros(totals_ns.shape[1:], bool)  # by rank and kind
-    is_fixed[blamed] = True
-    is_fixed[:, numbers_of(OCCASIONAL)] = False
-    if case.work is not None:
-        is_fixed &= ~_side_effects(case.work, comparison)
-    totals_ns[:, is_fixed] = comparison.typical_ns[:, is_fixed]
-    if case.work is not None:
-        totals_ns = np.maximum(totals_ns - comparison.own_ns + case.work.own_ns, 0)
-        work_ns = case.work.scaled_to(np.maximum(totals_ns, case.work.own_ns))
-        ahead = [position for position in blamed if case.series.ranks[position] in case.hosts_ahead]
-        slowdown = case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed), faster_hosts=ahead)
-        return slowdown if stretch is None else min(slowdown, max(1, case.mean_ns / stretch.usual_ns))
-    # With no replay, the iterations themselves must show the loss. A pipeline may hide it, or multiply it.
-    saved_ns, time_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1), comparison.time_ns
-    if stretch is not None:
-        saved_ns = np.minimum(saved_ns, np.maximum(time_ns - stretch.usual_ns, 0))
-    return None if has_stages and stretch is None else float(time_ns.sum() / max(time_ns.sum() - saved_ns.sum(), 1))
-
-
-def _side_effects(work: Work, comparison: Comparison) -> Array:
-    """By rank and kind: whether the rank differs in that work only because it is last.
-
-    Where the hosts set the pace, the last one is a little slower than those that are ahead, whatever put it behind.
-    """
-    own_ns, typical_ns = (np.median(each, axis=0) for each in comparison[2:])
-    hosts_set_the_pace = np.median(work.paced_ns - work.own_ns, axis=0).max(axis=0) > _SLIGHT * typical_ns
-    more_ns = own_ns - typical_ns
-    is_slight = more_ns < np.minimum(_SLIGHT * typical_ns, more_ns.max(axis=1, keepdims=True) / 4)
-    is_side_effect: Array = hosts_set_the_pace & is_slight
-    return is_side_effect
 
 
 def _whole_host(everyone: Series, hosts: list[str]) -> str | None:

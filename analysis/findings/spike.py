@@ -17,6 +17,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
 from rankprof.analysis.findings.pauses import (
+    FEWEST_SPIKES,
     LEAST_PAUSE_NS,
     NEIGHBOURS,
     excess_ns,
@@ -37,7 +38,7 @@ from rankprof.analysis.wording import (
     site_text,
     time_text,
 )
-from rankprof.schema import CHECKPOINT, DATA, GC, OTHER, TRANSFER
+from rankprof.schema import CHECKPOINT, DATA, GC, OPTIMIZER, OTHER, TRANSFER
 
 _GLARING_NS, _LONE_NS = 100e6, 250e6
 _LEAST_GLARING_SLOWDOWN = 1.02
@@ -150,13 +151,38 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         share = percent_text(stolen_ns.sum() / series.slowest_ns.sum())
         why = stealing_text(hosts)
         yield Doubt(f"{often} {why}. That is {share} of the time, and dedicated cores would avoid it.", is_minor=True)
-    if not (lost_ns := lost_ns - stolen_ns).any():
+    lost_ns = lost_ns - stolen_ns
+    for own_ns in _outside_the_model(case, lost_ns):
+        lost_ns = lost_ns - own_ns
+        yield _spike(case, _cause(case, own_ns), own_ns)
+    if not lost_ns.any():
         return
     spike = _spike(case, _cause(case, lost_ns), lost_ns)
     if _is_worth_naming(series, lost_ns):
         yield spike
     elif len(_glaring_ns(series, lost_ns)):
         yield spike.as_a_doubt()
+
+
+def _outside_the_model(case: Case, lost_ns: Array) -> Iterator[Array]:
+    """The pauses in each such part need a fix of their own, unless a busy thread causes them wherever the job is."""
+    parts = [part for part in (DATA, OPTIMIZER, OTHER) if part in case.parts_without_waits]
+    if not lost_ns.any() or not parts or any(record.texts("busy_threads") for record in case.everyone.records):
+        return
+    rows = np.flatnonzero(lost_ns)
+    shares = np.array([_growth_ns(case.everyone, part, rows).max(axis=1) for part in parts]) / lost_ns[rows]
+    for index, share in enumerate(shares):
+        own_ns = np.zeros(len(lost_ns))
+        own_ns[rows] = lost_ns[rows] * (shares.argmax(axis=0) == index) * (share > 1 / 4)
+        if own_ns[rows] @ share > own_ns.sum() / 2 and _is_worth_naming(case.everyone, own_ns):
+            yield own_ns
+
+
+def _growth_ns(series: Series, part: str, rows: Array) -> Array:
+    """By those iterations and by rank: how much longer than usual the part took."""
+    part_ns = np.nan_to_num(series.part_ns(part), copy=False)
+    more_ns: Array = part_ns[rows] - np.median(part_ns[:: len(part_ns) // 1000 + 1], axis=0)
+    return more_ns
 
 
 def _only_let_others_catch_up(series: Series, lost_ns: Array) -> bool:
@@ -177,7 +203,7 @@ def _is_worth_naming(series: Series, lost_ns: Array) -> bool:
     slowdown = total_ns / max(total_ns - lost_ns.sum(), 1)
     if len(glaring_ns) > 1 or glaring_ns.sum() > _LONE_NS:
         return bool(slowdown >= _LEAST_GLARING_SLOWDOWN)
-    return bool(slowdown >= LEAST_SLOWDOWN and np.count_nonzero(lost_ns) > 2)
+    return bool(slowdown >= LEAST_SLOWDOWN and np.count_nonzero(lost_ns) >= FEWEST_SPIKES)
 
 
 def _ranks_in(series: Series, paused: Array) -> list[tuple[int, ...]]:
@@ -202,7 +228,8 @@ def _other_phases(series: Series) -> Iterator[tuple[Array, _Cause]]:
     """A rank's evaluation is taken out of its own iterations. The others wait for it, in that iteration or the next."""
     for phase in (each for each in series.run.phases if each != series.phase):
         spent_ns = series.time_in_ns(phase)
-        rows = np.flatnonzero(np.ptp(spent_ns, axis=1) > LEAST_PAUSE_NS)
+        uneven_ns = np.ptp(spent_ns, axis=1)
+        rows = np.flatnonzero((uneven_ns > LEAST_PAUSE_NS / 2) & (uneven_ns.max() > LEAST_PAUSE_NS))
         ahead_ns = spent_ns[rows] - spent_ns[rows].min(axis=1, keepdims=True)
         pairs, busiest = np.minimum([rows, rows + 1], len(series) - 1), ahead_ns.argmax(axis=1)
         gaps_ns = series.slowest_ns[pairs] - series.time_ns[pairs, busiest]
@@ -219,8 +246,7 @@ def _cause(case: Case, lost_ns: Array) -> _Cause:
     """The part whose work grew, and on which ranks. Where ranks wait in a part, only detail can tell."""
     rows, grown = np.sort(np.argsort(-lost_ns)[: min(_MOST_EXAMINED, np.count_nonzero(lost_ns))]), {}
     for part in set(case.parts_without_waits) - set(OCCASIONAL):
-        part_ns = np.nan_to_num(case.everyone.part_ns(part), copy=False)
-        grown[part] = case.everyone, rows, part_ns[rows] - np.median(part_ns[:: len(part_ns) // 1000 + 1], axis=0)
+        grown[part] = case.everyone, rows, _growth_ns(case.everyone, part, rows)
     if case.work is not None and (sampled := np.isin(case.sample.rows, rows)).any():
         more_ns = (case.work.own_ns - np.median(case.work.own_ns, axis=0))[sampled]
         for kind, name in enumerate(KINDS):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from rankprof.analysis.arrays import Array, running_median
 _SHORTEST = 5  # iterations. Fewer are spikes
 _LEAST_RATIO = 1.07
 _LEAST_SHARE = 0.02  # of the run's time, that a stretch which is over must have cost
+_PLAIN_RATIO, _PLAIN_NS, _PLAIN_SHARE = 1.3, 3e6, 0.1
 
 
 class Stretch(NamedTuple):
@@ -21,11 +21,11 @@ class Stretch(NamedTuple):
     goes_on: bool
 
 
-def slower_stretches(time_ns: Array) -> Iterator[Stretch]:
+def slower_stretch(time_ns: Array) -> Stretch | None:
     """The one that lasts to the end, or else the most costly."""
     count = len(time_ns)
     if count < 2 * _SHORTEST:
-        return
+        return None
     smooth_ns = running_median(time_ns, _SHORTEST - 1)
     # The sum of the differences from the mean is lowest where a step up best fits the times.
     before = np.arange(1, count)
@@ -41,5 +41,16 @@ def slower_stretches(time_ns: Array) -> Iterator[Stretch]:
             if stretch.time_ns >= _LEAST_RATIO * stretch.usual_ns > 0 and (
                 is_still_slow if stretch.goes_on else is_costly
             ):
-                yield stretch
-                return
+                return stretch
+    return None
+
+
+def plainly_slower(time_ns: Array) -> Array:
+    """Which iterations lie in much slower stretches. None do unless those cost much of the run."""
+    none: Array = np.zeros(len(time_ns), bool)
+    stretch = slower_stretch(time_ns)
+    if stretch is None or stretch.time_ns < max(_PLAIN_RATIO * stretch.usual_ns, stretch.usual_ns + _PLAIN_NS):
+        return none
+    is_slower = running_median(time_ns, _SHORTEST - 1) > (stretch.time_ns + stretch.usual_ns) / 2
+    is_costly = np.sum(time_ns[is_slower] - stretch.usual_ns) >= _PLAIN_SHARE * time_ns.sum()
+    return is_slower if is_costly and min(is_slower.sum(), np.sum(~is_slower)) >= 2 * _SHORTEST else none

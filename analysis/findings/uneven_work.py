@@ -25,6 +25,7 @@ _WITH_EACH_OTHER = 0.85
 _LEAST_LEAD = 0.15  # of an iteration
 _FEWEST_ITERATIONS = 5  # for a correlation
 _LEAST_UNEXPLAINED, _FEWEST_UNEXPLAINED = 1.12, 20  # a slowdown, and iterations
+_LONG_RUN, _FEWEST_IN_A_LONG_RUN = 100, 8  # there, the iterations with detail are too far apart to share a hiccup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,7 +120,8 @@ def _quicker_than_most(case: Case, work_ns: Array) -> Doubt | None:
 
 def _ranks_take_turns(case: Case, work_ns: Array) -> bool:
     """It takes many iterations to tell that from a few hiccups. On the CPU, ranks that share cores always do."""
-    if len(work_ns) < _FEWEST_UNEXPLAINED or case.sample.stages.any() or case.series.records[0].device == "cpu":
+    fewest = _FEWEST_UNEXPLAINED if len(case.series) < _LONG_RUN else _FEWEST_IN_A_LONG_RUN
+    if len(work_ns) < fewest or case.sample.stages.any() or case.series.records[0].device == "cpu":
         return False
     work_ns = work_ns - np.median(work_ns, axis=0) + work_ns.mean()  # without what a rank always has more or less
     is_late = work_ns.max(axis=1) > _LEAST_UNEXPLAINED * work_ns.mean(axis=1)

@@ -229,6 +229,8 @@ class Work:
 
     def all_typical(self) -> Array:
         """Each kind of work has its mean length over all ranks and iterations."""
-        having = (self.own_ns > 0).sum(axis=(0, 1))
-        having[numbers_of(OCCASIONAL)] = self._shape[0] * self._shape[1]
-        return self.levelled_to(np.broadcast_to(self.paced_ns.sum(axis=(0, 1)) / np.maximum(having, 1), self._shape))
+        weights = np.array(self.sample.weights)
+        having = weights @ (self.own_ns > 0).sum(axis=1)
+        having[numbers_of(OCCASIONAL)] = weights.sum() * self._shape[1]
+        means_ns = weights @ self.paced_ns.sum(axis=1) / np.maximum(having, 1)
+        return self.levelled_to(np.broadcast_to(means_ns, self._shape))

@@ -472,7 +472,7 @@ def test_a_rank_that_is_slow_now_and_then_is_named_unless_the_ranks_take_turns(r
     folder = write_ddp("one", ranks, 42, lambda rank, number: {"backward": 35 * (rank == 1 and number in late)})
     (finding,) = report(folder)["findings"]
     assert (finding["kind"], finding["ranks"]) == ("slow_rank", [1])
-    assert finding["slowdown"] == pytest.approx(1.35, rel=0.02)
+    assert finding["slowdown"] == pytest.approx(1 + 0.35 * 16 / 40, rel=0.01)
     assert "slow in backward in 16 of the 40 iterations" in finding["message"]
     extra = lambda rank, number: {"backward": 35 * (rank == number % ranks and number in late)}  # noqa: E731
     assert not any(named for _, named in found(report(write_ddp("all", ranks, 42, extra))))

@@ -1,0 +1,66 @@
+"""What a job would gain if its slow ranks worked as long as their peers."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.stretches import Stretch
+from rankprof.analysis.replay.work import OCCASIONAL, Comparison, Work, numbers_of
+
+_SLIGHT = 0.1  # of a part
+_MOSTLY = 0.8
+
+
+def slowdown_from(
+    case: Case, comparison: Comparison, blamed: list[int], stretch: Stretch | None, has_stages: bool
+) -> float | None:
+    totals_ns = comparison.own_ns.copy()
+    is_fixed = np.zeros(totals_ns.shape[1:], bool)  # by rank and kind
+    is_fixed[blamed] = True
+    is_fixed[:, numbers_of(OCCASIONAL)] = False
+    if case.work is not None:
+        is_fixed &= ~_side_effects(case.work, comparison)
+    totals_ns[:, is_fixed] = comparison.typical_ns[:, is_fixed]
+    if case.work is not None:
+        totals_ns = np.maximum(totals_ns - comparison.own_ns + case.work.own_ns, 0)
+        work_ns = case.work.scaled_to(np.maximum(totals_ns, case.work.own_ns))
+        ahead = [position for position in blamed if case.series.ranks[position] in case.hosts_ahead]
+        slowdown = case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed), faster_hosts=ahead)
+        if stretch is None:
+            return _over_all_iterations(case, slowdown, blamed)
+        return min(slowdown, max(1, case.mean_ns / stretch.usual_ns))
+    # With no replay, the iterations themselves must show the loss. A pipeline may hide it, or multiply it.
+    saved_ns, time_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1), comparison.time_ns
+    if stretch is not None:
+        saved_ns = np.minimum(saved_ns, np.maximum(time_ns - stretch.usual_ns, 0))
+    return None if has_stages and stretch is None else float(time_ns.sum() / max(time_ns.sum() - saved_ns.sum(), 1))
+
+
+def _over_all_iterations(case: Case, slowdown: float, blamed: list[int]) -> float:
+    """Corrects the replayed iterations' slowdown, if the delay is in parts that every iteration shows."""
+    series, sample, parts = case.series, case.sample, sorted(set(case.parts_without_waits) - set(OCCASIONAL))
+    if len(sample) == len(series) or sample.stages.any() or not parts:
+        return slowdown
+    work_ns = functools.reduce(np.add, (np.nan_to_num(series.part_ns(part)) for part in parts))
+    late_ns = np.maximum(work_ns[:, blamed].max(axis=1) - lower_median(work_ns, axis=1), 0)
+    replayed_ns, saved_ns = np.average(late_ns[sample.rows], 0, sample.weights), case.measured_ns * (1 - 1 / slowdown)
+    if not _MOSTLY * saved_ns < replayed_ns < saved_ns / _MOSTLY:
+        return slowdown
+    return float(1 + (slowdown - 1) * late_ns.mean() / replayed_ns)
+
+
+def _side_effects(work: Work, comparison: Comparison) -> Array:
+    """By rank and kind: whether the rank differs in that work only because it is last.
+
+    Where the hosts set the pace, the last one is a little slower than those that are ahead, whatever put it behind.
+    """
+    own_ns, typical_ns = (np.median(each, axis=0) for each in comparison[2:])
+    hosts_set_the_pace = np.median(work.paced_ns - work.own_ns, axis=0).max(axis=0) > _SLIGHT * typical_ns
+    more_ns = own_ns - typical_ns
+    is_slight = more_ns < np.minimum(_SLIGHT * typical_ns, more_ns.max(axis=1, keepdims=True) / 4)
+    is_side_effect: Array = hosts_set_the_pace & is_slight
+    return is_side_effect
