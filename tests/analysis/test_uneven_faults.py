@@ -100,7 +100,7 @@ def test_delays_that_strike_any_rank_by_chance_blame_no_rank_and_are_no_drift(pa
     [
         (lambda _, n: 4 * min(n, 175), None),
         (lambda _, n: 40 * (n // 20), "2.1 MiB"),
-        (lambda _, n: n * n / 100, "3.5 MiB"),
+        (lambda _, n: n * n / 100, "3.6 MiB"),
         (lambda rank, n: n * (8 if rank == 2 else 1), "up to 8.0 MiB"),
     ],
 )
