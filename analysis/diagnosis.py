@@ -37,7 +37,7 @@ from rankprof.analysis.findings import (
     uneven_generation,
     uneven_work,
 )
-from rankprof.analysis.findings.candidate import Candidate, Doubt
+from rankprof.analysis.findings.candidate import STEADY_COST, Candidate, Doubt
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.left_behind import late_for_the_start
 from rankprof.analysis.findings.pauses import without_pauses_ns
@@ -79,6 +79,7 @@ FINDERS = (
 )
 _MODEL = (*MODEL, *GENERATING)
 _LARGE_PHASE_SHARE = 0.25
+_FEWEST_LATEST, _PLAIN_SLOWDOWN = 20, 1.15
 _WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
 # Detail takes long to read. Of a run that has more than a limit, a report reads only some ranks', of the last size.
 _MOST_BYTES, _MOST_FOR_CHARTS, _SOME_BYTES = 150e6, 400e6, 6e6
@@ -230,10 +231,11 @@ def _between_calls(case: Case | None, findings: list[Finding]) -> str:
 def _finding(cause: Cause, case: Case | None) -> Finding:
     candidate, explained = cause
     said, slowdown = candidate.words(), candidate.slowdown
-    cost, why_a_bound = said.other_cost, None
+    cost, why_a_bound, lately = said.other_cost, None, None
     if slowdown is not None and case is not None:
         share, whole_ns = (1 - 1 / slowdown) / explained, candidate.whole_ns(case)
         why_a_bound = candidate.why_an_upper_bound(case, whole_ns / slowdown / explained)
+        lately = _if_it_has_ended(case, slowdown) if said.cost == STEADY_COST else None
         share_text = up_to(why_a_bound is not None) + percent_text(share)
         cost = said.cost.format(share=share_text, lost=time_text(share * whole_ns), whole=time_text(whole_ns))
         cost += " That leaves out what other findings explain." if explained > 1 else ""
@@ -242,13 +244,26 @@ def _finding(cause: Cause, case: Case | None) -> Finding:
         candidate.ranks,
         None if candidate.is_a_lower_bound else slowdown,
         message=" ".join(filter(None, [said.problem, cost, said.advice])),
-        evidence=[*said.evidence, *filter(None, [why_a_bound])],
+        evidence=[*said.evidence, *filter(None, [why_a_bound, lately])],
         advice=said.advice,
         details=candidate.details() | ({"is_upper_bound": True} if why_a_bound else {}),
         location=said.location,
         problem=said.problem,
         cost=cost,
     )
+
+
+def _if_it_has_ended(case: Case, slowdown: float) -> str | None:
+    """A cause may have passed, as a cold cache does. The end of the run then has the pace that its fix would give."""
+    times_ns = case.everyone.time_ns[len(case.everyone) * 3 // 4 :]
+    latest_ns = float(times_ns.mean(axis=0).max())
+    if (
+        len(times_ns) < _FEWEST_LATEST
+        or slowdown < _PLAIN_SLOWDOWN
+        or latest_ns > case.mean_ns * (3 / slowdown + 1) / 4
+    ):
+        return None
+    return f"It may have ended, since the last {len(times_ns)} iterations took only {time_text(latest_ns)} each."
 
 
 def _lead(run: Run) -> str:

@@ -97,6 +97,7 @@ class HostTime:
         self.count = sum(len(each.samples) for each in read.values())
         sampled = table.take(table.numbers.searchsorted(list(read)))
         self.parts_ns = {part: float(np.nansum(weights * sampled.part_ns(part))) for part in ALL_PARTS}
+        self._sampled = sampled
         self.iterations = list(self._described(bool(record.texts("busy_threads"))))
 
     def _described(self, has_busy_threads: bool) -> Iterator[list[Spent]]:
@@ -152,6 +153,13 @@ class HostTime:
     def idle_ns(self) -> float:
         """For how long it leaves its device idle, other than by waiting for a transfer."""
         return sum(each.exposed_ns for each in self if each.cause != TRANSFER)
+
+    def idle_share_of_variation(self, part: str) -> float:
+        """Where the part takes longer than usual, how much of that is idle time."""
+        times_ns = np.nan_to_num(self._sampled.part_ns(part))
+        idle_ns = [sum(each.idle_ns or 0 for each in own if each.part == part) for _, own in self._samples]
+        more_ns = times_ns - times_ns.mean()
+        return float(np.clip(more_ns @ idle_ns / max(more_ns @ more_ns, 1), 0, 1))
 
     @property
     def prefetch_wait_ns(self) -> float:

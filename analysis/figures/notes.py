@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from rankprof.analysis.figures.details import DetailTotals
 from rankprof.analysis.figures.peak_flops import dtype_of
-from rankprof.analysis.figures.totals import PhaseTotals, growth_of
+from rankprof.analysis.figures.totals import PhaseTotals, growth_of, has_stopped_growing
 from rankprof.analysis.report import Finding, Phase, Report, StepTimes
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.wording import counted, failed_request, listed, numbered, ranks, sentence, size_text
@@ -102,7 +102,10 @@ def _about_memory(run: Run, report: Report, own: OwnTotals, said: set[tuple[str,
         times = counted(max(retries.values()), "time")
         yield f"on {ranks(retries)}, the allocator ran out of room and emptied its cache, up to {times}"
     growths = {rank: growth_of(phases) for rank, phases in own.items() if ("memory_growth", rank) not in said}
-    if sizes := {rank: each.per_iteration_bytes for rank, each in growths.items() if each and each.is_steady}:
+    steady = {rank: each for rank, each in growths.items() if each and each.is_steady}
+    if sizes := {
+        rank: each.per_iteration_bytes for rank, each in steady.items() if not has_stopped_growing(own[rank], each)
+    }:
         yield f"on {ranks(sizes)}, memory grows with each iteration, by up to {size_text(max(sizes.values()))}"
 
 

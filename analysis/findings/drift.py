@@ -170,6 +170,13 @@ def _may_be_chance(early_ns: Array, late_ns: Array) -> bool:
     return bool(now - before < min(_ERRORS_OF_A_SHARE * error, _CLEAR_RISE_OF_A_SHARE))
 
 
+def _has_come_and_gone(change: _Change, time_ns: Array) -> bool:
+    """Whether this is only the latest of several slow stretches of about its length."""
+    is_slow = running_median(time_ns, 2)[: change.row] > (change.before_ns + change.now_ns) / 2
+    lengths = np.bincount(np.cumsum(~is_slow), is_slow, minlength=1)
+    return not change.is_gradual and len(lengths[lengths > (len(time_ns) - change.row) / 2]) > 1
+
+
 def _ran_out_of_prefetched(case: Case, change: _Change, iteration: int, part: str | None) -> bool:
     """Workers that are slower than the model fall behind a little in each iteration, and show only once they are."""
     ahead = max(record.fact("batches_ahead", int) or 0 for record in case.everyone.records) * (part == DATA)
@@ -227,7 +234,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         difference: Array = np.median(values[late], axis=0) - np.median(values[early], axis=0)
         return difference
 
-    if _may_be_chance(time_ns[early], time_ns[late]):
+    if _may_be_chance(time_ns[early], time_ns[late]) or _has_come_and_gone(change, time_ns):
         return
     rise_ns = float(rise(series.slowest_ns))
     # Longer sequences, larger images or more layers to train are more work and no slowdown.

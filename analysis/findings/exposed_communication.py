@@ -27,6 +27,10 @@ class ExposedCommunication(Candidate):
     def explains(self) -> set[str]:
         return {TRANSFERS}
 
+    def replaces(self, other: Candidate) -> bool:
+        """A large transfer that comes now and then also makes pauses. This names the transfer."""
+        return other.kind == "spike" and other.explains == {TRANSFERS} and other.weight - 1 > (self.weight - 1) / 2
+
     def words(self) -> Words:
         one = self.longest
         size = "" if one.size_bytes is None else f" of {size_text(one.size_bytes)}"

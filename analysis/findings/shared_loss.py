@@ -7,9 +7,10 @@ import numpy as np
 from rankprof.analysis.arrays import Array, lower_median
 from rankprof.analysis.findings.case import SHARED, Case
 from rankprof.analysis.replay.sample import KINDS
-from rankprof.analysis.replay.work import Work
+from rankprof.analysis.replay.work import Work, numbers_of
 
 _FEWEST_FOR_WAITING = 8  # replayed iterations
+_LEAST_SHARE = 0.2  # of a part
 
 
 def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float, float]:
@@ -49,8 +50,31 @@ def _with_waiting(case: Case, work: Work, lost_ns: Array) -> float:
     # A rank that is always much slower keeps what it has beyond the others.
     shared_ns = np.minimum(means_ns, SHARED * np.maximum(lower_median(means_ns, axis=0), 1))
     shares = np.minimum(1, lost_ns / np.maximum(shared_ns.mean(axis=0), 1)) * shared_ns / np.maximum(means_ns, 1)
-    removed_ns = float((means_ns * shares).sum(axis=1).mean())
-    return max(1, case.saved_ns(work.scaled_to(work.own_ns * (1 - shares))) / max(removed_ns, 1))
+    # A part loses that share of its mean. It may lose more of its variation, if that is the host's.
+    of_variation, hosts = shares.copy(), case.sampled_hosts.values()
+    kinds = [at for at in numbers_of(tuple(case.parts_without_waits)) if shares[:, at].max() > _LEAST_SHARE]
+    for at in kinds if hosts else ():
+        idle_share = np.median([host.idle_share_of_variation(KINDS[at]) for host in hosts])
+        of_variation[:, at] = np.maximum(shares[:, at], idle_share * shared_ns[:, at] / np.maximum(means_ns[:, at], 1))
+
+    def fixed_ns(own_ns: Array, at: slice | list[int]) -> Array:
+        removed_ns = (means_ns * shares)[:, at] + (own_ns - means_ns[:, at]) * of_variation[:, at]
+        left_ns: Array = np.maximum(own_ns - removed_ns, 0)
+        return left_ns
+
+    saved_ns = case.saved_ns(work.scaled_to(fixed_ns(work.own_ns, slice(None))))
+    if kinds:  # the longest delays are rare, so the replayed iterations may have too few or too many
+        own_ns = np.stack([np.nan_to_num(case.series.part_ns(KINDS[at])) for at in kinds], axis=2)
+        less_waiting_ns = _waiting_ns(own_ns) - _waiting_ns(fixed_ns(own_ns, kinds))
+        saved_ns += less_waiting_ns.mean() - np.average(less_waiting_ns[case.sample.rows], 0, case.sample.weights)
+    return max(1, saved_ns / max(float((means_ns * shares).sum(axis=1).mean()), 1))
+
+
+def _waiting_ns(own_ns: Array) -> Array:
+    """By iteration: how long the mean rank waits for the last. `own_ns` is by iteration, rank and kind."""
+    totals_ns = own_ns.sum(axis=2)
+    waiting_ns: Array = totals_ns.max(axis=1) - totals_ns.mean(axis=1)
+    return waiting_ns
 
 
 def _with_hosts_ahead(case: Case, work: Work) -> float:

@@ -88,9 +88,9 @@ def _now_and_then(case: Case) -> Iterator[SlowRank]:
         return
     series = latest_iterations(case.everyone)
     summaries = compare_summaries(series, case.stages_of(series), case.parts_without_waits)
-    yield from list(_often_late(case, summaries, series.ranks, 1)) or _often_late(
-        case, case.work.comparison, case.series.ranks, np.array(case.sample.weights)
-    )
+    found = list(_often_late(case, summaries, series.ranks, 1))
+    in_detail = _often_late(case, case.work.comparison, case.series.ranks, np.array(case.sample.weights))
+    yield from found or (each for each in in_detail if not set(each.parts) <= set(case.parts_without_waits))
 
 
 def _often_late(case: Case, comparison: Comparison, ranks: list[int], weights: Array | int) -> Iterator[SlowRank]:

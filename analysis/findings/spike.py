@@ -12,7 +12,16 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
-from rankprof.analysis.findings.candidate import HOST, LEAST_SLOWDOWN, MEAN_COST, Candidate, Doubt, Words, move_threads
+from rankprof.analysis.findings.candidate import (
+    HOST,
+    LEAST_SLOWDOWN,
+    MEAN_COST,
+    TRANSFERS,
+    Candidate,
+    Doubt,
+    Words,
+    move_threads,
+)
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.inside import look_inside
@@ -58,6 +67,7 @@ class _Cause(NamedTuple):
     paused: list[tuple[int, ...]]  # in each of some pauses, the ranks that were busy with it
     is_phase: bool = False
     inside: str | None = None  # a span or a module
+    is_transfer: bool = False  # all ranks wait longer for communication
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +90,8 @@ class Spike(Candidate):
     @property
     def explains(self) -> set[str]:
         is_in_the_hosts_code = self.site is not None and self.cause not in (*OCCASIONAL, DATA)
+        if self.found.is_transfer:
+            return {TRANSFERS}
         return {*([] if self.cause is None else [self.cause]), *[HOST] * is_in_the_hosts_code}
 
     @property
@@ -115,6 +127,9 @@ class Spike(Candidate):
             busy = f"only {ranks(self.ranks)} ran" if self.ranks else "some ranks ran more"
             advice = f"Share {self.cause} evenly between all ranks, or run it less often or in a job of its own."
             return Words(f"{problem} while {busy} {self.cause}.", evidence, advice, MEAN_COST)
+        if self.found.is_transfer:
+            advice = "Look for a large transfer in those iterations, or for other traffic on the network."
+            return Words(f"{problem}, waiting for communication.", evidence, advice, MEAN_COST)
         problem += "" if self.cause is None else f" in {part_name(self.cause)}"
         problem += f" on {ranks(self.ranks)}" * bool(self.ranks)
         advice = f"Find what else runs in iteration {self.worst_iteration}, such as logging or another job."
@@ -255,11 +270,19 @@ def _cause(case: Case, lost_ns: Array) -> _Cause:
     shares = {part: grown[part][2].max(axis=1).sum() / lost_ns[grown[part][1]].sum() for part in sorted(grown)}
     cause = max(shares, key=shares.__getitem__, default=None)
     if cause is None or shares[cause] < 0.5:
-        return _Cause(None, [])
+        return _Cause(None, [], is_transfer=_are_longer_transfers(case, lost_ns))
     series, at, more_ns = grown[cause]
     order, detailed = np.argsort(more_ns.sum(axis=0)), np.intersect1d(series.numbers[at], series.detailed).tolist()
     inside = look_inside(series, int(order[-1]), int(order[0]), detailed, float(np.median(lost_ns[at])))
     return _Cause(cause, _ranks_in(series, more_ns > lost_ns[at, None] / 2), inside=inside.name)
+
+
+def _are_longer_transfers(case: Case, lost_ns: Array) -> bool:
+    """Whether even the rank that waits least waits longer in the paused iterations."""
+    if case.work is None or (lost_ns := lost_ns[case.sample.rows]).all() or not lost_ns.any():
+        return False
+    waiting_ns = case.sample.waiting_ns.min(axis=1)
+    return bool(np.sum(waiting_ns[lost_ns > 0] - np.median(waiting_ns[lost_ns == 0])) > lost_ns.sum() / 2)
 
 
 def _asking_site(series: Series, pauses: int) -> Site | None:
@@ -308,7 +331,7 @@ def _spike(case: Case, cause: _Cause, lost_ns: Array) -> Spike:
     slowdown, worst = total_ns / max(total_ns - float(lost_ns.sum()), 1), int(series.numbers[np.argmax(lost_ns)])
     named = list(usual) if is_named else []
     site, threads = None, [] if cause.is_phase or cause.name in OCCASIONAL else _threads_that_pause_it(case, long)
-    if slowdown >= _LEAST_GLARING_SLOWDOWN and not (cause.is_phase or threads):
+    if slowdown >= _LEAST_GLARING_SLOWDOWN and not (cause.is_phase or cause.is_transfer or threads):
         site = _asking_site(series, int(long.sum())) if cause.name == GC else _pausing_site(case, cause, lost_ns, long)
     pauses = int(long.sum()), len(series), float(np.median(lost_ns[long]))
     return Spike(named, slowdown, cause, *pauses, period, worst, site, threads)

@@ -17,6 +17,8 @@ _SLOWER, _SLOWER_NS, _SLOWER_IN_A_ROW = 1.07, 2_000_000, 3
 _BURST, _SHORT_BURST = 10, 3  # iterations; the second is for a job that detail slows down
 _BURSTS_SAVED = 3
 _BURST_SHARE = 0.2  # of all detail, in the long run
+# Once the pace differs so much from that of the last detail, the next two iterations at these steps get detail.
+_OTHER_PACE, _CHECK_EVERY, _CHECK_SHARE = 1.2, 8, 2 / _BURST
 
 # A ring's means are exported as the whole run's. So whatever the budget, its samples lie at most about an eighth of
 # the run so far apart, which makes 55 more samples in 30,000 iterations.
@@ -58,7 +60,8 @@ class Sampler:
         self._first_timed = warmup
         self._exposed_share = 1.0
         self._delay_ns = 0.0  # that detail adds to an iteration
-        self._burst_until = 0
+        self._burst_until = self._check_until = 0
+        self._detailed_pace_ns = 0.0
         self._usual_ns = 0.0
         self._slower_in_a_row = 0
         self._bursts = float(_BURSTS_SAVED)
@@ -66,6 +69,8 @@ class Sampler:
     def wants(self, number: int) -> bool:
         needs_some = self.has_ring or self._small_delay_shows
         if number < _ALWAYS_DETAILED or number < self._burst_until or (needs_some and number == self._first_timed):
+            return True
+        if number < self._check_until and not number % _CHECK_EVERY:
             return True
         if number < _FIRST_FEW:
             return position(number) < self._early_rate
@@ -104,13 +109,27 @@ class Sampler:
         usual_ns = self._usual_ns
         if iteration_ns < usual_ns * _SLOWER + _SLOWER_NS:
             self._usual_ns, self._slower_in_a_row = min(0.8 * usual_ns + 0.2 * iteration_ns, 2.0 * iteration_ns), 0
+            if abs(usual_ns - self._detailed_pace_ns) > _SLOWER_NS and next_number >= max(
+                self._check_until, EARLY_ITERATIONS
+            ):
+                self._check_pace(next_number)
         elif self._slower_in_a_row < _SLOWER_IN_A_ROW - 1:
             self._slower_in_a_row += 1
         else:
             self._usual_ns, self._slower_in_a_row = iteration_ns, 0
             if self._bursts >= 1 and next_number + _BURST // 2 > max(self._burst_until, EARLY_ITERATIONS):
-                self._bursts -= 1
+                self._bursts, self._detailed_pace_ns = self._bursts - 1, iteration_ns
                 self._burst_until = next_number + (_BURST if self._early_rate >= 1 else _SHORT_BURST)
+
+    def _check_pace(self, next_number: int) -> None:
+        """A job that has become quicker, or slower little by little, is no longer like its iterations with detail.
+
+        Ranks see that a few iterations apart, so they choose round numbers. One burst stays saved for a slowdown.
+        """
+        self._detailed_pace_ns = self._detailed_pace_ns or self._usual_ns
+        if not 1 / _OTHER_PACE < self._detailed_pace_ns / max(self._usual_ns, 1) < _OTHER_PACE and self._bursts >= 2:
+            self._bursts -= _CHECK_SHARE
+            self._check_until = next_number + 2 * _CHECK_EVERY
 
     def estimate_distortion(self, rows: int, iteration_ns: int, with_events: bool) -> None:
         """Sets the early rate. Marking delays an iteration only where the device is waiting for the host."""
@@ -120,7 +139,7 @@ class Sampler:
 
     def learn(self, rows: int, iteration_ns: int, with_events: bool, exposed_share: float = 1.0) -> None:
         """`exposed_share` is the share of the iteration's events at which the device had nothing queued."""
-        self._exposed_share = exposed_share
+        self._exposed_share, self._detailed_pace_ns = exposed_share, self._usual_ns
         self.estimate_distortion(rows, iteration_ns, with_events)
         if with_events and self._early_rate >= 1:
             self._delay_ns += _READINGS_NS * exposed_share

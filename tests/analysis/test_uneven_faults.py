@@ -109,3 +109,13 @@ def test_memory_is_said_to_grow_at_its_present_pace(mib, pace):
     result = run_with(None, allocated=allocated, header=lambda rank: {"device": f"cuda:{rank}"})
     said = [each["message"].partition(" in each")[0] for each in result["findings"]]
     assert said == ([] if pace is None else [f"Memory on ranks 0-3 grows by {pace}"])
+
+
+def test_the_latest_of_several_slow_stretches_is_no_drift():
+    assert not named(run_with(lambda _, n: {"optimizer": 50 * (n % 50 >= 38)}, iterations=200))
+
+
+@pytest.mark.parametrize(("last", "has_ended"), [(100, True), (202, False)])
+def test_a_cause_that_may_have_ended_is_said_to(last, has_ended):
+    (finding,) = run_with(lambda _, n: {"data": 60 * (n < last)})["findings"]
+    assert any(each.startswith("It may have ended, since the last 50 ") for each in finding["evidence"]) == has_ended

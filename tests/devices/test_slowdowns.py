@@ -5,7 +5,19 @@ import re
 
 import campaign
 import pytest
-from harness import DEVICES, JOBS, KIND, SLOW, needs_accelerator, needs_simulator, run, slow, slow_but_on_cuda, timing
+from harness import (
+    DEVICES,
+    JOBS,
+    KIND,
+    SIMULATED,
+    SLOW,
+    needs_accelerator,
+    needs_simulator,
+    run,
+    slow,
+    slow_but_on_cuda,
+    timing,
+)
 
 from rankprof.analysis.figures import host_time
 from rankprof.cli import main
@@ -328,3 +340,19 @@ def test_the_flame_graph_has_each_ranks_stacks_and_they_sum_to_an_iteration(job,
     )
     assert sum(loading_ms) == pytest.approx(90, rel=0.1)
     assert not any("rankprof/hooks" in frame["file"] for frame in frames)
+
+
+@needs_accelerator
+@slow
+@timing
+@pytest.mark.parametrize(
+    ("fault", "kind"), [("prepares_unevenly", "host_bound"), ("reduces_now_and_then", "exposed_communication")]
+)
+def test_a_delay_that_varies_has_one_finding_with_its_whole_cost(fault, kind):
+    if kind == "exposed_communication" and not SIMULATED:
+        pytest.skip("a real link is too fast")
+    cases = [{**case_of(fault, cured), "iterations": 120} for cured in (False, True)]
+    job = run([*torchrun(2), JOBS / "slowdowns.py", json.dumps(cases)])
+    (found,) = campaign.report(job.folder / fault)["findings"]
+    assert (found["kind"], found["location"]["line"]) == (kind, campaign.culprit(fault)[1])
+    assert found["slowdown"] == pytest.approx(job.facts[0][fault] / job.facts[0][f"{fault} cured"], rel=0.1)

@@ -39,6 +39,26 @@ def test_iterations_that_turn_slower_get_a_burst_of_detail(slow, bursts):
     assert detailed[32:] == list(range(503, 513)) * bursts
 
 
+@pytest.mark.parametrize(
+    ("time_ms", "later"),
+    [
+        (lambda number: 100, []),
+        (lambda number: 100 - 40 * (number >= 500), [504, 512]),
+        (lambda number: 100 + max(0, number - 700) / 10, [912, 920]),
+    ],
+)
+def test_a_job_whose_pace_has_changed_gets_new_detail(time_ms, later):
+    sampler, detailed = Sampler(), []
+    for number in range(1000):
+        sampler.rate, is_detailed = 0, number < 32 or sampler.wants(number)
+        sampler.watch(time_ms(number) * 10**6, number, number + 1)
+        if is_detailed:
+            detailed.append(number)
+            sampler.learn(10, time_ms(number) * 10**6, with_events=True)
+            sampler.rate = 0
+    assert detailed[32:] == later
+
+
 def test_a_burst_that_slows_the_job_starts_no_other():
     sampler, detailed = Sampler(), []
     sampler.learn(1000, 10**8, with_events=True)

@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import queue
+import random
 import sys
 import threading
 import time
@@ -87,6 +88,28 @@ def host_bound(case):
             return super().forward(x)
 
     train(case, Matcher(5, 20))
+
+
+def prepares_unevenly(case):
+    """Each iteration waits for whichever rank takes longest."""
+    chance = random.Random(rank)
+
+    class Matcher(planted.Block):
+        def forward(self, x):
+            time.sleep(case.ms(min(100, 12 * chance.lognormvariate(0, 1))) / 1e3)  # culprit
+            return super().forward(x)
+
+    train(case, Matcher(10, 20))
+
+
+def reduces_now_and_then(case):
+    buffer = torch.zeros(1 + round(case.ms(30) * 250_000), device=device)
+
+    def after(index):
+        if index % 3 == 0:
+            dist.all_reduce(buffer)  # culprit
+
+    train(case, after=after)
 
 
 def hidden_work(case):
