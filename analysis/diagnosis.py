@@ -26,6 +26,7 @@ from rankprof.analysis.findings import (
     host_bound,
     memory_growth,
     memory_imbalance,
+    onset,
     pipeline_bubble,
     recompilation,
     ring_imbalance,
@@ -76,6 +77,7 @@ FINDERS = (
     allocator_retries,
     debug_mode,
     stray_memory,
+    onset,
 )
 _MODEL = (*MODEL, *GENERATING)
 _LARGE_PHASE_SHARE = 0.25

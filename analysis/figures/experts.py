@@ -37,6 +37,12 @@ class RoundTrip(NamedTuple):
     work_ns: Array  # NaN where it is not known
 
 
+class IterationTrips(NamedTuple):
+    number: int
+    share: float  # of the phase's iterations, that it stands for
+    trips: list[RoundTrip]
+
+
 def round_trips(records: list[Record], phase: str, number: int) -> list[RoundTrip]:
     ends: dict[Hashable, dict[int, dict[int, _End]]] = collections.defaultdict(lambda: collections.defaultdict(dict))
     for record in records:
@@ -89,12 +95,12 @@ def _work_ns(outward: _End, back: _End) -> int | None:
     return None if start_ns is None or end_ns is None else end_ns - start_ns - back.waited.within_ns(start_ns, end_ns)
 
 
-def layers_of(iterations: list[list[RoundTrip]]) -> list[ExpertLayer]:
+def layers_of(iterations: list[IterationTrips]) -> list[ExpertLayer]:
     layers: dict[str, ExpertLayer] = {}
-    for trip in (trip for trips in iterations for trip in trips):
+    for share, trip in ((share, trip) for _, share, trips in iterations for trip in trips):
         if trip.layer is not None:
             layer = layers.setdefault(trip.layer, ExpertLayer(trip.layer, {}, {}))
             for sums, counts in ((layer.sent, trip.sent), (layer.received, trip.received)):
                 for rank, count in zip(trip.ranks, counts.tolist()):
-                    sums[rank] = sums.get(rank, 0) + count / len(iterations)
+                    sums[rank] = sums.get(rank, 0) + count * share
     return list(layers.values())

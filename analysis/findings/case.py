@@ -10,13 +10,15 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
-from rankprof.analysis.figures.experts import RoundTrip, round_trips
+from rankprof.analysis.figures.experts import IterationTrips, round_trips
 from rankprof.analysis.figures.host_time import Hosts, HostTime, longer_at_shared_lines_ns
 from rankprof.analysis.figures.totals import PhaseTotals
+from rankprof.analysis.figures.weights import weights_of
 from rankprof.analysis.findings.pauses import excess_ns, unmarked_collections_ns, without_pauses_ns
 from rankprof.analysis.findings.steal import stolen_pauses
+from rankprof.analysis.findings.stretches import Stretch, slower_stretch
 from rankprof.analysis.mapping import Mapper
-from rankprof.analysis.replay.sample import Sample
+from rankprof.analysis.replay.sample import Sample, spread_out
 from rankprof.analysis.replay.stages import declared_stages
 from rankprof.analysis.replay.work import Work
 from rankprof.analysis.report import FEWEST_ITERATIONS, Replay
@@ -61,6 +63,15 @@ class Case:
         return Case(
             Series(series.run, series.phase, series.records, series.numbers[rows]), self.totals, self._mapper, 1
         )
+
+    def outside(self, rows: slice) -> Case:
+        return self.within(np.delete(np.arange(len(self.everyone)), rows))
+
+    @functools.cached_property
+    def slower(self) -> tuple[Stretch, Case] | None:
+        """A stretch in which a job of several ranks was slower, and the case of its iterations."""
+        stretch = slower_stretch(self.everyone.slowest_ns) if len(self.everyone.ranks) > 1 else None
+        return stretch and (stretch, self.within(stretch.rows))
 
     @property
     def measured_ns(self) -> float:
@@ -190,15 +201,26 @@ class Case:
         return self.mean_ns / max(self.mean_ns - saved_ns, 1)
 
     @functools.cached_property
-    def expert_trips(self) -> list[list[RoundTrip]]:
+    def expert_trips(self) -> list[IterationTrips]:
         """For some iterations that have detail on every replayed rank. Without timed ones, those of warm-up."""
-        records, phase = self.series.records, self.series.phase
-        warm_up = set.intersection(*(set(record.detailed.get(phase, ())) for record in records))
-        numbers = self.sample.numbers or sorted(warm_up)[-1:]
-        if not any(round_trips(records[:: len(records) // 8 + 1], phase, number) for number in numbers[-1:]):
+        series = self.series
+        warm_up = set.intersection(*(set(record.detailed.get(series.phase, ())) for record in series.records))
+        numbers, some_records = (
+            self.sample.numbers or sorted(warm_up)[-1:],
+            series.records[:: len(series.records) // 8 + 1],
+        )
+        if not any(round_trips(some_records, series.phase, number) for number in numbers[-1:]):
             return []
-        count = min(_ITERATIONS_FOR_EXPERTS, max(FEWEST_ITERATIONS, _DETAILS_FOR_EXPERTS // len(records)))
-        return [round_trips(records, phase, number) for number in numbers[:: -(-len(numbers) // count)]]
+        count = min(_ITERATIONS_FOR_EXPERTS, max(FEWEST_ITERATIONS, _DETAILS_FOR_EXPERTS // len(series.records)))
+        numbers, shares = spread_out(numbers, series.numbers, count), np.ones(1)
+        if self.sample.numbers:  # a router's load changes as it learns, and most detail is early
+            shares = np.array(weights_of(series.slowest_ns, series.numbers.searchsorted(numbers).tolist())) / len(
+                series
+            )
+        return [
+            IterationTrips(number, share, round_trips(series.records, series.phase, number))
+            for number, share in zip(numbers, shares.tolist())
+        ]
 
     @property
     def lacks_ends(self) -> bool:

@@ -19,8 +19,8 @@ from rankprof.analysis.findings.excesses import (
     LEAST_EXCESS,
     latest_iterations,
 )
-from rankprof.analysis.findings.slow_rank import Period, SlowRank, judge
-from rankprof.analysis.findings.stretches import Stretch, slower_stretch
+from rankprof.analysis.findings.slow_rank import SlowRank, judge
+from rankprof.analysis.findings.stretches import Period, Stretch, period_in
 from rankprof.analysis.replay.work import OCCASIONAL, Comparison, compare_summaries, numbers_of
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.runs.series import Series
@@ -36,12 +36,12 @@ def find(case: Case) -> Iterator[Candidate]:
     series = case.everyone
     isjudged = len(series) >= FEWEST_ITERATIONS and (case.work is not None or case.replay is None)
     throughout = judge(case, case, None) if isjudged else None
-    stretch = slower_stretch(series.slowest_ns) if len(series.ranks) > 1 else None
-    for_a_while = None if stretch is None else _in_stretch(case, stretch)
+    stretch, within = case.slower or (None, None)
+    for_a_while = _in_stretch(case, stretch, within) if stretch and within else None
     if throughout and stretch and for_a_while and for_a_while.worst in throughout.ranks:
         # Most detail is early in a run, so a rank that was slow only then can seem slow throughout.
         explains_it = not stretch.goes_on and stretch.time_ns - stretch.usual_ns > 0.7 * throughout.excess_ns
-        is_over = explains_it and not judge(case.within(np.delete(np.arange(len(series)), stretch.rows)), case, None)
+        is_over = explains_it and not judge(case.outside(stretch.rows), case, None)
         throughout, for_a_while = (None, for_a_while) if is_over else (throughout, None)
     if throughout:
         yield from filter(None, (throughout, for_a_while))
@@ -55,8 +55,7 @@ def find(case: Case) -> Iterator[Candidate]:
     yield from {id(each): each for each in found.values()}.values()
 
 
-def _in_stretch(case: Case, stretch: Stretch) -> SlowRank | None:
-    series, within = case.everyone, case.within(stretch.rows)
+def _in_stretch(case: Case, stretch: Stretch, within: Case) -> SlowRank | None:
     if (found := judge(within, case, stretch)) is None:
         return None
     # Some rank is late in any slow iteration. So one or two with detail need a long stretch, or the rest to agree.
@@ -64,9 +63,7 @@ def _in_stretch(case: Case, stretch: Stretch) -> SlowRank | None:
     is_in_doubt &= 0 < len(within.sample) < FEWEST_ITERATIONS
     if is_in_doubt and found.worst not in _late_by_summaries(within.everyone, case):
         return None
-    first, last = series.numbers[stretch.rows][[0, -1]].tolist()
-    share = float(series.slowest_ns[stretch.rows].sum() / series.slowest_ns.sum())
-    return dataclasses.replace(found, period=Period(first, None if stretch.goes_on else last, share))
+    return dataclasses.replace(found, period=period_in(case.everyone, stretch))
 
 
 def _late_by_summaries(series: Series, case: Case) -> list[int]:

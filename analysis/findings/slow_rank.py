@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +33,7 @@ from rankprof.analysis.findings.excesses import (
 from rankprof.analysis.findings.health import health_lines, typical_health
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside, most_saved_ns
 from rankprof.analysis.findings.slow_rank_gain import slowdown_from
-from rankprof.analysis.findings.stretches import Stretch
+from rankprof.analysis.findings.stretches import Period, Stretch
 from rankprof.analysis.findings.uneven_work import BALANCE
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.replay.sample import KINDS
@@ -58,12 +58,6 @@ _ADVICE = {
     "device": "Check its device's clocks, temperature and errors, and move the job off that device.",
     None: "Check its machine for other load or throttling, and look for work that only this rank does.",
 }
-
-
-class Period(NamedTuple):
-    first: int
-    last: int | None  # None if it goes on
-    share: float  # of the run's time
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,8 +106,7 @@ class SlowRank(Candidate):
 
     @property
     def weight(self) -> float:
-        share = 1 if self.period is None or self.period.last is None else self.period.share
-        return 1 / (1 - share * (1 - 1 / (self.slowdown or 1)))
+        return (self.slowdown or 1) if self.period is None else self.period.weight_of(self.slowdown or 1)
 
     def may_cause(self, other: Candidate) -> bool:
         return other.kind == "pipeline_bubble"
@@ -140,12 +133,12 @@ class SlowRank(Candidate):
 
     def words(self) -> Words:
         be, when, cost = ("is", "are"), "", STEADY_COST
-        if self.period is not None and self.period.last is None:
-            when = f" from iteration {self.period.first} on"
-            cost = "Since then, this has cost {share} of the time: {lost} of each {whole} iteration."
-        elif self.period is not None:
-            be, when = ("was", "were"), " in iterations {} to {}".format(*self.period)
-            cost = "In those iterations, this cost {share} of the time: {lost} of each {whole} iteration."
+        if self.period is not None:
+            be, when, cost = (
+                be if self.period.last is None else ("was", "were"),
+                f" {self.period.text}",
+                self.period.cost,
+            )
         elif self.scattered is not None:
             be, cost = ("was", "were"), MEAN_COST
             when = " in {} of the {} iterations that were compared".format(*self.scattered)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, running_median
+from rankprof.analysis.runs.series import Series
 
 _SHORTEST = 5  # iterations. Fewer are spikes
 _LEAST_RATIO = 1.07
@@ -19,6 +20,34 @@ class Stretch(NamedTuple):
     time_ns: float  # the median in it
     usual_ns: float  # the median outside it
     goes_on: bool
+
+
+class Period(NamedTuple):
+    """The iterations to which a finding is limited."""
+
+    first: int
+    last: int | None  # None if it goes on
+    share: float  # of the run's time
+
+    @property
+    def text(self) -> str:
+        return f"from iteration {self.first} on" if self.last is None else f"in iterations {self.first} to {self.last}"
+
+    @property
+    def cost(self) -> str:
+        """A template for the finding's cost."""
+        lead = "Since then, this has cost" if self.last is None else "In those iterations, this cost"
+        return lead + " {share} of the time: {lost} of each {whole} iteration."
+
+    def weight_of(self, slowdown: float) -> float:
+        """One that is over ranks by what it cost the whole run."""
+        return slowdown if self.last is None else 1 / (1 - self.share * (1 - 1 / slowdown))
+
+
+def period_in(series: Series, stretch: Stretch) -> Period:
+    first, last = series.numbers[stretch.rows][[0, -1]].tolist()
+    share = float(series.slowest_ns[stretch.rows].sum() / series.slowest_ns.sum())
+    return Period(first, None if stretch.goes_on else last, share)
 
 
 def slower_stretch(time_ns: Array) -> Stretch | None:

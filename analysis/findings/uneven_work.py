@@ -99,7 +99,8 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     levelled_ns = np.where(work.in_ring, work.scaled_to(totals_ns), work.levelled_to(totals_ns))
     slowdown = case.slowdown(levelled_ns)
     if is_explained and slowdown >= LEAST_SLOWDOWN:
-        yield UnevenWork([], slowdown, float(busiest_ns.mean()), float(total_ns.mean()), follows, strength, equal)
+        most_ns, mean_ns = np.average([busiest_ns, total_ns.mean(axis=1)], 1, case.sample.weights).tolist()
+        yield UnevenWork([], slowdown, most_ns, mean_ns, follows, strength, equal)
     elif slowdown >= _LEAST_UNEXPLAINED:
         text = "Work varies from rank to rank for no known reason, so a different one is late each time."
         yield Doubt(f"{text} That is {1 - 1 / slowdown:.0%} of the time.", is_minor=True)

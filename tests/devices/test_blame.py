@@ -5,7 +5,7 @@ import shutil
 
 import campaign
 import pytest
-from harness import DEVICES, KIND, SIMULATED, rows, run, slow_but_on_cuda, timing
+from harness import DEVICES, KIND, SIMULATED, rows, run, slow, slow_but_on_cuda, timing
 from trace_format import Trace
 
 import rankprof
@@ -139,3 +139,15 @@ def test_a_job_that_ran_out_of_memory_leads_with_that(job):
     report = campaign.report(job.folder / "oom")
     assert (report["status"], report["findings"][0]["waiting_ranks"]) == ("out_of_memory", [0, 2, 3])
     assert report["verdict"].startswith("Rank 1 ran out of memory in train iteration 8 (forward, Model > block)")
+
+
+@slow
+@timing
+def test_a_stage_or_a_link_that_turns_slow_late_is_named_with_that_iteration():
+    """Only the CPU's links can be slowed in the middle of a run."""
+    fault, layout, ranks = ("link", "ring", [2, 3]) if KIND == "cpu" else ("stage", "pipeline", [2])
+    if KIND != "cpu" and DEVICES < campaign.RANKS:
+        pytest.skip("needs 4 devices")
+    case = {"name": "late", "layout": layout, "fault": fault, "rank": 2, "since": 50, "iterations": 70}
+    found = campaign.report(run(campaign.command([case])).folder / "late")["findings"][0]
+    assert (found["kind"], found["ranks"], found["iteration"]) == (f"slow_{fault}", ranks, pytest.approx(50, abs=1))

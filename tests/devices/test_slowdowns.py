@@ -356,3 +356,22 @@ def test_a_delay_that_varies_has_one_finding_with_its_whole_cost(fault, kind):
     (found,) = campaign.report(job.folder / fault)["findings"]
     assert (found["kind"], found["location"]["line"]) == (kind, campaign.culprit(fault)[1])
     assert found["slowdown"] == pytest.approx(job.facts[0][fault] / job.facts[0][f"{fault} cured"], rel=0.1)
+
+
+@needs_accelerator
+@slow
+@timing
+def test_a_router_whose_load_changes_is_named_alone_and_its_tokens_are_the_whole_runs():
+    surplus = {
+        "router_learns": 0.6 * 38 / 118,
+        "router_collapses": 0.6 * 30 / 118,
+        "router_overloads_now_and_then": 0.18,
+    }
+    cases = [{**case_of(fault), "iterations": 120} for fault in surplus]
+    folder = run([*torchrun(2), JOBS / "slowdowns.py", json.dumps(cases)]).folder
+    for fault, first in zip(surplus, (2, 90, None)):
+        result = campaign.report(folder / fault)
+        assert [(each["kind"], each["ranks"], each.get("iteration")) for each in result["findings"]] == [
+            ("expert_imbalance", [1], first)
+        ]
+        assert result["experts"][0]["received"]["1"] == pytest.approx(1200 * (1 + surplus[fault]), rel=0.05)

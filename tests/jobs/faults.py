@@ -119,10 +119,10 @@ def pipeline(case):
     """All forwards and then all backwards, written by hand, so that no framework names the stages."""
     stages = world if case.layout == "pipeline" else 2
     stage = rank % stages
-    slow = case.has("stage", who=stage) or case.has("forward", who=rank)
     block = planted.Block(0, 0).to(device)
     optimizer = torch.optim.SGD(block.parameters(), lr=0.01)
     for number in range(case.iterations):
+        slow = case.has("stage", number, stage) or case.has("forward", number, rank)
         is_slow = slow or (rank == case.disturbed and number % 3 > 0)
         ms = STAGE_MS * (1 + is_slow * case.size * (MICROBATCHES + stages - 1) / MICROBATCHES * 1.1)
         block.times_ms = ms, 2 * ms
@@ -218,7 +218,10 @@ def pace_link(case, bytes_per_s):
 def ring(case):
     model = Attention(16, 16).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for _ in range(case.iterations):
+    for number in range(case.iterations):
+        # A simulator's links are slowed through its variables.
+        if case.has("link") and number == case.since and planted.accelerator is None:
+            pace_link(case, round(BLOCK_BYTES / (STEP_MS * (1 + 1.5 * case.size) / 1e3)))
         loss = model(torch.ones(4, 16, device=device), case).square().mean()
         loss.backward()
         if case.layout == "ring":
@@ -231,10 +234,6 @@ def ring(case):
 
 def run(case):
     planted.time_scale = case.time_scale
-    # A simulator's links are slowed through its variables.
-    paced = case.has("link") and planted.accelerator is None
-    if paced:
-        pace_link(case, round(BLOCK_BYTES / (STEP_MS * (1 + 1.5 * case.size) / 1e3)))
     gc.collect()
     dist.barrier()
     if planted.accelerator is not None:
@@ -243,7 +242,7 @@ def run(case):
     with contextlib.nullcontext() if "RANKPROF" in os.environ else rankprof.profile(case.name, barrier=case.barrier):
         ends = [time.perf_counter() for _ in train(case)]
     planted.tell(**{case.name: (ends[-1] - ends[1]) / (len(ends) - 2) * 1e3})
-    if paced:
+    if case.has("link") and planted.accelerator is None:
         pace_link(case, -1)
 
 

@@ -265,14 +265,14 @@ def turns_slow(case):
     train(case, block, after)
 
 
-def hot_expert(case):
+def hot_expert(case, skew=lambda number: 0.5):
     tokens = 1200
-    cold = round(tokens / world * (1 - case.ms(0.5)))
-    sent = [tokens - cold * (world - 1) if peer == case.rank else cold for peer in range(world)]
-    received = [sent[rank]] * world
 
     class Experts(planted.Block):
         def forward(self, x):
+            cold = round(tokens / world * (1 - case.ms(skew(len(ends)))))
+            sent = [tokens - cold * (world - 1) if peer == case.rank else cold for peer in range(world)]
+            received = [sent[rank]] * world
             mine = all_to_all_single(x.new_empty(sum(received), 16), self.linear(x), received, sent)
             mine = planted._Work.apply(mine, len(mine) / 120, len(mine) / 60)
             return all_to_all_single(x.new_empty(tokens, 16), mine, sent, received)
@@ -280,6 +280,18 @@ def hot_expert(case):
     model, optimizer = replicated(torch.nn.Sequential(torch.nn.Identity(), Experts(0, 0)))
     for batch in batches(case):
         update(model(batch.repeat(tokens // 4, 1)).sum(), optimizer)
+
+
+def router_learns(case):
+    hot_expert(case, lambda number: 0.6 * (number < 40))
+
+
+def router_collapses(case):
+    hot_expert(case, lambda number: 0.6 * (number >= 90))
+
+
+def router_overloads_now_and_then(case):
+    hot_expert(case, lambda number: 0.9 * (number % 5 == 0))
 
 
 def tidies_up(case):
