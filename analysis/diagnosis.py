@@ -231,16 +231,16 @@ def _between_calls(case: Case | None, findings: list[Finding]) -> str:
 
 
 def _finding(cause: Cause, case: Case | None) -> Finding:
-    candidate, explained = cause
+    candidate, is_a_rest = cause
     said, slowdown = candidate.words(), candidate.slowdown
     cost, why_a_bound, lately = said.other_cost, None, None
     if slowdown is not None and case is not None:
-        share, whole_ns = (1 - 1 / slowdown) / explained, candidate.whole_ns(case)
-        why_a_bound = candidate.why_an_upper_bound(case, whole_ns / slowdown / explained)
+        share, whole_ns = 1 - 1 / slowdown, candidate.whole_ns(case)
+        why_a_bound = candidate.why_an_upper_bound(case, whole_ns / slowdown)
         lately = _if_it_has_ended(case, slowdown) if said.cost == STEADY_COST else None
         share_text = up_to(why_a_bound is not None) + percent_text(share)
         cost = said.cost.format(share=share_text, lost=time_text(share * whole_ns), whole=time_text(whole_ns))
-        cost += " That leaves out what other findings explain." if explained > 1 else ""
+        cost += " That leaves out what other findings explain." * is_a_rest
     return Finding(
         candidate.kind,
         candidate.ranks,

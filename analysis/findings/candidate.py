@@ -96,6 +96,10 @@ class Candidate(abc.ABC):
         """If so, the other is only another view of this cause, and is dropped."""
         return False
 
+    def apart_from(self, case: Case, lines: set[Frame | None]) -> Candidate:
+        """The same, described without the lines that narrower causes name."""
+        return self
+
     @abc.abstractmethod
     def words(self) -> Words: ...
 

@@ -91,6 +91,10 @@ class HostBound(Candidate):
             return False
         return self.worst is not None and other.site is not None and other.site.location == self.worst.site.location
 
+    def apart_from(self, case: Case, lines: set[Frame | None]) -> Candidate:
+        is_named = any(each.site.location in lines for each in self.functions)
+        return (is_named and _at_other_lines(case, lines - {None})) or self
+
     def why_an_upper_bound(self, case: Case, fixed_ns: float) -> str | None:
         return SHORT_KERNELS if self.may_miss_kernels else None
 
@@ -177,12 +181,18 @@ def _idle_in_few_samples(case: Case) -> Iterator[Doubt]:
 
 
 def find(case: Case) -> Iterator[Candidate | Doubt]:
-    if not (hosts := case.sampled_hosts):
+    if not case.sampled_hosts:
         yield from _idle_in_few_samples(case)
-        return
-    on_cpu, lost_ns = any(host.on_cpu for host in hosts.values()), {}
+    elif (found := _at_other_lines(case, set())) is not None:
+        yield found
+
+
+def _at_other_lines(case: Case, lines: set[Frame | None]) -> HostBound | None:
+    hosts, lost_ns = case.sampled_hosts, {}
+    on_cpu = any(host.on_cpu for host in hosts.values())
     spent = {
-        rank: [each for each in without_token_reads(host) if _counts(each, on_cpu)] for rank, host in hosts.items()
+        rank: [each for each in without_token_reads(host) if _counts(each, on_cpu) and each.site.location not in lines]
+        for rank, host in hosts.items()
     }
     for rank, host in hosts.items():
         lost_ns[rank] = collections.defaultdict[str, float](
@@ -192,7 +202,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
             lost_ns[rank][each.part] += each.exposed_ns
     idle_ns, saved_ns = shared_loss(case, dict(lost_ns))
     if idle_ns < _LEAST_NS or (slowdown := case.slowdown_by(saved_ns)) < HostBound.least_slowdown:
-        return
+        return None
     # A rank that loses far more than the rest would lend them its line.
     typical = [rank for rank in hosts if sum(lost_ns[rank].values()) < 2 * idle_ns] or list(hosts)
     typical = list(hosts) if case.sample.stages.any() else typical
@@ -208,7 +218,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if waits_for_gil := (is_spread or worst is None or worst.ns < 0.75 * idle_ns) and gil_ns > idle_ns / 2:
         worst, functions, is_spread = None, [], True
     elif is_spread and slowdown < _LEAST_SLOWDOWN_IF_SPREAD:
-        return
+        return None
     if not is_spread:  # the little that any job idles between its parts would stay
         named_ns = sum(each.ns for each in functions)
         saved_ns *= min(1, named_ns / sum(by_site.values()))
@@ -216,7 +226,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     for each in (each for rank in typical for each in spent[rank]):
         causes_ns[PYTHON if each.cause == GC else each.cause] += round(each.exposed_ns)
     cause = causes_ns.most_common(1)[0][0]
-    yield HostBound(
+    return HostBound(
         [rank for rank in hosts if sum(lost_ns[rank].values()) > idle_ns / 3] if case.hosts.has_all_ranks else [],
         case.slowdown_by(saved_ns) if saved_ns < _MOST_IDLE_SHARE * case.mean_ns else None,
         min(idle_ns, case.mean_ns),

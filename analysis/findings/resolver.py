@@ -19,7 +19,7 @@ _ONE_QUEUE = "in the device's one work queue"
 
 class Cause(NamedTuple):
     candidate: Candidate
-    explained: float = 1  # the slowdown that narrower causes explain, which has been taken out of its own
+    is_a_rest: bool = False  # what narrower causes explain has been taken out of its slowdown
 
 
 def resolve(case: Case, candidates: list[Candidate]) -> tuple[list[Cause], list[Doubt]]:
@@ -33,7 +33,7 @@ def resolve(case: Case, candidates: list[Candidate]) -> tuple[list[Cause], list[
                 "iterations, or for transfers that rankprof cannot see."
             )
         )
-    kept = _worst_first(_unless_waiting(case, _without_overlaps(_without_echoes(candidates)), doubts))
+    kept = _worst_first(_unless_waiting(case, _without_overlaps(case, _without_echoes(candidates)), doubts))
     if unheard := case.series.run.unheard_in(case.series.phase):
         kept = _with_ranks_missing(case, kept, unheard, doubts)
     return kept, doubts
@@ -71,22 +71,25 @@ def _without_echoes(candidates: list[Candidate]) -> list[Candidate]:
     ]
 
 
-def _without_overlaps(candidates: list[Candidate]) -> list[Cause]:
+def _without_overlaps(case: Case, candidates: list[Candidate]) -> list[Cause]:
     kept: list[Cause] = []
     for each in sorted(candidates, key=lambda each: each.generality):
         narrower = [other for other, _ in kept if other.generality < each.generality and _overlap(each, other)]
         # A slowdown that began late ranks by how bad it has become, but explains only what it has cost so far.
-        explained = math.prod(min(other.weight, other.slowdown or math.inf) for other in narrower)
+        explained = sum(1 - 1 / min(other.weight, other.slowdown or math.inf) for other in narrower)  # a share
         if not narrower:
             kept.append(Cause(each))
         elif each.slowdown is None:
             kept += [Cause(each)] * bool(set(each.ranks).difference(*(other.ranks for other in narrower)))
-        elif (rest := max(1, each.slowdown / explained)) >= each.least_slowdown:
-            kept.append(Cause(dataclasses.replace(each, slowdown=rest), each.slowdown / rest))
+        elif (1 - explained) * each.slowdown >= each.least_slowdown:  # it would still stand once those were fixed
+            rest = each.apart_from(case, {other.words().location for other in narrower})
+            kept.append(Cause(dataclasses.replace(rest, slowdown=1 / (1 / each.slowdown + explained)), True))
     return kept
 
 
 def _overlap(first: Candidate, second: Candidate) -> bool:
+    if first.kind == "drift":  # its cost is only the rise, and a narrower cause of that takes its place
+        return False
     same_ranks = not first.ranks or not second.ranks or not set(first.ranks).isdisjoint(second.ranks)
     return same_ranks and not first.explains.isdisjoint(second.explains)
 

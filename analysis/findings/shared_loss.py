@@ -10,6 +10,7 @@ from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import Work, numbers_of
 
 _FEWEST_FOR_WAITING = 8  # replayed iterations
+_PLAINLY_MORE = 1.7  # times the median
 _LEAST_SHARE = 0.2  # of a part
 
 
@@ -24,7 +25,7 @@ def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float
     for stage in np.unique(stages).tolist():
         members = stages == stage
         totals_ns = own_ns[members].sum(axis=1)
-        kept[members] = np.minimum(1, SHARED * lower_median(totals_ns, axis=0) / np.maximum(totals_ns, 1))
+        kept[members] = _shared_ns(totals_ns) / np.maximum(totals_ns, 1)
         shared_ns[stage] = (own_ns[members] * kept[members, None]).mean(axis=0)
     mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
     if case.work is None or not mean_ns:
@@ -40,6 +41,13 @@ def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float
     return mean_ns, case.mean_ns * (1 - 1 / slowdown)
 
 
+def _shared_ns(own_ns: Array) -> Array:
+    """It is by rank. One that is far beyond the median is a slow rank, whose cost is all that it has beyond that."""
+    typical_ns = np.maximum(lower_median(own_ns, axis=0), 1)
+    shared_ns: Array = typical_ns * np.interp(own_ns / typical_ns, [0, SHARED, _PLAINLY_MORE], [0, SHARED, 1])
+    return shared_ns
+
+
 def _with_waiting(case: Case, work: Work, lost_ns: Array) -> float:
     """Where a loss varies, each iteration waits for the rank that loses most. This is that over the mean loss."""
     if len(case.sample) < _FEWEST_FOR_WAITING:
@@ -48,7 +56,7 @@ def _with_waiting(case: Case, work: Work, lost_ns: Array) -> float:
         return _with_hosts_ahead(case, work)
     means_ns = np.average(work.own_ns, 0, case.sample.weights)  # by rank and kind
     # A rank that is always much slower keeps what it has beyond the others.
-    shared_ns = np.minimum(means_ns, SHARED * np.maximum(lower_median(means_ns, axis=0), 1))
+    shared_ns = _shared_ns(means_ns)
     shares = np.minimum(1, lost_ns / np.maximum(shared_ns.mean(axis=0), 1)) * shared_ns / np.maximum(means_ns, 1)
     # A part loses that share of its mean. It may lose more of its variation, if that is the host's.
     of_variation, hosts = shares.copy(), case.sampled_hosts.values()

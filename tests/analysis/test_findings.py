@@ -207,7 +207,10 @@ def test_a_late_rise_takes_from_a_lasting_cause_only_what_it_has_cost_so_far():
         [], 1.05, _Change(90, False, 50e6, 75e6, 2.5e6), 90, 10, "forward", Function(Site(None, None), 25e6), False
     )
     lasting = HostBound([], 2.1, 26e6, 52e6, "python", None, [], False, False, [], None, False, False, [], False)
-    assert [each.candidate.slowdown for each in _without_overlaps([lasting, rise])] == [1.05, pytest.approx(2)]
+    assert [each.candidate.slowdown for each in _without_overlaps(None, [lasting, rise])] == [
+        1.05,
+        pytest.approx(1 / (1 / 2.1 + 1 - 1 / 1.05)),
+    ]
 
 
 @pytest.mark.parametrize("every", [1, 4])

@@ -375,3 +375,15 @@ def test_a_router_whose_load_changes_is_named_alone_and_its_tokens_are_the_whole
             ("expert_imbalance", [1], first)
         ]
         assert result["experts"][0]["received"]["1"] == pytest.approx(1200 * (1 + surplus[fault]), rel=0.05)
+
+
+@needs_accelerator
+@slow
+@timing
+def test_a_slow_line_keeps_its_own_line_and_gain_beside_costlier_pauses():
+    cases = [{**case_of("busy_and_pauses", cured), "iterations": 42} for cured in (False, True)]
+    job = run([*torchrun(2), JOBS / "slowdowns.py", json.dumps(cases)])
+    pauses, found = campaign.report(job.folder / "busy_and_pauses")["findings"]
+    assert (pauses["kind"], found["location"]["line"]) == ("spike", campaign.culprit("busy_and_pauses")[1])
+    real = job.facts[0]["busy_and_pauses"] / job.facts[0]["busy_and_pauses cured"]
+    assert found["slowdown"] == pytest.approx(real, rel=0.05)

@@ -102,6 +102,17 @@ def prepares_unevenly(case):
     train(case, Matcher(10, 20))
 
 
+def busy_and_pauses(case):
+    """The pauses cost more than the line that is always slow."""
+
+    class Matcher(planted.Block):
+        def forward(self, x):
+            time.sleep(case.ms(20) / 1e3)  # culprit
+            return super().forward(x)
+
+    train(case, Matcher(10, 20), after=lambda index: time.sleep(0.35 * (index % 10 == 5)))
+
+
 def reduces_now_and_then(case):
     buffer = torch.zeros(1 + round(case.ms(30) * 250_000), device=device)
 
