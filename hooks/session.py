@@ -33,7 +33,7 @@ from rankprof.hooks.timing.iteration import OpenIteration
 from rankprof.hooks.training.compilations import Compilations
 from rankprof.hooks.training.modules import Modules
 from rankprof.hooks.training.resuming import Resuming
-from rankprof.schema import FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat
+from rankprof.schema import FINISHED, OUT_OF_MEMORY, PROFILER_ERROR, End, Heartbeat, Incident
 from rankprof.settings import Settings
 
 # How long the end of a profile waits for a device that finishes nothing, beyond two iterations' time.
@@ -183,10 +183,11 @@ class Session(Context):
             self._end_iterations(status)
             self.recorder.drop_events()
             self.captures.stop()
+            incidents = [] if status == FINISHED else self.exits.incidents(error, self.recorder.now_ns())
             has_iterations = self.recorder.header is not None or self.detection.inference.has_calls_to_record
             if has_iterations or keep_empty or status == OUT_OF_MEMORY:
-                self._write_end(status, error, superseded)
-            self._startup.close(status, error, self.exits.incidents(error, self.recorder.now_ns()))
+                self._write_end(status, error, incidents, superseded)
+            self._startup.close(status, error, incidents)
         finally:
             self.patches.undo()
             guard.on_failure = None
@@ -205,7 +206,7 @@ class Session(Context):
             self.recorder.set_fact("never_updated", True)
         self.tracker.close(_PATIENCE_S if status == FINISHED else _PATIENCE_AFTER_ERROR_S, status != FINISHED)
 
-    def _write_end(self, status: str, error: BaseException | None, superseded: bool) -> None:
+    def _write_end(self, status: str, error: BaseException | None, incidents: list[Incident], superseded: bool) -> None:
         recorder = self.recorder
         recorder.open()
         peak_bytes = self._final_peak(superseded)
@@ -213,7 +214,7 @@ class Session(Context):
             recorder.write(position)
         if (steal := self._steal.read()) is not None:
             recorder.write(steal)
-        for incident in () if status == FINISHED else self.exits.incidents(error, recorder.now_ns()):
+        for incident in incidents:
             recorder.write(incident)
         if recorder.outside_iterations:
             recorder.set_fact("outside_iterations", recorder.outside_iterations)

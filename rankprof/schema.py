@@ -293,6 +293,7 @@ class Call(NamedTuple):
     dtype: str | None = None
     site: str | None = None  # the innermost line outside torch, as `file:line in function`
     first: int = 0  # the place, among the group's collectives, of the first such call
+    root: int | None = None  # of a broadcast or the like, as a rank of the group
 
 
 REDUCTION = Call("all_reduce")  # one that DDP issues from C++, where its size and its line are not seen

@@ -1,4 +1,4 @@
-"""After a hang or a crash: the rank whose collective differed from its group's in operation, size or dtype."""
+"""After a hang or a crash: the rank whose collective differed from its group's in operation, size, dtype or root."""
 
 from __future__ import annotations
 
@@ -36,10 +36,13 @@ class CollectiveMismatch(Candidate):
         advice = (
             "Call the same collectives in the same order on every rank. Look for a branch that only some ranks take."
         )
-        if self.call.name == self.peers_call.name:
+        if _roots_differ(self.call, self.peers_call):
+            advice = "Give that collective the same src or dst on every rank."
+        elif self.call.name == self.peers_call.name:
             advice = "Give that tensor the same shape and dtype on every rank, by padding it if need be."
-        own = sentence(f"{ranks(self.ranks)} called {_text(self.call)}")
-        theirs = sentence(f"{ranks(self.peers)} {'had always ' * self.peers_died}called {_text(self.peers_call)}")
+        own = sentence(f"{ranks(self.ranks)} called {_text(self.call, self.peers_call)}")
+        had = "had always " * self.peers_died
+        theirs = sentence(f"{ranks(self.peers)} {had}called {_text(self.peers_call, self.call)}")
         problem = f"The ranks' collectives do not match. {own} {theirs}"
         return Words(problem, evidence, advice, location=_site(self.call), other_cost="")
 
@@ -48,17 +51,22 @@ def _site(call: Call) -> Frame | None:
     return next(iter(frames_from([call.site or ""])), None)
 
 
-def _text(call: Call) -> str:
+def _text(call: Call, other: Call) -> str:
     values = f"{str(call.dtype)[:20]} value{'s' * (call.elements != 1)}"
     size = "" if call.elements is None else f" of {call.elements:,} {values}"
-    return call.name[:40] + size + ("" if (site := _site(call)) is None else f" at {line_text(site)}")
+    root = f" with rank {call.root} of the group as its root" * _roots_differ(call, other)
+    return call.name[:40] + size + root + ("" if (site := _site(call)) is None else f" at {line_text(site)}")
+
+
+def _roots_differ(first: Call, second: Call) -> bool:
+    return first.name == second.name and None not in (first.root, second.root) and first.root != second.root
 
 
 def _differ(first: Call, second: Call) -> bool:
     if REDUCTION in (first, second) and any(each.elements is not None and each.site for each in (first, second)):
         return True
     is_sized = first.elements is not None and second.elements is not None
-    return first.name != second.name or (is_sized and first[1:3] != second[1:3])
+    return first.name != second.name or (is_sized and first[1:3] != second[1:3]) or _roots_differ(first, second)
 
 
 def _mismatch(group: Group, sequence: int, calls: dict[int, Call], peers_died: bool = False) -> CollectiveMismatch:
@@ -121,7 +129,9 @@ def _in_first_calls(every: list[RankStatus]) -> Iterator[CollectiveMismatch]:
             if rank in known
         }
         newest = max((call for own in made.values() for call in own), key=lambda call: call.first, default=None)
-        if newest is None or any(len({call[:-1] for call in own}) >= MAX_FIRST_CALLS for own in made.values()):
+        if newest is None or any(
+            len({call._replace(first=0) for call in own}) >= MAX_FIRST_CALLS for own in made.values()
+        ):
             continue
         calls, died = {}, False
         for rank, own in made.items():

@@ -112,6 +112,7 @@ class Call(Struct, array_like=True):
     dtype: Optional[str]
     site: Optional[str]
     first: Size
+    root: Optional[Size] = None
 
 
 class FirstCall(Struct, tag="first_call"):

@@ -39,6 +39,10 @@ class Calls:
         """It is known for the latest call."""
         return self.latest[-1].site if self.latest and place == self.count - 1 else None
 
+    def note_root(self, root: int) -> None:
+        """It is that of the latest call. A job may broadcast from every rank, so it is no part of a call's key."""
+        self.latest[-1] = self.latest[-1]._replace(root=root)
+
     def add_unseen(self, call: Call) -> None:
         self.latest.append(call)
         self.count += 1

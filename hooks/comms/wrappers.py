@@ -39,6 +39,7 @@ _COLLECTIVES = {
     "barrier": ("barrier", "monitored_barrier"),
     **{name: (name,) for name in ("broadcast", "reduce", "scatter")},
 }
+_ROOTED = "broadcast", "reduce", "gather", "scatter"
 # torch-npu calls these on the backend, and not on the group.
 _HCCL_COLLECTIVES = {
     "all_gather_into_tensor_uneven": "all_gather",
@@ -171,10 +172,13 @@ def _rows(sides: list[Any], splits: Any) -> tuple[int, int] | None:
 def _collective(transfers: Transfers, name: str, original: Function, sized: bool = True) -> Function:
     """If it is `sized`, ranks can be compared by its first argument."""
     tracker, thread, groups = transfers.tracker, transfers.thread, transfers.groups.known
+    has_root = sized and name in _ROOTED
 
     @guarded
     def before(group: Any, args: tuple[Any, ...]) -> PendingWork | None:
         sequence = transfers.groups.count_collective(group, name, args[0] if args and sized else None)
+        if has_root and args and (root := getattr(args[-1], "rootRank", -1)) >= 0:
+            groups[id(group)].calls.note_root(root)
         if not tracker.observing:
             return None
         sides = [each for each in args[:2] if isinstance(each, (torch.Tensor, list, tuple))]
@@ -184,7 +188,7 @@ def _collective(transfers: Transfers, name: str, original: Function, sized: bool
     def issue(process_group: Any, *args: Any, **kwargs: Any) -> Any:  # `_broadcast_coalesced` takes it by this name
         group, pending = process_group, None
         known = groups.get(id(group))
-        if tracker.observing or known is None or known.baseline is not None:
+        if tracker.observing or has_root or known is None or known.baseline is not None:
             pending = before(group, (*args, *kwargs.values()))
         else:  # between samples, this is all that a collective costs
             known.calls.add(name, args[0] if args and sized else None)

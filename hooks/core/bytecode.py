@@ -55,12 +55,21 @@ def tests_or_indexes(code: CodeType, offset: int) -> bool:
 
 
 def works_in_place(code: CodeType, line: int, offset: int) -> bool:
-    """Whether the instruction is like `x += y`, or its line has used a method like `x.add_` by then."""
+    """Whether the instruction is like `x += y`, or its line has by then used `out=` or a method like `x.add_`."""
     name, argument = dis.opname[code.co_code[offset]], code.co_code[offset + 1]
     if name.startswith("INPLACE") or (name == "BINARY_OP" and argument in _AUGMENTED_OPERATORS):
         return True
+    if any(map(_names_out, code.co_consts)):
+        used = (each for own, each in by_line(code) if own == line and each.offset <= offset)
+        if any(_names_out(code.co_consts[each.arg or 0]) for each in used if each.opcode in dis.hasconst):
+            return True
     methods = {each for each in code.co_names if each.endswith("_") and not each.endswith("__")}
     return bool(methods and methods & names_before(code, line, offset))
+
+
+def _names_out(constant: object) -> bool:
+    """A call's keywords are kept as a tuple of their names."""
+    return type(constant) is tuple and "out" in constant
 
 
 @functools.lru_cache(maxsize=1024)

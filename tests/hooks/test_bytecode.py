@@ -104,11 +104,19 @@ def test_the_training_loop_is_the_outermost_round_two_calls(head):
 
 @pytest.mark.parametrize(
     ("source", "in_place"),
-    [("x.mul_(2)", True), ("x *= 2", True), ("x @= x", True), ("y = x * 2", False), ("x.__mul__(2)", False)],
+    [
+        ("x.mul_(2)", True),
+        ("x *= 2", True),
+        ("x @= x", True),
+        ("y = x * 2", False),
+        ("x.__mul__(2)", False),
+        ("x.__mul__(2, out=x)", True),
+        ("x.__mul__(other=2)", False),
+    ],
 )
 def test_a_call_works_in_place_if_it_is_spelled_so(source, in_place):
     class Operand:
-        def __mul__(self, other):
+        def __mul__(self, other, out=None):
             caller = sys._getframe(1)
             seen.append(works_in_place(caller.f_code, caller.f_lineno, caller.f_lasti))
 

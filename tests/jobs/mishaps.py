@@ -155,6 +155,15 @@ def other_collective():
     disagree(lambda group: dist.broadcast(torch.ones(4, device=device), 0, group=group))  # culprit
 
 
+def other_root():
+    group = new_group()
+
+    def after(index):
+        dist.broadcast(torch.ones(4, device=device), int(index == 12 and at_fault), group=group)  # culprit
+
+    train(replicated(group), loader(), after)
+
+
 def other_size():
     disagree(lambda group: dist.all_reduce(torch.ones(4096, device=device), group=group))  # culprit
 

@@ -49,6 +49,7 @@ def report_of(fault, ranks, *arguments):
         pytest.param("skips_a_batch", 3, "3 float32 values", marks=slow),
         pytest.param("logs_alone", 3, "of 1 float32 value at .* (DDP's gradients|another operation)", marks=slow),
         pytest.param("gathers_more", 3, "all_gather of 5 float32 values .* all_gather of 4 float32", marks=slow),
+        pytest.param("other_root", 3, "rank 1 of the group as its root .* rank 0 of the group", marks=slow),
         pytest.param("other_dtype", 3, "4 float64 values .* 4 float32 values", marks=slow),
         pytest.param("peers_exit", 3, "rank 1 is stuck", marks=slow),
         pytest.param("peers_raise_anew", 3, "rank 1 is stuck", marks=slow),

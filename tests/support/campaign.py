@@ -60,6 +60,7 @@ MISHAPS = {
     "never_reduces": {"kind": "hang", "cause": "late_start"},
     "other_collective": {"kind": "collective_mismatch"},
     "other_size": {"kind": "collective_mismatch"},
+    "other_root": {"kind": "collective_mismatch"},
     "other_dtype": {"kind": "collective_mismatch"},
     "logs_alone": {"kind": "collective_mismatch"},
     "skips_a_batch": {"kind": "collective_mismatch"},
