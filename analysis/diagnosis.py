@@ -41,7 +41,7 @@ from rankprof.analysis.findings import (
 from rankprof.analysis.findings.candidate import STEADY_COST, Candidate, Doubt
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.left_behind import late_for_the_start
-from rankprof.analysis.findings.pauses import without_pauses_ns
+from rankprof.analysis.findings.pauses import without_marked_pauses_ns
 from rankprof.analysis.findings.resolver import Cause, resolve
 from rankprof.analysis.findings.stretches import plainly_slower
 from rankprof.analysis.mapping import Mapper, one_by_one
@@ -201,7 +201,8 @@ def _slower_for_a_while(case: Case | None, findings: list[Finding]) -> str:
     """A slowdown that all ranks shared and that has passed leaves nothing to fix, but it is no even pace either."""
     if findings or case is None or not len(series := case.everyone):
         return ""
-    if not (is_slower := plainly_slower(without_pauses_ns(series))).any():
+    is_slower = plainly_slower(without_marked_pauses_ns(series))
+    if not is_slower.any() or series.is_another_call.any() or series.inputs_explain(~is_slower, is_slower):
         return ""
     numbers, times_ns = series.numbers[is_slower], (series.slowest_ns[each].mean() for each in (is_slower, ~is_slower))
     which = f"iterations {numbers[0]} to {numbers[-1]}"

@@ -237,8 +237,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if _may_be_chance(time_ns[early], time_ns[late]) or _has_come_and_gone(change, time_ns):
         return
     rise_ns = float(rise(series.slowest_ns))
-    # Longer sequences, larger images or more layers to train are more work and no slowdown.
-    if series.input_growth(early, late) - 1 > max(rise_ns, 0) / change.before_ns / 3:
+    if series.inputs_explain(early, late):
         return
     parts_ns = {part: float(np.nan_to_num(rise(series.part_ns(part))).mean()) for part in ALL_PARTS}
     grown = max(parts_ns, key=parts_ns.__getitem__)

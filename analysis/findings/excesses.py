@@ -104,6 +104,14 @@ def is_still_slow(excess_ns: Array, time_ns: Array, position: int, own_share: fl
     return own_share > _MOSTLY_OWN or (own_share > LEAST_OWN_SHARE and position in _slow(own_ns, time_ns, 0))
 
 
+def keeps_getting_more(case: Case, whole: Case, rank: int, unit: str) -> bool:
+    """Whether a rank's lead in tokens or samples is beyond chance, over all of the case's iterations."""
+    counts, position = case.everyone.input_count(unit), case.everyone.ranks.index(rank)
+    leads = np.nanmean(counts - lower_median(counts, axis=1)[:, None], axis=0)
+    lead = leads[position] - lower_median(leads, axis=0)
+    return bool(lead > _STANDARD_ERRORS * _chance(whole, unit) / np.sqrt(len(counts)))
+
+
 def _chance(case: Case, unit: str) -> float:
     """The standard deviation of a rank's lead in tokens or samples, as it varies from one iteration to the next."""
     counts = case.everyone.input_count(unit)[-_SUMMARIES_COMPARED // len(case.everyone.ranks) :]
@@ -125,8 +133,9 @@ def _due_to_tokens(comparison: Comparison, tokens: Array, chance: float) -> Arra
     ahead = tokens - lower_median(tokens, axis=1)[:, None]
     # A lead that chance cannot explain stays, to be named as the rank's own.
     deviation = np.maximum(ahead.std(axis=0), chance)
-    lasting = np.abs(ahead.mean(axis=0)) > _STANDARD_ERRORS * deviation / np.sqrt(len(ahead))
-    due_ns: Array = (ahead - ahead.mean(axis=0) * lasting) * np.sum(work_ns * varying) / np.sum(varying**2)
+    leads = ahead.mean(axis=0) - lower_median(ahead.mean(axis=0), axis=0)  # each is above a lower median now and then
+    lasting = np.abs(leads) > _STANDARD_ERRORS * deviation / np.sqrt(len(ahead))
+    due_ns: Array = (ahead - leads * lasting) * np.sum(work_ns * varying) / np.sum(varying**2)
     return due_ns
 
 

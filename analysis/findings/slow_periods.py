@@ -17,6 +17,7 @@ from rankprof.analysis.findings.candidate import (
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.excesses import (
     LEAST_EXCESS,
+    keeps_getting_more,
     latest_iterations,
 )
 from rankprof.analysis.findings.slow_rank import SlowRank, judge
@@ -62,6 +63,8 @@ def _in_stretch(case: Case, stretch: Stretch, within: Case) -> SlowRank | None:
     is_in_doubt = found.part in case.parts_without_waits or len(within.everyone) < 2 * _FEWEST_SCATTERED
     is_in_doubt &= 0 < len(within.sample) < FEWEST_ITERATIONS
     if is_in_doubt and found.worst not in _late_by_summaries(within.everyone, case):
+        return None
+    if found.kind == "uneven_work" and not keeps_getting_more(within, case, found.worst, found.unit):
         return None
     return dataclasses.replace(found, period=period_in(case.everyone, stretch))
 

@@ -42,6 +42,9 @@ class UnevenWork(Candidate):
     def explains(self) -> set[str]:
         return set(MODEL)
 
+    def whole_ns(self, case: Case) -> float:
+        return case.mean_ns
+
     def words(self) -> Words:
         sign = (
             f"A rank's work follows its number of {self.follows}"
@@ -98,12 +101,28 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         busiest_ns += total_ns[:, members].max(axis=1) * len(members) / len(stages)
     levelled_ns = np.where(work.in_ring, work.scaled_to(totals_ns), work.levelled_to(totals_ns))
     slowdown = case.slowdown(levelled_ns)
+    if follows is not None and len(case.sample) < len(case.series) and not stages.any():
+        slowdown = _over_all_iterations(case, slowdown, total_ns, case.series.input_count(follows))
     if is_explained and slowdown >= LEAST_SLOWDOWN:
         most_ns, mean_ns = np.average([busiest_ns, total_ns.mean(axis=1)], 1, case.sample.weights).tolist()
         yield UnevenWork([], slowdown, most_ns, mean_ns, follows, strength, equal)
     elif slowdown >= _LEAST_UNEXPLAINED:
         text = "Work varies from rank to rank for no known reason, so a different one is late each time."
         yield Doubt(f"{text} That is {1 - 1 / slowdown:.0%} of the time.", is_minor=True)
+
+
+def _over_all_iterations(case: Case, slowdown: float, work_ns: Array, counts: Array) -> float:
+    """The replayed iterations may be more or less uneven than the rest, whose counts tell their work."""
+    if np.isnan(counts).any():
+        return slowdown
+    sample, sizes = case.sample, counts / counts.mean()
+    terms = np.stack([np.ones(sizes.shape), sizes, sizes**2])[:, sample.rows].reshape(3, -1)
+    _, linear_ns, square_ns = np.linalg.lstsq(terms.T, work_ns.ravel(), rcond=None)[0]
+    fitted_ns = linear_ns * sizes + max(square_ns, 0) * sizes**2
+    waiting_ns = fitted_ns.max(axis=1) - fitted_ns.mean(axis=1)
+    if (replayed_ns := np.average(waiting_ns[sample.rows], 0, sample.weights)) <= 0:
+        return slowdown
+    return case.slowdown_by(case.measured_ns * (1 - 1 / slowdown) * float(waiting_ns.mean() / replayed_ns))
 
 
 def _quicker_than_most(case: Case, work_ns: Array) -> Doubt | None:

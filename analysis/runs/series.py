@@ -62,7 +62,7 @@ class Series:
                 found |= kinds != np.bincount(kinds, times_ns).argmax()
         return found & ~found.all()  # ranks that never call theirs together leave nothing else to go by
 
-    def input_growth(self, early: slice, late: slice) -> float:
+    def input_growth(self, early: slice | Array, late: slice | Array) -> float:
         """By what factor the inputs have grown between two stretches, by whichever measure has grown most."""
         ratios = [1.0]
         for sizes in self.input_sizes:
@@ -70,6 +70,12 @@ class Series:
             if len(before) > len(sizes[early]) / 2 and len(after) > len(sizes[late]) / 2:
                 ratios.append(float(np.median(after) / np.median(before)))
         return max(ratios)
+
+    def inputs_explain(self, quick: slice | Array, slow: slice | Array) -> bool:
+        """Longer sequences, larger images or more layers to train are more work and no slowdown."""
+        growth = self.input_growth(quick, slow)
+        ratio = np.median(self.slowest_ns[slow]) / max(np.median(self.slowest_ns[quick]), 1)
+        return bool(growth - 1 > max(ratio - 1, 0) / 3 or 1 < ratio <= 1.05 * growth**2 - 0.05)
 
     def cycle_ns(self) -> Array:
         """By rank: the mean time from the start of an iteration to the start of the next. It takes two iterations."""

@@ -2,6 +2,7 @@
 
 import math
 import random
+import statistics
 
 import pytest
 from campaign import report
@@ -119,3 +120,22 @@ def test_the_latest_of_several_slow_stretches_is_no_drift():
 def test_a_cause_that_may_have_ended_is_said_to(last, has_ended):
     (finding,) = run_with(lambda _, n: {"data": 60 * (n < last)})["findings"]
     assert any(each.startswith("It may have ended, since the last 50 ") for each in finding["evidence"]) == has_ended
+
+
+@pytest.mark.parametrize("power", [1, 2])
+@pytest.mark.parametrize("trend", [lambda n: 1, lambda n: 1 + n / 50, lambda n: 2 - n % 50 / 33])
+def test_sequences_of_random_lengths_blame_no_rank_and_are_no_slowdown(trend, power):
+    for seed, ranks in enumerate((2, 2, 2, 2, 4, 4, 8)):
+
+        def length(rank, n, seed=seed):
+            return trend(n) * heavy_tailed(seed, rank, n) ** (0.1 + 0.1 * (seed % 4))
+
+        def extra(rank, n, length=length):
+            return {part: ms * (length(rank, n) ** power - 1) for part, ms in (("forward", 30), ("backward", 60))}
+
+        tokens = lambda rank, n, length=length: round(1000 * length(rank, n))  # noqa: E731
+        result = report(write_ddp(f"runs{seed}", ranks, 100, extra, sampled=seed % 2 == 1, tokens=tokens))
+        assert named(result) in ([], [("uneven_work", [])]) and " But " not in result["verdict"], seed
+        even_ms = 11 + 90 * statistics.mean(length(rank, n) ** power for rank in range(ranks) for n in range(2, 100))
+        real = result["phases"]["train"]["step_time_ms"] / even_ms
+        assert max([1.05, *(each["slowdown"] for each in result["findings"])]) == pytest.approx(real, rel=0.03), seed
