@@ -51,7 +51,10 @@ def find(case: Case) -> Iterator[Candidate]:
     for each in _now_and_then(case):
         # The stretch may be only one of many.
         known = found.get(each.worst)
-        if known is None or (each.scattered and each.weight - 1 > _MUCH_MORE * (known.weight - 1)):
+        known_share = (
+            0 if known is None or known.period is None else known.period.share * (1 - 1 / (known.slowdown or 1))
+        )
+        if known is None or (each.scattered and 1 - 1 / each.weight > _MUCH_MORE * known_share):
             found.update(dict.fromkeys(each.ranks, each))
     yield from {id(each): each for each in found.values()}.values()
 

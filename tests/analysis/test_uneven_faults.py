@@ -40,6 +40,10 @@ FAULTS = {
     "every other iteration": ([("slow_rank", [1])], lambda rank, n: {"forward": 100 * (n % 2 == 0 and rank == 1)}),
     "short pauses of one rank": ([("slow_rank", [1])], lambda rank, n: {"forward": 35 * (n % 4 == 0 and rank == 1)}),
     "several stretches": ([("slow_rank", [3])], lambda rank, n: {"forward": 60 * (10 <= n % 50 < 22 and rank == 3)}),
+    "several stretches, up to the end": (
+        [("slow_rank", [3])],
+        lambda rank, n: {"forward": 60 * ((n - 2) % 50 >= 38 and rank == 3)},
+    ),
     "a staircase": ([("drift", [])], lambda _, n: {"optimizer": 20 * (n // 50)}),
 }
 
