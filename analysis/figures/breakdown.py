@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 
 from rankprof.analysis.figures.host_time import Hosts, functions_of, may_miss_kernels
-from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of
+from rankprof.analysis.figures.reads import HOST_CAUSES, reads_by_rank
 from rankprof.analysis.report import GAP_TO_SLOWEST, Account, Breakdown, Function, Phase, Site
 from rankprof.analysis.runs.run import Run
 from rankprof.schema import CHECKPOINT, DATA, GC, IO, OPTIMIZER, OTHER, PROFILER, READ, TRANSFER
@@ -25,13 +25,13 @@ def breakdown_of(phase: Phase, hosts: Hosts, on_cpu: bool, run: Run) -> Breakdow
         return None
     exposed_ns: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)  # by part and cause
     paused_ns = collections.defaultdict[str, float](float)  # by part
-    for rank, host in () if on_cpu else hosts.by_rank.items():
-        pauses = hosts.pauses_of(rank)
+    for rank, reads in () if on_cpu else reads_by_rank(hosts.by_rank).items():
+        host, pauses = hosts.by_rank[rank], hosts.pauses_of(rank)
         for each in (*host, *pauses):
             exposed_ns[each.part][each.cause] += round(each.exposed_ns)
         for each in pauses:
             paused_ns[each.part] += each.ns
-        for name, lost_ns in reads_of(host).lost_ns.items():
+        for name, lost_ns in reads.lost_ns.items():
             own, total_ns = exposed_ns[name], max(1, sum(exposed_ns[name][cause] for cause in HOST_CAUSES))
             own.subtract({cause: round(own[cause] * lost_ns / total_ns) for cause in HOST_CAUSES})
             own[READ] += round(lost_ns)

@@ -38,9 +38,19 @@ class Reads(NamedTuple):
     blocked_ns: dict[Site, float]
     lost_ns: dict[str, float]  # by part
     idle_after_ns: dict[Site, float]  # until the next read that the samples show
+    reading: dict[tuple[Frame, ...], Site]  # by innermost frame. The user's line may be the call of a whole model
 
 
-def reads_of(host: HostTime) -> Reads:
+def reads_by_rank(hosts: dict[int, HostTime]) -> dict[int, Reads]:
+    """A read that seldom has much to wait for may show as one in only some ranks' samples."""
+    reads = {rank: _reads_of(host, {}) for rank, host in hosts.items()}
+    reading = {frame: site for each in reads.values() for frame, site in each.reading.items()}
+    return {
+        rank: own if own.reading == reading else _reads_of(hosts[rank], dict(reading)) for rank, own in reads.items()
+    }
+
+
+def _reads_of(host: HostTime, reading: dict[tuple[Frame, ...], Site]) -> Reads:
     """Most loops read their loss once in an iteration. A read counts only inside the model, or if it is repeated."""
     runs = collections.Counter[Site]()
     for samples in host.iterations:
@@ -50,7 +60,6 @@ def reads_of(host: HostTime) -> Reads:
     repeats: dict[str, float] = collections.defaultdict(lambda: 1)  # by part: the most reads that one line makes
     following_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)  # idle time, by part and site
     idle_ns: dict[tuple[str, Site], float] = collections.defaultdict(float)
-    reading: dict[tuple[Frame, ...], Site] = {}  # by innermost frame. The user's line may be the call of a whole model
     for samples in host.iterations:
         follows_a_read = False
         for each in samples:
@@ -75,7 +84,7 @@ def reads_of(host: HostTime) -> Reads:
     # A read returns some time after the device has run dry, and the host would be spared that too.
     returning_ns = sum(each.exposed_ns for each in host if each.cause in HOST_CAUSES and each.stack[-1:] in reading)
     share = min(1, (sum(blocked_ns.values()) + returning_ns) / max(sum(lost_ns.values()), 1))
-    return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()}, _idle_after(host, reading))
+    return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()}, _idle_after(host, reading), reading)
 
 
 def without_token_reads(host: HostTime) -> list[Spent]:

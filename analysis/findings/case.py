@@ -12,6 +12,7 @@ from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
 from rankprof.analysis.figures.experts import IterationTrips, round_trips
 from rankprof.analysis.figures.host_time import Hosts, HostTime, longer_at_shared_lines_ns
+from rankprof.analysis.figures.reads import Reads, reads_by_rank
 from rankprof.analysis.figures.totals import PhaseTotals
 from rankprof.analysis.figures.weights import weights_of
 from rankprof.analysis.findings.pauses import excess_ns, unmarked_collections_ns, without_pauses_ns
@@ -155,6 +156,10 @@ class Case:
     def sampled_hosts(self) -> dict[int, HostTime]:
         """By rank. It is empty if there are too few samples or iterations to blame anything."""
         return {**self.undisturbed_hosts, **self.hosts_ahead}
+
+    @functools.cached_property
+    def reads(self) -> dict[int, Reads]:
+        return reads_by_rank(self.sampled_hosts)
 
     @functools.cached_property
     def hosts_ahead(self) -> dict[int, HostTime]:

@@ -7,7 +7,6 @@ import dataclasses
 from collections.abc import Iterator
 
 from rankprof.analysis.figures.host_time import costliest, may_miss_kernels
-from rankprof.analysis.figures.reads import reads_of
 from rankprof.analysis.findings.candidate import SHORT_KERNELS, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.shared_loss import shared_loss
@@ -48,7 +47,7 @@ class DeviceSync(Candidate):
 
 
 def find(case: Case) -> Iterator[Candidate]:
-    reads = {rank: reads_of(host) for rank, host in case.sampled_hosts.items()}
+    reads = case.reads
     if not any(each.blocked_ns for each in reads.values()):
         return
     lost_ns, saved_ns = shared_loss(case, {rank: each.lost_ns for rank, each in reads.items()})

@@ -17,7 +17,7 @@ from rankprof.analysis.figures.host_time import (
     is_in_torch,
     may_miss_kernels,
 )
-from rankprof.analysis.figures.reads import HOST_CAUSES, reads_of, without_token_reads
+from rankprof.analysis.figures.reads import HOST_CAUSES, without_token_reads
 from rankprof.analysis.findings.candidate import HOST, SHORT_KERNELS, Candidate, Doubt, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.shared_loss import shared_loss
@@ -194,9 +194,9 @@ def _at_other_lines(case: Case, lines: set[Frame | None]) -> HostBound | None:
         rank: [each for each in without_token_reads(host) if _counts(each, on_cpu) and each.site.location not in lines]
         for rank, host in hosts.items()
     }
-    for rank, host in hosts.items():
+    for rank in hosts:
         lost_ns[rank] = collections.defaultdict[str, float](
-            float, {part: -ns for part, ns in reads_of(host).lost_ns.items()}
+            float, {part: -ns for part, ns in case.reads[rank].lost_ns.items()}
         )
         for each in spent[rank]:
             lost_ns[rank][each.part] += each.exposed_ns

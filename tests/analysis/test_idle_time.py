@@ -5,7 +5,7 @@ from campaign import report
 from records import write_rank
 
 from rankprof.cli import main
-from rankprof.schema import FORWARD, PARTS, PYTHON, Fact, Frame, Iteration, Stacks, StackSample
+from rankprof.schema import FORWARD, PARTS, PYTHON, READ, Fact, Frame, Iteration, Stacks, StackSample
 
 MS = 1_000_000
 TOP = Frame("/job/train.py", 9, "main")
@@ -52,3 +52,19 @@ def test_the_forwards_of_one_file_are_not_taken_for_one_slow_function(is_spread)
     stacks = [in_layer(80 + at * is_spread, 40 + at) for at in range(6)]
     (finding,) = report(write(stacks))["findings"]
     assert (finding["kind"], finding["advice"].startswith("Use larger batches")) == ("host_bound", is_spread)
+
+
+def test_reads_that_only_one_ranks_samples_show_explain_the_same_idle_time_on_its_peer():
+    stack, parts_ns = in_layer(80, 40), tuple(100 * MS * (part == FORWARD) for part in PARTS)
+    for rank in range(2):
+        lines = []
+        for number in range(12):
+            samples = [StackSample(stack, FORWARD, READ, 10 * MS, 10 * MS, 10 * MS)] * 4
+            samples += [StackSample(stack, FORWARD, READ, 10 * MS, 0, 10 * MS)] * (rank == 1 and number == 2)
+            samples += [StackSample((TOP,), FORWARD, PYTHON, 10 * MS, 0, 10 * MS)] * (10 - len(samples))
+            lines.append(Iteration("train", number, number * 100 * MS, 100 * MS, 100 * MS, 0, 1, 1, 1, parts_ns))
+            lines.append(Stacks("train", number, True, samples, {FORWARD: 100 * MS}))
+        path = write_rank("runs", lines, rank=rank, world_size=2)
+    (finding,) = report(path.parent)["findings"]
+    assert (finding["kind"], finding["location"]["line"]) == ("device_sync", 40)
+    assert finding["slowdown"] == pytest.approx(100 / 60, rel=0.02)
