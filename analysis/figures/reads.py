@@ -42,12 +42,10 @@ class Reads(NamedTuple):
 
 
 def reads_by_rank(hosts: dict[int, HostTime]) -> dict[int, Reads]:
-    """A read that seldom has much to wait for may show as one in only some ranks' samples."""
+    """A read that seldom has much to wait for shows as one in only some samples, so all ranks' are searched first."""
     reads = {rank: _reads_of(host, {}) for rank, host in hosts.items()}
     reading = {frame: site for each in reads.values() for frame, site in each.reading.items()}
-    return {
-        rank: own if own.reading == reading else _reads_of(hosts[rank], dict(reading)) for rank, own in reads.items()
-    }
+    return {rank: _reads_of(host, dict(reading)) for rank, host in hosts.items()} if reading else reads
 
 
 def _reads_of(host: HostTime, reading: dict[tuple[Frame, ...], Site]) -> Reads:
