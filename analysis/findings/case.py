@@ -65,7 +65,7 @@ class Case:
             Series(series.run, series.phase, series.records, series.numbers[rows]), self.totals, self._mapper, 1
         )
 
-    def outside(self, rows: slice) -> Case:
+    def outside(self, rows: slice | Array) -> Case:
         return self.within(np.delete(np.arange(len(self.everyone)), rows))
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""A link, a pipeline stage or a router that holds the job up for only a stretch of the run."""
+"""A link, a pipeline stage or a router that holds the job up in only some stretches of the run."""
 
 from __future__ import annotations
 
@@ -6,20 +6,25 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from rankprof.analysis.arrays import Array
 from rankprof.analysis.findings import expert_imbalance, slow_link, slow_stage
-from rankprof.analysis.findings.candidate import Candidate, Words
+from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
-from rankprof.analysis.findings.stretches import Period, period_in
+from rankprof.analysis.findings.stretches import Period, period_in, plainly_slower
 
 _SLIGHT = 0.1
+_MUCH_MORE = 1.3  # times the iterations of one stretch
 
 
 @dataclasses.dataclass(frozen=True)
 class Onset(Candidate):
-    """Its slowdown is that of the stretch."""
+    """Its slowdown is that of its period. If it comes again and again it has none, and its slowdown is the run's."""
 
     cause: Candidate
-    period: Period
+    period: Period | None
+    when: str
     iteration_ns: float
     is_only_then: bool  # otherwise it is milder in the rest of the run
 
@@ -33,7 +38,7 @@ class Onset(Candidate):
 
     @property
     def weight(self) -> float:
-        return self.period.weight_of(self.slowdown or 1)
+        return (self.slowdown or 1) if self.period is None else self.period.weight_of(self.slowdown or 1)
 
     def may_cause(self, other: Candidate) -> bool:
         return self.cause.may_cause(other)
@@ -49,14 +54,14 @@ class Onset(Candidate):
         return self.iteration_ns
 
     def details(self) -> dict[str, Any]:
-        return {**self.cause.details(), "iteration": self.period.first}
+        return self.cause.details() | ({} if self.period is None else {"iteration": self.period.first})
 
     def words(self) -> Words:
         said = self.cause.words()
-        problem = f"{said.problem} That {'shows' if self.is_only_then else 'is worst'} {self.period.text}."
+        problem = f"{said.problem} That {'shows' if self.is_only_then else 'is worst'} {self.when}."
         if self.kind == "slow_stage" and self.is_only_then:  # its layers are the same as before
             said = said._replace(advice="Check that stage's devices and hosts, and whether its work changed.")
-        return said._replace(problem=problem, cost=self.period.cost)
+        return said._replace(problem=problem, cost=MEAN_COST if self.period is None else self.period.cost)
 
 
 def _saved_ns(candidate: Candidate, case: Case) -> float:
@@ -64,14 +69,27 @@ def _saved_ns(candidate: Candidate, case: Case) -> float:
 
 
 def find(case: Case) -> Iterator[Candidate]:
-    if case.slower is None:
-        return
-    stretch, within = case.slower
+    series, (stretch, within) = case.everyone, case.slower or (None, None)
+    rows = np.flatnonzero(plainly_slower(series.slowest_ns))
+    if len(series.ranks) > 1 and len(rows) > (0 if within is None else _MUCH_MORE * len(within.everyone)):
+        for cause, saved_ns, usual_ns in _causes(case, case.within(rows), rows):
+            slowdown = case.slowdown_by(usual_ns + (saved_ns - usual_ns) * len(rows) / len(series))
+            when = f"in {len(rows)} of {len(series)} iterations"
+            yield Onset(cause.ranks, slowdown, cause, None, when, case.mean_ns, usual_ns < _SLIGHT * saved_ns)
+    elif stretch is not None and within is not None:
+        for cause, saved_ns, usual_ns in _causes(case, within, stretch.rows):
+            period, is_only_then = period_in(series, stretch), usual_ns < _SLIGHT * saved_ns
+            yield Onset(cause.ranks, cause.slowdown, cause, period, period.text, cause.whole_ns(within), is_only_then)
+
+
+def _causes(case: Case, within: Case, rows: slice | Array) -> Iterator[tuple[Candidate, float, float]]:
+    """Each that explains most of why those iterations are slower, with its cost in one of them and in any other."""
+    times_ns = case.everyone.slowest_ns
+    rise_ns = np.median(times_ns[rows]) - np.median(np.delete(times_ns, rows))
     for finder in (slow_link, slow_stage, expert_imbalance):
         for cause in (each for each in finder.find(within) if isinstance(each, Candidate) and each.slowdown):
-            outside = case.outside(stretch.rows)
+            outside = case.outside(rows)
             usual = (each for each in finder.find(outside) if isinstance(each, Candidate) and each.ranks == cause.ranks)
             saved_ns, usual_ns = _saved_ns(cause, within), sum(_saved_ns(each, outside) for each in usual)
-            if saved_ns - usual_ns > (stretch.time_ns - stretch.usual_ns) / 2:
-                period, is_only_then = period_in(case.everyone, stretch), usual_ns < _SLIGHT * saved_ns
-                yield Onset(cause.ranks, cause.slowdown, cause, period, cause.whole_ns(within), is_only_then)
+            if saved_ns - usual_ns > rise_ns / 2:
+                yield cause, saved_ns, usual_ns

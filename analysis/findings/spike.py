@@ -36,7 +36,7 @@ from rankprof.analysis.findings.pauses import (
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.readers.facts import CountedStack
 from rankprof.analysis.replay.sample import KINDS
-from rankprof.analysis.replay.work import OCCASIONAL
+from rankprof.analysis.replay.work import MODEL, OCCASIONAL
 from rankprof.analysis.report import FEWEST_ITERATIONS, Site
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import counts_by_site
@@ -274,7 +274,11 @@ def _cause(case: Case, lost_ns: Array) -> _Cause:
     series, at, more_ns = grown[cause]
     order, detailed = np.argsort(more_ns.sum(axis=0)), np.intersect1d(series.numbers[at], series.detailed).tolist()
     inside = look_inside(series, int(order[-1]), int(order[0]), detailed, float(np.median(lost_ns[at])))
-    return _Cause(cause, _ranks_in(series, more_ns > lost_ns[at, None] / 2), inside=inside.name)
+    paused = _ranks_in(series, more_ns > lost_ns[at, None] / 2)
+    if len(paused) < FEWEST_SPIKES and cause in MODEL:  # few pauses have detail, but all show the parts without waits
+        seen_ns = sum((grown[part][2] for part in MODEL if part in case.parts_without_waits), np.zeros((len(rows), 1)))
+        paused = max(paused, _ranks_in(case.everyone, seen_ns > lost_ns[rows, None] / 5), key=len)
+    return _Cause(cause, paused, inside=inside.name)
 
 
 def _are_longer_transfers(case: Case, lost_ns: Array) -> bool:

@@ -12,6 +12,7 @@ from rankprof.analysis.runs.series import Series
 _SHORTEST = 5  # iterations. Fewer are spikes
 _LEAST_RATIO = 1.07
 _LEAST_SHARE = 0.02  # of the run's time, that a stretch which is over must have cost
+_QUICK_SHARE = 0.15  # of the iterations
 _PLAIN_RATIO, _PLAIN_NS, _PLAIN_SHARE = 1.3, 3e6, 0.1
 
 
@@ -75,11 +76,15 @@ def slower_stretch(time_ns: Array) -> Stretch | None:
 
 
 def plainly_slower(time_ns: Array) -> Array:
-    """Which iterations lie in much slower stretches. None do unless those cost much of the run."""
+    """Which iterations have the slower of two distinct paces. None do unless that costs much of the run."""
     none: Array = np.zeros(len(time_ns), bool)
-    stretch = slower_stretch(time_ns)
-    if stretch is None or stretch.time_ns < max(_PLAIN_RATIO * stretch.usual_ns, stretch.usual_ns + _PLAIN_NS):
+    usual_ns = float(np.quantile(time_ns, _QUICK_SHARE)) if len(time_ns) else 0
+    if not (is_slower := time_ns > max(_PLAIN_RATIO * usual_ns, usual_ns + _PLAIN_NS)).any():
         return none
-    is_slower = running_median(time_ns, _SHORTEST - 1) > (stretch.time_ns + stretch.usual_ns) / 2
-    is_costly = np.sum(time_ns[is_slower] - stretch.usual_ns) >= _PLAIN_SHARE * time_ns.sum()
-    return is_slower if is_costly and min(is_slower.sum(), np.sum(~is_slower)) >= 2 * _SHORTEST else none
+    rise_ns = np.median(time_ns[is_slower]) - usual_ns
+    is_slower, is_between = time_ns > usual_ns + rise_ns / 2, np.abs(time_ns - usual_ns - rise_ns / 2) < rise_ns / 4
+    fewest = min(is_slower.sum(), np.sum(~is_slower))
+    is_plain = (
+        fewest >= max(2 * _SHORTEST, 4 * is_between.sum()) and rise_ns * is_slower.sum() >= _PLAIN_SHARE * time_ns.sum()
+    )
+    return is_slower if is_plain else none

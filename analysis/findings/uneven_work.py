@@ -91,7 +91,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if follows is None and (doubt := _quicker_than_most(case, total_ns)) is not None:
         yield doubt
         return
-    if not (is_explained or _ranks_take_turns(case, total_ns)):
+    if (follows is None and _is_one_ranks(total_ns, stages)) or not (is_explained or _ranks_take_turns(case, total_ns)):
         return
     totals_ns, busiest_ns = work.own_ns.copy(), np.zeros(len(total_ns))
     for stage in np.unique(stages):
@@ -136,6 +136,15 @@ def _quicker_than_most(case: Case, work_ns: Array) -> Doubt | None:
     who, by = subject(case.ranks_at(quick), None, "works", "work"), time_text(np.median(less_ns[:, quick]))
     less = sentence(f"{who} {by} less in an iteration than most ranks do")
     return Doubt(f"{less} The others are slow, or have more to do.")
+
+
+def _is_one_ranks(work_ns: Array, stages: Array) -> bool:
+    """Whether nearly all of the varying delay is one rank's, which is then slow now and then."""
+    more_ns = work_ns - np.median(work_ns, axis=0)
+    for stage in np.unique(stages):
+        more_ns[:, stages == stage] -= lower_median(more_ns[:, stages == stage], axis=1)[:, None]
+    late_ns = np.maximum(more_ns, 0).sum(axis=0)
+    return bool(late_ns.max() > 0.8 * late_ns.sum())
 
 
 def _ranks_take_turns(case: Case, work_ns: Array) -> bool:

@@ -44,6 +44,10 @@ FAULTS = {
         [("slow_rank", [3])],
         lambda rank, n: {"forward": 60 * ((n - 2) % 50 >= 38 and rank == 3)},
     ),
+    "pauses of one rank's whole model": (
+        [("spike", [2])],
+        lambda rank, n: {"forward": 30, "backward": 60} if rank == 2 and n % 5 == 0 else {},
+    ),
     "a staircase": ([("drift", [])], lambda _, n: {"optimizer": 20 * (n // 50)}),
 }
 

@@ -143,6 +143,18 @@ def test_a_job_that_ran_out_of_memory_leads_with_that(job):
 
 @slow
 @timing
+def test_a_stage_that_is_slow_in_every_other_iteration_has_its_mean_cost():
+    if KIND == "cpu" or DEVICES < campaign.RANKS:
+        pytest.skip("needs 4 devices")
+    case = {"layout": "pipeline", "fault": "stage", "rank": 2, "every": 2, "iterations": 42}
+    job = run(campaign.command([{**case, "name": "slow"}, {**case, "name": "cured", "cured": True}]))
+    found = campaign.report(job.folder / "slow")["findings"][0]
+    assert (found["kind"], found["stage"]) == ("slow_stage", 2)
+    assert found["slowdown"] == pytest.approx(job.facts[0]["slow"] / job.facts[0]["cured"], rel=0.05)
+
+
+@slow
+@timing
 def test_a_stage_or_a_link_that_turns_slow_late_is_named_with_that_iteration():
     """Only the CPU's links can be slowed in the middle of a run."""
     fault, layout, ranks = ("link", "ring", [2, 3]) if KIND == "cpu" else ("stage", "pipeline", [2])

@@ -38,6 +38,7 @@ class Case(NamedTuple):
     seed: int = 0
     cured: bool = False  # the same case with its fault taken out
     since: int = 0  # the iteration in which the fault begins
+    every: int = 1  # it strikes one in so many iterations
     tokens: bool = True  # whether the model is given tokens that can be counted
     barrier: bool = False
     direction: int = 1  # of a ring
@@ -46,7 +47,7 @@ class Case(NamedTuple):
     disturbed: Optional[int] = None  # a rank of a pipeline that is as slow as the fault in two iterations of three
 
     def has(self, fault, iteration=None, who=None):
-        begun = iteration is None or iteration >= self.since
+        begun = iteration is None or (iteration >= self.since and iteration % self.every == 0)
         return self.fault == fault and not self.cured and begun and who in (None, self.rank)
 
 
