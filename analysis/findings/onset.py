@@ -71,7 +71,9 @@ def _saved_ns(candidate: Candidate, case: Case) -> float:
 def find(case: Case) -> Iterator[Candidate]:
     series, (stretch, within) = case.everyone, case.slower or (None, None)
     rows = np.flatnonzero(plainly_slower(series.slowest_ns))
-    if len(series.ranks) > 1 and len(rows) > (0 if within is None else _MUCH_MORE * len(within.everyone)):
+    in_stretch = 0 if stretch is None else np.sum((stretch.rows.start <= rows) & (rows < stretch.rows.stop))
+    is_the_stretch = within is not None and _MUCH_MORE * in_stretch >= max(len(rows), len(within.everyone))
+    if len(series.ranks) > 1 and len(rows) and not is_the_stretch:
         for cause, saved_ns, usual_ns in _causes(case, case.within(rows), rows):
             slowdown = case.slowdown_by(usual_ns + (saved_ns - usual_ns) * len(rows) / len(series))
             when = f"in {len(rows)} of {len(series)} iterations"
