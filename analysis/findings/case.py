@@ -246,6 +246,12 @@ class Case:
             wire_ns[indices] = np.median(wire_ns[indices])
         return self.slowdown(self.work.all_typical(), wire_ns)
 
+    def more_waiting_ns(self, quick: slice | Array, slow: slice | Array) -> float:
+        """How much longer even the rank that waits least waits in some iterations than in others. Zero if unknown."""
+        rows, waiting_ns = np.arange(len(self.everyone)), self.sample.waiting_ns.min(axis=1, initial=np.inf)
+        before_ns, after_ns = (waiting_ns[np.isin(self.sample.rows, rows[each])] for each in (quick, slow))
+        return float(np.median(after_ns) - np.median(before_ns)) if len(before_ns) and len(after_ns) else 0
+
     @property
     def parts_without_waits(self) -> list[str]:
         """Their times in the summaries are a rank's own work."""

@@ -51,6 +51,7 @@ class Drift(Candidate):
     part: str | None  # that holds most of the rise
     line: Function | None
     ran_out_of_prefetched: bool
+    is_in_transfers: bool = False  # all ranks wait longer for communication
 
     # It is named for how slow the run has become, though that may be recent and so have cost little yet.
     kind, generality, least_slowdown, is_replayed, json_keys = "drift", 1, 1, False, ("iteration", "part")
@@ -80,6 +81,13 @@ class Drift(Candidate):
         advice = f"Find what changed at iteration {self.iteration}: the data, the devices' clocks, or other load."
         if change.is_gradual:
             advice = "Look for what grows as the job runs: the data's sizes, the devices' temperature, or other load."
+        if self.is_in_transfers:
+            problem += (
+                " All ranks wait longer for communication there."
+                if self.part
+                else " All ranks wait longer for communication."
+            )
+            advice = "Check whether the job sends more than before. If it does not, test the network."
         if self.line is not None:
             hosts = f"The host of {subject(self.ranks, None)}" if self.ranks else "The host"
             evidence.append(
@@ -257,4 +265,5 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         part,
         line,
         _ran_out_of_prefetched(case, change, first, part),
+        line is None and case.more_waiting_ns(early, late) > rise_ns / 2,
     )

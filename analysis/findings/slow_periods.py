@@ -107,16 +107,20 @@ def _often_late(case: Case, comparison: Comparison, ranks: list[int], weights: A
     is_late &= (pauses.excess_ns(series.slowest_ns)[rows] == 0)[:, None]
     for position in np.argsort(-is_late.sum(axis=0), kind="stable")[:_MOST_IN_TURN].tolist():
         own, is_alone = is_late[:, position], is_late[:, position].sum() >= _OWN_SHARE * is_late.sum()
-        stretches = np.cumsum(~own)
-        longest = own & (stretches == np.bincount(stretches, own).argmax())
-        is_a_stretch = longest.sum() >= _OWN_SHARE * own.sum()
-        own = longest if is_a_stretch else own & is_alone
+        # The stretch in which late iterations most outnumber the others.
+        leads = np.append(0, np.cumsum(own - 0.5))
+        end = int(np.argmax(leads - np.minimum.accumulate(leads)))
+        inside = (np.argmin(leads[: end + 1]) <= np.arange(len(own))) & (np.arange(len(own)) < end)
+        is_a_stretch = np.sum(own & inside) >= _OWN_SHARE * max(own.sum(), inside.sum())
+        own = own & (inside if is_a_stretch else is_alone)
         found = judge(case.within(rows[own]), case, None) if own.sum() >= _FEWEST_SCATTERED else None
         if found is not None and found.worst == ranks[position]:
             first, last = comparison.numbers[own][[0, -1]].tolist()
             share = float(np.average(own, weights=weights * comparison.time_ns))
             found = dataclasses.replace(found, period=Period(first, last, share))
-            if not is_a_stretch:
+            if is_a_stretch and last == series.numbers[-1]:
+                found = dataclasses.replace(found, period=Period(first, None, share))
+            elif not is_a_stretch:
                 lost_share = (1 - 1 / found.weight) / _share_in(own, comparison, position, found.parts, weights)
                 slowdown, counts = case.slowdown_by(lost_share * case.mean_ns), (int(own.sum()), len(own))
                 found = dataclasses.replace(

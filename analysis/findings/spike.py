@@ -270,7 +270,8 @@ def _cause(case: Case, lost_ns: Array) -> _Cause:
     shares = {part: grown[part][2].max(axis=1).sum() / lost_ns[grown[part][1]].sum() for part in sorted(grown)}
     cause = max(shares, key=shares.__getitem__, default=None)
     if cause is None or shares[cause] < 0.5:
-        return _Cause(None, [], is_transfer=_are_longer_transfers(case, lost_ns))
+        more_waiting_ns = case.more_waiting_ns(lost_ns == 0, lost_ns > 0)
+        return _Cause(None, [], is_transfer=bool(more_waiting_ns > np.median(lost_ns[lost_ns > 0]) / 2))
     series, at, more_ns = grown[cause]
     order, detailed = np.argsort(more_ns.sum(axis=0)), np.intersect1d(series.numbers[at], series.detailed).tolist()
     inside = look_inside(series, int(order[-1]), int(order[0]), detailed, float(np.median(lost_ns[at])))
@@ -279,14 +280,6 @@ def _cause(case: Case, lost_ns: Array) -> _Cause:
         seen_ns = sum((grown[part][2] for part in MODEL if part in case.parts_without_waits), np.zeros((len(rows), 1)))
         paused = max(paused, _ranks_in(case.everyone, seen_ns > lost_ns[rows, None] / 5), key=len)
     return _Cause(cause, paused, inside=inside.name)
-
-
-def _are_longer_transfers(case: Case, lost_ns: Array) -> bool:
-    """Whether even the rank that waits least waits longer in the paused iterations."""
-    if case.work is None or (lost_ns := lost_ns[case.sample.rows]).all() or not lost_ns.any():
-        return False
-    waiting_ns = case.sample.waiting_ns.min(axis=1)
-    return bool(np.sum(waiting_ns[lost_ns > 0] - np.median(waiting_ns[lost_ns == 0])) > lost_ns.sum() / 2)
 
 
 def _asking_site(series: Series, pauses: int) -> Site | None:

@@ -147,3 +147,9 @@ def test_sequences_of_random_lengths_blame_no_rank_and_are_no_slowdown(trend, po
         even_ms = 11 + 90 * statistics.mean(length(rank, n) ** power for rank in range(ranks) for n in range(2, 100))
         real = result["phases"]["train"]["step_time_ms"] / even_ms
         assert max([1.05, *(each["slowdown"] for each in result["findings"])]) == pytest.approx(real, rel=0.03), seed
+
+
+def test_a_rank_that_slows_little_by_little_in_a_long_run_is_named_alone_and_as_still_slow():
+    result = run_with(lambda rank, n: {"forward": n / 25 * (0.8 + 0.4 * uniform(n)) * (rank == 1)}, iterations=2000)
+    assert named(result) == [("slow_rank", [1])]
+    assert result["verdict"].startswith("Rank 1 is slow in forward")

@@ -387,3 +387,14 @@ def test_a_slow_line_keeps_its_own_line_and_gain_beside_costlier_pauses():
     assert (pauses["kind"], found["location"]["line"]) == ("spike", campaign.culprit("busy_and_pauses")[1])
     real = job.facts[0]["busy_and_pauses"] / job.facts[0]["busy_and_pauses cured"]
     assert found["slowdown"] == pytest.approx(real, rel=0.05)
+
+
+@needs_simulator
+@slow
+@timing
+def test_a_job_that_turns_slow_in_its_transfers_is_told_so():
+    cases = [{**case_of("reduces_more_later"), "iterations": 75}]
+    job = run([*torchrun(2), JOBS / "slowdowns.py", json.dumps(cases)])
+    (found,) = campaign.report(job.folder / "reduces_more_later")["findings"]
+    assert (found["kind"], found["iteration"]) == ("drift", 61)
+    assert "All ranks wait longer for communication" in found["message"]

@@ -113,14 +113,18 @@ def busy_and_pauses(case):
     train(case, Matcher(10, 20), after=lambda index: time.sleep(0.35 * (index % 10 == 5)))
 
 
-def reduces_now_and_then(case):
+def reduces_now_and_then(case, is_due=lambda index: index % 3 == 0):
     buffer = torch.zeros(1 + round(case.ms(30) * 250_000), device=device)
 
     def after(index):
-        if index % 3 == 0:
+        if is_due(index):
             dist.all_reduce(buffer)  # culprit
 
     train(case, after=after)
+
+
+def reduces_more_later(case):
+    reduces_now_and_then(case, lambda index: index >= 60)
 
 
 def hidden_work(case):
