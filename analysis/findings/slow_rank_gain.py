@@ -32,7 +32,7 @@ def slowdown_from(
         slowdown = case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed), faster_hosts=ahead)
         if stretch is None:
             return _over_all_iterations(case, slowdown, blamed)
-        return min(slowdown, max(1, case.mean_ns / stretch.usual_ns))
+        return min(slowdown, max(1, case.mean_ns / stretch.quick_ns))
     # With no replay, the iterations themselves must show the loss. A pipeline may hide it, or multiply it.
     saved_ns, time_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1), comparison.time_ns
     if stretch is not None:

@@ -20,6 +20,7 @@ class Stretch(NamedTuple):
     rows: slice
     time_ns: float  # the median in it
     usual_ns: float  # the median outside it
+    quick_ns: float  # that of the run's quick iterations, which is less than `usual_ns` if it slowed gradually
     goes_on: bool
 
 
@@ -60,12 +61,14 @@ def slower_stretch(time_ns: Array) -> Stretch | None:
     # The sum of the differences from the mean is lowest where a step up best fits the times.
     before = np.arange(1, count)
     start = 1 + int(np.argmin(np.cumsum(smooth_ns - smooth_ns.mean())[:-1] / np.sqrt(before * (count - before))))
-    gains_ns = np.concatenate([[0], np.cumsum(smooth_ns - (np.quantile(smooth_ns, 0.1) + smooth_ns.max()) / 2)])
+    quick_ns = float(np.quantile(smooth_ns, 0.1))
+    gains_ns = np.concatenate([[0], np.cumsum(smooth_ns - (quick_ns + smooth_ns.max()) / 2)])
     end = int(np.argmax(gains_ns - np.minimum.accumulate(gains_ns)))
     for rows in (slice(start, count), slice(int(np.argmin(gains_ns[: end + 1])), end)):
         inside_ns, outside_ns = time_ns[rows], np.delete(time_ns, rows)
         if min(len(inside_ns), len(outside_ns)) >= _SHORTEST:
-            stretch = Stretch(rows, float(np.median(inside_ns)), float(np.median(outside_ns)), rows.stop == count)
+            usual_ns = float(np.median(outside_ns))
+            stretch = Stretch(rows, float(np.median(inside_ns)), usual_ns, min(usual_ns, quick_ns), rows.stop == count)
             is_costly = (stretch.time_ns - stretch.usual_ns) * len(inside_ns) >= _LEAST_SHARE * time_ns.sum()
             is_still_slow = smooth_ns[-1] > (stretch.time_ns + stretch.usual_ns) / 2
             if stretch.time_ns >= _LEAST_RATIO * stretch.usual_ns > 0 and (
