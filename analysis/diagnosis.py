@@ -260,11 +260,8 @@ def _if_it_has_ended(case: Case, slowdown: float) -> str | None:
     """A cause may have passed, as a cold cache does. The end of the run then has the pace that its fix would give."""
     times_ns = case.everyone.time_ns[len(case.everyone) * 3 // 4 :]
     latest_ns = float(times_ns.mean(axis=0).max())
-    if (
-        len(times_ns) < _FEWEST_LATEST
-        or slowdown < _PLAIN_SLOWDOWN
-        or latest_ns > case.mean_ns * (3 / slowdown + 1) / 4
-    ):
+    is_as_if_fixed = case.mean_ns - latest_ns > 0.75 * case.mean_ns * (1 - 1 / slowdown)
+    if len(times_ns) < _FEWEST_LATEST or slowdown < _PLAIN_SLOWDOWN or not is_as_if_fixed:
         return None
     return f"It may have ended, since the last {len(times_ns)} iterations took only {time_text(latest_ns)} each."
 

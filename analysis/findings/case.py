@@ -208,23 +208,18 @@ class Case:
     @functools.cached_property
     def expert_trips(self) -> list[IterationTrips]:
         """For some iterations that have detail on every replayed rank. Without timed ones, those of warm-up."""
-        series = self.series
-        warm_up = set.intersection(*(set(record.detailed.get(series.phase, ())) for record in series.records))
-        numbers, some_records = (
-            self.sample.numbers or sorted(warm_up)[-1:],
-            series.records[:: len(series.records) // 8 + 1],
-        )
-        if not any(round_trips(some_records, series.phase, number) for number in numbers[-1:]):
+        series, records, phase = self.series, self.series.records, self.series.phase
+        warm_up = set.intersection(*(set(record.detailed.get(phase, ())) for record in records))
+        numbers = self.sample.numbers or sorted(warm_up)[-1:]
+        if not any(round_trips(records[:: len(records) // 8 + 1], phase, number) for number in numbers[-1:]):
             return []
-        count = min(_ITERATIONS_FOR_EXPERTS, max(FEWEST_ITERATIONS, _DETAILS_FOR_EXPERTS // len(series.records)))
-        numbers, shares = spread_out(numbers, series.numbers, count), np.ones(1)
+        count = min(_ITERATIONS_FOR_EXPERTS, max(FEWEST_ITERATIONS, _DETAILS_FOR_EXPERTS // len(records)))
+        numbers, weights = spread_out(numbers, series.numbers, count), [1.0]
         if self.sample.numbers:  # a router's load changes as it learns, and most detail is early
-            shares = np.array(weights_of(series.slowest_ns, series.numbers.searchsorted(numbers).tolist())) / len(
-                series
-            )
+            weights = weights_of(series.slowest_ns, series.numbers.searchsorted(numbers).tolist())
         return [
-            IterationTrips(number, share, round_trips(series.records, series.phase, number))
-            for number, share in zip(numbers, shares.tolist())
+            IterationTrips(number, weight / sum(weights), round_trips(records, phase, number))
+            for number, weight in zip(numbers, weights)
         ]
 
     @property

@@ -82,11 +82,7 @@ class Drift(Candidate):
         if change.is_gradual:
             advice = "Look for what grows as the job runs: the data's sizes, the devices' temperature, or other load."
         if self.is_in_transfers:
-            problem += (
-                " All ranks wait longer for communication there."
-                if self.part
-                else " All ranks wait longer for communication."
-            )
+            problem += f" All ranks wait longer for communication{' there' * bool(self.part)}."
             advice = "Check whether the job sends more than before. If it does not, test the network."
         if self.line is not None:
             hosts = f"The host of {subject(self.ranks, None)}" if self.ranks else "The host"
