@@ -76,7 +76,7 @@ class HostTime:
         """`numbers` are the iterations to stand for. Unless `whole`, those that were sampled only in part count too."""
         table, self.on_cpu = record.phases[phase], record.device == "cpu"
         self._places = places
-        chosen = np.intersect1d(numbers, list(record.sampled.get(phase, ()))).astype(int)
+        chosen = _among(numbers, record.sampled.get(phase, ()))
         chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, min(len(chosen), most)).round().astype(int))]
         read = {
             each.number: each
@@ -217,6 +217,12 @@ class HostTime:
         return StackProfile(rank, list(sums), times_ns, None if self.on_cpu else idle_ns)
 
 
+def _among(numbers: Array, wanted: Iterable[int]) -> Array:
+    """Unless it is told that they are unique, numpy takes long over a million numbers."""
+    found: Array = np.intersect1d(numbers, np.array(list(set(wanted)), int), assume_unique=True)
+    return found
+
+
 def _synchronizes(sample: StackSample) -> bool:
     return any(frame.function == "synchronize" for frame in sample.stack[-1:])
 
@@ -251,7 +257,7 @@ class Hosts:
     def pauses_of(self, rank: int) -> list[Spent]:
         """The overdue ends of iterations that were not chosen for sampling. Each stands only for itself."""
         record, series = self._series.records[self._series.ranks.index(rank)], self._series
-        overdue = np.intersect1d(series.numbers, record.overdue(series.phase)).astype(int)
+        overdue = _among(series.numbers, record.overdue(series.phase))
         host = self.of(record, overdue, whole=False) if len(overdue) else ()
         share = len(overdue) / len(series)
         return [each._replace(ns=each.ns * share, exposed_ns=each.exposed_ns * share) for each in host]

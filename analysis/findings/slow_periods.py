@@ -35,8 +35,8 @@ _MUCH_MORE = 1.3  # times the cost of one stretch
 
 def find(case: Case) -> Iterator[Candidate]:
     series = case.everyone
-    isjudged = len(series) >= FEWEST_ITERATIONS and (case.work is not None or case.replay is None)
-    throughout = judge(case, case, None) if isjudged else None
+    is_judged = len(series) >= FEWEST_ITERATIONS and (case.work is not None or case.replay is None)
+    throughout = judge(case, case, None) if is_judged else None
     stretch, within = case.slower or (None, None)
     for_a_while = _in_stretch(case, stretch, within) if stretch and within else None
     if throughout and stretch and for_a_while and for_a_while.worst in throughout.ranks:

@@ -9,6 +9,7 @@ import numpy as np
 from rankprof.analysis.arrays import Array, lower_median
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.stretches import Stretch
+from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import OCCASIONAL, Comparison, Work, numbers_of
 
 _SLIGHT = 0.1  # of a part
@@ -42,7 +43,10 @@ def slowdown_from(
 
 def _over_all_iterations(case: Case, slowdown: float, blamed: list[int]) -> float:
     """Corrects the replayed iterations' slowdown, if the delay is in parts that every iteration shows."""
-    series, sample, parts = case.series, case.sample, sorted(set(case.parts_without_waits) - set(OCCASIONAL))
+    series, sample = case.series, case.sample
+    parts = sorted(
+        {KINDS[kind] for kind in sample.kind.tolist()}.intersection(case.parts_without_waits) - {*OCCASIONAL}
+    )
     if len(sample) == len(series) or sample.stages.any() or not parts:
         return slowdown
     work_ns = functools.reduce(np.add, (np.nan_to_num(series.part_ns(part)) for part in parts))
