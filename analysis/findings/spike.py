@@ -106,6 +106,11 @@ class Spike(Candidate):
         is_once = self.iterations <= _MOST_FIRST_COLLECTIONS and len(paused) == len(set(paused))
         return self.cause == GC and self.site is None and is_once and self.pause_ns < _LONGEST_FIRST_COLLECTION_NS
 
+    def replaces(self, other: Candidate) -> bool:
+        """Collections or checkpoints that grow longer are in its cost already."""
+        is_theirs = other.kind == "drift" and self.cause in OCCASIONAL and self.cause in other.explains
+        return is_theirs and self.weight > other.weight
+
     def as_a_doubt(self) -> Doubt:
         said = self.words()
         return Doubt(f"{said.problem} That is {1 - 1 / self.weight:.1%} of the time. {said.evidence[0]}", is_minor=True)

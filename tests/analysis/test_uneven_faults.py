@@ -153,3 +153,10 @@ def test_a_rank_that_slows_little_by_little_in_a_long_run_is_named_alone_and_as_
     result = run_with(lambda rank, n: {"forward": n / 25 * (0.8 + 0.4 * uniform(n)) * (rank == 1)}, iterations=2000)
     assert named(result) == [("slow_rank", [1])]
     assert result["verdict"].startswith("Rank 1 is slow in forward")
+
+
+def test_collections_that_grow_longer_have_one_finding_with_their_whole_cost():
+    result = run_with(lambda _, n: {"gc": 400 + n}, iterations=122)
+    assert named(result) == [("spike", [])]
+    real = result["phases"]["train"]["step_time_ms"] / HEALTHY_MS
+    assert result["findings"][0]["slowdown"] == pytest.approx(real, rel=0.03)
