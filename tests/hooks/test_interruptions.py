@@ -32,7 +32,10 @@ def alarm_raises():
 
 
 @pytest.mark.parametrize("error", [Timeout(), KeyboardInterrupt(), SystemExit(143)])
-def test_a_signal_during_a_collection(alarm_raises, error):
+def test_a_signal_during_a_collection(alarm_raises, error, request):
+    others = gc.callbacks[:]  # a signal would be lost in the callback that Hypothesis leaves behind
+    gc.callbacks.clear()
+    request.addfinalizer(lambda: gc.callbacks.extend(others))
     alarm_raises(error)
     gc.collect()  # Python also drops what is raised in the weak references' callbacks of earlier tests' garbage
     with rankprof.profile("runs") as run:
