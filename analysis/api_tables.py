@@ -16,7 +16,7 @@ from rankprof.analysis.readers.record import Record
 from rankprof.analysis.runs.detection import coordinates_of
 from rankprof.analysis.runs.layout import AXES
 from rankprof.analysis.runs.run import Run
-from rankprof.analysis.tables.iterations import MEMORY, parts_of
+from rankprof.analysis.tables.iterations import MEMORY, parts_of, without_estimates
 from rankprof.analysis.tables.modules import module_times
 from rankprof.analysis.tables.ring import passes_in
 from rankprof.analysis.tables.transfers import Wire, split_ns, waiting_ns
@@ -64,7 +64,7 @@ def _ms(*times_ns: float | None) -> list[float | None]:
 def _iterations(record: Record, wire: LazyWire) -> Rows:
     waiting = {(iteration.phase, iteration.number): waiting_ns(detail) for iteration, detail in record.details()}
     loads_data = {phase: record.loads_data(phase) for phase in record.phases}
-    for each in record.iterations():
+    for each in map(without_estimates, record.iterations()):
         waited_ns, time_ns = waiting.get((each.phase, each.number)), each.device_ns
         shares = _ms(None, None) if waited_ns is None or time_ns is None else _ms(time_ns - waited_ns, waited_ns)
         flags = not each.flags & UNFINISHED, bool(each.flags & GATED), bool(each.flags & CAPTURED)

@@ -54,6 +54,7 @@ TOKENS_SEEN = 8  # its tokens were filled in, and not counted by the script
 CAPTURED = 16  # some rank's capture disturbed it. A reader sets this, from the fact `captures`
 RETRIED = 32  # the allocator had to empty its cache and try again
 NEW_PASS = 64  # a loader began a pass over its data, as at the start of an epoch
+FLOPS_ESTIMATED = 128  # they are the usual ones for its inputs' sizes, and right only in a sum of many
 # In inference, the higher bits number the module that a call begins with.
 CALL_KIND_SHIFT, MAX_CALL_KIND = 8, 127
 UNTIMED = WARMUP | UNFINISHED | CAPTURED
@@ -262,6 +263,7 @@ class StackSample(NamedTuple):
     ns: int  # the time that the sample stands for
     idle_ns: int | None  # how much of that the device had nothing queued. None on the CPU, or if it was not asked
     cpu_ns: int | None  # how much of that the training thread was running
+    loader_idle_ns: int = 0  # how much of that the mean worker of its loader was seen to be idle
 
 
 class Stacks(NamedTuple):

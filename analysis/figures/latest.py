@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from rankprof.analysis.tables.iterations import parts_of
+from rankprof.analysis.tables.iterations import parts_of, without_estimates
 from rankprof.schema import OTHER, USUAL_PARTS, Iteration
 
 
 def figures_of(iteration: Iteration, waiting_ns: int | None, loads_data: bool) -> dict[str, float]:
+    iteration = without_estimates(iteration)
     seconds, parts_ns = (iteration.device_ns or 0) / 1e9, parts_of(iteration, loads_data)
     figures = {
         "iteration": iteration.number,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.schema import COUNTS, DATA, OTHER, PARTS, UNTIMED, Iteration, Summary
+from rankprof.schema import COUNTS, DATA, FLOPS_ESTIMATED, OTHER, PARTS, UNTIMED, Iteration, Summary
 
 MEMORY = ("peak_bytes", "allocated_bytes", "reserved_bytes")
 PART_COLUMNS = tuple(f"{part}_us" for part in PARTS)
@@ -95,6 +95,11 @@ class Iterations:
         kept = (value if count is not None and name.endswith("flops") else count for name, value, count in counts)
         parts_ns = None if whole[9] is None else tuple([us * 1000 for us in whole[9 : 9 + len(PARTS)]])
         return Iteration._make((self.phase, number, at_us * 1000, host_ns, device_ns, flags, *memory, parts_ns, *kept))
+
+
+def without_estimates(iteration: Iteration) -> Iteration:
+    """For showing one iteration by itself."""
+    return iteration._replace(flops=None, hardware_flops=None) if iteration.flags & FLOPS_ESTIMATED else iteration
 
 
 def parts_of(iteration: Iteration, loads_data: bool) -> dict[str, int]:

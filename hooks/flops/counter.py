@@ -26,7 +26,17 @@ from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.iterations.token_inputs import TokenInputs
 from rankprof.hooks.timing.iteration import OpenIteration, Phase
 from rankprof.hooks.timing.timeline import in_backward
-from rankprof.schema import BACKWARD, FORWARD, GENERATION, INFERENCE, OPTIMIZER, RECOMPUTE, TRAIN, UNFINISHED
+from rankprof.schema import (
+    BACKWARD,
+    FLOPS_ESTIMATED,
+    FORWARD,
+    GENERATION,
+    INFERENCE,
+    OPTIMIZER,
+    RECOMPUTE,
+    TRAIN,
+    UNFINISHED,
+)
 
 _MOST_COUNTED = 24  # iterations, besides the checks
 _SHAPES_COUNTED = 4
@@ -199,6 +209,7 @@ class FlopCounter:
         state.wants_count = state.unexplained is not None and state.counted < _MOST_COUNTED
         if flops := counted or scaled:
             tally.iteration.counts.seen_flops, tally.iteration.counts.hardware_flops = flops
+            tally.iteration.flags |= FLOPS_ESTIMATED * (counted is None and not state.scaling.is_exact)
 
     def _counted(self, tally: _Tally) -> Flops | None:
         by_part, modules = tally.by_part, [model.module for model in tally.models.values() if model.module is not None]

@@ -66,6 +66,11 @@ class Scaling:
                 self._fit, self._counts = fit, counts[first:]
                 break
 
+    @property
+    def is_exact(self) -> bool:
+        """If not, the work also depends on the data, and a prediction is right only on average."""
+        return self._fit is not None and bool(self._fit.is_exact)
+
     def predict(self, features: Features) -> Flops | None:
         key = tuple(features.items())
         if key not in self._cache:

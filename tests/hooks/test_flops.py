@@ -248,6 +248,20 @@ def test_work_that_the_inputs_do_not_explain_is_left_out():
     assert "do not follow from the sizes" in " ".join(found["notes"])
 
 
+def test_flops_that_are_right_only_on_average_are_in_the_rate_and_not_in_the_table():
+    class Repeats(nn.Linear):
+        def forward(self, x):
+            repeats.append(chance.randint(96, 104))
+            return super().forward(x.repeat(repeats[-1], 1))
+
+    chance, repeats = random.Random(1), []
+    run = trained(Repeats(4, 4), [torch.ones(2, 4)] * 60)
+    given = [(each, 128 * count) for each, count in zip(flops(run), repeats) if each is not None]
+    assert 4 < len(given) < 30 and all(each == true for each, true in given)
+    phase = report_json(run.folder)["phases"]["train"]
+    assert phase["flops_per_s"] * phase["step_time_ms"] / 1e3 == pytest.approx(128 * 100, rel=0.03)
+
+
 def test_the_dispatcher_is_left_alone_while_another_thread_multiplies():
     def multiply():
         while not stop:
