@@ -73,6 +73,7 @@ class Session(Context):
         self._layout.on_import += (
             Compilations(self.tracker, patches, flops.saw_compilation).attach,
             self._resuming.attach,
+            self.modules.calls.attach,
         )
         self._layout.on_describe += SetupFacts(self.tracker, job.hooks, patches).describe, self._note_busy_threads
         self._layout.on_describe.append(lambda: self.detection.inference.fetches.describe())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from threading import get_ident
+from types import FunctionType
 from typing import Any, Callable, NamedTuple, Protocol
 
 import torch
@@ -16,7 +17,7 @@ from torch import nn
 from rankprof.hooks.core.errors import JobErrors
 from rankprof.hooks.core.guard import compiling, skip_dynamo, tracing
 from rankprof.hooks.core.models import Model
-from rankprof.hooks.core.patches import Function, Patches
+from rankprof.hooks.core.patches import Function, Patches, subclasses
 from rankprof.hooks.core.stacks import calling_frames
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.iterations.generation import GenerateCall
@@ -59,7 +60,7 @@ class Entered(NamedTuple):
 
 class ModuleCallWrapper:
     def __init__(self, listener: Listener, errors: JobErrors, patches: Patches) -> None:
-        self._listener, self._errors = listener, errors
+        self._listener, self._errors, self._patches = listener, errors, patches
         # These are by id, since a module may be unhashable.
         self.infos: dict[int, ModuleInfo] = {}
         self.owners: dict[int, Model] = {}  # the model that each submodule belongs to
@@ -69,6 +70,13 @@ class ModuleCallWrapper:
         wrapped = nn.Module.__call__
         _tell_dynamo(original, wrapped)
         patches.on_undo(lambda: _tell_dynamo(wrapped, original))
+
+    def attach(self) -> None:
+        """Wraps each `__call__` that bypasses torch's own, as GPyTorch's does."""
+        for kind in subclasses(nn.Module):
+            call = vars(kind).get("__call__")
+            if isinstance(call, FunctionType) and {"__call__", "super", *_CHOICES}.isdisjoint(call.__code__.co_names):
+                self._patches.wrap(kind, "__call__", self.wrap)
 
     @skip_dynamo
     def wrap(self, original: Function) -> Function:

@@ -436,3 +436,28 @@ def test_a_forward_inside_a_reentrant_checkpoint_trains_unless_it_is_in_eval_mod
     assert counts(run) == {"train": 6, "eval": 1}
     for row in rows(run, "iterations", phase="train"):
         assert (row["forward_ms"] >= 5, row["forward_no_grad_ms"], row["samples"]) == (True, 0, 4)
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+@timing
+def test_a_module_whose_call_bypasses_torchs_has_its_forward(compiles):
+    class Direct(nn.Linear):
+        def __call__(self, x):
+            return self.forward(x)
+
+    class Slow(Direct):
+        def forward(self, x):
+            time.sleep(0.02)
+            return super().forward(x)
+
+    model, own_call = Slow(4, 4), vars(Direct)["__call__"]
+    optimizer = sgd(model)
+    head = Direct(4, 4)
+    if compiles:
+        head = torch.compile(lambda x, layer=head: layer(x), backend="eager", fullgraph=True)
+    with rankprof.profile() as run:
+        for _ in range(6):
+            head(model(torch.ones(2, 4))).sum().backward()
+            optimizer.step()
+    assert min(row["forward_ms"] for row in rows(run, "iterations", warmup=False)) == planted(20, "cpu")
+    assert vars(Direct)["__call__"] is own_call
