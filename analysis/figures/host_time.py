@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple, Optional
 
@@ -165,6 +166,13 @@ class HostTime:
     def prefetch_wait_ns(self) -> float:
         """For how long it leaves its device idle in waiting for a prefetcher of the job's own."""
         return sum(each.exposed_ns for each in self if each.part == OTHER and each.waits_for_a_prefetch)
+
+    @functools.cached_property
+    def loader_idle_share(self) -> float:
+        """For how much of the time the workers or threads that fetch its batches ahead were seen to be idle."""
+        samples = list(self._weighted_samples())
+        all_ns = sum(weight * each.ns for weight, each in samples)
+        return sum(weight * each.loader_idle_ns for weight, each in samples) / max(all_ns, 1)
 
     @property
     def unseen_kernels_ns(self) -> float:

@@ -52,6 +52,7 @@ class Candidate(abc.ABC):
 
     # Where two candidates explain the same time, the more general one keeps only the cost that the other leaves.
     generality: ClassVar[int] = 0
+    yields_to_narrower: ClassVar[bool] = True
     least_slowdown: ClassVar[float] = LEAST_SLOWDOWN
     is_replayed: ClassVar[bool] = True  # its slowdown rests on the replay
     json_keys: ClassVar[tuple[str, ...]] = ()  # attributes that the report's JSON gives
@@ -99,6 +100,10 @@ class Candidate(abc.ABC):
     def apart_from(self, case: Case, lines: set[Frame | None]) -> Candidate:
         """The same, described without the lines that narrower causes name."""
         return self
+
+    def words_if_new(self) -> Words:
+        """For a cause that is absent from the rest of the run."""
+        return self.words()
 
     @abc.abstractmethod
     def words(self) -> Words: ...

@@ -152,6 +152,10 @@ class Case:
     def unmarked_collections_ns(self) -> Array:
         return unmarked_collections_ns(self.everyone)
 
+    @functools.cached_property
+    def is_a_spike(self) -> Array:
+        return excess_ns(self.everyone.slowest_ns) > 0
+
     @property
     def sampled_hosts(self) -> dict[int, HostTime]:
         """By rank. It is empty if there are too few samples or iterations to blame anything."""
@@ -204,6 +208,15 @@ class Case:
 
     def slowdown_by(self, saved_ns: float) -> float:
         return self.mean_ns / max(self.mean_ns - saved_ns, 1)
+
+    def scale_to_all(self, cause_ns: Array) -> float:
+        """A delay's mean in all iterations over its mean in the replayed ones, or 1 if those lack it."""
+        replayed_ns = np.average(cause_ns[self.sample.rows], 0, self.sample.weights)
+        return float(cause_ns.mean() / replayed_ns) if replayed_ns > 0 else 1
+
+    def saved_by_ns(self, slowdown: float) -> float:
+        """In a replayed iteration."""
+        return self.measured_ns * (1 - 1 / slowdown)
 
     @functools.cached_property
     def expert_trips(self) -> list[IterationTrips]:

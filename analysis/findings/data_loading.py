@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,14 +13,17 @@ from rankprof.analysis.figures.host_time import HostTime, costliest, exposed_by_
 from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import epoch_start_ns
+from rankprof.analysis.findings.prefetching import may_only_be_last
 from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.readers.facts import Fetches
 from rankprof.analysis.replay.sample import KINDS
+from rankprof.analysis.replay.work import Work
 from rankprof.analysis.report import FEWEST_ITERATIONS, Function, Site
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import (
     counted,
+    ranks,
     sentence,
     site_text,
     subject,
@@ -41,6 +45,7 @@ class DataLoading(Candidate):
     line: Function | None
     is_own_function: bool  # most of the time is in a function of the job's, and not in a DataLoader
     waits_for_a_prefetch: bool  # that function mostly does
+    behind: list[int]  # the ranks that wait most, if the others' loaders may be as slow
 
     kind, generality, least_slowdown = "data_loading", 3, 1.15
 
@@ -61,6 +66,9 @@ class DataLoading(Candidate):
     def words(self) -> Words:
         who = subject(self.ranks, None, "waits", "wait") if self.ranks else "the job waits"
         evidence = [f"An iteration waits {time_text(self.data_ns)} for its batch."]
+        if self.behind:
+            only = f"Most of that is on {ranks(self.behind)}."
+            evidence.append(f"{only} The other ranks' loaders are not seen to be quick enough for the job either.")
         at, advice = "" if self.line is None else f" at {site_text(*self.line.site)}", MORE_WORKERS
         if self.is_own_function:
             evidence.append("That code counts as data loading because its result is passed to the model.")
@@ -144,42 +152,62 @@ def _exposed_ns(host: HostTime, part: str) -> float:
     return sum(each.exposed_ns for each in host if each.cause == DATA and each.part == part)
 
 
-def _in_loaders(case: Case) -> tuple[float, float, list[int]]:
-    """The time that the job would save, the wait in an iteration, and the ranks that wait, unless all do."""
+class _Waits(NamedTuple):
+    saved_ns: float = 0  # without them
+    ns: float = 0  # in an iteration
+    ranks: Sequence[int] = ()  # that are to blame, unless all are
+    behind: Sequence[int] = ()
+
+
+def _in_loaders(case: Case) -> _Waits:
     if case.work is None:  # without a replay, only what like ranks all lose is known to hold up the job
         means_ns = np.nan_to_num(case.everyone.part_ns(DATA)).mean(axis=0).tolist()
         data_ns, saved_ns = shared_loss(case, {rank: {DATA: ns} for rank, ns in zip(case.everyone.ranks, means_ns)})
-        return saved_ns, data_ns, []
-    # Slow batches may be rare, so the waits come from all iterations. The replay says how much of a wait the job loses.
-    waits_ns, sample, data = np.nan_to_num(case.series.part_ns(DATA)), case.sample, KINDS.index(DATA)
-    if not case.work.own_ns[:, :, data].any() or not waits_ns.any():
-        return 0, 0, []
+        return _Waits(saved_ns, data_ns)
+    return _replayed(case, case.work, DATA, 0)
+
+
+def _replayed(case: Case, work: Work, part: str, rest_ns: float) -> _Waits:
+    """Of the waits that are all of a part but `rest_ns`.
+
+    Slow batches may be rare, so the waits come from all iterations. The replay says how much of a wait the job loses.
+    """
+    waits_ns, kind = np.maximum(np.nan_to_num(case.series.part_ns(part)) - rest_ns, 0), KINDS.index(part)
+    if not work.own_ns[:, :, kind].any() or not waits_ns.any():
+        return _Waits()
     means_ns = waits_ns.mean(axis=0)
     least_ns = means_ns.max() / 4
-    ahead = [rank for rank, host in case.hosts_ahead.items() if _exposed_ns(host, DATA) > least_ns]
+    ahead = [rank for rank, host in case.hosts_ahead.items() if _exposed_ns(host, part) > least_ns]
     waiting = np.flatnonzero((means_ns > least_ns) | np.isin(case.series.ranks, ahead))
     lead_ns = means_ns[waiting].mean() - np.delete(means_ns, waiting).max(initial=0)
     if lead_ns < _STANDARD_ERRORS * waits_ns.std() / np.sqrt(len(waits_ns)):  # the others have only been lucky
         waiting = np.arange(len(means_ns))
-    named = case.ranks_at(waiting) if len(waiting) < len(means_ns) and sample.has_all_ranks else []
-    is_removed = (sample.kind == data) & np.isin(sample.rank, waiting)
-    slowdown = case.slowdown(np.where(is_removed, 0, sample.work_ns), faster_hosts=range(len(means_ns)))
-    longest_ns = waits_ns[:, waiting].max(axis=1)
-    replayed_ns = float(np.average(longest_ns[sample.rows], 0, sample.weights))
-    lost_share = case.measured_ns * (1 - 1 / slowdown) / max(replayed_ns, 1)
-    return float(lost_share * longest_ns.mean()), float(longest_ns.mean()), named
+    named = case.ranks_at(waiting) if len(waiting) < len(means_ns) and case.sample.has_all_ranks else []
+
+    def without(positions: Array) -> _Waits:
+        totals_ns, longest_ns = work.own_ns.copy(), waits_ns[:, positions].max(axis=1)
+        totals_ns[:, positions, kind] = np.minimum(totals_ns[:, positions, kind], rest_ns)
+        slowdown = case.slowdown(work.scaled_to(totals_ns), faster_hosts=range(len(means_ns)))
+        return _Waits(case.saved_by_ns(slowdown) * case.scale_to_all(longest_ns), float(longest_ns.mean()))
+
+    waits = without(waiting)
+    if may_only_be_last(case, named, part, case.slowdown_by(waits.saved_ns)):
+        return without(np.arange(len(means_ns)))._replace(behind=named)
+    return waits._replace(ranks=named)
 
 
-def _in_own_functions(case: Case) -> tuple[float, float]:
-    lost_ns = {rank: {OTHER: _exposed_ns(host, OTHER)} for rank, host in case.sampled_hosts.items()}
-    # Prefetchers that all keep their ranks waiting are equally slow, so the job loses the longest of those waits.
-    waits_ns = {rank: host.prefetch_wait_ns for rank, host in case.sampled_hosts.items()}
-    is_shared = waits_ns and min(waits_ns.values()) > max(waits_ns.values()) / 3 and not case.sample.stages.any()
-    if is_shared and (longest_ns := max(waits_ns.values())) > max(own[OTHER] for own in lost_ns.values()) / 2:
-        own_ns = longest_ns + min(lost_ns[rank][OTHER] - ns for rank, ns in waits_ns.items())
-        return (own_ns, own_ns) if own_ns >= _LEAST_OWN_LOADER_NS else (0, 0)
-    own_ns, saved_ns = shared_loss(case, lost_ns) if lost_ns else (0, 0)
-    return (own_ns, saved_ns) if own_ns >= _LEAST_OWN_LOADER_NS else (0, 0)
+def _in_own_functions(case: Case) -> _Waits:
+    hosts = case.sampled_hosts
+    lost_ns = {rank: {OTHER: _exposed_ns(host, OTHER)} for rank, host in hosts.items()}
+    last = max(hosts.values(), key=lambda host: host.prefetch_wait_ns, default=None)
+    if last is None:
+        return _Waits()
+    # Each iteration waits for whichever prefetcher is behind, which the part's times show better than samples do.
+    if case.work is not None and last.prefetch_wait_ns > max(own[OTHER] for own in lost_ns.values()) / 2:
+        waits = _replayed(case, case.work, OTHER, max(0, last.parts_ns[OTHER] - _exposed_ns(last, OTHER)))
+    else:
+        waits = _Waits(*shared_loss(case, lost_ns)[::-1])
+    return waits if waits.ns >= _LEAST_OWN_LOADER_NS else _Waits()
 
 
 def find(case: Case) -> Iterator[Candidate]:
@@ -188,8 +216,8 @@ def find(case: Case) -> Iterator[Candidate]:
         return
     if series.phase == INFERENCE:
         yield from _between_calls(series)
-    (saved_ns, data_ns, named), (own_ns, own_saved_ns) = _in_loaders(case), _in_own_functions(case)
-    slowdown = case.slowdown_by(min(saved_ns + own_saved_ns, case.mean_ns * _MOST_SHARE))
+    in_loaders, own = _in_loaders(case), _in_own_functions(case)
+    slowdown = case.slowdown_by(min(in_loaders.saved_ns + own.saved_ns, case.mean_ns * _MOST_SHARE))
     starts_ns = epoch_start_ns(series)
     at_starts = case.slowdown_by(float(starts_ns.mean()))
     is_always = bool(starts_ns.all())
@@ -202,6 +230,8 @@ def find(case: Case) -> Iterator[Candidate]:
             [], slowdown if is_always else at_starts, int(np.sum(starts_ns > 0)), start_ns, line, is_always
         )
     elif slowdown >= DataLoading.least_slowdown:
-        line = _line(case, named, OTHER if own_ns > data_ns else DATA)
-        prefetches = any(host.prefetch_wait_ns > own_ns / 2 for host in case.sampled_hosts.values())
-        yield DataLoading(named, slowdown, data_ns + own_ns, case.mean_ns, line, own_ns > data_ns, prefetches)
+        is_own = own.ns > in_loaders.ns
+        named, behind = (list(each) for each in (own if is_own else in_loaders)[2:])
+        line = _line(case, named or behind, OTHER if is_own else DATA)
+        prefetches = is_own and any(host.prefetch_wait_ns > own.ns / 4 for host in case.sampled_hosts.values())
+        yield DataLoading(named, slowdown, in_loaders.ns + own.ns, case.mean_ns, line, is_own, prefetches, behind)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Dou
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns, without_pauses_ns
+from rankprof.analysis.findings.prefetching import may_only_be_last
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.report import Function
 from rankprof.analysis.wording import part_name, site_text, subject, time_text
@@ -55,6 +57,7 @@ class Drift(Candidate):
 
     # It is named for how slow the run has become, though that may be recent and so have cost little yet.
     kind, generality, least_slowdown, is_replayed, json_keys = "drift", 1, 1, False, ("iteration", "part")
+    yields_to_narrower = False  # its cost is only the rise, and a narrower cause of that takes its place
 
     @property
     def explains(self) -> set[str]:
@@ -211,8 +214,10 @@ def _grown_line(case: Case, early: slice, late: slice, rise_ns: float) -> _Growt
     grown = {rank for rank, (before, after) in hosts.items() if spent_ns(after) - spent_ns(before) > rise_ns / 2}
     grown.update(rank for _, rank in lines)
     is_some = len(hosts) == len(series.records) and len(grown) <= len(hosts) / 2
-    there = (each for each in hosts[worst][1] if each.site.location == line.site.location)
-    return _Growth(line, max(there, key=lambda each: each.exposed_ns).part, sorted(grown) if is_some else [])
+    by_part: dict[str, float] = collections.defaultdict(float)
+    for each in hosts[worst][1]:
+        by_part[each.part] += each.exposed_ns * (each.site.location == line.site.location)
+    return _Growth(line, max(by_part, key=by_part.__getitem__), sorted(grown) if is_some else [])
 
 
 def find(case: Case) -> Iterator[Candidate | Doubt]:
@@ -250,8 +255,10 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if (growth := _grown_line(case, early, late, rise_ns)) is not None:
         # Few late iterations may have samples, and the line cannot hold more than the whole rise.
         line, ranks = growth.line._replace(ns=min(growth.line.ns, change.now_ns - change.before_ns)), growth.ranks
-        if part is not None and part not in case.parts_without_waits:  # other ranks may only wait there
+        if part not in case.parts_without_waits:  # other ranks may only wait there, or the ranks take turns
             part = growth.part
+        if may_only_be_last(case, ranks, growth.part, change.now_ns / change.before_ns, series.numbers[late]):
+            ranks = []
     yield Drift(
         ranks,
         case.slowdown_by(change.mean_ns),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,10 +58,8 @@ class Onset(Candidate):
         return self.cause.details() | ({} if self.period is None else {"iteration": self.period.first})
 
     def words(self) -> Words:
-        said = self.cause.words()
+        said = self.cause.words_if_new() if self.is_only_then else self.cause.words()
         problem = f"{said.problem} That {'shows' if self.is_only_then else 'is worst'} {self.when}."
-        if self.kind == "slow_stage" and self.is_only_then:  # its layers are the same as before
-            said = said._replace(advice="Check that stage's devices and hosts, and whether its work changed.")
         return said._replace(problem=problem, cost=MEAN_COST if self.period is None else self.period.cost)
 
 
@@ -88,10 +87,12 @@ def _causes(case: Case, within: Case, rows: slice | Array) -> Iterator[tuple[Can
     """Each that explains most of why those iterations are slower, with its cost in one of them and in any other."""
     times_ns = case.everyone.slowest_ns
     rise_ns = np.median(times_ns[rows]) - np.median(np.delete(times_ns, rows))
+    outside = functools.cache(lambda: case.outside(rows))
     for finder in (slow_link, slow_stage, expert_imbalance):
         for cause in (each for each in finder.find(within) if isinstance(each, Candidate) and each.slowdown):
-            outside = case.outside(rows)
-            usual = (each for each in finder.find(outside) if isinstance(each, Candidate) and each.ranks == cause.ranks)
-            saved_ns, usual_ns = _saved_ns(cause, within), sum(_saved_ns(each, outside) for each in usual)
+            usual = (
+                each for each in finder.find(outside()) if isinstance(each, Candidate) and each.ranks == cause.ranks
+            )
+            saved_ns, usual_ns = _saved_ns(cause, within), sum(_saved_ns(each, outside()) for each in usual)
             if saved_ns - usual_ns > rise_ns / 2:
                 yield cause, saved_ns, usual_ns

@@ -88,10 +88,8 @@ def _without_overlaps(case: Case, candidates: list[Candidate]) -> list[Cause]:
 
 
 def _overlap(first: Candidate, second: Candidate) -> bool:
-    if first.kind == "drift":  # its cost is only the rise, and a narrower cause of that takes its place
-        return False
     same_ranks = not first.ranks or not second.ranks or not set(first.ranks).isdisjoint(second.ranks)
-    return same_ranks and not first.explains.isdisjoint(second.explains)
+    return first.yields_to_narrower and same_ranks and not first.explains.isdisjoint(second.explains)
 
 
 def _worst_first(causes: list[Cause]) -> list[Cause]:
@@ -116,7 +114,7 @@ def _with_ranks_missing(case: Case, causes: list[Cause], unheard: list[int], dou
                 each for each in causes if not each.candidate.is_replayed or each.candidate.explains.isdisjoint(MODEL)
             ]
     if waiting >= LEAST_SLOWDOWN:
-        lost_ns = case.measured_ns * (1 - 1 / waiting)
+        lost_ns = case.saved_by_ns(waiting)
         text += f" The others spend {time_text(lost_ns)} of each iteration communicating with {ranks(unheard)}."
     standing = [each for each in causes if not each.candidate.is_replayed or each.candidate.weight > waiting]
     if not standing or waiting >= LEAST_SLOWDOWN:

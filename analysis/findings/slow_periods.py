@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.findings import pauses
 from rankprof.analysis.findings.candidate import (
     LEAST_SLOWDOWN,
     Candidate,
@@ -21,7 +20,7 @@ from rankprof.analysis.findings.excesses import (
     latest_iterations,
 )
 from rankprof.analysis.findings.slow_rank import SlowRank, judge
-from rankprof.analysis.findings.stretches import Period, Stretch, period_in
+from rankprof.analysis.findings.stretches import Period, Stretch, highest_sum, period_in
 from rankprof.analysis.replay.work import OCCASIONAL, Comparison, compare_summaries, numbers_of
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.runs.series import Series
@@ -104,13 +103,11 @@ def _often_late(case: Case, comparison: Comparison, ranks: list[int], weights: A
     series = case.everyone
     rows = series.numbers.searchsorted(comparison.numbers)
     is_late = _more_work_ns(comparison) > _LEAST_SCATTERED_EXCESS * np.median(comparison.time_ns)
-    is_late &= (pauses.excess_ns(series.slowest_ns)[rows] == 0)[:, None]
+    is_late &= ~case.is_a_spike[rows, None]
     for position in np.argsort(-is_late.sum(axis=0), kind="stable")[:_MOST_IN_TURN].tolist():
         own, is_alone = is_late[:, position], is_late[:, position].sum() >= _OWN_SHARE * is_late.sum()
-        # The stretch in which late iterations most outnumber the others.
-        leads = np.append(0, np.cumsum(own - 0.5))
-        end = int(np.argmax(leads - np.minimum.accumulate(leads)))
-        inside = (np.argmin(leads[: end + 1]) <= np.arange(len(own))) & (np.arange(len(own)) < end)
+        inside = np.zeros(len(own), bool)
+        inside[highest_sum(own - 0.5)] = True  # there, late iterations most outnumber the others
         is_a_stretch = np.sum(own & inside) >= _OWN_SHARE * max(own.sum(), inside.sum())
         own = own & (inside if is_a_stretch else is_alone)
         found = judge(case.within(rows[own]), case, None) if own.sum() >= _FEWEST_SCATTERED else None

@@ -32,7 +32,8 @@ from rankprof.analysis.findings.excesses import (
 )
 from rankprof.analysis.findings.health import health_lines, typical_health
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside, most_saved_ns
-from rankprof.analysis.findings.slow_rank_gain import slowdown_from
+from rankprof.analysis.findings.prefetching import Prefetching, prefetching
+from rankprof.analysis.findings.slow_rank_gain import Gain, gain_from
 from rankprof.analysis.findings.stretches import Period, Stretch
 from rankprof.analysis.findings.uneven_work import BALANCE
 from rankprof.analysis.readers.record import Record
@@ -41,18 +42,17 @@ from rankprof.analysis.report import FEWEST_ITERATIONS, Function
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import (
     part_name,
+    percent_text,
     sentence,
     site_text,
     subject,
     time_text,
 )
-from rankprof.schema import DATA, OTHER, Health
+from rankprof.schema import DATA, Health
 
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
-_PEERS_MAY_LAG = (
-    "Its peers fetch their batches ahead, so their loaders' pace is not known. "
-    "If those are nearly as slow, they must be made faster too."
-)
+_NEARLY_BUSY = 0.8  # of the time. Loaders that vary would then keep a rank waiting now and then
+_PEERS_MAY_LAG = "If its peers' loaders are nearly as slow, they must be made faster too."
 _ADVICE = {
     "host": "Look for other load, CPU limits or extra Python work on its host.",
     "device": "Check its device's clocks, temperature and errors, and move the job off that device.",
@@ -82,7 +82,7 @@ class SlowRank(Candidate):
     trend_ns: tuple[float, float]  # its excess in the first and in the last third of the iterations
     health: tuple[Health | None, Health | None]
     iteration_ns: float  # the mean of those iterations
-    waits_for_a_prefetch: bool
+    loaders: Prefetching | None  # if it waits for workers or threads that fetch ahead
     period: Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
     scattered: tuple[int, int] | None = None  # in how many of how many compared iterations, if they are no stretch
 
@@ -97,7 +97,7 @@ class SlowRank(Candidate):
         """Attention's work goes with the square of a sequence's length, and nothing's goes faster."""
         more = self.inputs[0] / self.inputs[1] if self.inputs and self.inputs[1] else 0
         has_more_to_do = more > 1.02 and self.work_ns[0] <= 1.05 * more**2 * self.work_ns[1]
-        is_data = self.part == DATA or self.waits_for_a_prefetch
+        is_data = self.part == DATA or self.loaders is not None
         return "data_loading" if is_data else "uneven_work" if has_more_to_do else "slow_rank"
 
     @property
@@ -126,7 +126,9 @@ class SlowRank(Candidate):
         """Outside its period, the hosts and the loaders have shown that they can keep up."""
         if self.period is not None or self.scattered is not None:
             return None
-        return _PEERS_MAY_LAG if self.waits_for_a_prefetch else super().why_an_upper_bound(case, fixed_ns)
+        if self.loaders is not None and self.weight > _NEARLY_BUSY * self.loaders.most_slowdown:
+            return _PEERS_MAY_LAG
+        return super().why_an_upper_bound(case, fixed_ns)
 
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns
@@ -184,6 +186,8 @@ class SlowRank(Candidate):
             yield f"Most of the extra time is in {self.inside}."
         if self.line is not None:
             yield f"Its host spends {time_text(self.line.ns)} more than a peer's at {site_text(*self.line.site)}."
+        if self.loaders is not None:
+            yield f"A peer's loader is idle for {percent_text(self.loaders.peers_idle_share)} of the time."
         if self.busy_threads:
             yield "Its training thread mostly waits while those threads run, so they are likely to hold Python's GIL."
         if self.inputs is not None and (self.unit == "tokens" or self.kind == "uneven_work"):
@@ -199,7 +203,7 @@ def judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
     if (found := excesses_of(case, whole, stretch)) is None:
         return None
     position, time_ns = found.worst, found.comparison.time_ns
-    slowdown = slowdown_from(case, found.comparison, found.blamed, stretch, bool(found.stages.any()))
+    slowdown, iteration_ns = gain_from(case, found.comparison, found.blamed, stretch, bool(found.stages.any()))
     is_plain = found.slow[position] > _PLAIN_EXCESS * np.median(time_ns)
     if slowdown is not None and slowdown < (SlowRank.least_slowdown if is_plain else LEAST_SLOWDOWN):
         return None
@@ -216,12 +220,10 @@ def judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
             return None
     if may_only_be_behind(case, found, own_host, peer_host):
         return None
-    return _described(case, found, slowdown, own_host, peer_host)
+    return _described(case, found, Gain(slowdown, iteration_ns), own_host, peer_host)
 
 
-def _described(
-    case: Case, found: Excesses, slowdown: float | None, own_host: HostTime, peer_host: HostTime
-) -> SlowRank | None:
+def _described(case: Case, found: Excesses, gain: Gain, own_host: HostTime, peer_host: HostTime) -> SlowRank | None:
     series, stages, comparison, by_kind, excess_ns, slow, tokens, unit = found
     position, peer, blamed, peers = found.worst, found.peer, found.blamed, found.peers
     numbers, more_ns = comparison.numbers.tolist(), np.median(by_kind[:, position], axis=0)
@@ -234,14 +236,11 @@ def _described(
     )
     own_ns, typical_ns = (float(np.median(each[:, position, kinds[0]])) for each in comparison[2:])
     parts, own_record = [KINDS[kind] for kind in kinds], series.records[position]
-    # Workers or threads that fetch ahead keep a rank waiting only if they are slower than the job. If its peers wait
-    # too, theirs are just as slow, and the rank that waits longest is only the one whose workers began last.
-    own_wait_ns, peer_wait_ns = own_host.prefetch_wait_ns, peer_host.prefetch_wait_ns
-    waits_for_a_prefetch = parts[0] == OTHER and own_wait_ns - peer_wait_ns > slow[position] / 2
-    if parts[0] == DATA and own_record.fact("batches_ahead", int):
-        waits_for_a_prefetch, own_wait_ns, peer_wait_ns = True, own_ns, typical_ns
-    if waits_for_a_prefetch and peer_wait_ns > own_wait_ns / 3:
-        return None
+    slowdown, named = gain.slowdown, [series.ranks[each] for each in blamed]
+    if (loaders := prefetching(case, [own_record.rank, *named], parts[0])) is not None:
+        if loaders.most_slowdown == 1:
+            return None
+        slowdown = slowdown and min(slowdown, loaders.most_slowdown)
     line = line_of_excess(own_host, peer_host, parts, slow[position])
     elsewhere = collections.defaultdict(list)
     for each in blamed:
@@ -249,7 +248,7 @@ def _described(
             elsewhere[part].append(series.ranks[each])
     busy_threads = _threads_that_hold_it_up(own_record, series.records[peer], own_host, slow[position])
     return SlowRank(
-        [series.ranks[each] for each in blamed],
+        named,
         slowdown,
         worst=series.ranks[position],
         parts=parts,
@@ -268,8 +267,8 @@ def _described(
         elsewhere=dict(elsewhere),
         trend_ns=_trend_ns(excess_ns[:, position], comparison.numbers),
         health=(own_health, peer_health),
-        iteration_ns=float(comparison.time_ns.mean()) if case.work is None else case.measured_ns,
-        waits_for_a_prefetch=waits_for_a_prefetch,
+        iteration_ns=gain.iteration_ns,
+        loaders=loaders,
     )
 
 

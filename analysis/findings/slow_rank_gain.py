@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,9 +17,12 @@ _SLIGHT = 0.1  # of a part
 _MOSTLY = 0.8
 
 
-def slowdown_from(
-    case: Case, comparison: Comparison, blamed: list[int], stretch: Stretch | None, has_stages: bool
-) -> float | None:
+class Gain(NamedTuple):
+    slowdown: float | None
+    iteration_ns: float  # the mean, with the delay
+
+
+def gain_from(case: Case, comparison: Comparison, blamed: list[int], stretch: Stretch | None, has_stages: bool) -> Gain:
     totals_ns = comparison.own_ns.copy()
     is_fixed = np.zeros(totals_ns.shape[1:], bool)  # by rank and kind
     is_fixed[blamed] = True
@@ -33,28 +37,29 @@ def slowdown_from(
         slowdown = case.slowdown(work_ns, cut_ns=case.work.cuts_to(totals_ns, blamed), faster_hosts=ahead)
         if stretch is None:
             return _over_all_iterations(case, slowdown, blamed)
-        return min(slowdown, max(1, case.mean_ns / stretch.quick_ns))
+        return Gain(min(slowdown, max(1, case.mean_ns / stretch.quick_ns)), case.measured_ns)
     # With no replay, the iterations themselves must show the loss. A pipeline may hide it, or multiply it.
     saved_ns, time_ns = (comparison.own_ns - totals_ns).sum(axis=2).max(axis=1), comparison.time_ns
     if stretch is not None:
         saved_ns = np.minimum(saved_ns, np.maximum(time_ns - stretch.usual_ns, 0))
-    return None if has_stages and stretch is None else float(time_ns.sum() / max(time_ns.sum() - saved_ns.sum(), 1))
+    slowdown = float(time_ns.sum() / max(time_ns.sum() - saved_ns.sum(), 1))
+    return Gain(None if has_stages and stretch is None else slowdown, float(time_ns.mean()))
 
 
-def _over_all_iterations(case: Case, slowdown: float, blamed: list[int]) -> float:
+def _over_all_iterations(case: Case, slowdown: float, blamed: list[int]) -> Gain:
     """Corrects the replayed iterations' slowdown, if the delay is in parts that every iteration shows."""
     series, sample = case.series, case.sample
     parts = sorted(
         {KINDS[kind] for kind in sample.kind.tolist()}.intersection(case.parts_without_waits) - {*OCCASIONAL}
     )
     if len(sample) == len(series) or sample.stages.any() or not parts:
-        return slowdown
+        return Gain(slowdown, case.measured_ns)
     work_ns = functools.reduce(np.add, (np.nan_to_num(series.part_ns(part)) for part in parts))
     late_ns = np.maximum(work_ns[:, blamed].max(axis=1) - lower_median(work_ns, axis=1), 0)
-    replayed_ns, saved_ns = np.average(late_ns[sample.rows], 0, sample.weights), case.measured_ns * (1 - 1 / slowdown)
-    if not _MOSTLY * saved_ns < replayed_ns < saved_ns / _MOSTLY:
-        return slowdown
-    return float(1 + (slowdown - 1) * late_ns.mean() / replayed_ns)
+    saved_ns, scale = case.saved_by_ns(slowdown), case.scale_to_all(late_ns)
+    if not _MOSTLY * saved_ns * scale < late_ns.mean() < saved_ns * scale / _MOSTLY:
+        return Gain(slowdown, case.measured_ns)
+    return Gain(1 + (slowdown - 1) * scale, case.measured_ns + saved_ns * (scale - 1))
 
 
 def _side_effects(work: Work, comparison: Comparison) -> Array:

@@ -45,6 +45,10 @@ class SlowStage(Candidate):
         """A heavy stage lengthens the bubble, and more micro-batches would not even it out."""
         return other.kind == "pipeline_bubble"
 
+    def words_if_new(self) -> Words:
+        """Its layers are the same as before."""
+        return self.words()._replace(advice="Check that stage's devices and hosts, and whether its work changed.")
+
     def words(self) -> Words:
         evidence = []
         if self.slowdown_if_shared > 1:

@@ -52,6 +52,13 @@ def period_in(series: Series, stretch: Stretch) -> Period:
     return Period(first, None if stretch.goes_on else last, share)
 
 
+def highest_sum(values: Array) -> slice:
+    """The consecutive values that add up to most."""
+    sums = np.append(0, np.cumsum(values))
+    end = int(np.argmax(sums - np.minimum.accumulate(sums)))
+    return slice(int(np.argmin(sums[: end + 1])), end)
+
+
 def slower_stretch(time_ns: Array) -> Stretch | None:
     """The one that lasts to the end, or else the most costly."""
     count = len(time_ns)
@@ -62,9 +69,7 @@ def slower_stretch(time_ns: Array) -> Stretch | None:
     before = np.arange(1, count)
     start = 1 + int(np.argmin(np.cumsum(smooth_ns - smooth_ns.mean())[:-1] / np.sqrt(before * (count - before))))
     quick_ns = float(np.quantile(smooth_ns, 0.1))
-    gains_ns = np.concatenate([[0], np.cumsum(smooth_ns - (quick_ns + smooth_ns.max()) / 2)])
-    end = int(np.argmax(gains_ns - np.minimum.accumulate(gains_ns)))
-    for rows in (slice(start, count), slice(int(np.argmin(gains_ns[: end + 1])), end)):
+    for rows in (slice(start, count), highest_sum(smooth_ns - (quick_ns + smooth_ns.max()) / 2)):
         inside_ns, outside_ns = time_ns[rows], np.delete(time_ns, rows)
         if min(len(inside_ns), len(outside_ns)) >= _SHORTEST:
             usual_ns = float(np.median(outside_ns))

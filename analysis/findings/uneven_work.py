@@ -120,9 +120,7 @@ def _over_all_iterations(case: Case, slowdown: float, work_ns: Array, counts: Ar
     _, linear_ns, square_ns = np.linalg.lstsq(terms.T, work_ns.ravel(), rcond=None)[0]
     fitted_ns = linear_ns * sizes + max(square_ns, 0) * sizes**2
     waiting_ns = fitted_ns.max(axis=1) - fitted_ns.mean(axis=1)
-    if (replayed_ns := np.average(waiting_ns[sample.rows], 0, sample.weights)) <= 0:
-        return slowdown
-    return case.slowdown_by(case.measured_ns * (1 - 1 / slowdown) * float(waiting_ns.mean() / replayed_ns))
+    return case.slowdown_by(case.saved_by_ns(slowdown) * case.scale_to_all(waiting_ns))
 
 
 def _quicker_than_most(case: Case, work_ns: Array) -> Doubt | None:

@@ -185,6 +185,7 @@ class Definitions:
                 each.us * 1000,
                 each.idle_us and min(each.idle_us, each.us) * 1000,
                 each.cpu_us and each.cpu_us * 1000,
+                min(each.loader_idle_us, each.us) * 1000,
             )
             for each in line.samples
         ]

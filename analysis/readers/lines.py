@@ -89,6 +89,7 @@ class StackSample(Struct, array_like=True, gc=False):
     us: Count
     idle_us: Optional[Count]
     cpu_us: Optional[Count]
+    loader_idle_us: Count = 0
 
 
 class Stacks(StacksPlace, tag="stacks"):

@@ -126,6 +126,19 @@ def threads_in_python() -> tuple[int, ...]:
     return _in_one_step(itertools.chain.from_iterable(itertools.starmap(sys._current_frames, [()])))
 
 
+def innermost_codes() -> dict[int, tuple[CodeType, CodeType | None]]:
+    """By thread: the code of its innermost frame, and of that frame's caller."""
+
+    def read(method: Any) -> Iterator[Any]:
+        return itertools.chain.from_iterable(map(method, itertools.starmap(sys._current_frames, [()])))
+
+    callers = map(
+        getattr, map(attrgetter("f_back"), read(dict.values)), itertools.repeat("f_code"), itertools.repeat(None)
+    )
+    codes = itertools.zip_longest(map(attrgetter("f_code"), read(dict.values)), callers)
+    return dict(_in_one_step(itertools.zip_longest(read(dict.keys), codes)))
+
+
 def _frames_when_asked(ident: int | None) -> Iterator[FrameType]:
     innermost = map(methodcaller("get", ident), itertools.starmap(sys._current_frames, [()]))
     return itertools.takewhile(

@@ -10,6 +10,7 @@ from rankprof.hooks.iterations.captures import Captures
 from rankprof.hooks.iterations.detection import Detection
 from rankprof.hooks.iterations.garbage import GarbageCollections
 from rankprof.hooks.iterations.generation import Generation
+from rankprof.hooks.iterations.loaders import Loaders
 from rankprof.hooks.iterations.marked import MarkedIterations
 from rankprof.hooks.iterations.parts import Parts
 from rankprof.hooks.iterations.peaks import Peaks
@@ -23,6 +24,7 @@ class Context:
     def __init__(self, recorder: Recorder, patches: Patches) -> None:
         self.recorder, self.patches = recorder, patches
         self.errors, self.models, self.optimizers = JobErrors(), Models(), Optimizers()
+        self.loaders = Loaders()
         tracker = self.tracker = IterationTracker(recorder)
         self.detection = Detection(tracker, self.models, self.optimizers)
         self.marked = MarkedIterations(tracker, self.detection)

@@ -62,6 +62,7 @@ class _Look(NamedTuple):
     edges: list[Mark]  # at which the part that each is in began
     is_idle: bool | None
     cpu_ns: int | None
+    loader_idle_share: float
 
 
 class StackSampler:
@@ -69,6 +70,7 @@ class StackSampler:
 
     def __init__(self, context: Context) -> None:
         self._tracker, self._causes = context.tracker, Causes(context.models)
+        self._loaders = context.loaders
         self.switch_interval = SwitchInterval(context.patches)
         self._chance, self._budget = random.Random().random, Budget()
         self._thread: threading.Thread | None = None
@@ -211,7 +213,8 @@ class StackSampler:
             if not wanted:
                 break
             edges, cpu_ns = [each.parts.edges[-1] for each in wanted], self._cpu_ns()
-            looks.append(_Look(fields, at_ns, wanted, edges, self._is_idle(wanted[-1], edges[-1]), cpu_ns))
+            is_idle = self._is_idle(wanted[-1], edges[-1])
+            looks.append(_Look(fields, at_ns, wanted, edges, is_idle, cpu_ns, self._loaders.idle_share()))
         return looks
 
     def _add_sample(self, look: _Look, periods: int, period_ns: int, running_share: float | None) -> None:
@@ -221,7 +224,11 @@ class StackSampler:
             fields, used_ns = sum(map(frames_of_thread, threads_of_autograd()[:1]), ()) + fields, None
         stack, cause, _ = self._causes.describe(fields, part, is_late=periods > 1)
         for timeline, edge in zip(look.timelines, look.edges):
-            timeline.samples.append(TakenSample(look.at_ns, ns, periods > 1, edge, stack, cause, look.is_idle, used_ns))
+            timeline.samples.append(
+                TakenSample(
+                    look.at_ns, ns, periods > 1, edge, stack, cause, look.is_idle, used_ns, look.loader_idle_share
+                )
+            )
 
     def _periods_passed(self, elapsed_ns: int, period_ns: int) -> tuple[int, float]:
         """A sample stands for each period whose moment has passed. The next one's moment is a share of the period."""

@@ -19,6 +19,7 @@ class TakenSample(NamedTuple):
     cause: str
     is_idle: bool | None
     cpu_ns: int | None
+    loader_idle_share: float
 
 
 def finished(samples: list[TakenSample], least_lag_ns: int | None) -> list[StackSample]:
@@ -31,6 +32,7 @@ def finished(samples: list[TakenSample], least_lag_ns: int | None) -> list[Stack
             each.ns,
             _idle_ns(each, least_lag_ns),
             each.cpu_ns,
+            round(each.loader_idle_share * each.ns),
         )
         for each in list(samples)
         if each.edge.part is not PAUSED

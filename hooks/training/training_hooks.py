@@ -30,6 +30,7 @@ class Fetch:
     mark: Mark | None = None  # at which the fetch began
     ahead = 0  # how many batches the loader's workers fetch ahead
     batch_size: int | None = None  # that the loader was given
+    of_workers: dict[str, Any] | None = None  # the attributes of an iterator that has workers
 
     def __init__(self, source: object) -> None:
         held, self.begins_a_pass = vars(source), isinstance(source, dataloader.DataLoader)
@@ -41,6 +42,8 @@ class Fetch:
         self.dataset = id(sampler.indices if is_subset else held.get("_dataset", held.get("dataset")))
         if self.begins_a_pass:
             self.ahead = (held.get("num_workers") or 0) * (held.get("prefetch_factor") or 0)
+        elif held.get("_num_workers"):
+            self.of_workers = held
 
 
 class Step(NamedTuple):
@@ -155,6 +158,9 @@ class TrainingHooks:
     def _end_fetch(self, fetch: Fetch, error: BaseException | None, batch: object) -> None:
         self._end_part(fetch, None if isinstance(error, StopIteration) else error)
         self._detection.batches.fetched(fetch.dataset, fetch.mark, fetch.begins_a_pass, exhausted=error is not None)
+        if fetch.of_workers is not None:
+            self._context.loaders.fetched(fetch.of_workers)
+            fetch.of_workers = None
         if self._detection.inference.enabled:
             self._detection.inference.fetches.fetch_ended()
         if fetch.begins_a_pass:

@@ -359,14 +359,6 @@ def test_a_loader_whose_prefetched_batches_run_out_has_not_changed(ahead, kind):
     assert found(report(folder)) == [(kind, [])]
 
 
-@pytest.mark.parametrize(("ahead", "peers_ms", "named"), [(2, 25, False), (0, 25, True), (2, 0, True)])
-def test_a_rank_is_not_blamed_for_workers_that_are_as_slow_as_its_peers(ahead, peers_ms, named):
-    extra = lambda rank, _: {"data": peers_ms if rank else 40}  # noqa: E731
-    result = report(write_ddp("runs", 2, 30, extra, facts=lambda _: {"batches_ahead": ahead}))
-    assert (("data_loading", [0]) in found(result)) == named
-    assert named or found(result) == [("data_loading", [])]
-
-
 @pytest.mark.parametrize(("pauses", "kinds"), [({(0, 9), (1, 14)}, []), ({(0, 9), (0, 14)}, ["spike"])])
 def test_one_collection_on_each_rank_is_mentioned_and_is_no_finding(pauses, kinds):
     result = report(write_ddp("runs", 2, 30, lambda *place: {"gc": 300 * (place in pauses)}))
@@ -523,10 +515,3 @@ def test_a_heap_that_swells_and_shrinks_on_the_cpu_is_no_leak(leak_mib):
 
     kinds = [kind for kind, _ in found(report(write_ddp("runs", iterations=30, allocated=allocated)))]
     assert kinds == ["memory_growth"] * bool(leak_mib)
-
-
-@pytest.mark.parametrize("ahead", [0, 4])
-def test_the_gain_from_one_ranks_loader_is_an_upper_bound_if_its_peers_fetch_ahead(ahead):
-    extra, facts = lambda rank, number: {"data": 50 * (rank == 1)}, lambda rank: {"batches_ahead": ahead}
-    (finding,) = report(write_ddp("runs", extra=extra, facts=facts))["findings"]
-    assert (finding["kind"], finding["ranks"], "is_upper_bound" in finding) == ("data_loading", [1], bool(ahead))

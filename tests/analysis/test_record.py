@@ -32,6 +32,7 @@ samples = st.builds(
     schema.StackSample,
     st.lists(frames, max_size=3).map(tuple),
     *(names, st.sampled_from(schema.CAUSES), st.just(2**40 * 1000), st.none() | whole_us, st.none() | whole_us),
+    whole_us,
 )
 plans = st.builds(
     StepPlan,

@@ -98,6 +98,20 @@ def test_the_predicted_gain_is_that_of_removing_the_fault(job, fault):
     assert predicted == pytest.approx(real, rel=0.2 if KIND == "cpu" else 0.1)
 
 
+@pytest.mark.parametrize(
+    "fault",
+    ["workers_fetch_ahead", *(pytest.param(f"{by}_fetches_ahead", marks=slow) for by in ("a_thread", "an_executor"))],
+)
+@timing
+def test_a_rank_that_waits_for_a_prefetch_is_named_only_if_its_peers_loader_is_quicker(fault):
+    cases = [{"name": name, "fault": fault, "size": size} for name, size in (("alike", 1), ("slower", 0))]
+    folder = run([*torchrun(2), str(JOBS / "slowdowns.py"), json.dumps(cases)]).folder
+    for name, ranks in (("alike", []), ("slower", [1])):
+        found = campaign.report(folder / name)["findings"]
+        assert (found[0]["kind"], found[0]["ranks"]) == ("data_loading", ranks)
+        assert ranks or not any(each["ranks"] for each in found)
+
+
 @needs_accelerator
 @slow
 @timing

@@ -15,6 +15,7 @@ import random
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import planted
@@ -358,6 +359,48 @@ def own_prefetcher(case):
     for _ in range(case.iterations):
         batch = ready.get()  # culprit
         update(model(batch.to(device)).sum(), optimizer)
+
+
+def fetches_ahead(case, by):
+    """Every rank's batches take 60 ms, or only one rank's if `size` is 0. That rank's first batch is also late."""
+
+    class Rows(torch.utils.data.Dataset):
+        def __len__(self):
+            return case.iterations
+
+        def __getitem__(self, index):
+            is_last = rank == case.rank
+            time.sleep((0.06 if case.size or is_last else 0.01) + 0.05 * (is_last and index == 3))
+            return torch.ones(4, 16)
+
+    model, optimizer = replicated()
+    for batch in by(Rows()):
+        update(model(batch.to(device)).sum(), optimizer)
+
+
+def workers_fetch_ahead(case):
+    fetches_ahead(case, lambda rows: torch.utils.data.DataLoader(rows, batch_size=None, num_workers=1))
+
+
+def a_thread_fetches_ahead(case):
+    def from_a_thread(rows):
+        ready = queue.Queue(4)
+        threading.Thread(target=lambda: [ready.put(rows[index]) for index in range(len(rows))], daemon=True).start()
+        for _ in range(len(rows)):
+            yield ready.get()
+
+    fetches_ahead(case, from_a_thread)
+
+
+def an_executor_fetches_ahead(case):
+    def from_an_executor(rows):
+        with ThreadPoolExecutor(1) as executor:
+            futures = [executor.submit(rows.__getitem__, index) for index in range(4)]
+            for index in range(4, len(rows) + 4):
+                futures.append(executor.submit(rows.__getitem__, index))
+                yield futures.pop(0).result()
+
+    fetches_ahead(case, from_an_executor)
 
 
 def own_generator(case):

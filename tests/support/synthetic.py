@@ -17,9 +17,12 @@ from rankprof.schema import (
     WARMUP,
     Detail,
     Fact,
+    Frame,
     Group,
     Iteration,
     Row,
+    Stacks,
+    StackSample,
 )
 
 USUAL_MS = {"data": 2, "gc": 0, "forward": 30, "backward": 60, "optimizer": 7}
@@ -34,6 +37,7 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
     So are `clock(rank, ns)`, what a rank's clock reads at that time, and `like(rank)`, another rank whose times it
     has, which makes a large run quicker to write. `sampled` may be a function that says which iterations have
     detail, and `exchanges` adds so many short all-reduces to forward, `exchanges_after_ms` into it.
+    `loader_idle(rank)` gives every iteration stack samples, by which the rank's loader is idle for that share.
     """
     chance = random.Random(seed)
     jitters = [chance.gauss(1, noise) for _ in range(9973)]
@@ -67,6 +71,8 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
             lines.append(
                 Iteration("train", number, read_ns, total_ns, total_ns, flags, size, size, size, parts_ns, tokens)
             )
+            if "loader_idle" in options:
+                lines.append(_stacks(number, times, options["loader_idle"](rank)))
             if sampled(number) if callable(sampled) else not sampled or sampler.wants(number):
                 rows = _rows(times, group, number, issued_ns, over_ns, options.get("span", "loss"))
                 start_ns = times["data"] + times["gc"] + options.get("exchanges_after_ms", 0) * 10**6
@@ -82,6 +88,14 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
             Path(root), lines, rank=rank, world_size=ranks, peak=peak, config=options.get("config"), **header
         )
     return path.parent
+
+
+def _stacks(number, times, loader_idle):
+    stack = (Frame("train.py", 5, "main"),)
+    samples = [
+        StackSample(stack, part, "python", ns, None, ns, round(loader_idle * ns)) for part, ns in times.items() if ns
+    ]
+    return Stacks("train", number, True, samples, times)
 
 
 def _row(kind, name, start_ns, length_ns, **extra):

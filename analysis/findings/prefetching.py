@@ -1,0 +1,60 @@
+"""Tells a rank whose loader is slower than its peers' from one whose loader is as slow, and happens to be behind.
+
+Workers or threads that fetch ahead keep a rank waiting only if they are slower than the job. If all ranks' are that
+slow, chance still puts some further ahead than others, and only the last ones wait.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.findings.case import Case
+from rankprof.schema import DATA, OTHER
+
+_MOST_PEERS = 8  # whose stacks are read
+_MOST_IDLE_IF_BEHIND = 0.5  # with idle workers, the time in a DataLoader is that of receiving batches
+_LEAST_MORE_IDLE = 0.15
+
+
+class Prefetching(NamedTuple):
+    """For how much of the time the loaders were seen to be idle."""
+
+    own_idle_share: float
+    peers_idle_share: float
+
+    @property
+    def most_slowdown(self) -> float:
+        """That the waiting ranks can be blamed for. A job that was any faster would wait for their peers' loaders."""
+        if self.peers_idle_share < self.own_idle_share + _LEAST_MORE_IDLE:
+            return 1
+        return 1 / (1 - self.peers_idle_share) if self.peers_idle_share < 1 else math.inf
+
+
+def prefetching(case: Case, waiting: list[int], part: str | None, numbers: Array | None = None) -> Prefetching | None:
+    """None unless the first of these ranks waits for a prefetch in that part, and other ranks may fetch ahead too."""
+    records = case.everyone.records
+    if part == DATA:  # under tensor or pipeline parallelism, some ranks have no loader
+        records = [each for each in records if each.fact("batches_ahead", int)]
+    own = next((each for each in records if [each.rank] == waiting[:1]), None)
+    others = [each for each in records if each.rank not in waiting]
+    if part not in (DATA, OTHER) or own is None or not others:
+        return None
+    host = case.hosts.of(own, numbers)
+    if part == DATA and host.loader_idle_share > _MOST_IDLE_IF_BEHIND:
+        return None
+    if part == OTHER and host.prefetch_wait_ns <= sum(each.exposed_ns for each in host if each.part == OTHER) / 2:
+        return None
+    shares = [case.hosts.of(each, numbers).loader_idle_share for each in others[:: len(others) // _MOST_PEERS + 1]]
+    return Prefetching(host.loader_idle_share, float(lower_median(np.array(shares), axis=0)))
+
+
+def may_only_be_last(
+    case: Case, waiting: list[int], part: str | None, slowdown: float, numbers: Array | None = None
+) -> bool:
+    """Whether these ranks wait for a prefetch, and the others' loaders may be too slow for a job without that wait."""
+    found = prefetching(case, waiting, part, numbers)
+    return found is not None and found.most_slowdown < slowdown

@@ -1,0 +1,43 @@
+"""A rank that alone waits for its workers is blamed only if its peers' workers have time to spare."""
+
+import pytest
+from campaign import report
+from synthetic import write_ddp
+
+
+def findings(wait_ms, own_idle, peers_idle, ahead=4):
+    folder = write_ddp(
+        "runs",
+        extra=lambda rank, _: {"data": wait_ms * (rank == 1)},
+        facts=lambda _: {"batches_ahead": ahead},
+        loader_idle=lambda rank: own_idle if rank == 1 else peers_idle,
+    )
+    return report(folder)["findings"]
+
+
+@pytest.mark.parametrize("peers_idle", [0, 0.1])
+def test_a_rank_whose_workers_are_only_behind_is_not_blamed(peers_idle):
+    (finding,) = findings(50, 0, peers_idle)
+    assert (finding["kind"], finding["ranks"]) == ("data_loading", [])
+    assert finding["slowdown"] == pytest.approx(1.5, rel=0.07)
+    assert "Most of that is on rank 1." in " ".join(finding["evidence"])
+
+
+@pytest.mark.parametrize(("own_idle", "peers_idle", "ahead"), [(0, 0.8, 4), (0.9, 0.9, 4), (0, 0, 0)])
+def test_a_rank_is_blamed_for_slower_workers_or_for_its_own_work(own_idle, peers_idle, ahead):
+    (finding,) = findings(50, own_idle, peers_idle, ahead)
+    assert (finding["kind"], finding["ranks"], finding.get("is_upper_bound")) == ("data_loading", [1], None)
+    assert finding["slowdown"] == pytest.approx(1.5, rel=0.02)
+
+
+@pytest.mark.parametrize(("loading", "blamed"), [({1}, [1]), ({1, 3}, [])])
+def test_ranks_that_load_nothing_are_not_compared(loading, blamed):
+    extra, facts = lambda rank, _: {"data": 50 * (rank == 1)}, lambda rank: {"batches_ahead": 4 * (rank in loading)}
+    (finding,) = report(write_ddp("runs", extra=extra, facts=facts, loader_idle=lambda _: 0))["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("data_loading", blamed)
+
+
+def test_the_gain_from_one_ranks_workers_ends_at_the_pace_of_its_peers():
+    by_ranks = {tuple(each["ranks"]): each for each in findings(100, 0, 0.25)}
+    assert set(by_ranks) == {(1,), ()}
+    assert by_ranks[1,]["slowdown"] == pytest.approx(200 / 150, rel=0.01) and by_ranks[1,]["is_upper_bound"]
