@@ -14,7 +14,7 @@ from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import epoch_start_ns
 from rankprof.analysis.findings.prefetching import may_only_be_last
-from rankprof.analysis.findings.shared_loss import shared_loss
+from rankprof.analysis.findings.shared_loss import saved_without_ns, shared_loss, waits_in_ns
 from rankprof.analysis.readers.facts import Fetches
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import Work
@@ -168,11 +168,8 @@ def _in_loaders(case: Case) -> _Waits:
 
 
 def _replayed(case: Case, work: Work, part: str, rest_ns: float) -> _Waits:
-    """Of the waits that are all of a part but `rest_ns`.
-
-    Slow batches may be rare, so the waits come from all iterations. The replay says how much of a wait the job loses.
-    """
-    waits_ns, kind = np.maximum(np.nan_to_num(case.series.part_ns(part)) - rest_ns, 0), KINDS.index(part)
+    """Of the waits that are all of a part but `rest_ns`."""
+    waits_ns, kind = waits_in_ns(case, part, rest_ns), KINDS.index(part)
     if not work.own_ns[:, :, kind].any() or not waits_ns.any():
         return _Waits()
     means_ns = waits_ns.mean(axis=0)
@@ -185,10 +182,8 @@ def _replayed(case: Case, work: Work, part: str, rest_ns: float) -> _Waits:
     named = case.ranks_at(waiting) if len(waiting) < len(means_ns) and case.sample.has_all_ranks else []
 
     def without(positions: Array) -> _Waits:
-        totals_ns, longest_ns = work.own_ns.copy(), waits_ns[:, positions].max(axis=1)
-        totals_ns[:, positions, kind] = np.minimum(totals_ns[:, positions, kind], rest_ns)
-        slowdown = case.slowdown(work.scaled_to(totals_ns), faster_hosts=range(len(means_ns)))
-        return _Waits(case.saved_by_ns(slowdown) * case.scale_to_all(longest_ns), float(longest_ns.mean()))
+        saved_ns = saved_without_ns(case, work, part, rest_ns, positions)
+        return _Waits(saved_ns, float(waits_ns[:, positions].max(axis=1).mean()))
 
     waits = without(waiting)
     if may_only_be_last(case, named, part, case.slowdown_by(waits.saved_ns)):

@@ -15,7 +15,7 @@ from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Dou
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns, without_pauses_ns
-from rankprof.analysis.findings.prefetching import may_only_be_last
+from rankprof.analysis.findings.prefetching import may_only_be_last, others_wait_for_room_too
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.report import Function
 from rankprof.analysis.wording import part_name, site_text, subject, time_text
@@ -220,6 +220,10 @@ def _grown_line(case: Case, early: slice, late: slice, rise_ns: float) -> _Growt
     return _Growth(line, max(by_part, key=by_part.__getitem__), sorted(grown) if is_some else [])
 
 
+def _holding_most(parts_ns: dict[str, float], rise_ns: float) -> str | None:
+    return max((part for part, ns in parts_ns.items() if ns > 0.6 * rise_ns), key=parts_ns.__getitem__, default=None)
+
+
 def find(case: Case) -> Iterator[Candidate | Doubt]:
     series = case.everyone
     time_ns = without_pauses_ns(series) if series.phase == INFERENCE else without_marked_pauses_ns(series)
@@ -249,15 +253,25 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if series.inputs_explain(early, late):
         return
     parts_ns = {part: float(np.nan_to_num(rise(series.part_ns(part))).mean()) for part in ALL_PARTS}
-    grown = max(parts_ns, key=parts_ns.__getitem__)
-    part = grown if parts_ns[grown] > 0.6 * rise_ns else None
+    part = _holding_most(parts_ns, rise_ns)
+    # A different rank may be late in one part each time, while the rest wait for it in another.
+    longest_ns = {
+        each: float(rise(np.nan_to_num(series.part_ns(each)).max(axis=1))) for each in case.parts_without_waits
+    }
+    if is_in_turns := part not in longest_ns and _holding_most(longest_ns, rise_ns) is not None:
+        part = _holding_most(longest_ns, rise_ns)
     line, ranks = None, []
-    if (growth := _grown_line(case, early, late, rise_ns)) is not None:
+    growth = _grown_line(case, early, late, rise_ns)
+    if growth is None and is_in_turns:
+        growth = _grown_line(case, early, late, rise_ns / len(series.ranks))
+        growth = growth and growth._replace(ranks=[])
+    if growth is not None:
         # Few late iterations may have samples, and the line cannot hold more than the whole rise.
         line, ranks = growth.line._replace(ns=min(growth.line.ns, change.now_ns - change.before_ns)), growth.ranks
         if part not in case.parts_without_waits:  # other ranks may only wait there, or the ranks take turns
             part = growth.part
-        if may_only_be_last(case, ranks, growth.part, change.now_ns / change.before_ns, series.numbers[late]):
+        may_be_last = may_only_be_last(case, ranks, growth.part, change.now_ns / change.before_ns, series.numbers[late])
+        if may_be_last or others_wait_for_room_too(case, ranks, line):
             ranks = []
     yield Drift(
         ranks,

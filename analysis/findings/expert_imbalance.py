@@ -19,6 +19,7 @@ from rankprof.analysis.wording import time_text
 
 _LEAST_RATIO = 1.05  # of a rank's tokens to the mean
 _LEAST_RATIO_IF_UNTIMED = 1.5
+_STANDARD_ERRORS, _NEARLY_ALL = 4, 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +30,7 @@ class ExpertImbalance(Candidate):
     most_extra_ns: dict[int, float]  # the same, in the iteration where it is most
     lost_ns: float
     iteration_ns: float
+    fullest_tokens: float  # in that layer, on whichever rank has most in an iteration
 
     kind, generality, json_keys = "expert_imbalance", 1, ("layer",)
 
@@ -43,11 +45,14 @@ class ExpertImbalance(Candidate):
             is_explained = self.slowdown is None or extra_ns.get(other.worst, 0) > other.excess_ns / 2
             return other.part in MODEL and other.worst in self.extra_ns and is_explained
         if isinstance(other, Spike) and other.explains <= set(MODEL):
-            is_theirs = set(other.ranks) <= set(self.ranks) and self.most_extra_ns[self.worst] > other.pause_ns / 2
+            is_theirs = self._covers(other) and self.most_extra_ns[self.worst] > other.pause_ns / 2
             return is_theirs and self.weight - 1 > (other.weight - 1) / 2
         if other.kind == "uneven_work":
             return self.weight - 1 > (other.weight - 1) / 2
-        return other.kind == "memory_imbalance" and set(other.ranks) <= set(self.ranks)
+        return other.kind == "memory_imbalance" and self._covers(other)
+
+    def _covers(self, other: Candidate) -> bool:
+        return set(other.ranks) <= set(self.ranks or self.extra_ns)
 
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns
@@ -58,11 +63,20 @@ class ExpertImbalance(Candidate):
         evidence = [f"The other ranks wait {time_text(self.lost_ns)} per iteration for the busiest."] * bool(
             self.lost_ns
         )
+        advice = "Add a load-balancing loss or a capacity limit to the router"
+        if not self.ranks:
+            mean = np.mean([*received.values()])
+            return Words(
+                f"The router loads the experts unevenly, and the fullest rank changes. In {self.layer[-80:]}, it gets "
+                f"{self.fullest_tokens:,.0f} tokens per iteration, against a mean of {mean:,.0f}.",
+                evidence,
+                f"{advice}.",
+            )
         return Words(
             f"The router overloads the experts of rank {self.worst}. In {self.layer[-80:]}, they get "
             f"{received[self.worst]:,.0f} tokens per iteration, against {others:,.0f} on its peers.",
             [*evidence, f"Rank {self.worst} itself sends {sent:,.0f} tokens in that layer."],
-            "Add a load-balancing loss or a capacity limit to the router, or move experts between ranks.",
+            f"{advice}, or move experts between ranks.",
         )
 
 
@@ -72,6 +86,11 @@ def _beyond_ns(trip: RoundTrip, position: int, tokens: float, work_ns: float) ->
     return max(
         0.0, float(np.nan_to_num(min(own_ns - work_ns, own_ns * (1 - tokens / max(trip.received[position], 1)))))
     )
+
+
+def _keeps_its_lead(trips: list[RoundTrip], rank: int) -> bool:
+    leads = np.array([each.received[each.ranks.index(rank)] - each.received.mean() for each in trips])
+    return bool(leads.mean() > _STANDARD_ERRORS * leads.std() / np.sqrt(len(leads)))
 
 
 def find(case: Case) -> Iterator[Candidate]:
@@ -100,13 +119,17 @@ def find(case: Case) -> Iterator[Candidate]:
         by_rank[rank] += tokens
     worst, most = max(by_rank.items(), key=lambda pair: pair[1])
     name = max((key for key in surplus if key[0] == worst), key=surplus.__getitem__)[1]
+    in_layer = [
+        (each.share, trip) for each in iterations for trip in each.trips if trip.layer == name and worst in trip.ranks
+    ]
+    is_named = most > _NEARLY_ALL * sum(by_rank.values()) or _keeps_its_lead([trip for _, trip in in_layer], worst)
     saved_ns = max(lost_ns.values()) * is_timed
     sampled_ns = 0.0
     if is_timed:
         rows = case.series.numbers.searchsorted([each.number for each in iterations])
         sampled_ns = float(np.average(case.series.time_ns[rows], 0, [each.share for each in iterations]).max())
     yield ExpertImbalance(
-        sorted(rank for rank, tokens in by_rank.items() if tokens >= most / 2),
+        sorted(rank for rank, tokens in by_rank.items() if is_named and tokens >= most / 2),
         sampled_ns / max(sampled_ns - saved_ns, 1) if is_timed else None,
         worst,
         next(layer for layer in layers_of(iterations) if layer.name == name),
@@ -114,4 +137,5 @@ def find(case: Case) -> Iterator[Candidate]:
         {rank: max(own.values()) for rank, own in by_iteration_ns.items()},
         saved_ns,
         sampled_ns,
+        sum(share * trip.received.max() for share, trip in in_layer),
     )

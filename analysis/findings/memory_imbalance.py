@@ -7,9 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankprof.analysis.arrays import lower_median
+from rankprof.analysis.arrays import Array, lower_median
 from rankprof.analysis.findings.candidate import MEMORY, Candidate, Words
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.replay.work import MODEL
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.wording import (
     memory_sentences,
@@ -21,6 +22,7 @@ from rankprof.analysis.wording import (
 from rankprof.schema import MemorySnapshot
 
 _LEAST_RATIO = 1.2
+_LEAST_RISE = 0.1  # of a peak
 _LEAST_BYTES = 32 << 20
 
 
@@ -54,13 +56,37 @@ class MemoryImbalance(Candidate):
         )
 
 
+def _usual(values: Array, stages: Array) -> Array:
+    """The median of each rank's stage. The ranks are the last axis."""
+    usual = np.empty(values.shape)
+    for stage in np.unique(stages):
+        usual[..., stages == stage] = lower_median(values[..., stages == stage], axis=-1)[..., None]
+    return usual
+
+
+def _had_the_largest_batch(case: Case, stages: Array, more_bytes: Array) -> Array:
+    """By rank. Where a larger batch raises a peak now and then on several ranks, chance decides whose is highest."""
+    series = case.everyone
+    firsts = np.array([table["peak_bytes"][0] for table in series.tables])
+    peaks, held = series.column("peak_bytes"), series.column("allocated_bytes")
+    rises = peaks[-1] - peaks[0] - np.maximum(held[-1] - held[0], 0) > _LEAST_RISE * peaks[0]
+    was_always_ahead = firsts > _LEAST_RATIO * _usual(firsts, stages)
+    was_always_ahead &= (peaks > _LEAST_RATIO * _usual(peaks, stages)).all(axis=0)
+    holds_more = (held - _usual(held, stages)).max(axis=0) > more_bytes / 2
+    moments = (record.snapshot("peak") for record in series.records)
+    in_the_model = [each is not None and each.phase == series.phase and each.part in MODEL for each in moments]
+    by_chance: Array = (rises.sum() > 1) & np.array(in_the_model) & ~was_always_ahead & ~holds_more
+    return by_chance
+
+
 def find(case: Case) -> Iterator[Candidate]:
     records, stages = case.everyone.records, case.stages_of(case.everyone)
-    peaks, peers = np.array([each.peak_bytes for each in records], float), np.empty(len(records))
-    for stage in np.unique(stages):
-        peers[stages == stage] = lower_median(peaks[stages == stage], axis=0)
-    positions = np.flatnonzero(peaks > np.maximum(_LEAST_RATIO * peers, peers + _LEAST_BYTES))
-    if len(positions) and len(case.everyone) >= FEWEST_ITERATIONS:
+    peaks = np.array([each.peak_bytes for each in records], float)
+    peers = _usual(peaks, stages)
+    needs_more = peaks > np.maximum(_LEAST_RATIO * peers, peers + _LEAST_BYTES)
+    if not needs_more.any() or len(case.everyone) < FEWEST_ITERATIONS:
+        return
+    if len(positions := np.flatnonzero(needs_more & ~_had_the_largest_batch(case, stages, peaks - peers))):
         worst, named = int(positions[np.argmax((peaks - peers)[positions])]), [records[each].rank for each in positions]
         yield MemoryImbalance(
             named, None, records[worst].rank, peaks[worst], peers[worst], records[worst].snapshot("peak")

@@ -1,7 +1,8 @@
 """Tells a rank whose loader is slower than its peers' from one whose loader is as slow, and happens to be behind.
 
 Workers or threads that fetch ahead keep a rank waiting only if they are slower than the job. If all ranks' are that
-slow, chance still puts some further ahead than others, and only the last ones wait.
+slow, chance still puts some further ahead than others, and only the last ones wait. The same holds for threads that
+take work from a queue, such as metrics to send.
 """
 
 from __future__ import annotations
@@ -12,12 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.figures.host_time import exposed_by_site
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.report import Function
 from rankprof.schema import DATA, OTHER
 
 _MOST_PEERS = 8  # whose stacks are read
 _MOST_IDLE_IF_BEHIND = 0.5  # with idle workers, the time in a DataLoader is that of receiving batches
 _LEAST_MORE_IDLE = 0.15
+_LEAST_SHARED = 0.1  # of a rank's wait
 
 
 class Prefetching(NamedTuple):
@@ -58,3 +62,17 @@ def may_only_be_last(
     """Whether these ranks wait for a prefetch, and the others' loaders may be too slow for a job without that wait."""
     found = prefetching(case, waiting, part, numbers)
     return found is not None and found.most_slowdown < slowdown
+
+
+def waits_for_room(line: Function | None) -> bool:
+    """Whether the host waits there for room in a queue that another thread or process empties."""
+    inside = None if line is None else line.site.inside
+    return inside is not None and inside.function == "put" and inside.file.endswith(("/queue.py", "/queues.py"))
+
+
+def others_wait_for_room_too(case: Case, waiting: list[int], line: Function | None) -> bool:
+    """If they do at any time, their threads are about as slow."""
+    if line is None or not waits_for_room(line):
+        return False
+    hosts = (host for rank, host in case.hosts.by_rank.items() if rank not in waiting)
+    return any(exposed_by_site(host).get(line.site, 0) > _LEAST_SHARED * line.ns for host in hosts)

@@ -41,6 +41,23 @@ def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float
     return mean_ns, case.mean_ns * (1 - 1 / slowdown)
 
 
+def waits_in_ns(case: Case, part: str, rest_ns: float) -> Array:
+    """By iteration and rank: a part's time beyond `rest_ns`."""
+    waits_ns: Array = np.maximum(np.nan_to_num(case.series.part_ns(part)) - rest_ns, 0)
+    return waits_ns
+
+
+def saved_without_ns(case: Case, work: Work, part: str, rest_ns: float, positions: Array) -> float:
+    """What the job would save if a part took those ranks no more than `rest_ns`.
+
+    Long waits may be rare, so they come from all iterations. The replay says how much of a wait the job loses.
+    """
+    totals_ns, kind = work.own_ns.copy(), KINDS.index(part)
+    totals_ns[:, positions, kind] = np.minimum(totals_ns[:, positions, kind], rest_ns)
+    slowdown = case.slowdown(work.scaled_to(totals_ns), faster_hosts=range(len(case.series.ranks)))
+    return case.saved_by_ns(slowdown) * case.scale_to_all(waits_in_ns(case, part, rest_ns)[:, positions].max(axis=1))
+
+
 def _shared_ns(own_ns: Array) -> Array:
     """It is by rank. One that is far beyond the median is a slow rank, whose cost is all that it has beyond that."""
     typical_ns = np.maximum(lower_median(own_ns, axis=0), 1)

@@ -32,7 +32,7 @@ from rankprof.analysis.findings.excesses import (
 )
 from rankprof.analysis.findings.health import health_lines, typical_health
 from rankprof.analysis.findings.inside import Inside, line_of_excess, look_inside, most_saved_ns
-from rankprof.analysis.findings.prefetching import Prefetching, prefetching
+from rankprof.analysis.findings.prefetching import Prefetching, others_wait_for_room_too, prefetching, waits_for_room
 from rankprof.analysis.findings.slow_rank_gain import Gain, gain_from
 from rankprof.analysis.findings.stretches import Period, Stretch
 from rankprof.analysis.findings.uneven_work import BALANCE
@@ -53,6 +53,7 @@ from rankprof.schema import DATA, Health
 _PLAIN_EXCESS = 0.07  # such a rank is named even if other ranks' hiccups hide most of its cost
 _NEARLY_BUSY = 0.8  # of the time. Loaders that vary would then keep a rank waiting now and then
 _PEERS_MAY_LAG = "If its peers' loaders are nearly as slow, they must be made faster too."
+_THREADS_MAY_LAG = "If its peers have such a queue and empty it nearly as slowly, they must be made faster too."
 _ADVICE = {
     "host": "Look for other load, CPU limits or extra Python work on its host.",
     "device": "Check its device's clocks, temperature and errors, and move the job off that device.",
@@ -128,7 +129,7 @@ class SlowRank(Candidate):
             return None
         if self.loaders is not None and self.weight > _NEARLY_BUSY * self.loaders.most_slowdown:
             return _PEERS_MAY_LAG
-        return super().why_an_upper_bound(case, fixed_ns)
+        return _THREADS_MAY_LAG if waits_for_room(self.line) else super().why_an_upper_bound(case, fixed_ns)
 
     def whole_ns(self, case: Case) -> float:
         return self.iteration_ns
@@ -220,7 +221,8 @@ def judge(case: Case, whole: Case, stretch: Stretch | None) -> SlowRank | None:
             return None
     if may_only_be_behind(case, found, own_host, peer_host):
         return None
-    return _described(case, found, Gain(slowdown, iteration_ns), own_host, peer_host)
+    described = _described(case, found, Gain(slowdown, iteration_ns), own_host, peer_host)
+    return None if described and others_wait_for_room_too(whole, described.ranks, described.line) else described
 
 
 def _described(case: Case, found: Excesses, gain: Gain, own_host: HostTime, peer_host: HostTime) -> SlowRank | None:

@@ -375,6 +375,23 @@ def test_a_delay_that_varies_has_one_finding_with_its_whole_cost(fault, kind):
 @needs_accelerator
 @slow
 @timing
+def test_no_rank_is_blamed_for_what_chance_gives_it():
+    faults = "router_varies", "logs_in_turns", "batches_vary_in_size"
+    cases = [{"name": fault, "fault": fault, "iterations": 40} for fault in faults]
+    cases.append({"name": "cured", "fault": "logs_in_turns", "cured": True})
+    job = run([*torchrun(3), JOBS / "slowdowns.py", json.dumps(cases)])
+    routing, logging, batching = (campaign.report(job.folder / fault)["findings"] for fault in faults)
+    assert [(each["kind"], each["ranks"]) for each in routing] == [("expert_imbalance", [])]
+    assert not any(each["kind"] == "memory_imbalance" for each in batching)
+    assert all(each["ranks"] in ([], [0, 1, 2]) for each in logging)
+    assert logging[0]["location"]["line"] == campaign.culprit("logs_in_turns")[1]
+    lost_share = 1 - job.facts[0]["cured"] / job.facts[0]["logs_in_turns"]
+    assert sum(1 - 1 / each["slowdown"] for each in logging) == pytest.approx(lost_share, abs=0.07)
+
+
+@needs_accelerator
+@slow
+@timing
 def test_a_router_whose_load_changes_is_named_alone_and_its_tokens_are_the_whole_runs():
     surplus = {
         "router_learns": 0.6 * 38 / 118,

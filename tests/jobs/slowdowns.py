@@ -281,13 +281,14 @@ def turns_slow(case):
     train(case, block, after)
 
 
-def hot_expert(case, skew=lambda number: 0.5):
+def hot_expert(case, skew=lambda number: 0.5, hot=None):
     tokens = 1200
 
     class Experts(planted.Block):
         def forward(self, x):
+            fullest = case.rank if hot is None else hot(len(ends))
             cold = round(tokens / world * (1 - case.ms(skew(len(ends)))))
-            sent = [tokens - cold * (world - 1) if peer == case.rank else cold for peer in range(world)]
+            sent = [tokens - cold * (world - 1) if peer == fullest else cold for peer in range(world)]
             received = [sent[rank]] * world
             mine = all_to_all_single(x.new_empty(sum(received), 16), self.linear(x), received, sent)
             mine = planted._Work.apply(mine, len(mine) / 120, len(mine) / 60)
@@ -296,6 +297,10 @@ def hot_expert(case, skew=lambda number: 0.5):
     model, optimizer = replicated(torch.nn.Sequential(torch.nn.Identity(), Experts(0, 0)))
     for batch in batches(case):
         update(model(batch.repeat(tokens // 4, 1)).sum(), optimizer)
+
+
+def router_varies(case):
+    hot_expert(case, hot=lambda number: random.Random(number).randrange(world))
 
 
 def router_learns(case):
@@ -308,6 +313,17 @@ def router_collapses(case):
 
 def router_overloads_now_and_then(case):
     hot_expert(case, lambda number: 0.9 * (number % 5 == 0))
+
+
+def batches_vary_in_size(case):
+    """Rank 1 happens to get the largest."""
+
+    class Varying(planted.Block):
+        def forward(self, x):
+            mib = 8 + 20 * (len(ends) == 6 + rank) + 120 * (len(ends) == 15 and rank == 1)
+            return (super().forward(x).sum() * torch.ones(mib << 18, device=device)).sum()
+
+    train(case, Varying(2, 4))
 
 
 def tidies_up(case):
@@ -401,6 +417,19 @@ def an_executor_fetches_ahead(case):
                 yield futures.pop(0).result()
 
     fetches_ahead(case, from_an_executor)
+
+
+def logs_in_turns(case):
+    """Every rank's logging thread is too slow, and each is the furthest behind for a part of the run."""
+    pending, turn = queue.Queue(2), case.iterations // world
+
+    def send():
+        for index in range(case.iterations):
+            pending.get()
+            time.sleep(case.ms(60 + 50 * (index == rank * turn) * (1 + rank)) / 1e3)
+
+    threading.Thread(target=send, daemon=True).start()
+    train(case, after=lambda index: pending.put(index))  # culprit
 
 
 def own_generator(case):
