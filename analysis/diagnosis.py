@@ -42,6 +42,7 @@ from rankprof.analysis.findings.candidate import STEADY_COST, Candidate, Doubt
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.left_behind import late_for_the_start
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns
+from rankprof.analysis.findings.prefetching import workers_pace_ns
 from rankprof.analysis.findings.resolver import Cause, resolve
 from rankprof.analysis.findings.stretches import plainly_slower
 from rankprof.analysis.mapping import Mapper, one_by_one
@@ -52,7 +53,7 @@ from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import counted, joined, line_text, listed, percent_text, ranks, time_text, up_to
-from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, INFERENCE, RUNNING, STOPPED, TRAIN
+from rankprof.schema import DATA, FINISHED, FORWARD, INCOMPLETE, INFERENCE, RUNNING, STOPPED, TRAIN
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
 FINDERS = (
@@ -80,6 +81,7 @@ FINDERS = (
     onset,
 )
 _MODEL = (*MODEL, *GENERATING)
+_SLIGHTLY_LESS = 0.97
 _LARGE_PHASE_SHARE = 0.25
 _FEWEST_LATEST, _PLAIN_SLOWDOWN = 20, 1.15
 _WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
@@ -234,9 +236,16 @@ def _between_calls(case: Case | None, findings: list[Finding]) -> str:
 def _finding(cause: Cause, case: Case | None) -> Finding:
     candidate, is_a_rest = cause
     said, slowdown = candidate.words(), candidate.slowdown
-    cost, why_a_bound, lately = said.other_cost, None, None
+    cost, why_a_bound, lately, limit = said.other_cost, None, None, None
     if slowdown is not None and case is not None:
-        share, whole_ns = 1 - 1 / slowdown, candidate.whole_ns(case)
+        whole_ns, pace_ns = candidate.whole_ns(case), workers_pace_ns(case) * (DATA not in candidate.explains)
+        if whole_ns / slowdown < _SLIGHTLY_LESS * pace_ns < _SLIGHTLY_LESS * whole_ns:
+            alone = percent_text(1 - 1 / slowdown)
+            limit = (
+                f"Once that is fixed, the DataLoader's workers set the pace. With more of them, a fix saves {alone}."
+            )
+            slowdown = whole_ns / pace_ns
+        share = 1 - 1 / slowdown
         why_a_bound = candidate.why_an_upper_bound(case, whole_ns / slowdown)
         lately = _if_it_has_ended(case, slowdown) if said.cost == STEADY_COST else None
         share_text = up_to(why_a_bound is not None) + percent_text(share)
@@ -247,7 +256,7 @@ def _finding(cause: Cause, case: Case | None) -> Finding:
         candidate.ranks,
         None if candidate.is_a_lower_bound else slowdown,
         message=" ".join(filter(None, [said.problem, cost, said.advice])),
-        evidence=[*said.evidence, *filter(None, [why_a_bound, lately])],
+        evidence=[*said.evidence, *filter(None, [limit, why_a_bound, lately])],
         advice=said.advice,
         details=candidate.details() | ({"is_upper_bound": True} if why_a_bound else {}),
         location=said.location,

@@ -168,11 +168,22 @@ class HostTime:
         return sum(each.exposed_ns for each in self if each.part == OTHER and each.waits_for_a_prefetch)
 
     @functools.cached_property
+    def _loader_ns(self) -> tuple[float, float]:
+        samples = list(self._weighted_samples())
+        return sum(weight * each.loader_idle_ns for weight, each in samples), sum(
+            weight * each.ns for weight, each in samples
+        )
+
+    @property
     def loader_idle_share(self) -> float:
         """For how much of the time the workers or threads that fetch its batches ahead were seen to be idle."""
-        samples = list(self._weighted_samples())
-        all_ns = sum(weight * each.ns for weight, each in samples)
-        return sum(weight * each.loader_idle_ns for weight, each in samples) / max(all_ns, 1)
+        idle_ns, all_ns = self._loader_ns
+        return idle_ns / max(all_ns, 1)
+
+    @property
+    def loader_busy_ns(self) -> float:
+        idle_ns, all_ns = self._loader_ns
+        return all_ns - idle_ns
 
     @property
     def unseen_kernels_ns(self) -> float:

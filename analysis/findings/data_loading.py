@@ -13,7 +13,7 @@ from rankprof.analysis.figures.host_time import HostTime, costliest, exposed_by_
 from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.pauses import epoch_start_ns
-from rankprof.analysis.findings.prefetching import may_only_be_last
+from rankprof.analysis.findings.prefetching import prefetching
 from rankprof.analysis.findings.shared_loss import saved_without_ns, shared_loss, waits_in_ns
 from rankprof.analysis.readers.facts import Fetches
 from rankprof.analysis.replay.sample import KINDS
@@ -186,8 +186,12 @@ def _replayed(case: Case, work: Work, part: str, rest_ns: float) -> _Waits:
         return _Waits(saved_ns, float(waits_ns[:, positions].max(axis=1).mean()))
 
     waits = without(waiting)
-    if may_only_be_last(case, named, part, case.slowdown_by(waits.saved_ns)):
+    loaders = prefetching(case, named, part)
+    if loaders is not None and loaders.most_slowdown < case.slowdown_by(waits.saved_ns):
         return without(np.arange(len(means_ns)))._replace(behind=named)
+    if loaders is not None and loaders.as_slow:
+        named = sorted([*named, *loaders.as_slow])
+        waits = without(np.flatnonzero(np.isin(case.series.ranks, named)))
     return waits._replace(ranks=named)
 
 

@@ -188,7 +188,7 @@ def _in_turns(case: Case, spent: dict[int, list[Spent]]) -> tuple[float, float, 
     lost_ns = {rank: sum(each.exposed_ns for each in own) for rank, own in there.items()}
     *_, second, worst = sorted(lost_ns, key=lost_ns.__getitem__)
     part = collections.Counter(each.part for each in there[worst]).most_common(1)[0][0]
-    if lost_ns[worst] < _LEAST_NS or lost_ns[second] < _LEAST_TURN * lost_ns[worst]:
+    if lost_ns[worst] < _LEAST_NS / 2 or lost_ns[second] < _LEAST_TURN * lost_ns[worst]:
         return None
     rest_ns = max(0, case.sampled_hosts[worst].parts_ns[part] - lost_ns[worst])
     waits_ns = waits_in_ns(case, part, rest_ns)
@@ -200,7 +200,7 @@ def _in_turns(case: Case, spent: dict[int, list[Spent]]) -> tuple[float, float, 
     ):
         return None
     saved_ns = saved_without_ns(case, case.work, part, rest_ns, np.arange(len(case.series.ranks)))
-    return line.ns / len(spent), saved_ns, part
+    return (line.ns / len(spent), saved_ns, part) if saved_ns >= _LEAST_NS else None
 
 
 def _idle_in_few_samples(case: Case) -> Iterator[Doubt]:

@@ -21,6 +21,7 @@ from rankprof.schema import DATA, OTHER
 _MOST_PEERS = 8  # whose stacks are read
 _MOST_IDLE_IF_BEHIND = 0.5  # with idle workers, the time in a DataLoader is that of receiving batches
 _LEAST_MORE_IDLE = 0.15
+_LEAST_KNOWN_IDLE = 0.02  # a loader that is never seen idle may not be seen at all
 _LEAST_SHARED = 0.1  # of a rank's wait
 
 
@@ -29,6 +30,7 @@ class Prefetching(NamedTuple):
 
     own_idle_share: float
     peers_idle_share: float
+    as_slow: list[int]  # other ranks whose loaders are no quicker
 
     @property
     def most_slowdown(self) -> float:
@@ -52,8 +54,11 @@ def prefetching(case: Case, waiting: list[int], part: str | None, numbers: Array
         return None
     if part == OTHER and host.prefetch_wait_ns <= sum(each.exposed_ns for each in host if each.part == OTHER) / 2:
         return None
-    shares = [case.hosts.of(each, numbers).loader_idle_share for each in others[:: len(others) // _MOST_PEERS + 1]]
-    return Prefetching(host.loader_idle_share, float(lower_median(np.array(shares), axis=0)))
+    peers = [each for each in others if each.rank in case.hosts.by_rank] if numbers is None else []
+    peers = peers or others[:: len(others) // _MOST_PEERS + 1]
+    shares = np.array([case.hosts.of(each, numbers).loader_idle_share for each in peers])
+    as_slow = [each.rank for each, share in zip(peers, shares) if share < host.loader_idle_share + _LEAST_MORE_IDLE]
+    return Prefetching(host.loader_idle_share, float(lower_median(shares, axis=0)), as_slow)
 
 
 def may_only_be_last(
@@ -61,7 +66,7 @@ def may_only_be_last(
 ) -> bool:
     """Whether these ranks wait for a prefetch, and the others' loaders may be too slow for a job without that wait."""
     found = prefetching(case, waiting, part, numbers)
-    return found is not None and found.most_slowdown < slowdown
+    return found is not None and (found.most_slowdown < slowdown or bool(found.as_slow))
 
 
 def waits_for_room(line: Function | None) -> bool:
@@ -76,3 +81,12 @@ def others_wait_for_room_too(case: Case, waiting: list[int], line: Function | No
         return False
     hosts = (host for rank, host in case.hosts.by_rank.items() if rank not in waiting)
     return any(exposed_by_site(host).get(line.site, 0) > _LEAST_SHARED * line.ns for host in hosts)
+
+
+def workers_pace_ns(case: Case) -> float:
+    """The shortest iteration that a typical rank's DataLoader workers could feed. Zero if that is not known."""
+    with_workers = (each.rank for each in case.everyone.records if each.fact("batches_ahead", int))
+    hosts = [host for rank in with_workers if (host := case.undisturbed_hosts.get(rank))]
+    if not hosts or np.median([host.loader_idle_share for host in hosts]) <= _LEAST_KNOWN_IDLE:
+        return 0
+    return float(np.median([host.loader_busy_ns for host in hosts]))

@@ -240,7 +240,7 @@ def _described(case: Case, found: Excesses, gain: Gain, own_host: HostTime, peer
     parts, own_record = [KINDS[kind] for kind in kinds], series.records[position]
     slowdown, named = gain.slowdown, [series.ranks[each] for each in blamed]
     if (loaders := prefetching(case, [own_record.rank, *named], parts[0])) is not None:
-        if loaders.most_slowdown == 1:
+        if loaders.as_slow:
             return None
         slowdown = slowdown and min(slowdown, loaders.most_slowdown)
     line = line_of_excess(own_host, peer_host, parts, slow[position])

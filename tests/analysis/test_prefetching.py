@@ -37,6 +37,20 @@ def test_ranks_that_load_nothing_are_not_compared(loading, blamed):
     assert (finding["kind"], finding["ranks"]) == ("data_loading", blamed)
 
 
+def test_a_rank_whose_workers_are_as_slow_but_ahead_is_named_too():
+    extra, facts = lambda rank, _: {"data": 50 * (rank == 1)}, lambda _: {"batches_ahead": 4}
+    folder = write_ddp("runs", extra=extra, facts=facts, loader_idle=lambda rank: 0.8 * (rank in (0, 3)))
+    assert [(each["kind"], each["ranks"]) for each in report(folder)["findings"]] == [("data_loading", [1, 2])]
+
+
+@pytest.mark.parametrize(("idle", "slowdown"), [(0.2, 1.25), (0.6, 1.5), (0, 1.5)])
+def test_no_fix_gains_more_than_the_workers_can_feed(idle, slowdown):
+    extra, facts = lambda rank, _: {"forward": 50 * (rank == 1)}, lambda _: {"batches_ahead": 4}
+    (finding,) = report(write_ddp("runs", extra=extra, facts=facts, loader_idle=lambda _: idle))["findings"]
+    assert (finding["kind"], finding["slowdown"]) == ("slow_rank", pytest.approx(slowdown, rel=0.02))
+    assert ("workers set the pace" in " ".join(finding["evidence"])) == (slowdown < 1.5)
+
+
 def test_the_gain_from_one_ranks_workers_ends_at_the_pace_of_its_peers():
     by_ranks = {tuple(each["ranks"]): each for each in findings(100, 0, 0.25)}
     assert set(by_ranks) == {(1,), ()}
