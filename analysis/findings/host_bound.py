@@ -23,8 +23,9 @@ from rankprof.analysis.figures.reads import HOST_CAUSES, without_token_reads
 from rankprof.analysis.findings.candidate import HOST, SHORT_KERNELS, Candidate, Doubt, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.prefetching import waits_for_room
-from rankprof.analysis.findings.shared_loss import saved_without_ns, shared_loss, waits_in_ns
+from rankprof.analysis.findings.shared_loss import saved_without_ns, shared_loss
 from rankprof.analysis.findings.spike import Spike
+from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import listed, ranks, site_text, time_text, up_to
 from rankprof.schema import (
@@ -190,14 +191,15 @@ def _in_turns(case: Case, spent: dict[int, list[Spent]]) -> tuple[float, float, 
     part = collections.Counter(each.part for each in there[worst]).most_common(1)[0][0]
     if lost_ns[worst] < _LEAST_NS / 2 or lost_ns[second] < _LEAST_TURN * lost_ns[worst]:
         return None
-    rest_ns = max(0, case.sampled_hosts[worst].parts_ns[part] - lost_ns[worst])
-    waits_ns = waits_in_ns(case, part, rest_ns)
+    if worst not in case.series.ranks or part not in KINDS:
+        return None
+    own_ns = case.work.own_ns[:, :, KINDS.index(part)]
+    rest_ns = max(0, np.average(own_ns, 0, case.sample.weights)[case.series.ranks.index(worst)] - lost_ns[worst])
+    if part in case.parts_without_waits:  # all iterations show those
+        rest_ns = max(0, case.sampled_hosts[worst].parts_ns[part] - lost_ns[worst])
+    waits_ns = np.maximum(own_ns - rest_ns, 0)
     is_one_ranks = waits_ns.sum(axis=0).max() > _MOST_OF_ONE_RANK * waits_ns.max(axis=1).sum()
-    if (
-        (is_one_ranks and not waits_for_room(line))
-        or part not in case.parts_without_waits
-        or case.reads[worst].lost_ns.get(part)
-    ):
+    if (is_one_ranks and not waits_for_room(line)) or case.reads[worst].lost_ns.get(part):
         return None
     saved_ns = saved_without_ns(case, case.work, part, rest_ns, np.arange(len(case.series.ranks)))
     return (line.ns / len(spent), saved_ns, part) if saved_ns >= _LEAST_NS else None

@@ -136,7 +136,8 @@ def innermost_codes() -> dict[int, tuple[CodeType, CodeType | None]]:
         getattr, map(attrgetter("f_back"), read(dict.values)), itertools.repeat("f_code"), itertools.repeat(None)
     )
     codes = itertools.zip_longest(map(attrgetter("f_code"), read(dict.values)), callers)
-    return dict(_in_one_step(itertools.zip_longest(read(dict.keys), codes)))
+    # A collection can let a thread begin or end between the three readings.
+    return {thread: pair for thread, pair in _in_one_step(itertools.zip_longest(read(dict.keys), codes)) if pair}
 
 
 def _frames_when_asked(ident: int | None) -> Iterator[FrameType]:
