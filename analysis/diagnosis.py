@@ -42,7 +42,7 @@ from rankprof.analysis.findings.candidate import STEADY_COST, Candidate, Doubt
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.left_behind import late_for_the_start
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns
-from rankprof.analysis.findings.prefetching import workers_pace_ns
+from rankprof.analysis.findings.prefetching import most_that_workers_allow
 from rankprof.analysis.findings.resolver import Cause, resolve
 from rankprof.analysis.findings.stretches import plainly_slower
 from rankprof.analysis.mapping import Mapper, one_by_one
@@ -81,7 +81,7 @@ FINDERS = (
     onset,
 )
 _MODEL = (*MODEL, *GENERATING)
-_SLIGHTLY_LESS = 0.97
+_PLAINLY_MORE = 1.03
 _LARGE_PHASE_SHARE = 0.25
 _FEWEST_LATEST, _PLAIN_SLOWDOWN = 20, 1.15
 _WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
@@ -238,13 +238,14 @@ def _finding(cause: Cause, case: Case | None) -> Finding:
     said, slowdown = candidate.words(), candidate.slowdown
     cost, why_a_bound, lately, limit = said.other_cost, None, None, None
     if slowdown is not None and case is not None:
-        whole_ns, pace_ns = candidate.whole_ns(case), workers_pace_ns(case) * (DATA not in candidate.explains)
-        if whole_ns / slowdown < _SLIGHTLY_LESS * pace_ns < _SLIGHTLY_LESS * whole_ns:
-            alone = percent_text(1 - 1 / slowdown)
-            limit = (
-                f"Once that is fixed, the DataLoader's workers set the pace. With more of them, a fix saves {alone}."
-            )
-            slowdown = whole_ns / pace_ns
+        whole_ns = candidate.whole_ns(case)
+        if (
+            DATA not in candidate.explains
+            and 1 < (most := most_that_workers_allow(case, whole_ns)) < slowdown / _PLAINLY_MORE
+        ):
+            unlimited = percent_text(1 - 1 / slowdown)
+            limit = f"After a fix, the DataLoader's workers set the pace. With more of them, it saves {unlimited}."
+            slowdown = most
         share = 1 - 1 / slowdown
         why_a_bound = candidate.why_an_upper_bound(case, whole_ns / slowdown)
         lately = _if_it_has_ended(case, slowdown) if said.cost == STEADY_COST else None

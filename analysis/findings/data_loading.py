@@ -67,8 +67,8 @@ class DataLoading(Candidate):
         who = subject(self.ranks, None, "waits", "wait") if self.ranks else "the job waits"
         evidence = [f"An iteration waits {time_text(self.data_ns)} for its batch."]
         if self.behind:
-            only = f"Most of that is on {ranks(self.behind)}."
-            evidence.append(f"{only} The other ranks' loaders are not seen to be quick enough for the job either.")
+            others = "No other rank is seen to have a loader that is quick enough for the job."
+            evidence.append(f"Most of that is on {ranks(self.behind)}. {others}")
         at, advice = "" if self.line is None else f" at {site_text(*self.line.site)}", MORE_WORKERS
         if self.is_own_function:
             evidence.append("That code counts as data loading because its result is passed to the model.")

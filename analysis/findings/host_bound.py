@@ -7,8 +7,6 @@ import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
 from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
 from rankprof.analysis.figures.host_time import (
     HostTime,
@@ -23,9 +21,9 @@ from rankprof.analysis.figures.reads import HOST_CAUSES, without_token_reads
 from rankprof.analysis.findings.candidate import HOST, SHORT_KERNELS, Candidate, Doubt, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.prefetching import waits_for_room
-from rankprof.analysis.findings.shared_loss import saved_without_ns, shared_loss
+from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.findings.spike import Spike
-from rankprof.analysis.replay.sample import KINDS
+from rankprof.analysis.findings.turns import loss_in_turns
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import listed, ranks, site_text, time_text, up_to
 from rankprof.schema import (
@@ -49,8 +47,6 @@ _LEAST_SLOWDOWN_IF_SPREAD = 1.25
 _LEAST_NS = 5e6
 _MOST_IDLE_SHARE = 0.9  # past this, samples are too coarse to say how much the device computes
 _MOST_LINES, _LEAST_LISTED = 3, 0.08  # of the idle time
-_LEAST_TURN = 0.1  # of the worst rank's loss
-_MOST_OF_ONE_RANK = 0.9  # of the longest waits. With more, the ranks do not take turns
 _FEWEST_IDLE = 6  # samples
 _STEADY_SHARE = 0.75  # of the sampled iterations
 _DOING = {PYTHON: "runs Python", IO: "sleeps or waits for I/O", LOCK: "waits for a lock", ALLOCATOR: "frees memory"}
@@ -178,33 +174,6 @@ def _is_steady(hosts: list[HostTime], site: Site) -> bool:
     return sum(losing) >= _STEADY_SHARE * len(iterations)
 
 
-def _in_turns(case: Case, spent: dict[int, list[Spent]]) -> tuple[float, float, str] | None:
-    """Where several ranks lose time at one line, though the typical one hardly does: their mean loss, the time that
-    the job would save, and the part.
-    """
-    line = costliest(exposed_by_site(each for own in spent.values() for each in own))
-    if case.work is None or line is None or len(spent) < 2 or case.sample.stages.any():
-        return None
-    there = {rank: [each for each in own if each.site.location == line.site.location] for rank, own in spent.items()}
-    lost_ns = {rank: sum(each.exposed_ns for each in own) for rank, own in there.items()}
-    *_, second, worst = sorted(lost_ns, key=lost_ns.__getitem__)
-    part = collections.Counter(each.part for each in there[worst]).most_common(1)[0][0]
-    if lost_ns[worst] < _LEAST_NS / 2 or lost_ns[second] < _LEAST_TURN * lost_ns[worst]:
-        return None
-    if worst not in case.series.ranks or part not in KINDS:
-        return None
-    own_ns = case.work.own_ns[:, :, KINDS.index(part)]
-    rest_ns = max(0, np.average(own_ns, 0, case.sample.weights)[case.series.ranks.index(worst)] - lost_ns[worst])
-    if part in case.parts_without_waits:  # all iterations show those
-        rest_ns = max(0, case.sampled_hosts[worst].parts_ns[part] - lost_ns[worst])
-    waits_ns = np.maximum(own_ns - rest_ns, 0)
-    is_one_ranks = waits_ns.sum(axis=0).max() > _MOST_OF_ONE_RANK * waits_ns.max(axis=1).sum()
-    if (is_one_ranks and not waits_for_room(line)) or case.reads[worst].lost_ns.get(part):
-        return None
-    saved_ns = saved_without_ns(case, case.work, part, rest_ns, np.arange(len(case.series.ranks)))
-    return (line.ns / len(spent), saved_ns, part) if saved_ns >= _LEAST_NS else None
-
-
 def _idle_in_few_samples(case: Case) -> Iterator[Doubt]:
     """A short run that its host bounds gets few samples, since each one delays it. It must not pass for healthy."""
     samples = [each for host in case.hosts.by_rank.values() if not host.on_cpu for each in host]
@@ -239,8 +208,8 @@ def _at_other_lines(case: Case, lines: set[Frame | None]) -> HostBound | None:
     idle_ns, saved_ns = shared_loss(case, dict(lost_ns))
     part_of_turns = None
     if idle_ns < _LEAST_NS or case.slowdown_by(saved_ns) < HostBound.least_slowdown:
-        idle_ns, saved_ns, part_of_turns = _in_turns(case, spent) or (0, 0, None)
-    if (slowdown := case.slowdown_by(saved_ns)) < HostBound.least_slowdown:
+        idle_ns, saved_ns, part_of_turns = loss_in_turns(case, spent) or (0, 0, None)
+    if saved_ns < _LEAST_NS or (slowdown := case.slowdown_by(saved_ns)) < HostBound.least_slowdown:
         return None
     # A rank that loses far more than the rest would lend them its line.
     typical = [rank for rank in hosts if sum(lost_ns[rank].values()) < 2 * idle_ns] or list(hosts)
@@ -265,10 +234,10 @@ def _at_other_lines(case: Case, lines: set[Frame | None]) -> HostBound | None:
     for each in (each for rank in typical for each in spent[rank]):
         causes_ns[PYTHON if each.cause == GC else each.cause] += round(each.exposed_ns)
     cause = causes_ns.most_common(1)[0][0]
-    is_any_ranks = part_of_turns is not None or waits_for_room(worst)  # chance decides which is behind
+    is_by_chance = part_of_turns is not None or waits_for_room(worst)  # which ranks are behind
     losing = [rank for rank in hosts if sum(lost_ns[rank].values()) > idle_ns / 3]
     return HostBound(
-        losing if case.hosts.has_all_ranks and not is_any_ranks else [],
+        losing if case.hosts.has_all_ranks and not is_by_chance else [],
         case.slowdown_by(saved_ns) if saved_ns < _MOST_IDLE_SHARE * case.mean_ns else None,
         min(idle_ns, case.mean_ns),
         case.mean_ns,
@@ -278,7 +247,7 @@ def _at_other_lines(case: Case, lines: set[Frame | None]) -> HostBound | None:
         is_spread,
         on_cpu,
         sorted({name for record in case.everyone.records for name in record.texts("busy_threads")}),
-        None if is_spread or is_any_ranks else _long_read([hosts[rank] for rank in typical], idle_ns),
+        None if is_spread or is_by_chance else _long_read([hosts[rank] for rank in typical], idle_ns),
         worst is not None and _is_steady([hosts[rank] for rank in typical], worst.site),
         waits_for_gil,
         sorted(case.hosts_ahead),

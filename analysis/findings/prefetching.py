@@ -83,10 +83,10 @@ def others_wait_for_room_too(case: Case, waiting: list[int], line: Function | No
     return any(exposed_by_site(host).get(line.site, 0) > _LEAST_SHARED * line.ns for host in hosts)
 
 
-def workers_pace_ns(case: Case) -> float:
-    """The shortest iteration that a typical rank's DataLoader workers could feed. Zero if that is not known."""
+def most_that_workers_allow(case: Case, iteration_ns: float) -> float:
+    """By what factor such an iteration could speed up before a typical rank's DataLoader workers fall behind."""
     with_workers = (each.rank for each in case.everyone.records if each.fact("batches_ahead", int))
     hosts = [host for rank in with_workers if (host := case.undisturbed_hosts.get(rank))]
     if not hosts or np.median([host.loader_idle_share for host in hosts]) <= _LEAST_KNOWN_IDLE:
-        return 0
-    return float(np.median([host.loader_busy_ns for host in hosts]))
+        return math.inf
+    return iteration_ns / max(1, float(np.median([host.loader_busy_ns for host in hosts])))
