@@ -205,7 +205,8 @@ def _in_own_functions(case: Case) -> _Waits:
     if case.work is not None and last.prefetch_wait_ns > max(own[OTHER] for own in lost_ns.values()) / 2:
         waits = _replayed(case, case.work, OTHER, max(0, last.parts_ns[OTHER] - _exposed_ns(last, OTHER)))
     else:
-        waits = _Waits(*shared_loss(case, lost_ns)[::-1])
+        own_ns, saved_ns = shared_loss(case, lost_ns)
+        waits = _Waits(saved_ns, own_ns)
     return waits if waits.ns >= _LEAST_OWN_LOADER_NS else _Waits()
 
 
@@ -230,7 +231,8 @@ def find(case: Case) -> Iterator[Candidate]:
         )
     elif slowdown >= DataLoading.least_slowdown:
         is_own = own.ns > in_loaders.ns
-        named, behind = (list(each) for each in (own if is_own else in_loaders)[2:])
+        larger = own if is_own else in_loaders
+        named, behind = list(larger.ranks), list(larger.behind)
         line = _line(case, named or behind, OTHER if is_own else DATA)
         prefetches = is_own and any(host.prefetch_wait_ns > own.ns / 4 for host in case.sampled_hosts.values())
         yield DataLoading(named, slowdown, in_loaders.ns + own.ns, case.mean_ns, line, is_own, prefetches, behind)

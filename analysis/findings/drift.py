@@ -255,11 +255,11 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     parts_ns = {part: float(np.nan_to_num(rise(series.part_ns(part))).mean()) for part in ALL_PARTS}
     part = _holding_most(parts_ns, rise_ns)
     # A different rank may be late in one part each time, while the rest wait for it in another.
-    longest_ns = {
-        each: float(rise(np.nan_to_num(series.part_ns(each)).max(axis=1))) for each in case.parts_without_waits
-    }
-    if is_in_turns := part not in longest_ns and _holding_most(longest_ns, rise_ns) is not None:
-        part = _holding_most(longest_ns, rise_ns)
+    is_in_turns = False
+    if part not in (without_waits := case.parts_without_waits):
+        longest_ns = {each: float(rise(np.nan_to_num(series.part_ns(each)).max(axis=1))) for each in without_waits}
+        if (late_in := _holding_most(longest_ns, rise_ns)) is not None:
+            part, is_in_turns = late_in, True
     line, ranks = None, []
     growth = _grown_line(case, early, late, rise_ns)
     if growth is None and is_in_turns:
@@ -268,7 +268,7 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if growth is not None:
         # Few late iterations may have samples, and the line cannot hold more than the whole rise.
         line, ranks = growth.line._replace(ns=min(growth.line.ns, change.now_ns - change.before_ns)), growth.ranks
-        if part not in case.parts_without_waits:  # other ranks may only wait there, or the ranks take turns
+        if part not in without_waits:  # other ranks may only wait there, or the ranks take turns
             part = growth.part
         may_be_last = may_only_be_last(case, ranks, growth.part, change.now_ns / change.before_ns, series.numbers[late])
         if may_be_last or others_wait_for_room_too(case, ranks, line):

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, lower_median
+from rankprof.analysis.arrays import Array
 from rankprof.analysis.findings.candidate import MEMORY, Candidate, Words
 from rankprof.analysis.findings.case import Case
-from rankprof.analysis.replay.work import MODEL
+from rankprof.analysis.replay.work import MODEL, typical_by_class
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.wording import (
     memory_sentences,
@@ -56,23 +56,15 @@ class MemoryImbalance(Candidate):
         )
 
 
-def _usual(values: Array, stages: Array) -> Array:
-    """The median of each rank's stage. The ranks are the last axis."""
-    usual = np.empty(values.shape)
-    for stage in np.unique(stages):
-        usual[..., stages == stage] = lower_median(values[..., stages == stage], axis=-1)[..., None]
-    return usual
-
-
 def _had_the_largest_batch(case: Case, stages: Array, more_bytes: Array) -> Array:
     """By rank. Where a larger batch raises a peak now and then on several ranks, chance decides whose is highest."""
     series = case.everyone
     firsts = np.array([table["peak_bytes"][0] for table in series.tables])
     peaks, held = series.column("peak_bytes"), series.column("allocated_bytes")
     rises = peaks[-1] - peaks[0] - np.maximum(held[-1] - held[0], 0) > _LEAST_RISE * peaks[0]
-    was_always_ahead = firsts > _LEAST_RATIO * _usual(firsts, stages)
-    was_always_ahead &= (peaks > _LEAST_RATIO * _usual(peaks, stages)).all(axis=0)
-    holds_more = (held - _usual(held, stages)).max(axis=0) > more_bytes / 2
+    with_firsts = np.vstack([firsts, peaks])
+    was_always_ahead = (with_firsts > _LEAST_RATIO * typical_by_class(with_firsts, stages)).all(axis=0)
+    holds_more = (held - typical_by_class(held, stages)).max(axis=0) > more_bytes / 2
     moments = (record.snapshot("peak") for record in series.records)
     in_the_model = [each is not None and each.phase == series.phase and each.part in MODEL for each in moments]
     by_chance: Array = (rises.sum() > 1) & np.array(in_the_model) & ~was_always_ahead & ~holds_more
@@ -82,7 +74,7 @@ def _had_the_largest_batch(case: Case, stages: Array, more_bytes: Array) -> Arra
 def find(case: Case) -> Iterator[Candidate]:
     records, stages = case.everyone.records, case.stages_of(case.everyone)
     peaks = np.array([each.peak_bytes for each in records], float)
-    peers = _usual(peaks, stages)
+    peers = typical_by_class(peaks[None], stages)[0]
     needs_more = peaks > np.maximum(_LEAST_RATIO * peers, peers + _LEAST_BYTES)
     if not needs_more.any() or len(case.everyone) < FEWEST_ITERATIONS:
         return

@@ -58,7 +58,8 @@ def _by_part(by_kind: Array) -> Array:
     return by_part
 
 
-def _typical(values: Array, classes: Array) -> Array:
+def typical_by_class(values: Array, classes: Array) -> Array:
+    """The median of each rank's class, such as its stage. The ranks are the second axis."""
     typical = np.empty_like(values)
     for each in np.unique(classes):
         typical[:, classes == each] = lower_median(values[:, classes == each], axis=1)[:, None]
@@ -71,10 +72,10 @@ def _for_own_steps(typical_ns: Array, own_ns: Array, steps: Array, stages: Array
         return typical_ns
     for part, counts in ((GENERATION, np.fmax(steps, 1)), (DECODE, np.fmax(steps - 1, 1))):  # prefill makes one token
         kind = KINDS.index(part)
-        scaled_ns = _typical(own_ns[:, :, kind] / counts, stages) * counts
+        scaled_ns = typical_by_class(own_ns[:, :, kind] / counts, stages) * counts
         # Some of the time does not grow with the tokens, so a shorter answer may take up to as long as a typical one.
-        most_ns = np.maximum(scaled_ns, -_typical(-own_ns[:, :, kind], stages))
-        is_shorter = counts < -_typical(-counts, stages)
+        most_ns = np.maximum(scaled_ns, -typical_by_class(-own_ns[:, :, kind], stages))
+        is_shorter = counts < -typical_by_class(-counts, stages)
         typical_ns[:, :, kind] = np.where(is_shorter, np.clip(own_ns[:, :, kind], scaled_ns, most_ns), scaled_ns)
     return typical_ns
 
@@ -84,7 +85,7 @@ def compare_summaries(series: Series, stages: Array, parts: list[str]) -> Compar
     own_ns = np.zeros((*series.time_ns.shape, len(KINDS)))
     for part in parts:
         own_ns[:, :, KINDS.index(part)] = np.nan_to_num(series.part_ns(part))
-    typical_ns = _for_own_steps(_typical(own_ns, stages), own_ns, series.column("steps"), stages)
+    typical_ns = _for_own_steps(typical_by_class(own_ns, stages), own_ns, series.column("steps"), stages)
     return Comparison(series.numbers, series.slowest_ns, own_ns, typical_ns)
 
 
@@ -153,7 +154,7 @@ class Work:
         """A ring step is compared with its peers' steps that are as early and as busy."""
         sample, classes = self.sample, self.sample.stages
         steps = sample.series.column("steps")[sample.rows]
-        typical_ns = _for_own_steps(_typical(self.paced_ns, classes), self.paced_ns, steps, classes)
+        typical_ns = _for_own_steps(typical_by_class(self.paced_ns, classes), self.paced_ns, steps, classes)
         typical_ns[:, :, len(ALL_PARTS) :] = 0
         if self.graded:
             positions = np.array([sample.ring_places.get(rank, (None, 0))[1] for rank in range(len(classes))])
@@ -163,7 +164,7 @@ class Work:
             chosen = self.in_ring & (sort == each)
             counts = self.total(chosen)
             step_ns = self.total(sample.work_ns * chosen) / np.where(counts, counts, np.nan)
-            typical_ns += np.nan_to_num(_typical(step_ns, classes)) * counts
+            typical_ns += np.nan_to_num(typical_by_class(step_ns, classes)) * counts
         return self._by_first_steps(typical_ns) if self.graded or self.idle.any() else typical_ns
 
     def _by_first_steps(self, typical_ns: Array) -> Array:
@@ -171,7 +172,7 @@ class Work:
         taking twice as long, it counts as slow only as far as its first step keeps being, where all do the same.
         """
         first_ns = self.total(self.sample.work_ns * (self.in_ring & (self.sample.step == 0)))
-        pace = np.maximum(first_ns / np.maximum(_typical(first_ns, self.sample.stages), 1), 1)
+        pace = np.maximum(first_ns / np.maximum(typical_by_class(first_ns, self.sample.stages), 1), 1)
         pace = np.where((pace > 1.03).mean(axis=0) >= 0.8, pace, 1)
         is_excused = (first_ns > 0) & (self.own_ns < 2 * typical_ns)
         return np.where(is_excused, np.maximum(typical_ns, self.own_ns / pace), typical_ns)
@@ -215,7 +216,7 @@ class Work:
         peers_ns = np.bincount(of_stage, pieces.ns * is_peer[rank])[of_stage] / np.maximum(peers, 1)
         issued = np.zeros(self._shape[:2])
         np.maximum.at(issued, (iteration, rank), pieces.issued)
-        is_alike = (issued == _typical(issued, sample.stages))[iteration, rank] & ~self.in_ring[pieces.activity]
+        is_alike = (issued == typical_by_class(issued, sample.stages))[iteration, rank] & ~self.in_ring[pieces.activity]
         return np.where(is_alike, np.maximum(own_ns - peers_ns, 0) / np.maximum(own_ns, 1), 0)
 
     def levelled_to(self, totals_ns: Array) -> Array:

@@ -55,3 +55,12 @@ def test_the_gain_from_one_ranks_workers_ends_at_the_pace_of_its_peers():
     by_ranks = {tuple(each["ranks"]): each for each in findings(100, 0, 0.25)}
     assert set(by_ranks) == {(1,), ()}
     assert by_ranks[1,]["slowdown"] == pytest.approx(200 / 150, rel=0.01) and by_ranks[1,]["is_upper_bound"]
+
+
+@pytest.mark.parametrize(("ahead", "named"), [(2, False), (0, True)])
+def test_where_all_ranks_wait_the_longest_is_blamed_only_if_it_has_no_workers(ahead, named):
+    extra = lambda rank, _: {"data": 25 if rank else 40}  # noqa: E731
+    result = report(write_ddp("runs", 2, 30, extra, facts=lambda _: {"batches_ahead": ahead}))
+    found = [(each["kind"], each["ranks"]) for each in result["findings"]]
+    assert (("data_loading", [0]) in found) == named
+    assert named or found == [("data_loading", [])]
