@@ -42,7 +42,6 @@ from rankprof.analysis.findings.candidate import STEADY_COST, Candidate, Doubt
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.left_behind import late_for_the_start
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns
-from rankprof.analysis.findings.prefetching import most_that_workers_allow
 from rankprof.analysis.findings.resolver import Cause, resolve
 from rankprof.analysis.findings.stretches import plainly_slower
 from rankprof.analysis.mapping import Mapper, one_by_one
@@ -53,7 +52,7 @@ from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import counted, joined, line_text, listed, percent_text, ranks, time_text, up_to
-from rankprof.schema import DATA, FINISHED, FORWARD, INCOMPLETE, INFERENCE, RUNNING, STOPPED, TRAIN
+from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, INFERENCE, RUNNING, STOPPED, TRAIN
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
 FINDERS = (
@@ -81,7 +80,6 @@ FINDERS = (
     onset,
 )
 _MODEL = (*MODEL, *GENERATING)
-_PLAINLY_MORE = 1.03
 _LARGE_PHASE_SHARE = 0.25
 _FEWEST_LATEST, _PLAIN_SLOWDOWN = 20, 1.15
 _WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
@@ -234,18 +232,14 @@ def _between_calls(case: Case | None, findings: list[Finding]) -> str:
 
 
 def _finding(cause: Cause, case: Case | None) -> Finding:
-    candidate, is_a_rest = cause
+    candidate, is_a_rest, with_more_workers = cause
     said, slowdown = candidate.words(), candidate.slowdown
     cost, why_a_bound, lately, limit = said.other_cost, None, None, None
     if slowdown is not None and case is not None:
         whole_ns = candidate.whole_ns(case)
-        if (
-            DATA not in candidate.explains
-            and 1 < (most := most_that_workers_allow(case, whole_ns)) < slowdown / _PLAINLY_MORE
-        ):
-            unlimited = percent_text(1 - 1 / slowdown)
+        if with_more_workers is not None:
+            unlimited = percent_text(1 - 1 / with_more_workers)
             limit = f"After a fix, the DataLoader's workers set the pace. With more of them, it saves {unlimited}."
-            slowdown = most
         share = 1 - 1 / slowdown
         why_a_bound = candidate.why_an_upper_bound(case, whole_ns / slowdown)
         lately = _if_it_has_ended(case, slowdown) if said.cost == STEADY_COST else None

@@ -35,6 +35,7 @@ MORE_WORKERS = "Give the DataLoader more workers (num_workers, prefetch_factor),
 _MOST_RANKS = 8  # whose stacks are read
 _STANDARD_ERRORS = 3
 _MOST_SHARE = 0.999
+_SLIGHT_SHARE = 0.2  # of the job's wait, for what one rank adds to it
 _LEAST_OWN_LOADER_NS = 2e6
 
 
@@ -54,9 +55,11 @@ class DataLoading(Candidate):
         return {DATA, *[OTHER] * self.is_own_function}
 
     def replaces(self, other: Candidate) -> bool:
-        """A loader that is always too slow is also slower now and then."""
+        """A loader that is always too slow is also slower now and then, and a little slower on one rank."""
         if self.ranks and set(other.ranks) - set(self.ranks):
             return False
+        if not self.ranks and other.kind == self.kind and other.generality == 0:
+            return 1 - 1 / other.weight < _SLIGHT_SHARE * (1 - 1 / self.weight)
         is_a_pause = other.kind == "spike" and other.explains == {DATA}
         return other.fits_a_slow_loader or (is_a_pause and self.weight / other.weight >= self.least_slowdown)
 

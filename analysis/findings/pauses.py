@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rankprof.analysis.arrays import Array, running_median, spread, without_narrow_peaks
+from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.runs.series import Series
 from rankprof.schema import DATA, DECODE, DENOISING, GC, GENERATION, INFERENCE, NEW_PASS
 
@@ -15,6 +16,7 @@ _SPREADS = 6
 _QUICK_SHARE = 0.3  # of the iterations. Their distance from the quickest round them is a measure of the noise
 _LARGER = 1.2
 _SIDE_COSTS = 3  # a compilation also slows what follows it, such as the first backward, by up to this multiple
+_COST_IN_THE_NEXT = 0.25  # at most, as a share of the compilation's time
 
 
 def recompiling_ns(series: Series) -> Array:
@@ -27,9 +29,11 @@ def recompiling_ns(series: Series) -> Array:
     longest_ns: Array = compiling_ns.max(axis=1)
     if longest_ns.all() or not longest_ns.any():
         return np.minimum(longest_ns, series.slowest_ns)
-    # The device may hide some of it.
-    more_ns = series.time_ns.mean(axis=1) - np.median(series.time_ns[longest_ns == 0].mean(axis=1))
-    lost_ns: Array = np.clip(more_ns, 0, _SIDE_COSTS * longest_ns)
+    # The device may hide some of it. The next iteration is slower too, as it starts from cold caches.
+    most_ns, times_ns = _SIDE_COSTS * longest_ns, series.time_ns.mean(axis=1)
+    with_next_ns = most_ns + _COST_IN_THE_NEXT * np.append(0, longest_ns[:-1])
+    most_ns = with_next_ns if np.sum(with_next_ns == 0) >= FEWEST_ITERATIONS else most_ns
+    lost_ns: Array = np.clip(times_ns - np.median(times_ns[most_ns == 0]), 0, most_ns)
     return lost_ns
 
 

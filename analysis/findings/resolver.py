@@ -10,16 +10,19 @@ import numpy as np
 
 from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Doubt
 from rankprof.analysis.findings.case import Case
+from rankprof.analysis.findings.prefetching import most_that_workers_allow
 from rankprof.analysis.replay.work import MODEL
 from rankprof.analysis.wording import listed, ranks, time_text
-from rankprof.schema import GRAPH, SEND
+from rankprof.schema import DATA, GRAPH, SEND
 
+_PLAINLY_MORE = 1.03
 _ONE_QUEUE = "in the device's one work queue"
 
 
 class Cause(NamedTuple):
     candidate: Candidate
     is_a_rest: bool = False  # what narrower causes explain has been taken out of its slowdown
+    with_more_workers: float | None = None  # its slowdown, if a DataLoader's workers would not limit the gain
 
 
 def resolve(case: Case, candidates: list[Candidate]) -> tuple[list[Cause], list[Doubt]]:
@@ -33,7 +36,8 @@ def resolve(case: Case, candidates: list[Candidate]) -> tuple[list[Cause], list[
                 "iterations, or for transfers that rankprof cannot see."
             )
         )
-    kept = _worst_first(_unless_waiting(case, _without_overlaps(case, _without_echoes(candidates)), doubts))
+    kept = _unless_waiting(case, _without_overlaps(case, _without_echoes(candidates)), doubts)
+    kept = _worst_first([_at_the_workers_pace(case, each) for each in kept])
     if unheard := case.series.run.unheard_in(case.series.phase):
         kept = _with_ranks_missing(case, kept, unheard, doubts)
     return kept, doubts
@@ -74,7 +78,7 @@ def _without_echoes(candidates: list[Candidate]) -> list[Candidate]:
 def _without_overlaps(case: Case, candidates: list[Candidate]) -> list[Cause]:
     kept: list[Cause] = []
     for each in sorted(candidates, key=lambda each: each.generality):
-        narrower = [other for other, _ in kept if other.generality < each.generality and _overlap(each, other)]
+        narrower = [other for other, *_ in kept if other.generality < each.generality and _overlap(each, other)]
         # A slowdown that began late ranks by how bad it has become, but explains only what it has cost so far.
         explained = sum(1 - 1 / min(other.weight, other.slowdown or math.inf) for other in narrower)  # a share
         if not narrower:
@@ -92,10 +96,20 @@ def _overlap(first: Candidate, second: Candidate) -> bool:
     return first.yields_to_narrower and same_ranks and not first.explains.isdisjoint(second.explains)
 
 
+def _at_the_workers_pace(case: Case, cause: Cause) -> Cause:
+    """No fix but a loader's makes the job faster than its DataLoaders' workers can feed it."""
+    each = cause.candidate
+    if each.slowdown is None or DATA in each.explains:
+        return cause
+    if not 1 < (most := most_that_workers_allow(case, each.whole_ns(case))) < each.slowdown / _PLAINLY_MORE:
+        return cause
+    return Cause(dataclasses.replace(each, slowdown=most), cause.is_a_rest, each.slowdown)
+
+
 def _worst_first(causes: list[Cause]) -> list[Cause]:
-    def place(cause: Cause) -> tuple[float, int]:
-        effects = [other.weight for other, _ in causes if cause.candidate.may_cause(other)]
-        return -max([cause.candidate.weight, *effects]), -len(effects)
+    def place(cause: Cause) -> tuple[float, int, float]:
+        effects = [other.weight for other, *_ in causes if cause.candidate.may_cause(other)]
+        return -max([cause.candidate.weight, *effects]), -len(effects), -(cause.with_more_workers or 0)
 
     return sorted(causes, key=place)
 

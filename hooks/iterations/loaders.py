@@ -35,17 +35,21 @@ class Loaders:
             counts = attributes["_num_workers"], attributes["_tasks_outstanding"]
             self._requested[weakref.ref(attributes["_data_queue"])] = counts
 
-    def idle_share(self) -> float:
-        """Of the workers of the busiest loader, at this moment. It is zero if none is seen to be idle."""
-        codes = innermost_codes()
-        if any(caller is _PUT for _, caller in codes.values()):  # a thread waits for room in its queue
-            return 1
+    def idle_share(self, threads: set[int | None]) -> float:
+        """Of the workers of the busiest DataLoader at this moment, or else of the job's threads that do not train.
+
+        It is zero if none is seen to be idle.
+        """
         shares = []
         for key, (workers, requested) in self._requested.copy().items():
             with contextlib.suppress(NotImplementedError):  # macOS cannot tell a queue's size
                 if (finished := key()) is not None:
                     shares.append(1 - min(workers, max(0, requested - finished.qsize())) / workers)
-        return min(shares) if shares else self._of_executors(codes)
+        if shares or not threads:
+            return min(shares, default=0)
+        codes = {thread: pair for thread, pair in innermost_codes().items() if thread in threads}
+        waits_for_room = any(caller is _PUT for _, caller in codes.values())
+        return 1 if waits_for_room else self._of_executors(codes)
 
     def _of_executors(self, codes: dict[int, tuple[CodeType, CodeType | None]]) -> float:
         """Libraries leave idle executors about, so only threads that have been seen at work count."""

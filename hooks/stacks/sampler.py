@@ -214,7 +214,8 @@ class StackSampler:
                 break
             edges, cpu_ns = [each.parts.edges[-1] for each in wanted], self._cpu_ns()
             is_idle = self._is_idle(wanted[-1], edges[-1])
-            looks.append(_Look(fields, at_ns, wanted, edges, is_idle, cpu_ns, self._loaders.idle_share()))
+            loader_idle_share = self._loaders.idle_share(self.switch_interval.other_threads)
+            looks.append(_Look(fields, at_ns, wanted, edges, is_idle, cpu_ns, loader_idle_share))
         return looks
 
     def _add_sample(self, look: _Look, periods: int, period_ns: int, running_share: float | None) -> None:

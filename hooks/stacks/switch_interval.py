@@ -42,6 +42,7 @@ def _cpu_ns(thread: threading.Thread) -> int:
 class SwitchInterval:
     def __init__(self, patches: Patches) -> None:
         self.busy_threads: list[str] = []  # the names of the job's other threads, if together they are busy
+        self.other_threads: set[int | None] = set()  # the ids of all those, busy or not
         self._jobs_s = _get()
         self._looked_ns = 0
         self._cpu_ns: dict[threading.Thread, int] = {}
@@ -71,6 +72,7 @@ class SwitchInterval:
             return
         threads = (each for each in threading.enumerate() if each.ident != training_thread and _may_compete(each))
         before, self._cpu_ns = self._cpu_ns, {thread: _cpu_ns(thread) for thread in threads}
+        self.other_threads = {thread.ident for thread in self._cpu_ns}
         since_ns, self._looked_ns = now_ns - self._looked_ns, now_ns
         shares = {thread.name[:100]: (ns - before.get(thread, ns)) / since_ns for thread, ns in self._cpu_ns.items()}
         is_busy = sum(shares.values()) > (_BUSY_SHARE / 3 if self.busy_threads else _BUSY_SHARE)

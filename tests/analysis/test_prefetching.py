@@ -64,3 +64,18 @@ def test_where_all_ranks_wait_the_longest_is_blamed_only_if_it_has_no_workers(ah
     found = [(each["kind"], each["ranks"]) for each in result["findings"]]
     assert (("data_loading", [0]) in found) == named
     assert named or found == [("data_loading", [])]
+
+
+def test_a_rank_that_adds_little_to_the_wait_of_all_gets_no_finding_of_its_own():
+    extra = lambda rank, _: {"data": 100 + 16 * (rank == 1)}  # noqa: E731
+    (finding,) = report(write_ddp("runs", extra=extra))["findings"]
+    assert (finding["kind"], finding["ranks"]) == ("data_loading", [])
+    assert finding["slowdown"] == pytest.approx(216 / 98, rel=0.01)
+
+
+def test_findings_are_ranked_by_the_gain_that_the_workers_allow():
+    def extra(rank, _):
+        return {"forward": 100 * (rank == 1), "data": 50}
+
+    folder = write_ddp("runs", extra=extra, facts=lambda _: {"batches_ahead": 4}, loader_idle=lambda _: 0.1)
+    assert [each["kind"] for each in report(folder)["findings"]] == ["data_loading", "slow_rank"]

@@ -15,6 +15,7 @@ from rankprof.schema import (
     TRANSFER,
     WAIT,
     WARMUP,
+    Compilation,
     Detail,
     Fact,
     Frame,
@@ -38,6 +39,7 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
     has, which makes a large run quicker to write. `sampled` may be a function that says which iterations have
     detail, and `exchanges` adds so many short all-reduces to forward, `exchanges_after_ms` into it.
     `loader_idle(rank)` gives every iteration stack samples, by which the rank's loader is idle for that share.
+    `compiling_ms(number)` says how much of an iteration is a recompilation.
     """
     chance = random.Random(seed)
     jitters = [chance.gauss(1, noise) for _ in range(9973)]
@@ -71,6 +73,8 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
             lines.append(
                 Iteration("train", number, read_ns, total_ns, total_ns, flags, size, size, size, parts_ns, tokens)
             )
+            if ms := options.get("compiling_ms", lambda _: 0)(number):
+                lines.append(Compilation("train", number, ms * 10**6, "train.py:3 in loss", (), "size mismatch"))
             if "loader_idle" in options:
                 lines.append(_stacks(number, times, options["loader_idle"](rank)))
             if sampled(number) if callable(sampled) else not sampled or sampler.wants(number):
