@@ -83,6 +83,7 @@ PROFILER = "rankprof"
 IN_PLACE = "in place"  # a call such as `x.mul_(y)`, whose kernel no allocation shows. Reports count it as `PYTHON`
 CAUSES = (PYTHON, READ, COMPILATION, DATA, GC, ALLOCATOR, LOCK, TRANSFER, PROFILER, IO, IN_PLACE)
 MAX_FIRST_CALLS = 64  # that a record has for one group, and as many again of known calls in a new order
+MAX_ROLLBACKS = 32  # a job that restores its optimizer so often does that for some other purpose
 MAX_STACK_FRAMES = 48  # of a stack that is written as text. The outermost are dropped
 
 FINISHED, STOPPED, CRASHED, OUT_OF_MEMORY = "finished", "stopped", "crashed", "out_of_memory"

@@ -6,12 +6,13 @@ import collections
 import contextlib
 import math
 from collections.abc import Iterable
-from typing import Callable, NamedTuple
+from typing import Callable
 
 import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.findings import failure
+from rankprof.analysis.jobs.checkpoints import CLOCKS_DIFFER_NS, Checkpoints, Loads, loads_of
 from rankprof.analysis.jobs.listing import Listed, end_ns, role_of, start_ns
 from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.readers.record import Record
@@ -22,7 +23,6 @@ from rankprof.schema import FINISHED, FORWARD, HUNG, RUNNING, STOPPED, TRAIN, UN
 _MOST_RANKS = 8  # whose evaluation is looked at
 _STALL_NS, _STALL_ITERATIONS = 20e9, 10  # for a job that goes on afterwards
 _LAST_STALL_NS, _LAST_STALL_ITERATIONS = 2e9, 3
-_CLOCKS_DIFFER_NS = 2 * 10**9
 
 
 def _union(intervals: Iterable[Array]) -> Array:
@@ -38,6 +38,10 @@ def _blocking(saves: list[Save]) -> Array:
     return _union([np.array([(each.at_ns, each.at_ns + each.ns) for each in saves if each.blocks]).reshape(-1, 2)])
 
 
+def blocking_ns(saves: list[Save]) -> float:
+    return float(np.diff(_blocking(saves)).sum())
+
+
 def _within_ns(union: Array, first_ns: float, last_ns: float) -> float:
     return float(np.diff(np.clip(union, first_ns, last_ns)).sum())
 
@@ -45,12 +49,6 @@ def _within_ns(union: Array, first_ns: float, last_ns: float) -> float:
 def trains(run: Run) -> bool:
     """A run that failed in its first iteration has only a position in training."""
     return TRAIN in run.phases or not (run.phases or run.status == FINISHED)
-
-
-class Checkpoints(NamedTuple):
-    rows: list[int]  # how many iterations had begun by each
-    last_ns: float
-    blocking_ns: float  # in all
 
 
 class RunTimes:
@@ -63,17 +61,16 @@ class RunTimes:
         self.damage = run.damage
         is_ended_by_ray = run.status == STOPPED and run.records[0].fact("ray_job", str) is not None
         self.has_failed = run.status not in (FINISHED, RUNNING) and not is_ended_by_ray
-        lists = (each.fact_as("loaded_files_ns", list[int]) or () for each in run.records)
-        self.loaded_ns = sorted({ns for own in lists for ns in own}, reverse=True)  # in Unix time
-        self.saw_all_loads = not run.missing_ranks and all(each.fact("saw_all_loads", bool) for each in run.records)
+        self.loads = loads_of(run)
+        counts = {each.fact("earlier_updates", int) for each in run.records} - {None}
+        self._earlier_updates = counts.pop() if len(counts) == 1 else None
         first = next(iter(failure.find(run)), None)
         self.ended_by = None if first is None else first.words().problem
         self.hosts = sorted({each.header.host for each in run.records if first and each.rank in first.ranks})
-        self._saves = sorted(
-            save._replace(at_ns=self._at_ns(each) + save.at_ns) for each in run.records for save in each.saves
-        )
-        self._saving = _blocking(self._saves)
-        self._save_rows = [0] * len(self._saves)  # how many iterations had begun by each save
+        saves = (save._replace(at_ns=self._at_ns(each) + save.at_ns) for each in run.records for save in each.saves)
+        self.saved = Checkpoints(sorted(saves), np.empty(0))
+        self._saving = _blocking(self.saved.saves)
+        self._rolled_back = _union([])
         spread = run.records[:: -(-len(run.records) // _MOST_RANKS)]
         self._paused = _union([self._saving, *(rows for each in spread for rows in self._other_phases(each))])
         self.iterations = 0
@@ -103,7 +100,10 @@ class RunTimes:
         starts_ns, lengths_ns = whole["at_us"] * 1000 + self._at_ns(record), whole["host_ns"]
         self._typical_ns = typical_ns = float(np.median(np.fmax(lengths_ns, whole["device_ns"])[-1000:]))
         self.iterations = len(whole)
-        self._save_rows = starts_ns.searchsorted([each.at_ns for each in self._saves]).tolist()
+        self.saved = self.saved._replace(starts_ns=starts_ns)
+        restored = record.fact_as("rollbacks", list[tuple[int, int]]) or ()
+        rollbacks = [(float(self._at_ns(record) + at_ns), float(ns - self.start_ns)) for at_ns, ns in restored]
+        self._rolled_back = _union(np.array([each]) for each in self.saved.with_optimizer().rolled_back_ns(rollbacks))
         self.last_ns = float(starts_ns[-1] + np.fmax(lengths_ns[-1], whole["device_ns"][-1]))
         for first_ns, last_ns in _union(self._other_phases(record)).tolist():  # the last iteration's time lacks these
             self.last_ns += (last_ns - first_ns) * (starts_ns[-1] <= first_ns < self.last_ns)
@@ -113,23 +113,30 @@ class RunTimes:
         stalls = np.column_stack([starts_ns + typical_ns, starts_ns + lengths_ns])[1:]
         self._held = _union([self._paused, stalls[lengths_ns[1:] > max(_STALL_NS, _STALL_ITERATIONS * typical_ns)]])
 
-    def wrote(self, file_ns: int) -> bool:
-        """Whether a file that has this time was written after the run began to train, and before it ended."""
-        return self.first_ns <= file_ns - self.start_ns <= self.wall_ns + _CLOCKS_DIFFER_NS
+    def source_by_count_ns(self, loads: Loads) -> float | None:
+        """When it had the optimizer's state that a later run loaded, if it did."""
+        if (
+            loads.updates is None
+            or self._earlier_updates is None
+            or max(loads.files_ns, default=math.inf) < self.start_ns
+        ):
+            return None
+        return self.saved.with_optimizer().after_updates_ns(loads.updates - self._earlier_updates, self._typical_ns)
+
+    def source_by_file_ns(self, loads: Loads) -> float | None:
+        """The same, from the newest loaded file that was written after it began to train, and before it ended."""
+        for file_ns in (ns - self.start_ns for ns in loads.files_ns):
+            if self.first_ns <= file_ns <= self.wall_ns + CLOCKS_DIFFER_NS:
+                return self.saved.with_optimizer().begun_for_ns(file_ns) or file_ns
+        return None
+
+    def was_resumed_by(self, later: RunTimes) -> bool:
+        return (self.source_by_count_ns(later.loads) or self.source_by_file_ns(later.loads)) is not None
 
     @property
     def saves_its_optimizer(self) -> bool:
         """A save that ends a finished run does not count, since the earlier ones may all be of another kind."""
-        rows = (row for each, row in zip(self._saves, self._save_rows) if each.has_optimizer)
-        return any(self.has_failed or row < self.iterations for row in rows)
-
-    def checkpoints(self, need_optimizer: bool) -> Checkpoints:
-        """The saves between two iterations are one checkpoint, since that may be several files."""
-        rows = {row for each, row in zip(self._saves, self._save_rows) if each.has_optimizer or not need_optimizer}
-        saves = [each for each, row in zip(self._saves, self._save_rows) if row in rows]
-        return Checkpoints(
-            sorted(rows), saves[-1].at_ns if saves else -math.inf, float(np.diff(_blocking(saves)).sum())
-        )
+        return any(self.has_failed or row < self.iterations for row in self.saved.with_optimizer().rows)
 
     def divided(self, kept_until_ns: float = math.inf, wall_ns: float = math.inf) -> dict[str, float]:
         """By the names in `WALL_SHARES`. The run may be cut off at `wall_ns`, where the next attempt began."""
@@ -149,6 +156,10 @@ class RunTimes:
             times_ns["evaluation"] += paused_ns - saving_ns
             times_ns["hanging"] += held_ns - paused_ns
             times_ns[name] += ends_ns[1] - ends_ns[0] - held_ns
+        for ends_ns in np.clip(self._rolled_back, *edges_ns[1:3]).tolist():
+            undone_ns = ends_ns[1] - ends_ns[0] - _within_ns(self._held, *ends_ns)
+            times_ns["training"] -= undone_ns
+            times_ns["lost_work"] += undone_ns
         return {name: max(0, ns) for name, ns in times_ns.items()}
 
 
@@ -168,7 +179,7 @@ def attempts_up_to(last: RunTimes, candidates: list[Listed], read: Callable[[Lis
                 continue
             if each.iterations and each.start_ns + each.last_ns > attempts[0].start_ns + attempts[0].first_ns:
                 continue  # the two trained side by side
-            if not each.has_failed and not any(each.wrote(ns) for later in attempts for ns in later.loaded_ns):
+            if not each.has_failed and not any(map(each.was_resumed_by, attempts)):
                 break
             attempts.insert(0, each)
     return attempts

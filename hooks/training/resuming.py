@@ -1,4 +1,8 @@
-"""Notes when the files were written that a job loads before it trains. That tells which checkpoint it resumes from."""
+"""Notes which checkpoint a job goes on from, as it starts or when it rolls back.
+
+The time of a file tells that, unless the file was copied or is read in some other way. The optimizer's own count of
+its updates tells it however the state travelled, but not every optimizer keeps one on the host.
+"""
 
 from __future__ import annotations
 
@@ -14,15 +18,31 @@ from rankprof.hooks.core.guard import guarded
 from rankprof.hooks.core.patches import wrap_call
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.iterations.context import Context
+from rankprof.schema import MAX_ROLLBACKS
 
 _MOST_FILES = 16
+_MOST_CHANGES = 256  # of a count that does not go up by one in each iteration
+
+
+def _updates(optimizer: Any) -> int | None:
+    state = next(iter(optimizer.state.values()), None)
+    count = state.get("step", optimizer.param_groups[0].get("step")) if isinstance(state, dict) else None
+    is_on_host = type(count) is torch.Tensor and count.is_cpu and count.numel() == 1
+    return int(count) if is_on_host or type(count) is int else None  # type: ignore[arg-type]
 
 
 class Resuming:
     def __init__(self, context: Context) -> None:
         self._recorder, self._tracker, self._patches = context.recorder, context.tracker, context.patches
+        self._optimizers = context.optimizers
         self._written_ns: list[int] = []
+        self._latest_load: tuple[int, int] | None = None  # its iteration, and when its file was written
+        self._rollbacks: list[tuple[int, int]] = []
+        self._earlier_updates: set[int | None] = set()
         self._patches.wrap(torch, "load", wrap_call(self._loads))
+        self._patches.wrap(torch.optim.Optimizer, "state_dict", wrap_call(self._gives_its_state))
+        restores = wrap_call(lambda optimizer, *args, **kwargs: optimizer, self._restored)
+        self._patches.wrap(torch.optim.Optimizer, "load_state_dict", restores)
 
     def begins_with_the_process(self) -> None:
         self._recorder.set_fact("saw_all_loads", True)
@@ -45,10 +65,33 @@ class Resuming:
     @guarded
     def _loads(self, f: Any = None, *args: Any, **kwargs: Any) -> None:
         """A job may step its optimizer before it loads, to give it a state. So we go by iterations."""
-        if self._tracker.training_number < 1 and isinstance(f, (str, os.PathLike, io.BufferedReader)):
+        number, written_ns = self._tracker.training_number, None
+        if isinstance(f, (str, os.PathLike, io.BufferedReader)):
             with contextlib.suppress(OSError, ValueError):
                 written_ns = os.stat(f.fileno() if isinstance(f, io.BufferedReader) else f).st_mtime_ns
-                self._written_ns = sorted({*self._written_ns, written_ns})[-_MOST_FILES:]
-                self._recorder.set_fact("loaded_files_ns", self._written_ns)
-                return
-        self._recorder.set_fact("saw_all_loads", False)
+                self._latest_load = number, written_ns
+        if number < 1 and written_ns is not None:
+            self._written_ns = sorted({*self._written_ns, written_ns})[-_MOST_FILES:]
+            self._recorder.set_fact("loaded_files_ns", self._written_ns)
+        else:
+            self._recorder.set_fact("saw_all_loads", False)
+
+    @guarded
+    def _gives_its_state(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        """Several optimizers may count differently. A job may also ask in every iteration, for the learning rate."""
+        number = self._tracker.training_number
+        if number >= 1 and len(self._optimizers.with_state) == 1 and len(self._earlier_updates) < _MOST_CHANGES:
+            earlier = None if (updates := _updates(optimizer)) is None else updates - number
+            self._earlier_updates.add(earlier)
+            self._recorder.set_fact("earlier_updates", earlier if len(self._earlier_updates) < _MOST_CHANGES else None)
+
+    @guarded
+    def _restored(self, optimizer: Any, error: BaseException | None, result: object) -> None:
+        """Accelerate gives a new optimizer its own empty state back, to move it to the device."""
+        number, latest = self._tracker.training_number, self._latest_load
+        if error is None and number < 1 and optimizer.state:
+            self._recorder.set_fact("restored_optimizer", True)
+            self._recorder.set_fact("restored_updates", _updates(optimizer))
+        elif error is None and latest and latest[0] == number >= 1 and len(self._rollbacks) < MAX_ROLLBACKS:
+            self._rollbacks, self._latest_load = [*self._rollbacks, (self._recorder.now_ns(), latest[1])], None
+            self._recorder.set_fact("rollbacks", self._rollbacks)

@@ -65,8 +65,9 @@ class Saves:
 
     @guarded
     def _begin_torch_save(self, obj: object = None, f: object = None, *args: Any, **kwargs: Any) -> _Begun | None:
-        # Pickling a tensor saves it to memory.
-        return None if isinstance(f, io.BytesIO) else self._begin(_holds_optimizer(obj))
+        """Pickling a tensor saves it to memory. So does a job that uploads its checkpoint, which has an optimizer."""
+        has_optimizer = _holds_optimizer(obj)
+        return self._begin(has_optimizer) if has_optimizer or not isinstance(f, io.BytesIO) else None
 
     def _begin(self, has_optimizer: bool) -> _Begun | None:
         if self._is_in_a_part():

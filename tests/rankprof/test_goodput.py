@@ -29,9 +29,11 @@ def seconds(found):
     return {name: round(share * found["wall_s"], 3) for name, share in found["shares"].items() if share > 1e-9}
 
 
-def attempt(name, start_s, iterations, saves=(), status=CRASHED, loaded_s=None, idle_s=0, of_weights=(), **header):
+def attempt(
+    name, start_s, iterations, saves=(), status=CRASHED, loaded_s=None, idle_s=0, of_weights=(), facts=(), **header
+):
     """It starts up for 10 s. Each iteration takes 1 s, and a save after one takes 2 s more."""
-    lines, at_ns = [Fact("process_start_ns", -10 * S)], 0
+    lines, at_ns = [Fact("process_start_ns", -10 * S), *(Fact(*each) for each in dict(facts).items())], 0
     lines += [] if loaded_s is None else [Fact("loaded_files_ns", [10**18 + loaded_s * S])]
     for number in range(iterations):
         ns = (3 if number in saves else 1) * S
@@ -127,6 +129,89 @@ def test_the_file_that_was_loaded_says_which_checkpoint_the_job_resumed_from():
     attempt("second", 100, 30, saves=(20,))
     attempt("third", 200, 40, status=FINISHED, loaded_s=32)
     assert (seconds(goodput())["training"], seconds(goodput())["lost_work"]) == (60, 60)
+
+
+def test_work_is_kept_up_to_the_start_of_a_save_whose_file_is_written_later():
+    attempt("first", 0, 50, saves=(20, 40))
+    attempt("second", 100, 10, status=FINISHED, loaded_s=60)
+    assert seconds(goodput())["lost_work"] == 10
+
+
+@pytest.mark.parametrize("status", [CRASHED, FINISHED])
+@pytest.mark.parametrize("saves", [(), (20, 40)])
+def test_the_optimizers_count_says_where_the_job_resumed_though_the_file_is_a_copy(status, saves):
+    attempt("first", 0, 50, saves, status, facts={"earlier_updates": 1000})
+    attempt("second", 100, 10, status=FINISHED, loaded_s=105, facts={"restored_updates": 1020})
+    assert (seconds(goodput())["training"], seconds(goodput())["lost_work"]) == (30, 30)
+
+
+@pytest.mark.parametrize(("restored", "loaded_s"), [(1000, 105), (1100, 105), (1020, -5)])
+def test_a_finished_run_is_no_attempt_of_one_that_loads_some_other_state(restored, loaded_s):
+    attempt("first", 0, 50, (20, 40), FINISHED, facts={"earlier_updates": 1000})
+    attempt("second", 100, 10, status=FINISHED, loaded_s=loaded_s, facts={"restored_updates": restored})
+    assert len(goodput()["attempts"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("restored", "training_s", "note"), [(True, 60, "is not known"), (False, 10, "counts as lost")]
+)
+def test_a_note_says_when_no_checkpoint_was_seen(restored, training_s, note):
+    attempt("first", 0, 50)
+    attempt("second", 100, 10, status=FINISHED, facts={"restored_optimizer": restored})
+    assert seconds(goodput())["training"] == training_s
+    assert [note in each for each in goodput()["notes"]] == [True]
+
+
+@pytest.mark.parametrize(("loads", "lost_s"), [(1, 15), (3, 0)], ids=["a rollback", "states that take turns"])
+def test_a_rollback_inside_a_run_loses_the_work_since_its_checkpoint(loads, lost_s):
+    rollbacks = [[(41 + each) * S, 10**18 + 33 * S] for each in range(loads)]
+    attempt("only", 0, 50, (10, 20, 30, 40), FINISHED, facts={"rollbacks": rollbacks})
+    assert (seconds(goodput()).get("lost_work", 0), seconds(goodput())["training"]) == (lost_s, 50 - lost_s)
+
+
+TRAVELS = """
+import io, pickle, shutil, sys, time, torch
+model = torch.nn.Linear(4, 4)
+optimizer, number, is_first = torch.optim.{}(model.parameters()), 0, sys.argv[1] == "1"
+def save(state, name): {}
+def load(name): return {}
+def resume():
+    optimizer.load_state_dict(load("10"))
+    return 10
+number = 0 if is_first else resume()
+while number < 20:
+    model(torch.ones(4)).sum().backward()
+    time.sleep(0.03)
+    optimizer.step()
+    number += 1
+    if number in (5, 10, {}):
+        save(optimizer.state_dict(), str(number))
+    if number == 20 and is_first and sys.argv[2] == "True":
+        number, is_first = resume(), False
+sys.exit(is_first)
+"""
+WITH_TORCH = "torch.save(state, name)"
+IN_MEMORY = "torch.save(state, held := io.BytesIO()); open(name, 'wb').write(held.getvalue())"
+
+
+@timing
+@pytest.mark.parametrize(
+    ("program", "rolls_back"),
+    [
+        (("Adam", "pickle.dump(state, open(name, 'wb'))", "pickle.load(open(name, 'rb'))", 15), False),
+        (("Adam", WITH_TORCH, "torch.load(shutil.copy(name, 'copy'))", 15), False),
+        (("Rprop", WITH_TORCH, "torch.load(name)", 15), True),
+        (("Adam", IN_MEMORY, "torch.load(io.BytesIO(open(name, 'rb').read()))", 10), False),
+    ],
+    ids=["pickled", "copied", "rolled back", "uploaded"],
+)
+def test_however_a_checkpoint_travels_only_the_work_after_it_is_lost(program, rolls_back):
+    for is_first in (1,) if rolls_back else (1, 0):
+        env = {**ON_CPU, "RANKPROF": 1}
+        python(TRAVELS.format(*program), is_first, rolls_back, env=env, check=rolls_back or not is_first)
+    found = seconds(goodput("rankprof-runs"))
+    assert found["lost_work"] / found["training"] == pytest.approx(0.5, abs=0.1)
+    assert ("checkpointing" in found) == ("pickle" not in program[1])
 
 
 RESUMES = """
