@@ -337,6 +337,8 @@ class Role(NamedTuple):
     run_ids: list[str]
     status: str  # the worst of its runs'
     busy_share: float | None  # a mean over its processes
+    pacing: tuple[float, str, int] | None = None  # the process that sets its pace: that share, its run's id and rank
+    bounds_the_job: bool = False
 
 
 class Attempt(NamedTuple):

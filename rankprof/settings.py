@@ -40,7 +40,6 @@ class Settings(NamedTuple):
     prometheus: str | None = None
     stacks: bool = True
     memory_history: bool = False
-    role: str | None = None
     peak_tflops: float | None = None
     meta: Mapping[str, Any] = {}
 
@@ -200,10 +199,10 @@ _PARSERS: dict[str, Callable[[str], Any]] = {
     "prometheus": _parse_prometheus,
     "stacks": _parse_flag,
     "memory_history": _parse_flag,
-    "role": lambda text: encodable(text[:100]),
     "peak_tflops": _parse_tflops,
 }
 VARIABLES = {f"{SWITCH}_{field.upper()}": field for field in _PARSERS}
+ROLE = f"{SWITCH}_ROLE"
 
 
 def _read(variable: str, parse: Callable[[str], Any]) -> Any:
@@ -230,9 +229,15 @@ def peak_tflops() -> float | None:
     return value
 
 
+def role() -> str | None:
+    """It is no setting of a profile, since a script may set it late, once it knows its rank."""
+    value: str | None = _read(ROLE, lambda text: encodable(text[:100]))
+    return value
+
+
 def with_variables(settings: Settings) -> Settings:
     """A variable wins over its argument, so that a launch can change a setting without an edit."""
-    known = [SWITCH, *VARIABLES]
+    known = [SWITCH, ROLE, *VARIABLES]
     for name in list(os.environ):
         if name.upper().startswith(SWITCH) and name not in known:
             nearest = difflib.get_close_matches(name.upper(), known, n=1, cutoff=0)[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import copy
 import functools
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple, Optional
 
@@ -48,6 +49,7 @@ _QUICKEST_LAUNCH_NS = 4e3
 _MOST_UNSEEN_SHARE = 0.05  # of an iteration
 _MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
 _WAITING_FILES = "/threading.py", "/selectors.py", "/multiprocessing/connection.py"
+_OTHER_PROCESSES = re.compile(r"/(multiprocessing|ray|zmq|grpc|http|httpx|requests|urllib3)/|/socket\.py$")
 _Allocations = dict[str, Optional[dict[str, int]]]  # by phase and part
 
 
@@ -299,6 +301,10 @@ def may_miss_kernels(hosts: Collection[HostTime], iteration_ns: float) -> bool:
 
 def is_in_torch(site: Site) -> bool:
     return site.inside is not None and is_torch_file(site.inside.file)
+
+
+def calls_another_process(site: Site) -> bool:
+    return site.inside is not None and _OTHER_PROCESSES.search(site.inside.file) is not None
 
 
 def differences_ns(host: HostTime, peer: HostTime) -> tuple[dict[tuple[str, Site], float], float]:

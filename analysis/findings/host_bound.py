@@ -11,6 +11,7 @@ from rankprof.analysis.figures.breakdown import FEWEST_SAMPLES
 from rankprof.analysis.figures.host_time import (
     HostTime,
     Spent,
+    calls_another_process,
     costliest,
     exposed_by_site,
     functions_of,
@@ -56,6 +57,7 @@ _ADVICE = {
     LOCK: "Find the thread that it waits for, and move that thread's work to another process.",
     ALLOCATOR: "Remove the call of empty_cache(), which waits for the device and makes it allocate everything again.",
 }
+_IF_REMOTE = "Make the process that it waits for faster, or go on with other work while that runs."
 _IF_SPREAD = "Use larger batches, or launch fewer kernels with torch.compile, a fused optimizer or captured graphs."
 
 
@@ -106,6 +108,9 @@ class HostBound(Candidate):
 
     def words(self) -> Words:
         doing, idle = "waits for Python's GIL" if self.waits_for_gil else _DOING[self.cause], time_text(self.idle_ns)
+        advice = _IF_SPREAD if self.is_spread and self.cause == PYTHON else _ADVICE[self.cause]
+        if self.cause in (LOCK, IO) and self.worst is not None and calls_another_process(self.worst.site):
+            doing, advice = "waits for another process", _IF_REMOTE
         problem = f"The job {doing} outside the model" if self.on_cpu else f"The device is idle while the host {doing}"
         if self.worst is not None:
             problem += f", {'most of all ' * self.is_spread}at {site_text(*self.worst.site)}"
@@ -127,7 +132,6 @@ class HostBound(Candidate):
         if self.read is not None:
             waits = f"The host also waits {time_text(self.read.ns)} for the device at {site_text(*self.read.site)}."
             evidence.append(f"{waits} Without that, it could run ahead and the device would hide this time.")
-        advice = _IF_SPREAD if self.is_spread and self.cause == PYTHON else _ADVICE[self.cause]
         if self.waits_for_gil:
             advice = move_threads(self.busy_threads)
         elif self.busy_threads:

@@ -13,6 +13,7 @@ import numpy as np
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.findings import failure
 from rankprof.analysis.jobs.checkpoints import CLOCKS_DIFFER_NS, Checkpoints, Loads, loads_of
+from rankprof.analysis.jobs.intervals import union_of, within_ns
 from rankprof.analysis.jobs.listing import Listed, end_ns, role_of, start_ns
 from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.readers.record import Record
@@ -25,25 +26,12 @@ _STALL_NS, _STALL_ITERATIONS = 20e9, 10  # for a job that goes on afterwards
 _LAST_STALL_NS, _LAST_STALL_ITERATIONS = 2e9, 3
 
 
-def _union(intervals: Iterable[Array]) -> Array:
-    """Each interval is a row of its start and its end."""
-    rows = np.concatenate([np.empty((0, 2)), *intervals])
-    rows = rows[np.argsort(rows[:, 0])]
-    rows[:, 1] = np.maximum.accumulate(rows[:, 1])
-    rows[1:, 0] = np.maximum(rows[1:, 0], rows[:-1, 1])
-    return rows
-
-
 def _blocking(saves: list[Save]) -> Array:
-    return _union([np.array([(each.at_ns, each.at_ns + each.ns) for each in saves if each.blocks]).reshape(-1, 2)])
+    return union_of([np.array([(each.at_ns, each.at_ns + each.ns) for each in saves if each.blocks]).reshape(-1, 2)])
 
 
 def blocking_ns(saves: list[Save]) -> float:
     return float(np.diff(_blocking(saves)).sum())
-
-
-def _within_ns(union: Array, first_ns: float, last_ns: float) -> float:
-    return float(np.diff(np.clip(union, first_ns, last_ns)).sum())
 
 
 def trains(run: Run) -> bool:
@@ -70,13 +58,14 @@ class RunTimes:
         saves = (save._replace(at_ns=self._at_ns(each) + save.at_ns) for each in run.records for save in each.saves)
         self.saved = Checkpoints(sorted(saves), np.empty(0))
         self._saving = _blocking(self.saved.saves)
-        self._rolled_back = _union([])
-        spread = run.records[:: -(-len(run.records) // _MOST_RANKS)]
-        self._paused = _union([self._saving, *(rows for each in spread for rows in self._other_phases(each))])
+        self._rolled_back = union_of([])
+        training = [each for each in run.records if TRAIN in each.phases]
+        pausing = training or run.records  # ranks that only run a model do so beside the training
+        spread = pausing[:: -(-len(pausing) // _MOST_RANKS)]
+        self._paused = union_of([self._saving, *(rows for each in spread for rows in self._other_phases(each))])
         self.iterations = 0
         self.first_ns = self.last_ns = self.wall_ns * (run.status != HUNG)  # of training
         self._typical_ns, self._held = 0.0, self._paused
-        training = [each for each in run.records if TRAIN in each.phases]
         if training:
             self._add_training(max(training, key=lambda each: np.sum(each.phases[TRAIN].flags & UNFINISHED == 0)))
 
@@ -103,15 +92,15 @@ class RunTimes:
         self.saved = self.saved._replace(starts_ns=starts_ns)
         restored = record.fact_as("rollbacks", list[tuple[int, int]]) or ()
         rollbacks = [(float(self._at_ns(record) + at_ns), float(ns - self.start_ns)) for at_ns, ns in restored]
-        self._rolled_back = _union(np.array([each]) for each in self.saved.with_optimizer().rolled_back_ns(rollbacks))
+        self._rolled_back = union_of(np.array([each]) for each in self.saved.with_optimizer().rolled_back_ns(rollbacks))
         self.last_ns = float(starts_ns[-1] + np.fmax(lengths_ns[-1], whole["device_ns"][-1]))
-        for first_ns, last_ns in _union(self._other_phases(record)).tolist():  # the last iteration's time lacks these
+        for first_ns, last_ns in union_of(self._other_phases(record)).tolist():  # the last iteration's time lacks these
             self.last_ns += (last_ns - first_ns) * (starts_ns[-1] <= first_ns < self.last_ns)
         # What the first iteration takes beyond the usual, as in compiling, is start-up.
         self.first_ns = float(starts_ns[0] + max(0, lengths_ns[0] - typical_ns) * (len(whole) > 2))
         self.wall_ns = max(self.wall_ns, self.last_ns)
         stalls = np.column_stack([starts_ns + typical_ns, starts_ns + lengths_ns])[1:]
-        self._held = _union([self._paused, stalls[lengths_ns[1:] > max(_STALL_NS, _STALL_ITERATIONS * typical_ns)]])
+        self._held = union_of([self._paused, stalls[lengths_ns[1:] > max(_STALL_NS, _STALL_ITERATIONS * typical_ns)]])
 
     def source_by_count_ns(self, loads: Loads) -> float | None:
         """When it had the optimizer's state that a later run loaded, if it did."""
@@ -142,7 +131,7 @@ class RunTimes:
         """By the names in `WALL_SHARES`. The run may be cut off at `wall_ns`, where the next attempt began."""
         wall_ns, tail = min(wall_ns, self.wall_ns), "other"
         if self.has_failed or self.status == RUNNING:
-            still_ns = wall_ns - self.last_ns - _within_ns(self._paused, self.last_ns, wall_ns)
+            still_ns = wall_ns - self.last_ns - within_ns(self._paused, self.last_ns, wall_ns)
             hung = self.has_failed and still_ns > max(_LAST_STALL_NS, _LAST_STALL_ITERATIONS * self._typical_ns)
             tail = "hanging" if hung else "lost_work" if kept_until_ns < self.last_ns else "other"
         kept_until_ns = min(max(kept_until_ns, self.first_ns), self.last_ns)
@@ -150,14 +139,14 @@ class RunTimes:
         times_ns = collections.defaultdict(float, dict.fromkeys(WALL_SHARES, 0.0))
         for name, *ends_ns in zip(("startup", "training", "lost_work", tail), edges_ns, edges_ns[1:]):
             saving_ns, paused_ns, held_ns = (
-                _within_ns(each, *ends_ns) for each in (self._saving, self._paused, self._held)
+                within_ns(each, *ends_ns) for each in (self._saving, self._paused, self._held)
             )
             times_ns["checkpointing"] += saving_ns
             times_ns["evaluation"] += paused_ns - saving_ns
             times_ns["hanging"] += held_ns - paused_ns
             times_ns[name] += ends_ns[1] - ends_ns[0] - held_ns
         for ends_ns in np.clip(self._rolled_back, *edges_ns[1:3]).tolist():
-            undone_ns = ends_ns[1] - ends_ns[0] - _within_ns(self._held, *ends_ns)
+            undone_ns = ends_ns[1] - ends_ns[0] - within_ns(self._held, *ends_ns)
             times_ns["training"] -= undone_ns
             times_ns["lost_work"] += undone_ns
         return {name: max(0, ns) for name, ns in times_ns.items()}

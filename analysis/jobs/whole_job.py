@@ -7,9 +7,9 @@ import shlex
 from rankprof.analysis.findings import failure
 from rankprof.analysis.jobs.attempts import RunTimes, attempts_up_to
 from rankprof.analysis.jobs.listing import Listed, beside, role_of
-from rankprof.analysis.jobs.roles import roles_of
+from rankprof.analysis.jobs.roles import Roles, roles_of
 from rankprof.analysis.mapping import Mapper
-from rankprof.analysis.report import Diagnosis, Report, Role
+from rankprof.analysis.report import Diagnosis, Report
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.wording import counted, listed
 from rankprof.schema import FINISHED, TRAIN
@@ -17,7 +17,9 @@ from rankprof.schema import FINISHED, TRAIN
 _MOST_LOOKED_AT = 20  # earlier runs
 _MOST_BYTES = 20e6  # of an earlier run. Of a larger one, only one rank is read
 _OF_WAITING = ("host_bound", "data_loading", "spike", "drift")  # what a trainer's wait for another role looks like
-_LEAST_IDLE_SHARE = 0.1
+_LEAST_IDLE_SHARE, _MOST_UNEXPLAINED_SHARE = 0.1, 0.3
+_PLAINLY_BUSIER = 1.25
+_MOST_NAMED = 4  # roles
 UNFINISHED = "did not finish"
 
 
@@ -30,7 +32,7 @@ def with_whole_job(report: Report, run: Run, side_by_side: list[Run], mapper: Ma
     if TRAIN in run.phases:
         report = _with_attempts(report, run, mapper)
     if (roles := roles_of(side_by_side)) and report.diagnosis is not None:
-        report = report._replace(roles=roles, diagnosis=_with_roles(report.diagnosis, run, side_by_side, roles))
+        report = report._replace(roles=roles.each, diagnosis=_with_roles(report.diagnosis, run, side_by_side, roles))
     return report
 
 
@@ -56,19 +58,34 @@ def _with_attempts(report: Report, run: Run, mapper: Mapper) -> Report:
     return report._replace(wall_ns=own.divided() if own.iterations else None, earlier_attempts=earlier, notes=notes)
 
 
-def _with_roles(diagnosis: Diagnosis, run: Run, runs: list[Run], roles: list[Role]) -> Diagnosis:
+def _with_roles(diagnosis: Diagnosis, run: Run, runs: list[Run], roles: Roles) -> Diagnosis:
     if any(True for _ in failure.find(run)):
         return diagnosis
     for other in runs:
         for each in failure.find(other):
             verdict = f"Role {role_of(other)} failed, in run {other.id}. {each.words().problem}"
             return diagnosis._replace(verdict=verdict, is_healthy=False)
-    if any(role.busy_share is None for role in roles):
+    if any(role.busy_share is None for role in roles.each):
         return diagnosis
-    busiest, *rest = roles
-    idle = listed([f"{role.name} is idle for {1 - (role.busy_share or 0):.0%}" for role in rest])
-    verdict = f"Role {busiest.name} is the bottleneck: it is busy for {busiest.busy_share:.0%} of the time, and {idle}."
-    own = next(role for role in roles if run.id in role.run_ids)
-    is_waiting = (own.busy_share or 0) < 1 - _LEAST_IDLE_SHARE and sum(role.busy_share or 0 for role in roles) > 0.7
+    own = next(role for role in roles.each if run.id in role.run_ids)
+    is_waiting = (own.busy_share or 0) < 1 - _LEAST_IDLE_SHARE and roles.unexplained_share < _MOST_UNEXPLAINED_SHARE
     findings = [each for each in diagnosis.findings if not (is_waiting and each.kind in _OF_WAITING)]
-    return diagnosis._replace(verdict=" ".join([verdict, *(each.message for each in findings[:1])]), findings=findings)
+    verdict = " ".join([_bottleneck(roles), *(each.message for each in findings[:1])])
+    return diagnosis._replace(verdict=verdict, findings=findings)
+
+
+def _bottleneck(roles: Roles) -> str:
+    bounding = next((each for each in roles.each if each.bounds_the_job), None)
+    if bounding is None or bounding.busy_share is None or bounding.pacing is None:
+        return (
+            f"No role's model is the bottleneck, since none is running for {roles.unexplained_share:.0%} of the time. "
+            "That time goes to code outside the models, or to a process that has no record."
+        )
+    rest = [each for each in roles.each if each is not bounding][:_MOST_NAMED]
+    idle = (f"{each.name} is idle for {1 - (each.busy_share or 0):.0%}" for each in rest)
+    shares = [f"it is busy for {bounding.busy_share:.0%} of the time", *idle]
+    text = f"Role {bounding.name} is the bottleneck: {', '.join(shares[:-1])}, and {shares[-1]}."
+    most, run_id, rank = bounding.pacing
+    if most > _PLAINLY_BUSIER * bounding.busy_share:
+        text += f" Its busiest process, rank {rank} of run {run_id}, is busy for {most:.0%}."
+    return text

@@ -71,9 +71,7 @@ def report_object(report: Report) -> keys.RunReport:
         **_wall(report.wall_ns),
         "earlier_attempts": [{"run_id": name, "status": status} for name, status in report.earlier_attempts],
         "roles": list(map(_role, report.roles)),
-        "bounding_role": report.roles[0].name
-        if report.roles and None not in [each[-1] for each in report.roles]
-        else None,
+        "bounding_role": next((each.name for each in report.roles if each.bounds_the_job), None),
         **kernel_keys(report.kernels),
         "missing_ranks": report.missing_ranks,
         "notes": report.notes,

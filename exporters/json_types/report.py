@@ -143,7 +143,7 @@ class RunFigures(TypedDict):
     ring_steps: Annotated[list[RingStep], about("The steps of the main ring.")]
     earlier_attempts: Annotated[list[EarlierAttempt], about("The job's earlier attempts, oldest first.")]
     roles: Annotated[list[Role], about("The job's roles, busiest first. It is empty unless there are several.")]
-    bounding_role: Annotated[Optional[str], about("The busiest role, which sets the job's pace.")]
+    bounding_role: Annotated[Optional[str], about("The role that sets the job's pace, if any role's model does.")]
     missing_ranks: Annotated[list[int], about("The ranks that have no record.")]
     notes: Notes
 

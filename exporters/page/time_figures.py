@@ -135,7 +135,7 @@ def roles(report: Report) -> Figure | None:
         shares = None if busy is None else stacked([("busy", "blue", busy), ("idle", "hatched", 1 - busy)])
         rows.append(Row([Code(each.name[:80]), number(busy, ".0%"), shares, number(each.processes), each.status]))
     titles = "Role", "Busy", "", "Processes", "Status"
-    return Figure("Roles", "The busiest role sets the job's pace.", [table(titles, rows)]) if rows else None
+    return Figure("Roles", "A role is busy while it runs or trains its model.", [table(titles, rows)]) if rows else None
 
 
 def flame(report: Report, blamed: Frame | None = None) -> Figure | None:

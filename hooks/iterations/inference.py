@@ -128,7 +128,7 @@ class Inference:
     def _is_sure(self) -> bool:
         """A rank must agree on the run's id while its job has a store, and Ray ends an actor without warning."""
         recorder, may_train = self._recorder, self.may_train
-        if not may_train and (distributed() or find_role(recorder.settings.role).name is not None):
+        if not may_train and (distributed() or find_role().name is not None):
             return True
         patience_ns = _SURE_AFTER_NS_IF_IT_MAY_TRAIN if may_train else _SURE_AFTER_NS
         return recorder.now_ns() - self._began_ns > patience_ns or len(recorder.unopened or ()) > _MOST_WAITING_LINES

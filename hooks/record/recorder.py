@@ -120,7 +120,7 @@ class Recorder:
         is_first, Recorder.opened_in_process = not Recorder.opened_in_process, True
         self.find_device()
         self.find_rank()
-        role = find_role(self.settings.role)
+        role = find_role()
         run_id = agree_on_run_id(self.rank_info, self.settings.config, self.sequel, role.ray_job and role.name)
         header = self.new_header(run_id, self.rank_info)
         self.sigterm.start()

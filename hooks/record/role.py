@@ -7,6 +7,7 @@ import os
 import time
 from typing import NamedTuple
 
+from rankprof import settings
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.record.identity import start_ticks
 
@@ -19,9 +20,9 @@ class Role(NamedTuple):
     ray_job: str | None
 
 
-def find_role(given: str | None) -> Role:
+def find_role() -> Role:
     """Ray's public way to ask would start Ray in a process that has only imported it."""
-    worker = loaded("ray._private.worker", "global_worker")
+    given, worker = settings.role(), loaded("ray._private.worker", "global_worker")
     with contextlib.suppress(AttributeError, AssertionError):
         for actor in list(worker.actors.values()) if worker.connected else ():
             return Role(given or type(actor).__name__, str(worker.current_job_id.hex()))

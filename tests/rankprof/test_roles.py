@@ -11,7 +11,7 @@ from outputs import printed, report_json
 from records import write_rank
 
 import rankprof
-from rankprof.schema import Heartbeat, Iteration
+from rankprof.schema import PARTS, Fact, Heartbeat, Iteration
 
 ON = {**ON_CPU, "RANKPROF": 1}
 TAKING_TURNS = """
@@ -81,6 +81,79 @@ def test_roles_that_take_turns_form_one_job():
         [each for each in events if each["name"] == f"{phase} 5"] for phase in ("inference", "train")
     )
     assert 0 < rollout["ts"] - turn["ts"] < 20_000  # it begins once the last update is over
+
+
+def write_turns(workers_ms):
+    """In each turn of 100 ms, the workers' calls begin at once, and the trainer works for the last 20 ms."""
+
+    def write(name, role, lines):
+        write_rank("runs", [Fact("role", role), *lines], run_id=name, wall_ns=10**18)
+
+    ms, parts_ns = 10**6, tuple(20 * 10**6 * (part == "forward") for part in PARTS)
+    turns = [(number, number * 100 * ms) for number in range(20)]
+    for place, lengths_ms in enumerate(workers_ms):
+        lengths_ns = [lengths_ms[number % len(lengths_ms)] * ms for number, _ in turns]
+        write(f"worker{place}", "actor", [Iteration("inference", *turn, ns, ns) for turn, ns in zip(turns, lengths_ns)])
+    write("trainer", "trainer", [Iteration("train", *turn, 100 * ms, 100 * ms, parts_ns=parts_ns) for turn in turns])
+
+
+@pytest.mark.parametrize(
+    ("workers_ms", "bounding", "words"),
+    [
+        ([[5]], None, "none is running for 75% of the time"),
+        ([[30]], None, "none is running for 50% of the time"),
+        ([[75], *[[1]] * 4], "actor", "rank 0 of run worker0, is busy for 75%"),
+        ([[75 * (place == turn) + 1 for turn in range(5)] for place in range(5)], "actor", "is busy for 16%"),
+    ],
+    ids=["slow environments", "slow tools", "one slow worker", "another is slow each time"],
+)
+def test_the_role_that_bounds_a_job_is_the_one_that_the_trainer_waits_for(workers_ms, bounding, words):
+    write_turns(workers_ms)
+    found = report_json("runs")
+    assert found["bounding_role"] == bounding and words in found["verdict"]
+
+
+@pytest.mark.parametrize("host_ms", [100, 1], ids=["in step", "a host runs ahead"])
+def test_ranks_that_only_run_a_model_beside_the_trainers_are_a_role_and_no_evaluation(host_ms):
+    ms, parts_ns = 10**6, tuple(20 * 10**6 * (part == "forward") for part in PARTS)
+    for rank, (phase, ns) in enumerate([("train", 100 * ms), ("inference", 75 * ms)]):
+        every_ns = (host_ms if rank else 100) * ms
+        lines = [Iteration(phase, at, at * every_ns, min(ns, every_ns), ns, parts_ns=parts_ns) for at in range(20)]
+        write_rank("runs", lines, rank=rank, world_size=2)
+    found = report_json("runs")
+    assert [(each["role"], each["busy"]) for each in found["roles"]] == [
+        ("inference", pytest.approx(0.77, abs=0.03)),
+        ("training", 0.2),
+    ]
+    assert (found["bounding_role"], found["shares"]["evaluation"]) == ("inference", 0)
+
+
+@timing
+def test_a_trainer_is_idle_while_its_forward_waits_for_another_role():
+    job = """
+        import multiprocessing, os, torch, planted
+
+        def score(pipe):
+            os.environ["RANKPROF_ROLE"] = "reward"
+            model = planted.Block(80, 0)
+            while pipe.recv():
+                pipe.send(model(torch.ones(4, 16)).numel())
+
+        if __name__ == "__main__":
+            own, theirs = multiprocessing.Pipe()
+            multiprocessing.get_context("spawn").Process(target=score, args=(theirs,)).start()
+            model = planted.Block(10, 10)
+            model.register_forward_hook(lambda *_: own.send(True) or own.recv() and None)
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            for _ in range(20):
+                model(torch.ones(4, 16)).sum().backward()
+                optimizer.step()
+            own.send(False)
+        """
+    python(job, env={**ON, "RANKPROF_ROLE": "trainer"})
+    found = report_json("rankprof-runs")
+    assert found["bounding_role"] == "reward"
+    assert [each["busy"] for each in found["roles"]] == pytest.approx([0.78, 0.21], abs=0.07)
 
 
 @slow
