@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterator
 from typing import Callable
 
 import numpy as np
@@ -13,13 +13,14 @@ import numpy as np
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.findings import failure
 from rankprof.analysis.jobs.checkpoints import CLOCKS_DIFFER_NS, Checkpoints, Loads, loads_of
+from rankprof.analysis.jobs.device_times import DeviceTimes
 from rankprof.analysis.jobs.intervals import union_of, within_ns
 from rankprof.analysis.jobs.listing import Listed, end_ns, role_of, start_ns
 from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import WALL_SHARES
 from rankprof.analysis.runs.run import Run
-from rankprof.schema import FINISHED, FORWARD, HUNG, RUNNING, STOPPED, TRAIN, UNFINISHED, Save
+from rankprof.schema import FINISHED, HUNG, RUNNING, STOPPED, TRAIN, UNFINISHED, Save
 
 _MOST_RANKS = 8  # whose evaluation is looked at
 _STALL_NS, _STALL_ITERATIONS = 20e9, 10  # for a job that goes on afterwards
@@ -55,14 +56,14 @@ class RunTimes:
         first = next(iter(failure.find(run)), None)
         self.ended_by = None if first is None else first.words().problem
         self.hosts = sorted({each.header.host for each in run.records if first and each.rank in first.ranks})
-        saves = (save._replace(at_ns=self._at_ns(each) + save.at_ns) for each in run.records for save in each.saves)
-        self.saved = Checkpoints(sorted(saves), np.empty(0))
+        saves = sorted(pair for each in run.records if each.saves for pair in self._saves_of(each))
+        self.saved = Checkpoints([save for save, _ in saves], [row for _, row in saves], np.empty(0))
         self._saving = _blocking(self.saved.saves)
         self._rolled_back = union_of([])
         training = [each for each in run.records if TRAIN in each.phases]
         pausing = training or run.records  # ranks that only run a model do so beside the training
         spread = pausing[:: -(-len(pausing) // _MOST_RANKS)]
-        self._paused = union_of([self._saving, *(rows for each in spread for rows in self._other_phases(each))])
+        self._paused = union_of([self._saving, *(DeviceTimes(each, self._at_ns(each)).others for each in spread)])
         self.iterations = 0
         self.first_ns = self.last_ns = self.wall_ns * (run.status != HUNG)  # of training
         self._typical_ns, self._held = 0.0, self._paused
@@ -72,32 +73,31 @@ class RunTimes:
     def _at_ns(self, record: Record) -> int:
         return record.header.wall_ns - self.start_ns
 
-    def _other_phases(self, record: Record) -> Iterable[Array]:
-        """Those on other threads have no parts, and take no time from training."""
-        for table in (table for phase, table in record.phases.items() if phase != TRAIN):
-            has_parts = TRAIN not in record.phases or not np.isnan(record.phases[TRAIN].part_ns(FORWARD)).all()
-            table = table.take(~np.isnan(table.part_ns(FORWARD))) if has_parts else table
-            starts_ns = table["at_us"] * 1000 + self._at_ns(record)
-            yield np.column_stack([starts_ns, starts_ns + table["host_ns"]])
+    def _saves_of(self, record: Record) -> Iterator[tuple[Save, int]]:
+        """Each with the number of iterations that had begun. A save first waits for the work that is still queued."""
+        times = DeviceTimes(record, self._at_ns(record))
+        begun_ns = np.array([each.at_ns for each in record.saves]) + self._at_ns(record)
+        rows = times.host_starts_ns.searchsorted(begun_ns).tolist()
+        for each, at_ns, reached_ns, row in zip(record.saves, begun_ns.tolist(), times.reached_ns(begun_ns), rows):
+            queued_ns = min(round(reached_ns - at_ns), each.ns)
+            yield each._replace(at_ns=at_ns + queued_ns, ns=each.ns - queued_ns), row
 
     def _add_training(self, record: Record) -> None:
-        table = record.phases[TRAIN]
-        whole = table.take(table.flags & UNFINISHED == 0)
-        if not len(whole):
+        times = DeviceTimes(record, self._at_ns(record))
+        starts_ns, lengths_ns = times.training[:, 0], times.lengths_ns
+        if not len(starts_ns):
             self.first_ns = self.last_ns = min(self.first_ns, self.wall_ns)
             return
-        starts_ns, lengths_ns = whole["at_us"] * 1000 + self._at_ns(record), whole["host_ns"]
-        self._typical_ns = typical_ns = float(np.median(np.fmax(lengths_ns, whole["device_ns"])[-1000:]))
-        self.iterations = len(whole)
+        self._typical_ns = typical_ns = float(np.median(lengths_ns[-1000:]))
+        self.iterations, self.last_ns = len(starts_ns), float(times.training[-1, 1])
         self.saved = self.saved._replace(starts_ns=starts_ns)
         restored = record.fact_as("rollbacks", list[tuple[int, int]]) or ()
-        rollbacks = [(float(self._at_ns(record) + at_ns), float(ns - self.start_ns)) for at_ns, ns in restored]
+        rollbacks = [
+            (float(times.reached_ns(self._at_ns(record) + at)), float(ns - self.start_ns)) for at, ns in restored
+        ]
         self._rolled_back = union_of(np.array([each]) for each in self.saved.with_optimizer().rolled_back_ns(rollbacks))
-        self.last_ns = float(starts_ns[-1] + np.fmax(lengths_ns[-1], whole["device_ns"][-1]))
-        for first_ns, last_ns in union_of(self._other_phases(record)).tolist():  # the last iteration's time lacks these
-            self.last_ns += (last_ns - first_ns) * (starts_ns[-1] <= first_ns < self.last_ns)
         # What the first iteration takes beyond the usual, as in compiling, is start-up.
-        self.first_ns = float(starts_ns[0] + max(0, lengths_ns[0] - typical_ns) * (len(whole) > 2))
+        self.first_ns = float(starts_ns[0] + max(0, lengths_ns[0] - typical_ns) * (len(starts_ns) > 2))
         self.wall_ns = max(self.wall_ns, self.last_ns)
         stalls = np.column_stack([starts_ns + typical_ns, starts_ns + lengths_ns])[1:]
         self._held = union_of([self._paused, stalls[lengths_ns[1:] > max(_STALL_NS, _STALL_ITERATIONS * typical_ns)]])

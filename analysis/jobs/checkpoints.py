@@ -39,30 +39,27 @@ def loads_of(run: Run) -> Loads:
 class Checkpoints(NamedTuple):
     """The saves between two iterations are one checkpoint, since that may be several files."""
 
-    saves: list[Save]
+    saves: list[Save]  # in order
+    save_rows: list[int]  # how many iterations had begun by each of those
     starts_ns: Array  # of the run's iterations
 
     @property
     def rows(self) -> list[int]:
-        """How many iterations had begun by each."""
-        return sorted(set(self._save_rows().tolist()))
+        return sorted(set(self.save_rows))
 
     @property
     def last_ns(self) -> float:
         return self.saves[-1].at_ns if self.saves else -math.inf
 
-    def _save_rows(self) -> Array:
-        return self.starts_ns.searchsorted([each.at_ns for each in self.saves])
-
     def with_optimizer(self) -> Checkpoints:
-        rows = self._save_rows().tolist()
-        kept = {row for each, row in zip(self.saves, rows) if each.has_optimizer}
-        return self._replace(saves=[each for each, row in zip(self.saves, rows) if row in kept])
+        rows = {row for each, row in zip(self.saves, self.save_rows) if each.has_optimizer}
+        kept = [at for at, row in enumerate(self.save_rows) if row in rows]
+        return self._replace(saves=[self.saves[at] for at in kept], save_rows=[self.save_rows[at] for at in kept])
 
     def begun_for_ns(self, file_ns: float) -> float | None:
         """When the one began that wrote a file of this time. The writing may have gone on in the background."""
-        _, firsts = np.unique(self._save_rows(), return_index=True)
-        begun_ns = np.array([self.saves[at].at_ns for at in firsts])
+        _, firsts = np.unique(self.save_rows, return_index=True)
+        begun_ns = np.sort([self.saves[at].at_ns for at in firsts])
         slack_ns = min([CLOCKS_DIFFER_NS, *np.diff(begun_ns) / 8])
         return next(map(float, begun_ns[begun_ns <= file_ns + slack_ns][-1:]), None)
 
@@ -70,7 +67,7 @@ class Checkpoints(NamedTuple):
         """When the run had made so many updates, if it did."""
         if not typical_ns or not 0 < count <= len(self.starts_ns) + 1 + _UNWRITTEN_NS / typical_ns:
             return None
-        saves = [each for each, row in zip(self.saves, self._save_rows()) if row in (count, count + 1)]
+        saves = [each for each, row in zip(self.saves, self.save_rows) if row in (count, count + 1)]
         if saves:
             return saves[-1].at_ns
         return float(self.starts_ns[count]) if count < len(self.starts_ns) else math.inf

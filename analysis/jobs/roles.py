@@ -11,6 +11,7 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.host_time import Hosts, calls_another_process
+from rankprof.analysis.jobs.device_times import in_turn, times_of
 from rankprof.analysis.jobs.intervals import union_of, within_ns
 from rankprof.analysis.jobs.listing import beside, end_ns, role_of, start_ns
 from rankprof.analysis.mapping import Mapper
@@ -58,12 +59,9 @@ def runs_of_job(run: Run, mapper: Mapper) -> list[Run]:
 
 
 def _intervals(record: Record, phase: str) -> Array:
-    """By iteration, in Unix time. A host may run ahead, so none starts before the device has finished the last."""
-    table = record.phases[phase]
-    times_ns = np.where(np.isnan(table["device_ns"]), table["host_ns"], table["device_ns"])
-    before_ns = np.cumsum(times_ns) - times_ns
-    starts_ns = record.header.wall_ns + before_ns + np.maximum.accumulate(table["at_us"] * 1000 - before_ns)
-    return np.column_stack([starts_ns, starts_ns + times_ns])
+    """By iteration, in Unix time."""
+    starts_ns, _, lengths_ns = times_of(record.phases[phase]).T
+    return in_turn(starts_ns, lengths_ns) + record.header.wall_ns
 
 
 def _busy(record: Record) -> Array:

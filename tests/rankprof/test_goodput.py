@@ -16,7 +16,7 @@ from records import write_rank
 
 import rankprof
 from rankprof.cli import main
-from rankprof.schema import CRASHED, FINISHED, End, Fact, Heartbeat, Incident, Iteration, Save
+from rankprof.schema import CRASHED, FINISHED, PARTS, End, Fact, Heartbeat, Incident, Iteration, Save
 
 S = 10**9
 
@@ -167,6 +167,25 @@ def test_a_rollback_inside_a_run_loses_the_work_since_its_checkpoint(loads, lost
     rollbacks = [[(41 + each) * S, 10**18 + 33 * S] for each in range(loads)]
     attempt("only", 0, 50, (10, 20, 30, 40), FINISHED, facts={"rollbacks": rollbacks})
     assert (seconds(goodput()).get("lost_work", 0), seconds(goodput())["training"]) == (lost_s, 50 - lost_s)
+
+
+@pytest.mark.parametrize("waits_in", ["a save", "an evaluation"])
+def test_a_host_that_runs_ahead_and_then_waits_for_its_device_is_training(waits_in):
+    """An epoch is 30 iterations of 1 s, which the host queues in no time. What follows it takes 5 s."""
+    ms, lines, parts_ns = 10**6, [], (0,) * len(PARTS)
+    for number in range(60):
+        at_ns = number // 30 * 35 * S + number % 30 * ms
+        if number == 30:
+            at_ns = 30 * ms
+        own_ns = (6 if number == 30 and waits_in == "a save" else 1) * S
+        lines.append(Iteration("train", number, at_ns, ms, own_ns, parts_ns=parts_ns))
+    for epoch, at_ns in enumerate((31 * ms, 35 * S + 31 * ms)):
+        ns = (epoch + 1) * 35 * S - at_ns
+        evaluation = Iteration("eval", epoch, at_ns, ns, 5 * S, parts_ns=parts_ns)
+        lines.append(Save(at_ns, ns, True) if waits_in == "a save" else evaluation)
+    write_rank("runs", [*lines, End(70 * S, FINISHED, 1)], status=None)
+    expected = {"training": 60, "checkpointing" if waits_in == "a save" else "evaluation": 10}
+    assert {name: ns for name, ns in seconds(goodput()).items() if ns > 0.1} == pytest.approx(expected, abs=0.1)
 
 
 TRAVELS = """
