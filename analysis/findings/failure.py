@@ -115,6 +115,7 @@ class Failure(Candidate):
     memory_lines: Sequence[tuple[Site, int]] = ()
     notes: Sequence[str] = ()  # further evidence
     change: Change | None = None  # that is predicted to fit, after it ran out of memory
+    was_waited_for: bool = False  # until a peer timed out
     is_deadlock: bool = False  # its ranks wait for each other
     is_raised_late: bool = False  # the error is that of a kernel which was launched earlier
 
@@ -204,6 +205,8 @@ class Failure(Candidate):
             request = None if self.memory is None else self.memory.request_bytes
             asked = "" if request is None else f", asking for {size_text(request)}"
             return f"{who} ran out of memory{where}{asked}", _for_memory(self.memory, self.change)
+        if self.how == VANISHED and self.was_waited_for:
+            return f"{who} died with no error message, or froze{where}", f"Check that its host was up. {_KILLER}"
         if self.is_raised_late:
             return f"{who} crashed{where}{error}", _FIND_THE_KERNEL
         return {
@@ -247,7 +250,7 @@ def _shortened(frame: str) -> str:
 
 def _where(place: Place | None) -> str:
     if place is None:
-        return " before its first iteration ended"
+        return " before the first iteration ended"
     iteration = f"{place.phase} iteration {place.iteration}"
     inside = [] if place.part in (None, OTHER) else [part_name(str(place.part))]
     inside += [" > ".join(name[:40] for name in place.spans[-3:])] if place.spans else []
@@ -384,6 +387,7 @@ def _failure(run: Run, every: list[RankStatus], culprits: list[RankStatus], is_h
         threshold_ns=run.outcome.threshold_ns,
         memory=first.record.snapshot(OUT_OF_MEMORY) if first.kind == OUT_OF_MEMORY else None,
         unheard=sorted(set(range(run.world_size)) - {one.rank for one in every}),
+        was_waited_for=any(one.timed_out for one in others),
         is_deadlock=is_hang and wait_for_each_other(named, blocked_ranks(every)),
         is_raised_late=_is_raised_late(first),
     )

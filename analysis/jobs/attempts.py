@@ -20,7 +20,7 @@ from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import WALL_SHARES
 from rankprof.analysis.runs.run import Run
-from rankprof.schema import FINISHED, HUNG, RUNNING, STOPPED, TRAIN, UNFINISHED, Save
+from rankprof.schema import CHECKPOINT, EXCEPTION, FINISHED, RUNNING, STOPPED, TRAIN, UNFINISHED, Save
 
 _MOST_RANKS = 8  # whose evaluation is looked at
 _STALL_NS, _STALL_ITERATIONS = 20e9, 10  # for a job that goes on afterwards
@@ -47,7 +47,7 @@ class RunTimes:
         self.run_id, self.status, self.start_ns = run.id, run.status, start_ns(run)
         self.kind = run.workload["script"], role_of(run), run.workload["model"]
         self.wall_ns = float(end_ns(run) - self.start_ns)
-        self.damage = run.damage
+        self.damage, self.launch = run.damage, run.records[0].fact("launch", str)
         is_ended_by_ray = run.status == STOPPED and run.records[0].fact("ray_job", str) is not None
         self.has_failed = run.status not in (FINISHED, RUNNING) and not is_ended_by_ray
         self.loads = loads_of(run)
@@ -56,6 +56,11 @@ class RunTimes:
         first = next(iter(failure.find(run)), None)
         self.ended_by = None if first is None else first.words().problem
         self.hosts = sorted({each.header.host for each in run.records if first and each.rank in first.ranks})
+        has_hung = first is not None and first.kind == "hang"
+        positions = [(each, each.heartbeat) for each in run.records if each.heartbeat is not None]
+        self._was_saving = not has_hung and any(each.part == CHECKPOINT for _, each in positions)
+        errors = ((record, each) for record in run.records for each in record.incidents if each.kind == EXCEPTION)
+        self._error_ns = min((self._at_ns(record) + each.at_ns for record, each in errors), default=math.inf)
         saves = sorted(pair for each in run.records if each.saves for pair in self._saves_of(each))
         self.saved = Checkpoints([save for save, _ in saves], [row for _, row in saves], np.empty(0))
         self._saving = _blocking(self.saved.saves)
@@ -65,7 +70,8 @@ class RunTimes:
         spread = pausing[:: -(-len(pausing) // _MOST_RANKS)]
         self._paused = union_of([self._saving, *(DeviceTimes(each, self._at_ns(each)).others for each in spread)])
         self.iterations = 0
-        self.first_ns = self.last_ns = self.wall_ns * (run.status != HUNG)  # of training
+        moved_ns = max((self._at_ns(record) + each.at_ns - each.idle_ns for record, each in positions), default=0)
+        self.first_ns = self.last_ns = min(moved_ns, self.wall_ns) if has_hung else self.wall_ns  # of training
         self._typical_ns, self._held = 0.0, self._paused
         if training:
             self._add_training(max(training, key=lambda each: np.sum(each.phases[TRAIN].flags & UNFINISHED == 0)))
@@ -127,17 +133,26 @@ class RunTimes:
         """A save that ends a finished run does not count, since the earlier ones may all be of another kind."""
         return any(self.has_failed or row < self.iterations for row in self.saved.with_optimizer().rows)
 
+    def _tail(self, has_lost_work: bool, wall_ns: float) -> tuple[str, float]:
+        """What the time after the last iteration went into, and when that ended. The rest is shutting down."""
+        if not self.has_failed and self.status != RUNNING:
+            return "other", wall_ns
+        error_ns = max(self.last_ns, min(self._error_ns, wall_ns))
+        if self._was_saving:
+            return "checkpointing", error_ns
+        still_ns = wall_ns - self.last_ns - within_ns(self._paused, self.last_ns, wall_ns)
+        if self.has_failed and still_ns > max(_LAST_STALL_NS, _LAST_STALL_ITERATIONS * self._typical_ns):
+            return "hanging", wall_ns
+        return "lost_work" if has_lost_work else "other", error_ns
+
     def divided(self, kept_until_ns: float = math.inf, wall_ns: float = math.inf) -> dict[str, float]:
         """By the names in `WALL_SHARES`. The run may be cut off at `wall_ns`, where the next attempt began."""
-        wall_ns, tail = min(wall_ns, self.wall_ns), "other"
-        if self.has_failed or self.status == RUNNING:
-            still_ns = wall_ns - self.last_ns - within_ns(self._paused, self.last_ns, wall_ns)
-            hung = self.has_failed and still_ns > max(_LAST_STALL_NS, _LAST_STALL_ITERATIONS * self._typical_ns)
-            tail = "hanging" if hung else "lost_work" if kept_until_ns < self.last_ns else "other"
+        wall_ns = min(wall_ns, self.wall_ns)
+        tail, tail_end_ns = self._tail(kept_until_ns < self.last_ns, wall_ns)
         kept_until_ns = min(max(kept_until_ns, self.first_ns), self.last_ns)
-        edges_ns = np.clip([0, self.first_ns, kept_until_ns, self.last_ns, wall_ns], 0, wall_ns).tolist()
+        edges_ns = np.clip([0, self.first_ns, kept_until_ns, self.last_ns, tail_end_ns, wall_ns], 0, wall_ns).tolist()
         times_ns = collections.defaultdict(float, dict.fromkeys(WALL_SHARES, 0.0))
-        for name, *ends_ns in zip(("startup", "training", "lost_work", tail), edges_ns, edges_ns[1:]):
+        for name, *ends_ns in zip(("startup", "training", "lost_work", tail, "other"), edges_ns, edges_ns[1:]):
             saving_ns, paused_ns, held_ns = (
                 within_ns(each, *ends_ns) for each in (self._saving, self._paused, self._held)
             )
@@ -165,6 +180,11 @@ def attempts_up_to(last: RunTimes, candidates: list[Listed], read: Callable[[Lis
         with contextlib.suppress(RecordError):
             run = read(listed)
             if not trains(run) or not _is_alike((each := RunTimes(run)).kind, last.kind):
+                continue
+            if each.start_ns + each.wall_ns > attempts[0].start_ns and attempts[0].launch == each.run_id:
+                continue  # these ranks had yet to train, and that attempt includes them
+            if each.start_ns + each.wall_ns > attempts[0].start_ns and attempts[0].run_id == each.launch:
+                attempts[0] = each
                 continue
             if each.iterations and each.start_ns + each.last_ns > attempts[0].start_ns + attempts[0].first_ns:
                 continue  # the two trained side by side

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from rankprof.analysis.mapping import Mapper, one_by_one
 from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.readers.record import Record, read_header
+from rankprof.analysis.runs.rank_status import last_line_ns
 from rankprof.analysis.runs.run import Run
 from rankprof.schema import RECORD_PATTERN, Header, latest_link
 
@@ -94,7 +95,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _with_ranks_still_starting(records: list[Record]) -> list[Record]:
-    """A rank that has yet to train keeps a short record in a folder beside the run's, if its peers wait for it."""
+    """A rank that has yet to train keeps a short record in a folder beside the run's, if it fails or peers wait."""
     first, present = records[0], {record.rank for record in records}
     launch = first.fact("launch", str)
     if len(present) == first.header.world_size or launch is None or not re.fullmatch(r"[\w-]{1,64}", launch):
@@ -105,6 +106,9 @@ def _with_ranks_still_starting(records: list[Record]) -> list[Record]:
             header = read_header(path)
             if header.rank not in present and header.world_size == first.header.world_size:
                 starting.append(Record(path, header._replace(run_id=first.header.run_id)))
+    # An earlier launch across hosts may have had the same name.
+    began_ns = first.header.wall_ns + min(0, first.fact("process_start_ns", int) or 0)
+    starting = [each for each in starting if each.end is None or last_line_ns(each) > began_ns]
     return sorted([*records, *starting], key=lambda record: record.rank)
 
 

@@ -36,7 +36,7 @@ _FROM_A_PEER = re.compile(
     r"Dist(Store|Network)Error|"
     r"(RuntimeError|Dist\w*Error): .*(gloo|NCCL|HCCL|Timed out waiting|Connection (closed|reset) by peer|"
     r"timeout caused pair closure|Operation timed out!|Socket (Timeout|(unexpectedly )?closed)|monitoredBarrier|"
-    rf"{_ASCEND_TIMEOUT})",
+    rf"Wait timeout|{_ASCEND_TIMEOUT})",
     re.DOTALL,
 )
 _FRAME = re.compile(r'^  File "(.*)", line (\w+) in (.*)$', re.MULTILINE)

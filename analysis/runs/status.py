@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
 def outcome_of(records: list[Record]) -> Outcome:
     """A rank whose record is incomplete says nothing of how the job ended, so the others are judged without it."""
-    ranks = _unless_cut_short(statuses_of(records))
+    ranks = _unless_stopped_unseen(_unless_cut_short(statuses_of(records)))
     known = _after_watchdogs([one for one in ranks if one.kind != INCOMPLETE])
     cut = [one for one in ranks if one.kind == INCOMPLETE]
     if all(one.kind == FINISHED for one in known):
@@ -70,6 +70,16 @@ def _unless_cut_short(ranks: list[RankStatus]) -> list[RankStatus]:
         return in_doubt and not one.record.path.with_suffix(SIGTERM_SUFFIX).exists()
 
     return [one._replace(kind=INCOMPLETE) if is_cut(one) else one for one in ranks]
+
+
+def _unless_stopped_unseen(ranks: list[RankStatus]) -> list[RankStatus]:
+    """A rank that has yet to train leaves no note of SIGTERM, which its launcher sends once any rank has died."""
+    if not any(one.kind == CUT_OFF and not one.timed_out for one in ranks):
+        return ranks
+    return [
+        one._replace(kind=INCOMPLETE) if one.kind == VANISHED and one.record.fact("starting", bool) else one
+        for one in ranks
+    ]
 
 
 def _outcome(ranks: list[RankStatus]) -> Outcome:

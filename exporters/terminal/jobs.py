@@ -37,7 +37,8 @@ def _goodput(goodput: Goodput) -> Iterator[RenderableType]:
     yield Padding(table(["spent on", "time", "share"], rows), (1, 0, 1, 2), expand=False)
     for number, each in list(enumerate(attempts, 1))[-_MOST_ATTEMPTS:]:
         at_least = "at least " * (each.status != FINISHED)  # a rank that is killed loses its last lines
-        ran = f"{duration_text(sum(each.times_ns.values()))} and {at_least}{counted(each.iterations, 'iteration')}"
+        iterations = f" and {at_least}{counted(each.iterations, 'iteration')}" * (each.iterations > 0)
+        ran = duration_text(sum(each.times_ns.values())) + iterations
         lost = f", losing {duration_text(each.times_ns['lost_work'])} of work" * (each.times_ns["lost_work"] > 0)
         yield paragraph(f"Attempt {number} (run {each.run_id}): {each.status.replace('_', ' ')} after {ran}{lost}.")
         yield from [paragraph(each.ended_by, indent=2)] if each.ended_by else []

@@ -1,13 +1,14 @@
-"""Leaves a record of a job that hangs before it trains.
+"""Leaves a record of a job that hangs or crashes before it trains.
 
-A rank's record opens when it first trains. Until then a thread watches its main thread. A rank that has waited long
-for its peers makes a folder, which is named after the launch. Every rank that sees this folder keeps a short record
-there of where it is, and removes that once it trains, or ends well.
+A rank's record opens when it first trains. Until then a thread watches its main thread. A rank that crashes, or has
+waited long for its peers, makes a folder, which is named after the launch. Every rank that sees this folder keeps a
+short record there of where it is, and removes that once it trains, or ends well.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import re
 import threading
@@ -23,8 +24,10 @@ from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.record.encoder import Encoder
 from rankprof.hooks.record.identity import distributed, find_rank_info, launch_id
+from rankprof.hooks.record.role import find_role
 from rankprof.hooks.record.run_folder import link_latest
 from rankprof.schema import (
+    CRASHED,
     FINISHED,
     WAITS_FOR_PEERS,
     End,
@@ -52,6 +55,7 @@ class StartupWatcher:
         self._header: Header | None = None  # of the short record
         self._written: Path | None = None
         self._linked = False
+        self._waited_ns = 0  # for its peers, when it was last seen to
         self._began_s = time.time()
         for name in ("rendezvous", "_new_process_group_helper"):
             patches.wrap(loaded("torch.distributed.distributed_c10d"), name, wrap_call(self._start))
@@ -87,26 +91,35 @@ class StartupWatcher:
         if not self._ended.is_set():
             self._remove()
 
-    def _look(self, stack: tuple[str, ...], still_ns: int, last_lines: tuple[Line, ...] = ()) -> None:
+    def _look(
+        self, stack: tuple[str, ...], still_ns: int, last_lines: tuple[Line, ...] = (), has_crashed: bool = False
+    ) -> None:
         recorder = self._recorder
         if self._header is None:
             if (rank_info := find_rank_info()).world_size == 1:
                 return
             self._header = recorder.new_header(launch_id(rank_info), rank_info)
         header, folder = self._header, recorder.root / self._header.run_id
-        has_waited = still_ns >= _LONG_WAIT_NS and any(map(WAITS_FOR_PEERS.search, stack[-1:]))
-        if has_waited:
+        waits = any(map(WAITS_FOR_PEERS.search, stack[-1:]))
+        self._waited_ns = still_ns if waits else self._waited_ns
+        has_failed = has_crashed or (waits and still_ns >= _LONG_WAIT_NS)
+        if has_failed:
             folder.mkdir(parents=True, exist_ok=True)
         if recorder.header is not None:
             self._remove(with_folder=False)
         elif folder.is_dir():
-            facts = Fact("config", recorder.settings.config), Fact("pid_namespace", pid_namespace())
+            facts = {
+                "starting": True,
+                "config": recorder.settings.config,
+                "role": find_role().name,
+                "pid_namespace": pid_namespace(),
+                "process_start_ns": None if recorder.opened_in_process else recorder.process_start_ns(),
+            }
             position = Heartbeat(recorder.now_ns(), still_ns, [], operations=self.issued(64), stack=stack)
             self._written = folder / record_name(header.rank)
-            replace(
-                self._written, map(Encoder().encode, (header, *facts, Fact("starting", True), position, *last_lines))
-            )
-            if has_waited and not self._linked:
+            lines = header, *itertools.starmap(Fact, facts.items()), position, *last_lines
+            replace(self._written, map(Encoder().encode, lines))
+            if has_failed and not self._linked:
                 self._link(folder, header.rank)
 
     def _link(self, folder: Path, rank: int) -> None:
@@ -135,6 +148,7 @@ class StartupWatcher:
             self._remove(with_folder=status == FINISHED or self._has_begun)
             return
         timed_out = any(re.search("[Tt]ime(d )?out", each.message) for each in incidents)
+        has_crashed = status == CRASHED and not self._recorder.opened_in_process  # else its run would be hidden
         last_lines = *incidents, End(self._recorder.now_ns(), status, None)
         with contextlib.suppress(OSError, ValueError, RuntimeError):
-            self._look(stack_of_error(error), _LONG_WAIT_NS * timed_out, last_lines)
+            self._look(stack_of_error(error), max(self._waited_ns, _LONG_WAIT_NS) * timed_out, last_lines, has_crashed)

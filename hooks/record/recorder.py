@@ -134,14 +134,17 @@ class Recorder:
         self.set_fact("pid_namespace", pid_namespace())
         self.set_fact("role", role.name)
         self.set_fact("ray_job", role.ray_job)
-        if is_first and (age_ns := process_age_ns()) is not None:
-            self.set_fact("process_start_ns", min(0, self.now_ns() - age_ns))
+        if is_first:
+            self.set_fact("process_start_ns", self.process_start_ns())
         for line in self.unopened or ():
             writer.write(line)
         self.unopened = None
         for action in self.on_open:
             action()
         writer.wake()  # so that a rank which is killed at once leaves a record
+
+    def process_start_ns(self) -> int | None:
+        return None if (age_ns := process_age_ns()) is None else min(0, self.now_ns() - age_ns)
 
     def new_header(self, run_id: str, rank_info: RankInfo) -> Header:
         modules: dict[str, Any] = {name: sys.modules.get(name) for name in ("torch", "torch_npu")}

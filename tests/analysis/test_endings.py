@@ -54,6 +54,25 @@ def test_a_lone_rank_was_killed_unless_it_left_its_mark_of_having_closed():
     assert report("runs")["status"] == "incomplete"
 
 
+def beside_a_silent_rank(error, *lines):
+    age(write_rank("runs", lines, rank=1, world_size=3, status=None))
+    age(write_rank("runs", [Incident(10**9, EXCEPTION, f"RuntimeError: {error}")], world_size=3, status="crashed"))
+    return report("runs")["findings"][0]
+
+
+@pytest.mark.parametrize(
+    ("error", "words"), [("Connection closed by peer", "as on SIGKILL"), ("Timed out waiting 8000ms", "or froze")]
+)
+def test_a_silent_rank_may_have_frozen_if_its_peers_timed_out(error, words):
+    finding = beside_a_silent_rank(error, *iterations([5] * 9))
+    assert finding["ranks"] == [1]
+    assert words in finding["message"]
+
+
+def test_a_rank_that_the_launcher_stopped_before_it_trained_is_not_blamed():
+    assert beside_a_silent_rank("Connection closed by peer", Fact("starting", True))["ranks"] == []
+
+
 def test_an_end_that_this_version_does_not_know_leaves_the_status_open():
     assert report(write_rank("runs", iterations([5] * 9), status="preempted"))["status"] == "incomplete"
 

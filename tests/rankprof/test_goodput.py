@@ -69,6 +69,34 @@ def test_work_after_the_last_checkpoint_is_lost_and_a_hang_is_told_apart():
 
 
 @pytest.mark.parametrize(
+    ("part", "error_s", "end_s", "after"),
+    [
+        ("forward", 0.5, 2, {"lost_work": 10.5, "other": 1.5}),
+        ("checkpoint", 40, 41, {"lost_work": 10, "checkpointing": 40, "other": 1}),
+        ("forward", 0.5, 41, {"lost_work": 10, "hanging": 41}),
+    ],
+    ids=["shutting down", "a save that is cut short", "no end for long"],
+)
+def test_the_time_after_a_failed_attempts_last_iteration_goes_to_what_it_did(part, error_s, end_s, after):
+    lines = [Iteration("train", number, number * S, S, S) for number in range(10)]
+    error_ns = round((10 + error_s) * S)
+    lines += [Heartbeat(error_ns, 0, [], "train", 10, part), Incident(error_ns, "exception", "OSError: disk full")]
+    write_rank("runs", [*lines, End((10 + end_s) * S, CRASHED, 1)], status=None)
+    assert seconds(goodput()) == after
+
+
+def test_a_hang_before_training_is_start_up_until_the_last_rank_waits():
+    for rank, (idle_s, frame) in enumerate(
+        [(50, "torch/distributed/rendezvous.py:1 in f"), (55, "train.py:9 in load")]
+    ):
+        lines = [Fact("starting", True), Heartbeat(60 * S, idle_s * S, [], stack=(frame,))]
+        lines += [Incident(60 * S, "exception", "RuntimeError: Wait timeout"), End(60 * S, CRASHED, None)] * (rank == 0)
+        write_rank("runs", lines, rank=rank, world_size=2, status=None, wall_ns=10**18)
+    assert seconds(found := goodput()) == {"startup": 10, "hanging": 50}
+    assert "rank 1 never reached the collective" in found["attempts"][0]["ended_by"]
+
+
+@pytest.mark.parametrize(
     ("of_weights", "last_of_weights", "interval_s", "lost_s"),
     [((5, 25, 30, 45), (), 20, 10), ((5, 20, 25, 30, 40, 45), (), 5, 5), ((5, 20, 25, 30, 40, 45), (10,), 5, 5)],
     ids=["best models", "only its last save has the optimizer", "weights alone"],

@@ -5,6 +5,7 @@ import re
 import campaign
 import pytest
 from harness import ON_CPU, slow, timing, torchrun
+from outputs import as_json
 
 from rankprof.hooks.comms.dispatcher import can_hook_operators
 
@@ -88,3 +89,31 @@ def test_a_workers_leak_is_found_before_it_kills_the_job():
     torchrun(1, "mishaps.py", "workers_leak", 5, env=ENV)
     finding = campaign.report("rankprof-runs")["findings"][0]
     assert (finding["kind"], finding["cause"]) == ("memory_growth", "host_memory")
+
+
+CRASHES_EARLY = """
+import sys, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+def load(what):
+    if what == sys.argv[1] and dist.get_rank() == 1:
+        raise FileNotFoundError(what)
+load("weights")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for _ in range(3):
+    load("batch")
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("what", ["weights", "batch"])
+def test_a_rank_that_crashes_before_it_trains_is_named_and_is_one_attempt(what):
+    torchrun(2, CRASHES_EARLY, what, env=ENV, check=False)
+    finding = campaign.report("rankprof-runs")["findings"][0]
+    assert (finding["kind"], finding["ranks"]) == ("crash", [1])
+    assert finding["location"]["function"] == "load"
+    torchrun(2, CRASHES_EARLY, "nothing", env=ENV)
+    failed, finished = as_json("goodput", "rankprof-runs")["attempts"]
+    assert f"FileNotFoundError: {what}" in failed["ended_by"]
+    assert (failed["status"], finished["status"]) == ("crashed", "finished")
