@@ -14,6 +14,7 @@ from rankprof.hooks.core.guard import guard, guarded, guarded_cleanup
 from rankprof.hooks.core.patches import Patches, wrap_call
 from rankprof.hooks.core.upstream import FUNCTIONAL, TRANSFERS, has, loaded
 from rankprof.hooks.flops.counter import FlopCounter
+from rankprof.hooks.frameworks.device_mesh import unsplit_layer
 from rankprof.hooks.frameworks.job import Job
 from rankprof.hooks.frameworks.layout import Layout
 from rankprof.hooks.iterations.context import Context
@@ -60,6 +61,7 @@ class Session(Context):
         flops = FlopCounter(self)
         self.modules, job, thread = Modules(self, flops), Job(self), CommThread()
         flops.recomputes_in_compiled_code = job.recomputation.may_be_compiled
+        flops.unsplit_layer = lambda: unsplit_layer(job)
         job.hooks.on_graph, job.hooks.on_backward = flops.saw_replay, flops.saw_backward
         self._layout = Layout(self.tracker, job)
         self.modules.on_new_model = self._layout.attach

@@ -72,6 +72,7 @@ class FlopCounter:
     def __init__(self, context: Context) -> None:
         self._tracker, self._operators = context.tracker, Operators(self._saw_operator)
         self.recomputes_in_compiled_code: Callable[[list[torch.nn.Module]], bool] = lambda models: False
+        self.unsplit_layer: Callable[[], torch.nn.Linear | None] = lambda: None
         self._state: _PhaseFlops | None = None
         self._tally: _Tally | None = None
         context.tracker.on_end.append(self._iteration_ended)
@@ -216,6 +217,9 @@ class FlopCounter:
         hardware = sum(by_part.values())
         if kernels := unseen_kernels(modules, any(kind == ATTENTION for kind, _ in tally.by_kind)):
             self._give_up(f"rankprof cannot see into {kernels}")
+        elif (layer := self.unsplit_layer()) is not None:
+            size = f"{layer.in_features} by {layer.out_features}"
+            self._give_up(f"tensor parallelism leaves a linear layer of {size} whole, so ranks may repeat its work")
         elif math.isnan(hardware):
             self._give_up("the lengths of packed sequences are known only on the device")
         elif not self.recomputes_in_compiled_code(modules):

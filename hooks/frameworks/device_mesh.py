@@ -5,8 +5,12 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from torch import nn
+
+from rankprof.hooks.core.guard import tolerating
 from rankprof.hooks.core.upstream import loaded
-from rankprof.hooks.frameworks.job import Axis, Job
+from rankprof.hooks.frameworks.job import ALONE, Axis, Job
+from rankprof.hooks.record.identity import distributed
 
 # The words in a dimension's name that say which axis it is.
 _WORDS = {
@@ -16,6 +20,7 @@ _WORDS = {
     "cp": {"cp", "sp", "context", "sequence"},
     "ep": {"ep", "expert"},
 }
+_MOST_UNSPLIT = 0.03  # of a rank's weights in linear layers
 
 
 def axes_of_mesh(mesh: Any) -> dict[str, Axis]:
@@ -61,6 +66,26 @@ def axes(job: Job) -> dict[str, Axis]:
         return {}
     ranks = mesh.mesh.flatten().tolist()
     return {"dp" if groups else "tp": Axis(len(ranks), ranks.index(mesh.get_rank()))}
+
+
+@tolerating("the layers that tensor parallelism splits")
+def unsplit_layer(job: Job) -> nn.Linear | None:
+    """The largest linear layer that each rank of a tensor-parallel group holds whole, if such layers matter."""
+    layers = [each for each in job.modules() if isinstance(each, nn.Linear) and "weight" in each._parameters]
+    whole = [each for each in layers if not _is_split(each._parameters["weight"])]
+    if len(whole) == len(layers) or not distributed() or (size := axes(job).get("tp", ALONE).size) == 1:
+        return None
+    total, unsplit = (sum(each.in_features * each.out_features for each in part) for part in (layers, whole))
+    if unsplit < _MOST_UNSPLIT * (unsplit + (total - unsplit) / size):
+        return None
+    return max(whole, key=lambda each: each.in_features * each.out_features)
+
+
+def _is_split(weight: Any) -> bool:
+    """FSDP2 shards a weight too, but computes with all of it. Its dimensions of the mesh come first."""
+    if not hasattr(weight, "device_mesh") or weight.placements[-1].is_replicate():
+        return False
+    return not weight.device_mesh.mesh_dim_names or bool(axes_of_mesh(weight.device_mesh).keys() & {"tp", "ep"})
 
 
 def _parameter_groups(state: Any) -> list[Any]:

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 from cpu_loops import sgd
-from harness import ON_CPU, python, rows
+from harness import ON_CPU, python, rows, torchrun
 from outputs import report_json
 from tiny_gpt import VOCABULARY, Gpt, flops_in_training
 from torch import nn
@@ -235,6 +235,33 @@ def test_kernels_that_cannot_be_seen_leave_the_flops_out_with_the_cause():
     assert "FLOPs are left out for train, as rankprof cannot see into recurrent layers" in " ".join(
         report_json(run.folder)["notes"]
     )
+
+
+TENSOR_PARALLEL = """
+import sys, torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64), torch.nn.Linear(64, int(sys.argv[1])))
+parallelize_module(model, init_device_mesh("cpu", (2,)), {"0": ColwiseParallel(), "1": RowwiseParallel()})
+optimizer = torch.optim.SGD(model.parameters(), 0.1, foreach=False)
+for _ in range(6):
+    model(torch.ones(8, 64, requires_grad=True)).sum().backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="it has no such tensor parallelism")
+@pytest.mark.parametrize("outputs", [1, 64])
+def test_a_layer_that_tensor_parallelism_leaves_whole_is_not_counted_once_for_each_rank(outputs):
+    torchrun(2, TENSOR_PARALLEL, outputs, env={**ON_CPU, "RANKPROF": 1})
+    report = report_json("rankprof-runs")
+    phase = report["phases"]["train"]
+    if outputs == 1:
+        counted = phase["flops_per_s"] * phase["step_time_ms"] / 1000
+        assert counted == pytest.approx(6 * 8 * 64 * (64 + 64 + 1), rel=0.03)
+    else:
+        assert phase["flops_per_s"] is None
+        assert "leaves a linear layer of 64 by 64 whole" in " ".join(report["notes"])
 
 
 def test_work_that_the_inputs_do_not_explain_is_left_out():
