@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import heapq
 import statistics
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.readers.decoder import RecordError
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import Role
+from rankprof.analysis.runs.rank_status import last_line_ns
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
 from rankprof.schema import (
@@ -107,6 +109,7 @@ class _Process(NamedTuple):
     rank: int
     share: float  # of the time in which it is busy. NaN if that is unknown
     calls: Array | None  # their intervals, unless it trains
+    replaced: tuple[str, ...] = ()  # the runs of the processes whose place it took
 
 
 def _process(run: Run, record: Record, steady_ns: tuple[float, float], remote_share: float) -> _Process:
@@ -116,9 +119,22 @@ def _process(run: Run, record: Record, steady_ns: tuple[float, float], remote_sh
     return _Process(run, record.rank, float(np.clip(share, 0, 1)), None if trains else rows[:, :2])
 
 
+def _with_restarts_joined(processes: list[tuple[Record, _Process]]) -> list[_Process]:
+    """A process that begins after another of its role has ended takes that one's place."""
+    places: list[tuple[int, int, _Process]] = []  # a heap, by when each one's process ended
+    for order, (record, own) in enumerate(sorted(processes, key=lambda each: each[0].header.wall_ns)):
+        if places and places[0][0] < record.header.wall_ns and places[0][2].run is not own.run:
+            *_, old = heapq.heappop(places)
+            calls = None if own.calls is None or old.calls is None else np.concatenate([old.calls, own.calls])
+            own = own._replace(share=old.share + own.share, calls=calls, replaced=(*old.replaced, old.run.id))
+        heapq.heappush(places, (last_line_ns(record), order, own))
+    return [each for _, _, each in sorted(places, key=lambda each: each[1])]
+
+
 class Roles(NamedTuple):
     each: list[Role]  # busiest first
     unexplained_share: float = 0  # of the time, in which no role runs its model
+    replaced: frozenset[str] = frozenset()  # the runs whose processes were started again
 
 
 def _name(record: Record) -> str:
@@ -132,23 +148,29 @@ def roles_of(runs: list[Run]) -> Roles | None:
     if len({name for *_, name in records} - {_NO_ROLE}) < 2:
         return None
     steady_ns, remote_shares = _steady_ns([each[1] for each in records]), {run.id: _remote_share(run) for run in runs}
-    members: dict[str, list[_Process]] = collections.defaultdict(list)
+    processes = collections.defaultdict(list)
     for run, record, name in records:
         unknown = _Process(run, record.rank, np.nan, None)
-        members[name].append(_process(run, record, steady_ns, remote_shares[run.id]) if steady_ns else unknown)
+        processes[name].append(
+            (record, _process(run, record, steady_ns, remote_shares[run.id]) if steady_ns else unknown)
+        )
+    members = {name: _with_restarts_joined(own) for name, own in processes.items()}
+    replaced = frozenset(run_id for own in members.values() for each in own for run_id in each.replaced)
     roles = sorted((_role(*each) for each in members.items()), key=lambda each: -(each.busy_share or 0))
     if steady_ns is None or any(each.busy_share is None for each in roles):
-        return Roles(roles)
+        return Roles(roles, replaced=replaced)
     bounding, unexplained_share = _bounding(
         {each.name: each.pacing[0] for each in roles if each.pacing}, members, steady_ns
     )
-    return Roles([each._replace(bounds_the_job=each.name == bounding) for each in roles], unexplained_share)
+    return Roles([each._replace(bounds_the_job=each.name == bounding) for each in roles], unexplained_share, replaced)
 
 
 def _role(name: str, own: list[_Process]) -> Role:
     statuses = [each.run.status for each in own]
     status = next((each for each in _WORST_FIRST if each in statuses), statuses[0])
-    role = Role(name, len(own), sorted({each.run.id for each in own}), status, None)
+    role = Role(
+        name, len(own), sorted({run_id for each in own for run_id in (*each.replaced, each.run.id)}), status, None
+    )
     if np.isnan(share := statistics.fmean(each.share for each in own)):
         return role
     # Ranks that train together wait for each other inside their parts, and then seem busy.

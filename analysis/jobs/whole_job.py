@@ -6,7 +6,7 @@ import shlex
 
 from rankprof.analysis.findings import failure
 from rankprof.analysis.jobs.attempts import RunTimes, attempts_up_to
-from rankprof.analysis.jobs.listing import Listed, beside, role_of
+from rankprof.analysis.jobs.listing import Listed, beside, role_of, start_ns
 from rankprof.analysis.jobs.roles import Roles, roles_of
 from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.report import Diagnosis, Report
@@ -24,8 +24,8 @@ UNFINISHED = "did not finish"
 
 
 def main_run(runs: list[Run]) -> Run:
-    """The one that trains, if any does."""
-    return next((run for run in runs if TRAIN in run.phases), runs[0])
+    """The last to begin of those that train, if any does."""
+    return max((run for run in runs if TRAIN in run.phases), key=start_ns, default=runs[0])
 
 
 def with_whole_job(report: Report, run: Run, side_by_side: list[Run], mapper: Mapper) -> Report:
@@ -61,17 +61,22 @@ def _with_attempts(report: Report, run: Run, mapper: Mapper) -> Report:
 def _with_roles(diagnosis: Diagnosis, run: Run, runs: list[Run], roles: Roles) -> Diagnosis:
     if any(True for _ in failure.find(run)):
         return diagnosis
-    for other in runs:
-        for each in failure.find(other):
-            verdict = f"Role {role_of(other)} failed, in run {other.id}. {each.words().problem}"
+    failures = [(other, each.words().problem) for other in runs for each in failure.find(other)]
+    for other, problem in failures:
+        if other.id not in roles.replaced:
+            verdict = f"Role {role_of(other)} failed, in run {other.id}. {problem}"
             return diagnosis._replace(verdict=verdict, is_healthy=False)
     if any(role.busy_share is None for role in roles.each):
         return diagnosis
     own = next(role for role in roles.each if run.id in role.run_ids)
     is_waiting = (own.busy_share or 0) < 1 - _LEAST_IDLE_SHARE and roles.unexplained_share < _MOST_UNEXPLAINED_SHARE
     findings = [each for each in diagnosis.findings if not (is_waiting and each.kind in _OF_WAITING)]
-    verdict = " ".join([_bottleneck(roles), *(each.message for each in findings[:1])])
-    return diagnosis._replace(verdict=verdict, findings=findings)
+    restarts = [
+        f"Role {role_of(other)} failed in run {other.id}, and was started again. {problem}"
+        for other, problem in failures
+    ]
+    verdict = " ".join([_bottleneck(roles), *restarts[:1], *(each.message for each in findings[:1])])
+    return diagnosis._replace(verdict=verdict, findings=findings, is_healthy=diagnosis.is_healthy and not restarts)
 
 
 def _bottleneck(roles: Roles) -> str:

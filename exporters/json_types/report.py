@@ -117,7 +117,7 @@ class Role(TypedDict):
     """The processes that do one kind of work, such as training or generating rollouts."""
 
     role: Annotated[str, about("The role's name.")]
-    processes: Annotated[int, about("The number of its processes.")]
+    processes: Annotated[int, about("The number of its processes. One that was started again counts once.")]
     run_ids: Annotated[list[str], about("The ids of the runs that they recorded.")]
     status: Annotated[str, about("The worst status among those runs.", *STATUSES)]
     busy: Annotated[Optional[float], about("The mean share of the time, from 0 to 1, in which they work.")]

@@ -11,7 +11,7 @@ from outputs import printed, report_json
 from records import write_rank
 
 import rankprof
-from rankprof.schema import PARTS, Fact, Heartbeat, Iteration
+from rankprof.schema import PARTS, End, Fact, Heartbeat, Incident, Iteration
 
 ON = {**ON_CPU, "RANKPROF": 1}
 TAKING_TURNS = """
@@ -111,6 +111,22 @@ def test_the_role_that_bounds_a_job_is_the_one_that_the_trainer_waits_for(worker
     write_turns(workers_ms)
     found = report_json("runs")
     assert found["bounding_role"] == bounding and words in found["verdict"]
+
+
+def test_a_worker_that_was_started_again_counts_as_one_process():
+    ms, parts_ns = 10**6, tuple(20 * 10**6 * (part == "forward") for part in PARTS)
+    calls = [Iteration("inference", at, at * 100 * ms, 75 * ms, 75 * ms) for at in range(20)]
+    lines = [Fact("role", "actor"), *calls]
+    died = Incident(2000 * ms, "exception", "RuntimeError: engine"), End(2000 * ms, "crashed", 1)
+    write_rank("runs", [*lines, *died], run_id="died", status=None)
+    write_rank("runs", lines, run_id="again", wall_ns=10**18 + 2100 * ms)
+    turns = [Iteration("train", at, at * 100 * ms, 100 * ms, 100 * ms, parts_ns=parts_ns) for at in range(41)]
+    write_rank("runs", [Fact("role", "trainer"), *turns], run_id="trainer")
+    found = report_json("runs")
+    actor = found["roles"][0]
+    assert (actor["processes"], actor["busy"]) == (1, pytest.approx(0.75 * 39 / 40, abs=0.005))
+    assert found["bounding_role"] == "actor"
+    assert "Role actor failed in run died, and was started again" in found["verdict"]
 
 
 @pytest.mark.parametrize("host_ms", [100, 1], ids=["in step", "a host runs ahead"])
