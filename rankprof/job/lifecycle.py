@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import importlib
 import itertools
 import os
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from rankprof.job.profiles import Cause, Profile
 from rankprof.schema import DATA
@@ -94,6 +95,7 @@ def _open(profile: Profile) -> Session | None:
                 session.modules.watching.watch(model, name)
         session.modules.on_new_run = _begin_new_run
         _stop_on_exit()
+        _follow_ray_train(session)
         for actions in (session.recorder.on_open, session.detection.inference.on_first_call):
             actions += _stop_on_exit, _follow_notebook
     return session
@@ -148,6 +150,25 @@ def _end_cell(result: Any) -> None:
     ):
         stop(profile, getattr(result, "error_in_exec", None))
         current()
+
+
+def _follow_ray_train(session: Session) -> None:
+    """Ray Train catches the error of a worker's function, and later kills the worker. So a run ends with that call."""
+    from rankprof.hooks.core.patches import wrap_call
+    from rankprof.hooks.core.upstream import loaded
+
+    def ended(begun: object, error: BaseException | None, result: object) -> None:
+        if state.profile is not None and state.profile.automatic:
+            stop(state.profile, error)
+
+    def make(original: Callable[..., Any]) -> Callable[..., Any]:
+        def run(runner: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+            return original(runner, functools.wraps(target)(wrap_call(lambda: True, ended)(target)), *args, **kwargs)
+
+        return run
+
+    module = "ray.train.v2._internal.execution.worker_group.thread_runner"
+    session.patches.wrap(loaded(module, "ThreadRunner"), "run", make)
 
 
 def _stop_on_exit() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from cpu_loops import counts
 from harness import JOBS, exported, median, rows, run_in, torchrun_command
-from outputs import printed, report_json
+from outputs import as_json, printed, report_json
 from tiny_gpt import flops_in_training
 
 import rankprof
@@ -118,6 +118,17 @@ def test_a_ray_job_with_two_roles():
     assert (found["bounding_role"], found["findings"]) == ("Rollout", [])
     printed("timeline", "rankprof-runs", "-o", "all.json")
     assert len({each["pid"] for each in json.loads(Path("all.json").read_text())["traceEvents"]}) == 3
+
+
+def test_a_ray_train_job_that_fails_and_resumes():
+    # Ray polls its workers for their checkpoints, and may miss one that comes just before a failure.
+    env = {**LOCAL, "RANKPROF": 1, "RANKPROF_DIR": Path("runs").resolve(), "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": 0.3}
+    run_in("frameworks", ["python", JOBS / "frameworks/ray_train.py"], env=env)
+    print(printed("goodput", "runs"))
+    first, second = as_json("goodput", "runs")["attempts"]
+    assert (first["status"], second["status"], second["iterations"]) == ("crashed", "finished", 60)
+    assert "Rank 1" in first["ended_by"] and "a bad batch" in first["ended_by"]
+    assert first["shares"]["lost_work"] / first["shares"]["training"] == pytest.approx(50 / 20, rel=0.2)
 
 
 def test_flops_are_within_three_percent_of_torchs_counter():
