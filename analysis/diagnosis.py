@@ -227,7 +227,9 @@ def _between_calls(case: Case | None, findings: list[Finding]) -> str:
     if findings or case is None or case.everyone.phase != INFERENCE or len(series := case.everyone) < FEWEST_ITERATIONS:
         return ""
     share = float((series.between_ns() / np.maximum(series.cycle_ns(), 1)).min())
-    between = f" But the job spends {share:.0%} of its time between calls, on loading data, waiting or other code."
+    # Only the host's clock runs between calls, and a host that never waits for its device may be ever further ahead.
+    amount = "at least " * bool(series.column("host_ns").sum() < series.time_ns.sum() / 2) + f"{share:.0%}"
+    between = f" But the job spends {amount} of its time between calls, on loading data, waiting or other code."
     return between * (share >= _LARGE_PHASE_SHARE)
 
 

@@ -79,7 +79,7 @@ def find(case: Case) -> Iterator[Candidate]:
             yield Onset(cause.ranks, slowdown, cause, None, when, case.mean_ns, usual_ns < _SLIGHT * saved_ns)
     elif stretch is not None and within is not None:
         for cause, saved_ns, usual_ns in _causes(case, within, stretch.rows):
-            period, is_only_then = period_in(series, stretch), usual_ns < _SLIGHT * saved_ns
+            period, is_only_then = period_in(series, stretch.rows), usual_ns < _SLIGHT * saved_ns
             yield Onset(cause.ranks, cause.slowdown, cause, period, period.text, cause.whole_ns(within), is_only_then)
 
 

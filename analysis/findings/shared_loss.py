@@ -31,7 +31,8 @@ def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float
     if case.work is None or not mean_ns:
         return mean_ns, mean_ns
     if len(shared_ns) == 1:
-        return mean_ns, mean_ns * _with_waiting(case, case.work, *shared_ns.values())
+        # At worst, no two ranks lose their time at once.
+        return mean_ns, mean_ns * min(len(case.everyone.ranks), _with_waiting(case, case.work, *shared_ns.values()))
     # In a pipeline, one stage's loss may be hidden, or be passed on to all the others.
     of_rank_ns = dict(zip(lost_ns, own_ns * kept[:, None]))
     replayed = zip(case.series.ranks, case.sample.stages.tolist())

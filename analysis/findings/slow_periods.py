@@ -21,6 +21,7 @@ from rankprof.analysis.findings.excesses import (
 )
 from rankprof.analysis.findings.slow_rank import SlowRank, judge
 from rankprof.analysis.findings.stretches import Period, Stretch, highest_sum, period_in
+from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import OCCASIONAL, Comparison, compare_summaries, numbers_of
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.runs.series import Series
@@ -30,6 +31,7 @@ _LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
 _MOST_IN_TURN = 4  # ranks
 _STEADY_SHARE = 0.8  # of a stretch's iterations
 _MUCH_MORE = 1.3  # times the cost of one stretch
+_LEAST_BREAK = 0.2  # of the iterations in which a rank seems slow
 
 
 def find(case: Case) -> Iterator[Candidate]:
@@ -43,10 +45,13 @@ def find(case: Case) -> Iterator[Candidate]:
         explains_it = not stretch.goes_on and stretch.time_ns - stretch.usual_ns > 0.7 * throughout.excess_ns
         is_over = explains_it and not judge(case.outside(stretch.rows), case, None)
         throughout, for_a_while = (None, for_a_while) if is_over else (throughout, None)
-    if throughout:
+    if for_a_while and within:
+        for_a_while = _without_breaks(case, within, for_a_while)
+    checked = throughout and _without_breaks(case, case, throughout)
+    if throughout and checked is throughout:
         yield from filter(None, (throughout, for_a_while))
         return
-    found = {} if for_a_while is None else dict.fromkeys(for_a_while.ranks, for_a_while)
+    found = {rank: each for each in (for_a_while, checked) if each for rank in each.ranks}
     for each in _now_and_then(case):
         # The stretch may be only one of many.
         known = found.get(each.worst)
@@ -68,7 +73,39 @@ def _in_stretch(case: Case, stretch: Stretch, within: Case) -> SlowRank | None:
         return None
     if found.kind == "uneven_work" and not keeps_getting_more(within, case, found.worst, found.unit):
         return None
-    return dataclasses.replace(found, period=period_in(case.everyone, stretch))
+    return dataclasses.replace(found, period=period_in(case.everyone, stretch.rows))
+
+
+def _without_breaks(case: Case, judged: Case, found: SlowRank) -> SlowRank | None:
+    """Gives the same finding, unless the rank kept pace for much of `judged`.
+
+    Most detail is early in a run or a stretch, so a rank that was slow only then can seem slow in all of it. The
+    iteration times do not show its recovery if another rank turns slow.
+    """
+    series = latest_iterations(judged.everyone)
+    if found.part in case.parts_without_waits and len(series) == len(judged.everyone):
+        comparison = compare_summaries(series, case.stages_of(series), case.parts_without_waits)
+    elif judged.work is not None:
+        series, comparison = judged.series, judged.work.comparison
+    else:
+        return found
+    own_ns, typical_ns = (each[:, series.ranks.index(found.worst), KINDS.index(found.part)] for each in comparison[2:])
+    # A peer's delay can hide its excess, and a small batch can shorten its work. Neither is a recovery.
+    is_late = own_ns - np.minimum(typical_ns, found.work_ns[1]) > (found.work_ns[0] - found.work_ns[1]) / 3
+    numbers, quick = comparison.numbers, highest_sum(0.5 - is_late)
+    late, count = numbers[highest_sum(is_late - 0.5)], quick.stop - quick.start
+    # An iteration with detail stands for those that are nearest to it.
+    edges = np.concatenate([series.numbers[:1], (numbers[1:] + numbers[:-1]) / 2, series.numbers[-1:]])
+    is_long = edges[quick.stop] - edges[quick.start] > _LEAST_BREAK * np.ptp(edges)
+    if not is_long or len(late) < FEWEST_ITERATIONS or count < min(FEWEST_ITERATIONS, np.sum(~is_late)):
+        return found
+    if np.sum(is_late & ~np.isin(numbers, late)) > (1 - _OWN_SHARE) * (len(numbers) - len(late)):
+        return found if found.period else dataclasses.replace(found, scattered=(int(is_late.sum()), len(numbers)))
+    first = series.numbers[0] if late[0] == numbers[0] else late[0]
+    last = series.numbers[-1] if late[-1] == numbers[-1] else late[-1]
+    rows = slice(*case.everyone.numbers.searchsorted([first, last + 1]).tolist())
+    then = judge(case.within(rows), case, None)
+    return then and dataclasses.replace(then, period=period_in(case.everyone, rows))
 
 
 def _late_by_summaries(series: Series, case: Case) -> list[int]:

@@ -46,10 +46,10 @@ class Period(NamedTuple):
         return slowdown if self.last is None else 1 / (1 - self.share * (1 - 1 / slowdown))
 
 
-def period_in(series: Series, stretch: Stretch) -> Period:
-    first, last = series.numbers[stretch.rows][[0, -1]].tolist()
-    share = float(series.slowest_ns[stretch.rows].sum() / series.slowest_ns.sum())
-    return Period(first, None if stretch.goes_on else last, share)
+def period_in(series: Series, rows: slice) -> Period:
+    first, last = series.numbers[rows][[0, -1]].tolist()
+    share = float(series.slowest_ns[rows].sum() / series.slowest_ns.sum())
+    return Period(first, None if rows.stop == len(series) else last, share)
 
 
 def highest_sum(values: Array) -> slice:

@@ -138,6 +138,29 @@ def test_a_rank_that_was_slow_for_a_while_is_given_that_stretchs_cost():
     assert finding["slowdown"] == pytest.approx(1.5, abs=0.02)
 
 
+@pytest.mark.parametrize("stretches", [[(2, 39), (40, 79), (80, 119)], [(24, 47), (48, 71), (72, 95)]])
+@pytest.mark.parametrize("part", ["forward", "backward"])
+def test_a_rank_is_not_called_slow_after_another_has_taken_its_place(stretches, part):
+    def extra(rank, number):
+        return {part: 35 * (rank < 3 and stretches[rank][0] <= number <= stretches[rank][1])}
+
+    findings = report(write_ddp("runs", iterations=120, extra=extra, sampled=True))["findings"]
+    said = {each["ranks"][0]: re.search(r"iterations? (\d+) (?:to (\d+)|on)", each["message"]) for each in findings}
+    periods = {rank: (int(each[1]), int(each[2] or 119)) for rank, each in said.items()}
+    if part == "forward":
+        assert periods == dict(enumerate(stretches))
+    else:  # ranks wait in it, so only the iterations with detail tell who is late
+        assert stretches[0][0] <= periods[0][0] < periods[0][1] <= stretches[0][1]
+    assert [each["slowdown"] for each in findings] == [pytest.approx(1.35, abs=0.01)] * len(findings)
+
+
+def test_a_rank_that_recovers_and_turns_slow_again_is_said_to_be_slow_in_some_iterations():
+    extra = lambda rank, number: {"forward": 35 * (rank == 1 and not 36 <= number < 72)}  # noqa: E731
+    (finding,) = report(write_ddp("runs", iterations=120, extra=extra, sampled=True))["findings"]
+    assert finding["message"].startswith("Rank 1 was slow in forward in 82 of the 118 iterations")
+    assert finding["slowdown"] == pytest.approx(1 + 0.35 * 82 / 118, abs=0.01)
+
+
 def test_a_run_that_slows_on_all_ranks_is_not_called_healthy():
     result = report(write_ddp("runs", iterations=100, extra=lambda _, number: {"forward": 50 * (number >= 70)}))
     assert (found(result), result["findings"][0]["iteration"], result["findings"][0]["part"]) == (
@@ -456,6 +479,11 @@ def test_memory_that_follows_longer_and_longer_batches_is_no_leak(more_tokens, m
 def test_a_healthy_inference_job_is_told_how_long_it_spends_between_calls(gap_ms):
     verdict = report(write_lone_rank(lambda _: (20, {}), phase="inference", gap_ms=gap_ms))["verdict"]
     assert ("spends 75% of its time between calls" in verdict, "between calls" in verdict) == (gap_ms == 60,) * 2
+
+
+def test_the_time_between_calls_is_a_lower_bound_where_the_host_runs_ahead():
+    calls = [Iteration("inference", number, number * 40 * MS, MS, 20 * MS) for number in range(60)]
+    assert "spends at least 50% of its time between calls" in report(write_rank("runs", calls).parent)["verdict"]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

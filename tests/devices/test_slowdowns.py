@@ -392,6 +392,16 @@ def test_no_rank_is_blamed_for_what_chance_gives_it():
 @needs_accelerator
 @slow
 @timing
+def test_a_line_that_blocks_each_rank_for_a_stretch_costs_what_all_the_stretches_do():
+    case = {"name": "turns", "fault": "writes_in_turns", "iterations": 240}
+    job = run([*torchrun(3), JOBS / "slowdowns.py", json.dumps([case, {**case, "name": "cured", "cured": True}])])
+    (shared,) = (each for each in campaign.report(job.folder / "turns")["findings"] if each["kind"] == "host_bound")
+    assert shared["slowdown"] == pytest.approx(job.facts[0]["turns"] / job.facts[0]["cured"], rel=0.1)
+
+
+@needs_accelerator
+@slow
+@timing
 def test_a_router_whose_load_changes_is_named_alone_and_its_tokens_are_the_whole_runs():
     surplus = {
         "router_learns": 0.6 * 38 / 118,

@@ -432,6 +432,16 @@ def logs_in_turns(case):
     train(case, after=lambda index: pending.put(index))  # culprit
 
 
+def writes_in_turns(case):
+    """Each rank blocks in a stretch of its own. The first stretch gets most of the detail."""
+
+    def after(index):
+        if index * (world + 2) // case.iterations == rank + 1:
+            time.sleep(case.ms(30) / 1e3)  # culprit
+
+    train(case, after=after)
+
+
 def own_generator(case):
     """Nothing in its name says that it gives batches, and its result reaches the model through another variable."""
 
