@@ -43,6 +43,7 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.left_behind import late_for_the_start
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns
 from rankprof.analysis.findings.resolver import Cause, resolve
+from rankprof.analysis.findings.rise import rise_between
 from rankprof.analysis.findings.stretches import plainly_slower
 from rankprof.analysis.mapping import Mapper, one_by_one
 from rankprof.analysis.readers.record import Record
@@ -51,7 +52,18 @@ from rankprof.analysis.report import FEWEST_ITERATIONS, GAP_TO_SLOWEST, Diagnosi
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.frames import location_in
-from rankprof.analysis.wording import counted, joined, line_text, listed, percent_text, ranks, time_text, up_to
+from rankprof.analysis.wording import (
+    counted,
+    joined,
+    line_text,
+    listed,
+    part_name,
+    percent_text,
+    ranks,
+    site_text,
+    time_text,
+    up_to,
+)
 from rankprof.schema import FINISHED, FORWARD, INCOMPLETE, INFERENCE, RUNNING, STOPPED, TRAIN
 
 # Each has `find(case)`, which yields candidates and doubts. Their order does not matter.
@@ -204,11 +216,17 @@ def _slower_for_a_while(case: Case | None, findings: list[Finding]) -> str:
     is_slower = plainly_slower(without_marked_pauses_ns(series))
     if not is_slower.any() or series.is_another_call.any() or series.inputs_explain(~is_slower, is_slower):
         return ""
-    numbers, times_ns = series.numbers[is_slower], (series.slowest_ns[each].mean() for each in (is_slower, ~is_slower))
+    numbers = series.numbers[is_slower]
+    slow_ns, usual_ns = (float(series.slowest_ns[each].mean()) for each in (is_slower, ~is_slower))
     which = f"iterations {numbers[0]} to {numbers[-1]}"
     if np.ptp(np.flatnonzero(is_slower)) >= len(numbers):
         which = f"{len(numbers)} of {which}"
-    return " But {} took {}, against {} for the rest.".format(which, *map(time_text, times_ns))
+    rise = rise_between(case, ~is_slower, is_slower, slow_ns / usual_ns)
+    places = [] if rise.part is None else [f"in {part_name(rise.part)}"]
+    places += [] if rise.line is None else [f"at {site_text(*rise.line.site)}"]
+    places += ["where all ranks waited for communication"] * (rise.is_in_transfers and rise.part is not None)
+    where = f" Most of the added time was {', '.join(places)}." * bool(places)
+    return f" But {which} took {time_text(slow_ns)}, against {time_text(usual_ns)} for the rest.{where}"
 
 
 def _other_phases(report: Report, findings: list[Finding]) -> str:

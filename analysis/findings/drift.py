@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,16 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array, running_median, spread
-from rankprof.analysis.figures.host_time import Spent, costliest, excess_by_site, exposed_by_site
 from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns, without_pauses_ns
-from rankprof.analysis.findings.prefetching import may_only_be_last, others_wait_for_room_too
+from rankprof.analysis.findings.rise import rise_between
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
 from rankprof.analysis.report import Function
 from rankprof.analysis.wording import part_name, site_text, subject, time_text
-from rankprof.schema import ALL_PARTS, BACKWARD, DATA, FORWARDS, INFERENCE, OTHER, READ
+from rankprof.schema import DATA, INFERENCE, OTHER
 
 _LEAST_RISE, _LEAST_RISE_NS = 1.2, 3e6
 _SHORTEST = 5  # iterations before the change, and after it
@@ -28,7 +26,6 @@ _ERRORS_OF_A_SHARE, _CLEAR_RISE_OF_A_SHARE = 4, 0.75  # the share is that of slo
 _CHANCE_OF_A_LATER_START = 6  # in variances of the noise, by which it may fit better
 _MOST_POINTS = 200
 _MOST_IN_AN_OWN_QUEUE = 16  # batches. How many a prefetcher of the job's own really holds is not seen
-_MOST_RANKS = 8  # whose stacks are compared
 
 
 class _Change(NamedTuple):
@@ -37,12 +34,6 @@ class _Change(NamedTuple):
     before_ns: float
     now_ns: float
     mean_ns: float  # that it adds to an iteration, over the whole run
-
-
-class _Growth(NamedTuple):
-    line: Function  # that holds most of the rise
-    part: str  # in which it runs
-    ranks: list[int]  # on which it has grown, unless those are most
 
 
 @dataclasses.dataclass(frozen=True)
@@ -192,38 +183,6 @@ def _ran_out_of_prefetched(case: Case, change: _Change, iteration: int, part: st
     return not change.is_gradual and 0 < iteration * (1 - change.before_ns / change.now_ns) <= 1.25 * ahead
 
 
-def _grown_line(case: Case, early: slice, late: slice, rise_ns: float) -> _Growth | None:
-    series, lines, hosts = case.everyone, [], {}
-    for record in series.records[:: len(series.records) // _MOST_RANKS + 1]:
-        # On the CPU, a rank that waits for another inside the model would seem to work there.
-        hidden = {*FORWARDS, BACKWARD} - set(case.parts_without_waits) if record.device == "cpu" else ()
-        before, after = hosts[record.rank] = [
-            [each for each in case.hosts.of(record, series.numbers[rows]) if each.part not in hidden]
-            for rows in (early, late)
-        ]
-        if before and (own := costliest(excess_by_site(exposed_by_site(after), exposed_by_site(before)), rise_ns / 2)):
-            lines.append((own, record.rank))
-    if not lines:
-        return None
-    line, worst = max(lines, key=lambda each: each[0].ns)
-
-    def spent_ns(samples: list[Spent]) -> float:
-        return sum(each.ns for each in samples if each.site.location == line.site.location and each.cause != READ)
-
-    # A host that is ahead spends that time too, though its device does not idle for it.
-    grown = {rank for rank, (before, after) in hosts.items() if spent_ns(after) - spent_ns(before) > rise_ns / 2}
-    grown.update(rank for _, rank in lines)
-    is_some = len(hosts) == len(series.records) and len(grown) <= len(hosts) / 2
-    by_part: dict[str, float] = collections.defaultdict(float)
-    for each in hosts[worst][1]:
-        by_part[each.part] += each.exposed_ns * (each.site.location == line.site.location)
-    return _Growth(line, max(by_part, key=by_part.__getitem__), sorted(grown) if is_some else [])
-
-
-def _holding_most(parts_ns: dict[str, float], rise_ns: float) -> str | None:
-    return max((part for part, ns in parts_ns.items() if ns > 0.6 * rise_ns), key=parts_ns.__getitem__, default=None)
-
-
 def find(case: Case) -> Iterator[Candidate | Doubt]:
     series = case.everyone
     time_ns = without_pauses_ns(series) if series.phase == INFERENCE else without_marked_pauses_ns(series)
@@ -243,36 +202,13 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
     if change.is_gradual:
         early, late = slice(change.row + since // 3 + 1), slice(-(since // 2), None)
 
-    def rise(values: Array) -> Array:
-        difference: Array = np.median(values[late], axis=0) - np.median(values[early], axis=0)
-        return difference
-
     if _may_be_chance(time_ns[early], time_ns[late]) or _has_come_and_gone(change, time_ns):
         return
-    rise_ns = float(rise(series.slowest_ns))
     if series.inputs_explain(early, late):
         return
-    parts_ns = {part: float(np.nan_to_num(rise(series.part_ns(part))).mean()) for part in ALL_PARTS}
-    part = _holding_most(parts_ns, rise_ns)
-    # A different rank may be late in one part each time, while the rest wait for it in another.
-    is_in_turns = False
-    if part not in (without_waits := case.parts_without_waits):
-        longest_ns = {each: float(rise(np.nan_to_num(series.part_ns(each)).max(axis=1))) for each in without_waits}
-        if (late_in := _holding_most(longest_ns, rise_ns)) is not None:
-            part, is_in_turns = late_in, True
-    line, ranks = None, []
-    growth = _grown_line(case, early, late, rise_ns)
-    if growth is None and is_in_turns:
-        growth = _grown_line(case, early, late, rise_ns / len(series.ranks))
-        growth = growth and growth._replace(ranks=[])
-    if growth is not None:
-        # Few late iterations may have samples, and the line cannot hold more than the whole rise.
-        line, ranks = growth.line._replace(ns=min(growth.line.ns, change.now_ns - change.before_ns)), growth.ranks
-        if part not in without_waits:  # other ranks may only wait there, or the ranks take turns
-            part = growth.part
-        may_be_last = may_only_be_last(case, ranks, growth.part, change.now_ns / change.before_ns, series.numbers[late])
-        if may_be_last or others_wait_for_room_too(case, ranks, line):
-            ranks = []
+    part, line, ranks, is_in_transfers = rise_between(case, early, late, change.now_ns / change.before_ns)
+    # Few late iterations may have samples, and the line cannot hold more than the whole rise.
+    line = line and line._replace(ns=min(line.ns, change.now_ns - change.before_ns))
     yield Drift(
         ranks,
         case.slowdown_by(change.mean_ns),
@@ -282,5 +218,5 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
         part,
         line,
         _ran_out_of_prefetched(case, change, first, part),
-        line is None and case.more_waiting_ns(early, late) > rise_ns / 2,
+        is_in_transfers,
     )

@@ -83,10 +83,11 @@ def _without_breaks(case: Case, judged: Case, found: SlowRank) -> SlowRank | Non
     iteration times do not show its recovery if another rank turns slow.
     """
     series = latest_iterations(judged.everyone)
+    weights: Array | int = 1
     if found.part in case.parts_without_waits and len(series) == len(judged.everyone):
         comparison = compare_summaries(series, case.stages_of(series), case.parts_without_waits)
     elif judged.work is not None:
-        series, comparison = judged.series, judged.work.comparison
+        series, comparison, weights = judged.series, judged.work.comparison, np.array(judged.sample.weights)
     else:
         return found
     own_ns, typical_ns = (each[:, series.ranks.index(found.worst), KINDS.index(found.part)] for each in comparison[2:])
@@ -99,8 +100,9 @@ def _without_breaks(case: Case, judged: Case, found: SlowRank) -> SlowRank | Non
     is_long = edges[quick.stop] - edges[quick.start] > _LEAST_BREAK * np.ptp(edges)
     if not is_long or len(late) < FEWEST_ITERATIONS or count < min(FEWEST_ITERATIONS, np.sum(~is_late)):
         return found
-    if np.sum(is_late & ~np.isin(numbers, late)) > (1 - _OWN_SHARE) * (len(numbers) - len(late)):
-        return found if found.period else dataclasses.replace(found, scattered=(int(is_late.sum()), len(numbers)))
+    is_late_elsewhere = np.sum(is_late & ~np.isin(numbers, late)) > (1 - _OWN_SHARE) * (len(numbers) - len(late))
+    if is_late_elsewhere or numbers[quick.start] in late:
+        return found if found.period else dataclasses.replace(found, scattered=_how_often(is_late, weights))
     first = series.numbers[0] if late[0] == numbers[0] else late[0]
     last = series.numbers[-1] if late[-1] == numbers[-1] else late[-1]
     rows = slice(*case.everyone.numbers.searchsorted([first, last + 1]).tolist())
@@ -156,11 +158,18 @@ def _often_late(case: Case, comparison: Comparison, ranks: list[int], weights: A
                 found = dataclasses.replace(found, period=Period(first, None, share))
             elif not is_a_stretch:
                 lost_share = (1 - 1 / found.weight) / _share_in(own, comparison, position, found.parts, weights)
-                slowdown, counts = case.slowdown_by(lost_share * case.mean_ns), (int(own.sum()), len(own))
+                slowdown, often = case.slowdown_by(lost_share * case.mean_ns), _how_often(own, weights)
                 found = dataclasses.replace(
-                    found, slowdown=slowdown, iteration_ns=case.mean_ns, period=None, scattered=counts
+                    found, slowdown=slowdown, iteration_ns=case.mean_ns, period=None, scattered=often
                 )
             yield from [found] * (found.weight >= LEAST_SLOWDOWN)
+
+
+def _how_often(is_late: Array, weights: Array | int) -> str:
+    """A plain count of sampled iterations would lean to the early and the slow ones."""
+    if np.all(weights == 1):
+        return f"{is_late.sum()} of the {len(is_late)} iterations that were compared"
+    return f"about {np.average(is_late, weights=weights):.0%} of the iterations"
 
 
 def _share_in(rows: Array, comparison: Comparison, position: int, parts: list[str], weights: Array | int) -> float:

@@ -85,7 +85,7 @@ class SlowRank(Candidate):
     iteration_ns: float  # the mean of those iterations
     loaders: Prefetching | None  # if it waits for workers or threads that fetch ahead
     period: Period | None = None  # if it is slow only then. The slowdown is then that of those iterations
-    scattered: tuple[int, int] | None = None  # in how many of how many compared iterations, if they are no stretch
+    scattered: str | None = None  # in which of the iterations, if they are no stretch
 
     least_slowdown, json_keys = 1.02, ("stage", "part", "host", "held_up_by")
 
@@ -143,8 +143,7 @@ class SlowRank(Candidate):
                 self.period.cost,
             )
         elif self.scattered is not None:
-            be, cost = ("was", "were"), MEAN_COST
-            when = " in {} of the {} iterations that were compared".format(*self.scattered)
+            be, when, cost = ("was", "were"), f" in {self.scattered}", MEAN_COST
         alike = sorted(set(self.ranks).difference(*self.elsewhere.values()))
         who, is_one = subject(alike, None if self.elsewhere else self.host, *be), len(alike) == 1
         times = f"{' against '.join(map(time_text, self.work_ns))} on {'its' if is_one else 'their'} peers"

@@ -154,11 +154,18 @@ def test_a_rank_is_not_called_slow_after_another_has_taken_its_place(stretches, 
     assert [each["slowdown"] for each in findings] == [pytest.approx(1.35, abs=0.01)] * len(findings)
 
 
-def test_a_rank_that_recovers_and_turns_slow_again_is_said_to_be_slow_in_some_iterations():
-    extra = lambda rank, number: {"forward": 35 * (rank == 1 and not 36 <= number < 72)}  # noqa: E731
-    (finding,) = report(write_ddp("runs", iterations=120, extra=extra, sampled=True))["findings"]
-    assert finding["message"].startswith("Rank 1 was slow in forward in 82 of the 118 iterations")
+@pytest.mark.parametrize(("part", "often"), [("forward", "82 of the 118"), ("backward", "about 69% of the")])
+def test_a_rank_that_recovers_and_turns_slow_again_is_said_to_be_slow_in_some_iterations(part, often):
+    extra = lambda rank, number: {part: 35 * (rank == 1 and not 36 <= number < 72)}  # noqa: E731
+    folder = write_ddp("runs", iterations=120, extra=extra, sampled=lambda number: number < 32 or number % 12 == 6)
+    (finding,) = report(folder)["findings"]
+    assert finding["message"].startswith(f"Rank 1 was slow in {part} in {often} iterations")
     assert finding["slowdown"] == pytest.approx(1 + 0.35 * 82 / 118, abs=0.01)
+
+
+def test_a_slowdown_that_all_ranks_had_for_a_while_is_given_its_part():
+    result = report(write_ddp("runs", iterations=200, extra=lambda _, number: {"optimizer": 70 * (80 <= number < 120)}))
+    assert re.search(r"But iterations 80 to 119 took .* Most of the added time was in optimizer", result["verdict"])
 
 
 def test_a_run_that_slows_on_all_ranks_is_not_called_healthy():
