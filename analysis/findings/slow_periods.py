@@ -19,9 +19,9 @@ from rankprof.analysis.findings.excesses import (
     keeps_getting_more,
     latest_iterations,
 )
+from rankprof.analysis.findings.recovery import how_often, split_at_recovery
 from rankprof.analysis.findings.slow_rank import SlowRank, judge
 from rankprof.analysis.findings.stretches import Period, Stretch, highest_sum, period_in
-from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import OCCASIONAL, Comparison, compare_summaries, numbers_of
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.runs.series import Series
@@ -31,7 +31,6 @@ _LEAST_SCATTERED_EXCESS, _FEWEST_SCATTERED, _OWN_SHARE = 0.1, 10, 0.9
 _MOST_IN_TURN = 4  # ranks
 _STEADY_SHARE = 0.8  # of a stretch's iterations
 _MUCH_MORE = 1.3  # times the cost of one stretch
-_LEAST_BREAK = 0.2  # of the iterations in which a rank seems slow
 
 
 def find(case: Case) -> Iterator[Candidate]:
@@ -45,13 +44,12 @@ def find(case: Case) -> Iterator[Candidate]:
         explains_it = not stretch.goes_on and stretch.time_ns - stretch.usual_ns > 0.7 * throughout.excess_ns
         is_over = explains_it and not judge(case.outside(stretch.rows), case, None)
         throughout, for_a_while = (None, for_a_while) if is_over else (throughout, None)
-    if for_a_while and within:
-        for_a_while = _without_breaks(case, within, for_a_while)
-    checked = throughout and _without_breaks(case, case, throughout)
-    if throughout and checked is throughout:
-        yield from filter(None, (throughout, for_a_while))
+    in_stretch = split_at_recovery(case, within, for_a_while) if for_a_while and within else []
+    in_run = split_at_recovery(case, case, throughout) if throughout else []
+    if in_run and in_run[0] is throughout:
+        yield from (*in_run, *in_stretch)
         return
-    found = {rank: each for each in (for_a_while, checked) if each for rank in each.ranks}
+    found = {rank: each for each in (*in_stretch, *in_run) for rank in each.ranks}
     for each in _now_and_then(case):
         # The stretch may be only one of many.
         known = found.get(each.worst)
@@ -74,40 +72,6 @@ def _in_stretch(case: Case, stretch: Stretch, within: Case) -> SlowRank | None:
     if found.kind == "uneven_work" and not keeps_getting_more(within, case, found.worst, found.unit):
         return None
     return dataclasses.replace(found, period=period_in(case.everyone, stretch.rows))
-
-
-def _without_breaks(case: Case, judged: Case, found: SlowRank) -> SlowRank | None:
-    """Gives the same finding, unless the rank kept pace for much of `judged`.
-
-    Most detail is early in a run or a stretch, so a rank that was slow only then can seem slow in all of it. The
-    iteration times do not show its recovery if another rank turns slow.
-    """
-    series = latest_iterations(judged.everyone)
-    weights: Array | int = 1
-    if found.part in case.parts_without_waits and len(series) == len(judged.everyone):
-        comparison = compare_summaries(series, case.stages_of(series), case.parts_without_waits)
-    elif judged.work is not None:
-        series, comparison, weights = judged.series, judged.work.comparison, np.array(judged.sample.weights)
-    else:
-        return found
-    own_ns, typical_ns = (each[:, series.ranks.index(found.worst), KINDS.index(found.part)] for each in comparison[2:])
-    # A peer's delay can hide its excess, and a small batch can shorten its work. Neither is a recovery.
-    is_late = own_ns - np.minimum(typical_ns, found.work_ns[1]) > (found.work_ns[0] - found.work_ns[1]) / 3
-    numbers, quick = comparison.numbers, highest_sum(0.5 - is_late)
-    late, count = numbers[highest_sum(is_late - 0.5)], quick.stop - quick.start
-    # An iteration with detail stands for those that are nearest to it.
-    edges = np.concatenate([series.numbers[:1], (numbers[1:] + numbers[:-1]) / 2, series.numbers[-1:]])
-    is_long = edges[quick.stop] - edges[quick.start] > _LEAST_BREAK * np.ptp(edges)
-    if not is_long or len(late) < FEWEST_ITERATIONS or count < min(FEWEST_ITERATIONS, np.sum(~is_late)):
-        return found
-    is_late_elsewhere = np.sum(is_late & ~np.isin(numbers, late)) > (1 - _OWN_SHARE) * (len(numbers) - len(late))
-    if is_late_elsewhere or numbers[quick.start] in late:
-        return found if found.period else dataclasses.replace(found, scattered=_how_often(is_late, weights))
-    first = series.numbers[0] if late[0] == numbers[0] else late[0]
-    last = series.numbers[-1] if late[-1] == numbers[-1] else late[-1]
-    rows = slice(*case.everyone.numbers.searchsorted([first, last + 1]).tolist())
-    then = judge(case.within(rows), case, None)
-    return then and dataclasses.replace(then, period=period_in(case.everyone, rows))
 
 
 def _late_by_summaries(series: Series, case: Case) -> list[int]:
@@ -158,18 +122,11 @@ def _often_late(case: Case, comparison: Comparison, ranks: list[int], weights: A
                 found = dataclasses.replace(found, period=Period(first, None, share))
             elif not is_a_stretch:
                 lost_share = (1 - 1 / found.weight) / _share_in(own, comparison, position, found.parts, weights)
-                slowdown, often = case.slowdown_by(lost_share * case.mean_ns), _how_often(own, weights)
+                slowdown, often = case.slowdown_by(lost_share * case.mean_ns), how_often(own, weights)
                 found = dataclasses.replace(
                     found, slowdown=slowdown, iteration_ns=case.mean_ns, period=None, scattered=often
                 )
             yield from [found] * (found.weight >= LEAST_SLOWDOWN)
-
-
-def _how_often(is_late: Array, weights: Array | int) -> str:
-    """A plain count of sampled iterations would lean to the early and the slow ones."""
-    if np.all(weights == 1):
-        return f"{is_late.sum()} of the {len(is_late)} iterations that were compared"
-    return f"about {np.average(is_late, weights=weights):.0%} of the iterations"
 
 
 def _share_in(rows: Array, comparison: Comparison, position: int, parts: list[str], weights: Array | int) -> float:

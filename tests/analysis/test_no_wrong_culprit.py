@@ -154,6 +154,14 @@ def test_a_rank_is_not_called_slow_after_another_has_taken_its_place(stretches, 
     assert [each["slowdown"] for each in findings] == [pytest.approx(1.35, abs=0.01)] * len(findings)
 
 
+def test_a_rank_that_stays_slow_is_still_named_when_a_slower_one_recovers():
+    extra = lambda rank, number: {"backward": 35 * (rank == 1 and number < 40) + 25 * (rank == 2)}  # noqa: E731
+    folder = write_ddp("runs", iterations=120, extra=extra, sampled=lambda number: number < 32 or number % 20 == 0)
+    now, earlier = report(folder)["findings"]
+    assert (now["ranks"], now["iteration"], now["slowdown"]) == ([2], 40, pytest.approx(1.25, abs=0.01))
+    assert earlier["message"].startswith("Ranks 1, 2 were slow in backward in iterations 2 to 31 ")
+
+
 @pytest.mark.parametrize(("part", "often"), [("forward", "82 of the 118"), ("backward", "about 69% of the")])
 def test_a_rank_that_recovers_and_turns_slow_again_is_said_to_be_slow_in_some_iterations(part, often):
     extra = lambda rank, number: {part: 35 * (rank == 1 and not 36 <= number < 72)}  # noqa: E731
