@@ -1,5 +1,6 @@
 """What the test jobs share: a device, work and transfers of a known length, and a way to report facts."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -7,6 +8,7 @@ import queue
 import threading
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import stopwatch
 import torch
@@ -49,6 +51,23 @@ def finish():
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()
+        _wait_for_gloo_threads()
+
+
+def _wait_for_gloo_threads():
+    """A gloo thread that frees its last Work's tensors while the interpreter shuts down aborts the process.
+
+    That happens without rankprof too. The threads outlive `destroy_process_group` if anything still refers to the
+    group, as it does in an ordinary job with an optimizer.
+    """
+    idle_checks = 0
+    while idle_checks < 3:  # a thread also sleeps while it waits for the GIL, which our own sleep hands over
+        time.sleep(0.002)
+        states = []
+        for path in Path("/proc/self/task").glob("*/stat"):
+            with contextlib.suppress(OSError):  # the thread has ended
+                states.append(path.read_text())
+        idle_checks = 0 if any("(pt_gloo_runloop) R" in state for state in states) else idle_checks + 1
 
 
 def synchronize():
