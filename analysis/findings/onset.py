@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.findings import expert_imbalance, slow_link, slow_stage
-from rankprof.analysis.findings.candidate import MEAN_COST, Candidate, Words
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEAN_COST, Candidate, Words
 from rankprof.analysis.findings.case import Case
-from rankprof.analysis.findings.stretches import Period, period_in, plainly_slower
+from rankprof.analysis.findings.stretches import Period, period_between_samples, period_in, plainly_slower
 
 _SLIGHT = 0.1
 _MUCH_MORE = 1.3  # times the iterations of one stretch
@@ -60,14 +60,43 @@ class Onset(Candidate):
     def words(self) -> Words:
         said = self.cause.words_if_new() if self.is_only_then else self.cause.words()
         problem = f"{said.problem} That {'shows' if self.is_only_then else 'is worst'} {self.when}."
-        return said._replace(problem=problem, cost=MEAN_COST if self.period is None else self.period.cost)
+        if self.period is None:
+            return said._replace(problem=problem, cost=MEAN_COST)
+        return said._replace(problem=problem, evidence=[*self.period.evidence, *said.evidence], cost=self.period.cost)
 
 
 def _saved_ns(candidate: Candidate, case: Case) -> float:
     return candidate.whole_ns(case) * (1 - 1 / (candidate.slowdown or 1))
 
 
+def _saved_in_ns(find: Callable[[Case], Iterable[object]], case: Case, cause: Candidate) -> float:
+    """What a cause that was found in other iterations costs in one of these."""
+    same = (each for each in find(case) if isinstance(each, Candidate) and each.ranks == cause.ranks)
+    return sum(_saved_ns(each, case) for each in same)
+
+
 def find(case: Case) -> Iterator[Candidate]:
+    found = list(_in_slower_iterations(case))
+    known = [(each.kind, each.ranks) for each in found]
+    yield from (*found, *(each for each in _stages_in_turn(case) if (each.kind, each.ranks) not in known))
+
+
+def _stages_in_turn(case: Case) -> Iterator[Onset]:
+    """The iteration times do not show that one stage has recovered if another has turned slow."""
+    series = case.everyone
+    for numbers in slow_stage.heavy_stretches(case):
+        rows = slice(*series.numbers.searchsorted([numbers[0], numbers[-1] + 1]).tolist())
+        period = period_between_samples(series, np.array(case.sample.numbers), numbers[0], numbers[-1])
+        within = case.within(rows)
+        for cause in (each for each in slow_stage.find(within) if isinstance(each, Candidate) and each.slowdown):
+            usual_ns = _saved_in_ns(slow_stage.find, case.outside(rows), cause)
+            is_only_then = usual_ns < _SLIGHT * _saved_ns(cause, within)
+            found = Onset(cause.ranks, cause.slowdown, cause, period, period.text, cause.whole_ns(within), is_only_then)
+            if found.weight >= LEAST_SLOWDOWN and usual_ns < _saved_ns(cause, within) / 2:
+                yield found
+
+
+def _in_slower_iterations(case: Case) -> Iterator[Onset]:
     series, (stretch, within) = case.everyone, case.slower or (None, None)
     rows = np.flatnonzero(plainly_slower(series.slowest_ns))
     in_stretch = 0 if stretch is None else np.sum((stretch.rows.start <= rows) & (rows < stretch.rows.stop))
@@ -90,9 +119,6 @@ def _causes(case: Case, within: Case, rows: slice | Array) -> Iterator[tuple[Can
     outside = functools.cache(lambda: case.outside(rows))
     for finder in (slow_link, slow_stage, expert_imbalance):
         for cause in (each for each in finder.find(within) if isinstance(each, Candidate) and each.slowdown):
-            usual = (
-                each for each in finder.find(outside()) if isinstance(each, Candidate) and each.ranks == cause.ranks
-            )
-            saved_ns, usual_ns = _saved_ns(cause, within), sum(_saved_ns(each, outside()) for each in usual)
+            saved_ns, usual_ns = _saved_ns(cause, within), _saved_in_ns(finder.find, outside(), cause)
             if saved_ns - usual_ns > rise_ns / 2:
                 yield cause, saved_ns, usual_ns

@@ -15,7 +15,7 @@ from rankprof.analysis.arrays import Array
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.excesses import latest_iterations
 from rankprof.analysis.findings.slow_rank import SlowRank, judge
-from rankprof.analysis.findings.stretches import highest_sum, period_in
+from rankprof.analysis.findings.stretches import highest_sum, period_between_samples
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import compare_summaries
 from rankprof.analysis.report import FEWEST_ITERATIONS
@@ -40,14 +40,21 @@ def split_at_recovery(case: Case, judged: Case, found: SlowRank) -> list[SlowRan
     edges = np.concatenate([ends[:1], (numbers[1:] + numbers[:-1]) / 2, ends[1:]])
     is_long = edges[quick.stop] - edges[quick.start] > _LEAST_RECOVERY * np.ptp(ends)
     is_plain = len(numbers[quick]) >= min(FEWEST_ITERATIONS, np.sum(~is_late))
-    if not (is_long and is_plain) or len(numbers[late]) < FEWEST_ITERATIONS:
+    if len(numbers[late]) < FEWEST_ITERATIONS:
         return [found]
+    shown = case.everyone.numbers if found.part in case.parts_without_waits else case.sample.numbers
+    sampled = np.union1d(numbers, [each for each in shown if not ends[0] <= each <= ends[1]])
+    if not (is_long and is_plain):
+        if found.period is None or is_late[[0, -1]].all():
+            return [found]
+        # Something else made the first or the last iterations of the stretch slow.
+        period = period_between_samples(case.everyone, sampled, *numbers[is_late][[0, -1]])
+        return [dataclasses.replace(found, period=period)]
     if late.start <= quick.start < late.stop or np.delete(is_late, late).mean() > _MOST_LATE_ELSEWHERE:
         return [found if found.period else dataclasses.replace(found, scattered=how_often(is_late, weights))]
-    limits = np.concatenate([ends[:1], numbers[1:-1], ends[1:]])
     # Each stretch is shorter than `judged`, so the splitting ends.
-    stretches = (limits[each] for each in (late, quick) if FEWEST_ITERATIONS <= len(limits[each]) < len(limits))
-    return [each for stretch in stretches for each in _slow_from(case, stretch[0], stretch[-1])]
+    stretches = (numbers[each] for each in (late, quick) if FEWEST_ITERATIONS <= len(numbers[each]) < len(numbers))
+    return [each for stretch in stretches for each in _slow_from(case, sampled, stretch[0], stretch[-1])]
 
 
 def how_often(is_late: Array, weights: Array | int) -> str:
@@ -72,9 +79,10 @@ def _lateness(case: Case, judged: Case, found: SlowRank) -> _Lateness | None:
     return _Lateness(comparison.numbers, is_late, weights)
 
 
-def _slow_from(case: Case, first: int, last: int) -> list[SlowRank]:
+def _slow_from(case: Case, sampled: Array, first: int, last: int) -> list[SlowRank]:
     rows = slice(*case.everyone.numbers.searchsorted([first, last + 1]).tolist())
     within = case.within(rows)
     if (found := judge(within, case, None)) is None:
         return []
-    return split_at_recovery(case, within, dataclasses.replace(found, period=period_in(case.everyone, rows)))
+    period = period_between_samples(case.everyone, sampled, first, last)
+    return split_at_recovery(case, within, dataclasses.replace(found, period=period))

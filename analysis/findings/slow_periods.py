@@ -21,7 +21,13 @@ from rankprof.analysis.findings.excesses import (
 )
 from rankprof.analysis.findings.recovery import how_often, split_at_recovery
 from rankprof.analysis.findings.slow_rank import SlowRank, judge
-from rankprof.analysis.findings.stretches import Period, Stretch, highest_sum, period_in
+from rankprof.analysis.findings.stretches import (
+    Stretch,
+    highest_sum,
+    is_long_stretch,
+    period_between_samples,
+    period_in,
+)
 from rankprof.analysis.replay.work import OCCASIONAL, Comparison, compare_summaries, numbers_of
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.runs.series import Series
@@ -113,19 +119,18 @@ def _often_late(case: Case, comparison: Comparison, ranks: list[int], weights: A
         inside[highest_sum(own - 0.5)] = True  # there, late iterations most outnumber the others
         is_a_stretch = np.sum(own & inside) >= _OWN_SHARE * max(own.sum(), inside.sum())
         own = own & (inside if is_a_stretch else is_alone)
-        found = judge(case.within(rows[own]), case, None) if own.sum() >= _FEWEST_SCATTERED else None
+        numbers = comparison.numbers[own]
+        is_enough = len(numbers) >= _FEWEST_SCATTERED or (is_a_stretch and is_long_stretch(numbers))
+        found = judge(case.within(rows[own]), case, None) if is_enough else None
         if found is not None and found.worst == ranks[position]:
-            first, last = comparison.numbers[own][[0, -1]].tolist()
-            share = float(np.average(own, weights=weights * comparison.time_ns))
-            found = dataclasses.replace(found, period=Period(first, last, share))
-            if is_a_stretch and last == series.numbers[-1]:
-                found = dataclasses.replace(found, period=Period(first, None, share))
-            elif not is_a_stretch:
-                lost_share = (1 - 1 / found.weight) / _share_in(own, comparison, position, found.parts, weights)
-                slowdown, often = case.slowdown_by(lost_share * case.mean_ns), how_often(own, weights)
-                found = dataclasses.replace(
-                    found, slowdown=slowdown, iteration_ns=case.mean_ns, period=None, scattered=often
-                )
+            if is_a_stretch:
+                period = period_between_samples(series, comparison.numbers, numbers[0], numbers[-1])
+                found = dataclasses.replace(found, period=period)
+            else:
+                lost_share = (1 - 1 / found.weight) * np.average(own, weights=weights * comparison.time_ns)
+                lost_share /= _share_in(own, comparison, position, found.parts, weights)
+                slowdown, often = case.slowdown_by(float(lost_share) * case.mean_ns), how_often(own, weights)
+                found = dataclasses.replace(found, slowdown=slowdown, iteration_ns=case.mean_ns, scattered=often)
             yield from [found] * (found.weight >= LEAST_SLOWDOWN)
 
 

@@ -180,6 +180,8 @@ class SlowRank(Candidate):
         if self.waiting_ns is not None and any(self.waiting_ns):
             waits = " It waits {} for communication, and they wait {}.".format(*map(time_text, self.waiting_ns))
         yield f"In a typical iteration, rank {self.worst} works {time_text(self.excess_ns)} longer than {peers}.{waits}"
+        if self.period is not None:
+            yield from self.period.evidence
         if self.trend_ns[1] > 2 * self.trend_ns[0] and self.trend_ns[1] - self.trend_ns[0] > self.excess_ns / 2:
             yield f"That has grown to {time_text(self.trend_ns[1])} in the last third of the iterations."
         if self.inside is not None:

@@ -11,6 +11,7 @@ from rankprof.analysis.arrays import Array, lower_median
 from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.inside import line_of_excess
+from rankprof.analysis.findings.stretches import highest_sum, is_long_stretch
 from rankprof.analysis.replay.sample import KINDS
 from rankprof.analysis.replay.work import MODEL, numbers_of
 from rankprof.analysis.report import Function
@@ -23,6 +24,8 @@ from rankprof.analysis.wording import (
 )
 
 _QUIET = 0.2  # the quantile of a rank's work that stands for an undisturbed iteration
+_PLAIN_LEAD = 0.1  # of the other stages' work
+_LEAST_LIGHT_SHARE, _MOST_HEAVY_ELSEWHERE = 0.2, 0.1  # of the run, and of the iterations outside a stretch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +77,25 @@ class SlowStage(Candidate):
 def _loads(work_ns: Array, stage_of: Array) -> Array:
     """A slow rank is not its stage's fault, so a stage's load is that of its typical rank."""
     return np.array([lower_median(work_ns[stage_of == stage], axis=0) for stage in range(stage_of.max() + 1)])
+
+
+def heavy_stretches(case: Case) -> Iterator[Array]:
+    """For each stage that is heavy in only one stretch of the run, the sampled iterations of that stretch."""
+    if case.work is None or not case.sample.stages.any():
+        return
+    stage_of = np.unique(case.sample.stages, return_inverse=True)[1]
+    loads = _loads(case.work.paced_ns[:, :, numbers_of(MODEL)].sum(axis=2).T, stage_of)
+    for leads in loads / np.maximum(lower_median(loads, axis=0), 1) - 1:
+        if leads.max() > _PLAIN_LEAD:
+            is_heavy = leads > np.median(leads[leads > _PLAIN_LEAD]) / 3
+            inside = highest_sum(is_heavy - 0.5)
+            numbers, weights = np.array(case.sample.numbers)[inside], np.array(case.sample.weights)
+            if (
+                is_long_stretch(numbers)
+                and np.delete(weights, inside).sum() > _LEAST_LIGHT_SHARE * weights.sum()
+                and np.delete(is_heavy, inside).mean() <= _MOST_HEAVY_ELSEWHERE
+            ):
+                yield numbers
 
 
 def find(case: Case) -> Iterator[Candidate | Doubt]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.arrays import Array, running_median
+from rankprof.analysis.arrays import Array, running_median, spread
 from rankprof.analysis.runs.series import Series
 
 _SHORTEST = 5  # iterations. Fewer are spikes
@@ -14,6 +14,8 @@ _LEAST_RATIO = 1.07
 _LEAST_SHARE = 0.02  # of the run's time, that a stretch which is over must have cost
 _QUICK_SHARE = 0.15  # of the iterations
 _PLAIN_RATIO, _PLAIN_NS, _PLAIN_SHARE = 1.3, 3e6, 0.1
+_SAME_PACE = 0.05  # of an iteration's time
+_LONG_ENOUGH = 10  # iterations from a stretch's first sample to its last
 
 
 class Stretch(NamedTuple):
@@ -30,10 +32,18 @@ class Period(NamedTuple):
     first: int
     last: int | None  # None if it goes on
     share: float  # of the run's time
+    may_begin_earlier: bool = False  # in iterations that have no detail
+    may_end_later: bool = False
 
     @property
     def text(self) -> str:
-        return f"from iteration {self.first} on" if self.last is None else f"in iterations {self.first} to {self.last}"
+        text = f"from iteration {self.first} on" if self.last is None else f"in iterations {self.first} to {self.last}"
+        return f"at least {text}" if self.may_begin_earlier or self.may_end_later else text
+
+    @property
+    def evidence(self) -> list[str]:
+        text = "The job got no faster once that was over, so another cause may have taken its place."
+        return [text] if self.may_end_later else []
 
     @property
     def cost(self) -> str:
@@ -50,6 +60,36 @@ def period_in(series: Series, rows: slice) -> Period:
     first, last = series.numbers[rows][[0, -1]].tolist()
     share = float(series.slowest_ns[rows].sum() / series.slowest_ns.sum())
     return Period(first, None if rows.stop == len(series) else last, share)
+
+
+def period_between_samples(series: Series, sampled: Array, first: int, last: int) -> Period:
+    """For a cause that shows in the sampled iterations from `first` to `last`, and not in the samples beside them.
+
+    It began and ended between samples. The iteration times tell where, unless they stayed the same.
+    """
+    times_ns, places = series.slowest_ns, series.numbers.searchsorted(sampled)
+    start, end = series.numbers.searchsorted([first, last]).tolist()
+    inside_ns = times_ns[start : end + 1]
+    earlier = _count_at_same_pace(inside_ns[::-1], times_ns[:start][::-1], start - 1 - places[places < start])
+    later = _count_at_same_pace(inside_ns, times_ns[end + 1 :], places[places > end] - end - 1)
+    period = period_in(series, slice(start - (earlier or 0), end + 1 + (later or 0)))
+    return period._replace(may_begin_earlier=earlier is None, may_end_later=later is None)
+
+
+def _count_at_same_pace(inside_ns: Array, next_ns: Array, next_samples: Array) -> int | None:
+    """How many of the next iterations go on as before. None if the pace stays the same beyond the next sample."""
+    unsampled = int(next_samples.min(initial=len(next_ns)))
+    pace_ns, beyond_ns = np.median(inside_ns[-_SHORTEST:]), next_ns[unsampled : unsampled + _SHORTEST]
+    step_ns = abs(np.median(beyond_ns) - pace_ns) if len(beyond_ns) else 0
+    margin_ns = max(_SAME_PACE * pace_ns, 3 * spread(inside_ns), step_ns / 2)
+    is_same = np.abs(next_ns[: unsampled + _SHORTEST] - pace_ns) <= margin_ns
+    count = int(np.argmax(np.append(0, np.cumsum(is_same - 0.5))))
+    return count if count <= unsampled else None if unsampled else 0
+
+
+def is_long_stretch(sampled: Array) -> bool:
+    """Whether so many sampled iterations in a row are more than a host's passing trouble."""
+    return len(sampled) >= _SHORTEST and np.ptp(sampled) + 1 >= _LONG_ENOUGH
 
 
 def highest_sum(values: Array) -> slice:

@@ -154,12 +154,32 @@ def test_a_rank_is_not_called_slow_after_another_has_taken_its_place(stretches, 
     assert [each["slowdown"] for each in findings] == [pytest.approx(1.35, abs=0.01)] * len(findings)
 
 
+@pytest.mark.parametrize(
+    ("turns", "expected"),
+    [
+        ({1: (2, 42, 35), 2: (43, 119, 60)}, {1: "in iterations 2 to 42", 2: "from iteration 43 on"}),
+        ({1: (2, 42, 35), 2: (61, 119, 35)}, {1: "in iterations 2 to 42", 2: "from iteration 61 on"}),
+        ({1: (2, 42, 35), 2: (43, 119, 35)}, {1: "at least in iterations 2 to 40", 2: "at least from iteration 48 on"}),
+        ({0: (37, 48, 20), 1: (49, 94, 35), 3: (2, 36, 35)}, {1: "in iterations 49 to 94", 3: "in iterations 2 to 36"}),
+        ({2: (53, 58, 60), 1: (59, 99, 60)}, {1: "at least in iterations 64 to 99"}),
+    ],
+)
+def test_a_turn_ends_between_samples_where_the_iteration_times_show_it_and_is_otherwise_a_least_extent(turns, expected):
+    def extra(rank, number):
+        first, last, ms = turns.get(rank, (0, 0, 0))
+        return {"backward": ms * (first <= number <= last)}
+
+    folder = write_ddp("runs", iterations=120, extra=extra, sampled=lambda number: number < 32 or number % 8 == 0)
+    findings = report(folder)["findings"]
+    assert {each["ranks"][0]: re.search(r"in backward (.*?) \(", each["problem"])[1] for each in findings} == expected
+
+
 def test_a_rank_that_stays_slow_is_still_named_when_a_slower_one_recovers():
     extra = lambda rank, number: {"backward": 35 * (rank == 1 and number < 40) + 25 * (rank == 2)}  # noqa: E731
     folder = write_ddp("runs", iterations=120, extra=extra, sampled=lambda number: number < 32 or number % 20 == 0)
     now, earlier = report(folder)["findings"]
     assert (now["ranks"], now["iteration"], now["slowdown"]) == ([2], 40, pytest.approx(1.25, abs=0.01))
-    assert earlier["message"].startswith("Ranks 1, 2 were slow in backward in iterations 2 to 31 ")
+    assert earlier["message"].startswith("Ranks 1, 2 were slow in backward in iterations 2 to 39 ")
 
 
 @pytest.mark.parametrize(("part", "often"), [("forward", "82 of the 118"), ("backward", "about 69% of the")])

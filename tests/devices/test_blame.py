@@ -143,6 +143,21 @@ def test_a_job_that_ran_out_of_memory_leads_with_that(job):
 
 @slow
 @timing
+def test_stages_that_are_slow_in_turn_are_each_blamed_for_their_own_iterations():
+    if KIND == "cpu" or DEVICES < campaign.RANKS:
+        pytest.skip("needs 4 devices")
+    case = {"layout": "pipeline", "fault": "stage", "iterations": 100}
+    turns = {"apart": [(1, 0, 41), (2, 60, 99)], "at once": [(1, 0, 39), (2, 40, 99)]}
+    job = run(campaign.command([{**case, "name": name, "turns": each} for name, each in turns.items()]))
+    now, earlier = campaign.report(job.folder / "apart")["findings"][:2]
+    assert (now["stage"], now["iteration"], earlier["stage"]) == (2, 60, 1)
+    assert "in iterations 2 to 41." in earlier["problem"]
+    (earlier,) = (each for each in campaign.report(job.folder / "at once")["findings"] if each["stage"] == 1)
+    assert int(re.search(r"at least in iterations 2 to (\d+)", earlier["problem"])[1]) <= 39
+
+
+@slow
+@timing
 def test_a_stage_that_is_slow_in_every_other_iteration_has_its_mean_cost():
     if KIND == "cpu" or DEVICES < campaign.RANKS:
         pytest.skip("needs 4 devices")

@@ -45,8 +45,11 @@ class Case(NamedTuple):
     reads_back: bool = False  # whether forward ends by reading a result, as `.item()` does
     time_scale: float = 1  # of the device's work
     disturbed: Optional[int] = None  # a rank of a pipeline that is as slow as the fault in two iterations of three
+    turns: tuple = ()  # in place of `rank` and `since`: the rank, first iteration and last iteration of each turn
 
     def has(self, fault, iteration=None, who=None):
+        if self.turns and self.fault == fault:
+            return any(who == each and first <= iteration <= last for each, first, last in self.turns)
         begun = iteration is None or (iteration >= self.since and iteration % self.every == 0)
         return self.fault == fault and not self.cured and begun and who in (None, self.rank)
 
