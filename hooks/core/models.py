@@ -29,13 +29,13 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def submodules(module: nn.Module) -> Iterator[nn.Module]:
     """The module and all that it holds, each once."""
-    seen, waiting = set(), [module]
+    seen, waiting = set(), list[Any]([module])
     while waiting:
         each = waiting.pop()
-        if id(each) not in seen:
+        if each is not None and id(each) not in seen:
             seen.add(id(each))
             yield each
-            waiting += (child for _, child in reversed(children(each)))
+            waiting += reversed(each._modules.values())
 
 
 def parameters(module: nn.Module) -> Iterator[torch.Tensor]:

@@ -47,7 +47,7 @@ def axes(job: Job) -> dict[str, Axis]:
         each.device_mesh for module in modules for each in module._parameters.values() if hasattr(each, "device_mesh")
     ]
     # FSDP2 may be holding its parameters whole just now, as plain tensors.
-    sharded = [module._get_fsdp_state() for module in modules if hasattr(module, "_get_fsdp_state")]
+    sharded = [module._get_fsdp_state() for module in modules if hasattr(type(module), "_get_fsdp_state")]
     groups = [group for state in sharded for group in _parameter_groups(state)]
     meshes += [group.mesh_info.mesh for group in groups]
     if not meshes:
