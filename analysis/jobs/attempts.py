@@ -47,7 +47,7 @@ class RunTimes:
         self.run_id, self.status, self.start_ns = run.id, run.status, start_ns(run)
         self.kind = run.workload["script"], role_of(run), run.workload["model"]
         self.wall_ns = float(end_ns(run) - self.start_ns)
-        self.damage, self.launch = run.damage, run.records[0].fact("launch", str)
+        self.damage, self._launch = run.damage, run.records[0].fact("launch", str)
         is_ended_by_ray = run.status == STOPPED and run.records[0].fact("ray_job", str) is not None
         self.has_failed = run.status not in (FINISHED, RUNNING) and not is_ended_by_ray
         self.loads = loads_of(run)
@@ -125,6 +125,10 @@ class RunTimes:
                 return self.saved.with_optimizer().begun_for_ns(file_ns) or file_ns
         return None
 
+    def is_start_of(self, other: RunTimes) -> bool:
+        """Whether this is a folder for ranks of the other's launch that had yet to train. Its name may be numbered."""
+        return self.run_id.partition(".")[0] == other._launch
+
     def was_resumed_by(self, later: RunTimes) -> bool:
         return (self.source_by_count_ns(later.loads) or self.source_by_file_ns(later.loads)) is not None
 
@@ -181,9 +185,10 @@ def attempts_up_to(last: RunTimes, candidates: list[Listed], read: Callable[[Lis
             run = read(listed)
             if not trains(run) or not _is_alike((each := RunTimes(run)).kind, last.kind):
                 continue
-            if each.start_ns + each.wall_ns > attempts[0].start_ns and attempts[0].launch == each.run_id:
+            overlaps = each.start_ns + each.wall_ns > attempts[0].start_ns
+            if overlaps and each.is_start_of(attempts[0]):
                 continue  # these ranks had yet to train, and that attempt includes them
-            if each.start_ns + each.wall_ns > attempts[0].start_ns and attempts[0].run_id == each.launch:
+            if overlaps and attempts[0].is_start_of(each):
                 attempts[0] = each
                 continue
             if each.iterations and each.start_ns + each.last_ns > attempts[0].start_ns + attempts[0].first_ns:

@@ -100,16 +100,17 @@ def _with_ranks_still_starting(records: list[Record]) -> list[Record]:
     launch = first.fact("launch", str)
     if len(present) == first.header.world_size or launch is None or not re.fullmatch(r"[\w-]{1,64}", launch):
         return records
-    starting = []
-    for path in _records_in(first.path.parent.resolve().with_name(launch)):
+    # Launches across hosts may have the same name. Their folders are then numbered, and their times tell them apart.
+    began_ns = first.header.wall_ns + min(0, first.fact("process_start_ns", int) or 0)
+    ended_ns, starting = max(map(last_line_ns, records)), {}
+    for path in sorted(first.path.parent.resolve().parent.glob(f"{launch}*/{RECORD_PATTERN}")):
         with contextlib.suppress(RecordError):
             header = read_header(path)
             if header.rank not in present and header.world_size == first.header.world_size:
-                starting.append(Record(path, header._replace(run_id=first.header.run_id)))
-    # An earlier launch across hosts may have had the same name.
-    began_ns = first.header.wall_ns + min(0, first.fact("process_start_ns", int) or 0)
-    starting = [each for each in starting if each.end is None or last_line_ns(each) > began_ns]
-    return sorted([*records, *starting], key=lambda record: record.rank)
+                record = Record(path, header._replace(run_id=first.header.run_id))
+                if header.wall_ns < ended_ns and last_line_ns(record) > began_ns:
+                    starting[header.rank] = record
+    return sorted([*records, *starting.values()], key=lambda record: record.rank)
 
 
 def _records_in(folder: Path) -> list[Path]:

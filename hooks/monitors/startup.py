@@ -25,7 +25,7 @@ from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.record.encoder import Encoder
 from rankprof.hooks.record.identity import distributed, find_rank_info, launch_id
 from rankprof.hooks.record.role import find_role
-from rankprof.hooks.record.run_folder import link_latest
+from rankprof.hooks.record.run_folder import link_latest, name_for_launch
 from rankprof.schema import (
     CRASHED,
     FINISHED,
@@ -75,7 +75,7 @@ class StartupWatcher:
             self._thread.start()
 
     def _name_the_launch(self) -> None:
-        """A reader looks in that folder for the ranks that this run lacks."""
+        """A reader looks in the folders of that name for the ranks that this run lacks."""
         if self._recorder.rank_info.world_size > 1:
             self._recorder.set_fact("launch", launch_id(self._recorder.rank_info))
 
@@ -98,7 +98,9 @@ class StartupWatcher:
         if self._header is None:
             if (rank_info := find_rank_info()).world_size == 1:
                 return
-            self._header = recorder.new_header(launch_id(rank_info), rank_info)
+            # Peers that are still starting write to their folder at each look, so a late rank joins them.
+            name = name_for_launch(recorder.root, launch_id(rank_info), rank_info.rank, self._began_s - _LOOK_EVERY_S)
+            self._header = recorder.new_header(name, rank_info)
         header, folder = self._header, recorder.root / self._header.run_id
         waits = any(map(WAITS_FOR_PEERS.search, stack[-1:]))
         self._waited_ns = still_ns if waits else self._waited_ns

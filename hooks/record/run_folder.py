@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from rankprof.schema import LATEST_LINK, RECORD_PATTERN, latest_link, record_name
@@ -19,13 +20,27 @@ def check_writable(root: Path) -> None:
     tempfile.TemporaryFile(dir=root).close()
 
 
-def create_record(root: Path, run_id: str, rank: int) -> tuple[Path, int]:
-    """Returns the run's folder, whose name is the run's id, and the open file.
+def _names(run_id: str) -> Iterator[str]:
+    """An id that was derived without a store can repeat. Each rank then moves on to the same next one."""
+    yield run_id
+    yield from (f"{run_id}.{attempt}" for attempt in itertools.count(2))
 
-    An id that was derived without a store can repeat. Each rank then moves on to the same next one.
-    """
-    for attempt in itertools.count(1):
-        folder = root / (run_id if attempt == 1 else f"{run_id}.{attempt}")
+
+def name_for_launch(root: Path, launch_id: str, rank: int, since_s: float) -> str:
+    """Passes over the folders of earlier launches: those that have this rank's record, or no change since that time."""
+
+    def is_taken(folder: Path) -> bool:
+        try:
+            return folder.stat().st_mtime < since_s or (folder / record_name(rank)).exists()
+        except OSError:
+            return False
+
+    return next(name for name in _names(launch_id) if not is_taken(root / name))
+
+
+def create_record(root: Path, run_id: str, rank: int) -> tuple[Path, int]:
+    """Returns the run's folder, whose name is the run's id, and the open file."""
+    for folder in map(root.joinpath, _names(run_id)):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             file = os.open(folder / record_name(rank), os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND, 0o666)

@@ -1,10 +1,11 @@
 """The commonest failures name the rank, the cause and the line."""
 
 import re
+import sys
 
 import campaign
 import pytest
-from harness import ON_CPU, slow, timing, torchrun
+from harness import ON_CPU, finish, free_port, script, slow, start, timing, torchrun
 from outputs import as_json
 
 from rankprof.hooks.comms.dispatcher import can_hook_operators
@@ -92,8 +93,9 @@ def test_a_workers_leak_is_found_before_it_kills_the_job():
 
 
 CRASHES_EARLY = """
-import sys, torch, torch.distributed as dist
+import os, sys, time, planted, torch, torch.distributed as dist
 dist.init_process_group("gloo")
+time.sleep(float(os.environ.get("START_UP_S", 0)))
 def load(what):
     if what == sys.argv[1] and dist.get_rank() == 1:
         raise FileNotFoundError(what)
@@ -104,6 +106,7 @@ for _ in range(3):
     load("batch")
     model(torch.ones(4)).sum().backward()
     optimizer.step()
+planted.finish()
 """
 
 
@@ -117,3 +120,17 @@ def test_a_rank_that_crashes_before_it_trains_is_named_and_is_one_attempt(what):
     failed, finished = as_json("goodput", "rankprof-runs")["attempts"]
     assert f"FileNotFoundError: {what}" in failed["ended_by"]
     assert (failed["status"], finished["status"]) == ("crashed", "finished")
+
+
+@pytest.mark.parametrize("ends", [["weights", "nothing"], pytest.param(["weights", "batch", "nothing"], marks=slow)])
+def test_launches_with_the_same_variables_each_keep_their_record_of_a_crash_before_training(ends):
+    """Kubernetes gives a restarted job the same ones, as does torchrun across hosts."""
+    env = {**ENV, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": 2, "START_UP_S": 1.2}
+    job = script(CRASHES_EARLY)
+    for what in ends:
+        for process in [start([sys.executable, job, what], ".", {**env, "RANK": rank}) for rank in (0, 1)]:
+            finish(process, ".", check=False)
+    attempts = as_json("goodput", "rankprof-runs")["attempts"]
+    assert [each["status"] for each in attempts] == [*["crashed"] * (len(ends) - 1), "finished"]
+    for attempt, what in zip(attempts, ends[:-1]):
+        assert f"FileNotFoundError: {what}" in attempt["ended_by"]
