@@ -87,6 +87,11 @@ def _notes_on_lost_work(attempts: list[RunTimes], saved: list[Checkpoints], kept
             )
         elif _began_again(attempts, place):
             yield f"Attempt {place + 1} loaded none of the job's checkpoints, so the work before it was lost."
+        elif place and attempts[place].iterations and any(each.saves for each in saved[:place]):
+            yield (
+                f"rankprof did not see which checkpoint attempt {place + 1} loaded, and takes it to be the last. "
+                "If it was an older one, more work was lost than is shown."
+            )
     for number, (each, own, ns) in enumerate(zip(attempts, saved, kept_ns), 1):
         if each.iterations and ns == -math.inf and not own.saves:
             yield f"Attempt {number} was not seen to save a checkpoint, so all its work counts as lost."

@@ -159,6 +159,14 @@ def test_the_file_that_was_loaded_says_which_checkpoint_the_job_resumed_from():
     assert (seconds(goodput())["training"], seconds(goodput())["lost_work"]) == (60, 60)
 
 
+@pytest.mark.parametrize(("loaded_s", "notes"), [(None, [True]), (52, [])])
+def test_a_note_says_when_the_last_checkpoint_is_only_assumed(loaded_s, notes):
+    attempt("first", 0, 50, saves=(20, 40))
+    attempt("second", 100, 10, status=FINISHED, loaded_s=loaded_s)
+    assert seconds(found := goodput())["lost_work"] == 10
+    assert ["which checkpoint attempt 2 loaded" in each for each in found["notes"]] == notes
+
+
 def test_work_is_kept_up_to_the_start_of_a_save_whose_file_is_written_later():
     attempt("first", 0, 50, saves=(20, 40))
     attempt("second", 100, 10, status=FINISHED, loaded_s=60)
