@@ -362,5 +362,28 @@ def costliest(by_site: dict[Site, float], least_ns: float = 0) -> Function | Non
     return None
 
 
-def excess_by_site(more: dict[Site, float], less: dict[Site, float]) -> dict[Site, float]:
-    return {site: ns - less.get(site, 0) for site, ns in more.items()}
+def line_that_adds(more: list[Spent], less: list[Spent], least_ns: float) -> Function | None:
+    """The line that leaves the device idle for longer in some samples than in others.
+
+    The device also idles at lines that have not changed, once the host has lost its lead. So a line must itself take
+    longer, or else be the read at which the host loses that lead.
+    """
+    idle_ns, work_ns, blocked_ns = (
+        _excess_by_site(by_site(more), by_site(less)) for by_site in (exposed_by_site, work_by_site, _blocked_by_site)
+    )
+    if line := costliest({site: min(ns, work_ns.get(site, 0)) for site, ns in idle_ns.items()}, least_ns):
+        return line
+    unexplained_ns = sum(idle_ns.values()) - max(0, sum(work_ns.values()))
+    read = costliest(blocked_ns, least_ns) if unexplained_ns > least_ns else None
+    return read and read._replace(ns=min(read.ns, unexplained_ns))
+
+
+def _blocked_by_site(spent: Iterable[Spent]) -> dict[Site, float]:
+    sums_ns: dict[Site, float] = collections.defaultdict(float)
+    for each in (each for each in spent if each.cause == READ):
+        sums_ns[each.site] += each.ns
+    return sums_ns
+
+
+def _excess_by_site(more: dict[Site, float], less: dict[Site, float]) -> dict[Site, float]:
+    return {site: more.get(site, 0) - less.get(site, 0) for site in {**more, **less}}

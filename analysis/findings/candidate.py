@@ -27,6 +27,11 @@ def move_threads(names: list[str]) -> str:
     return f"Move the work of its other threads to another process: {listed(names)}."
 
 
+def at_least(cost: str) -> str:
+    """The same template, for a cost that may be higher."""
+    return cost.replace("{share}", "at least {share}")
+
+
 class Words(NamedTuple):
     """Each is one or more whole sentences. Only the lines of a stack, in the evidence, are not."""
 

@@ -70,8 +70,8 @@ class Case:
 
     @functools.cached_property
     def slower(self) -> tuple[Stretch, Case] | None:
-        """A stretch in which a job of several ranks was slower, and the case of its iterations."""
-        stretch = slower_stretch(self.everyone.slowest_ns) if len(self.everyone.ranks) > 1 else None
+        """A stretch in which the job was slower, and the case of its iterations."""
+        stretch = slower_stretch(self.everyone.slowest_ns)
         return stretch and (stretch, self.within(stretch.rows))
 
     @property

@@ -46,6 +46,12 @@ class DeviceSync(Candidate):
         )
 
 
+def are_the_same_reads(other: Candidate, site: Site | None, slowdown: float) -> bool:
+    """Whether a slowdown at a site, which grows or comes now and then, is most of what the other's reads cost."""
+    is_there = isinstance(other, DeviceSync) and site is not None and site.location == other.worst.site.location
+    return is_there and slowdown - 1 > (other.weight - 1) / 2
+
+
 def find(case: Case) -> Iterator[Candidate]:
     reads = case.reads
     if not any(each.blocked_ns for each in reads.values()):

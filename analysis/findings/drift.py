@@ -12,6 +12,7 @@ from rankprof.analysis.arrays import Array, running_median, spread
 from rankprof.analysis.findings.candidate import HOST, TRANSFERS, Candidate, Doubt, Words
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
+from rankprof.analysis.findings.device_sync import are_the_same_reads
 from rankprof.analysis.findings.pauses import without_marked_pauses_ns, without_pauses_ns
 from rankprof.analysis.findings.rise import rise_between
 from rankprof.analysis.findings.steal import stealing_text, stolen_pauses
@@ -61,6 +62,9 @@ class Drift(Candidate):
     @property
     def fits_a_slow_loader(self) -> bool:
         return self.ran_out_of_prefetched
+
+    def replaces(self, other: Candidate) -> bool:
+        return are_the_same_reads(other, self.line and self.line.site, self.slowdown or 1)
 
     def words(self) -> Words:
         change = self.change

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
-from rankprof.analysis.findings.candidate import STEADY_COST, TRANSFERS, Candidate, Words
+from rankprof.analysis.findings.candidate import STEADY_COST, TRANSFERS, Candidate, Words, at_least
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.slow_rank import SlowRank
 from rankprof.analysis.readers.record import Record
@@ -58,7 +58,7 @@ class ExtraCommunication(Candidate):
             f"Gradients are reduced {self.count} times for each optimizer step, where once would do.",
             [f"Each reduction carries {size}, and the extra ones take {lost} per iteration."],
             _IF_SHARDED if self.is_sharded else _IF_REPLICATED,
-            STEADY_COST.replace("costs", "costs at least") if self.on_cpu else STEADY_COST,
+            at_least(STEADY_COST) if self.on_cpu else STEADY_COST,
         )
 
 

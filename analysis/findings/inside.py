@@ -11,11 +11,8 @@ import numpy as np
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.figures.host_time import (
     HostTime,
-    costliest,
     differences_ns,
-    excess_by_site,
-    exposed_by_site,
-    work_by_site,
+    line_that_adds,
 )
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.report import Function
@@ -47,11 +44,8 @@ def look_inside(series: Series, position: int, peer: int, numbers: list[int], ex
 def line_of_excess(own: HostTime, peer: HostTime, parts: list[str], excess_ns: float) -> Function | None:
     """The line at which a rank's host holds up the job for longer than a peer's, if that is much of the excess."""
     parts = [*parts, *(part for part, kind in zip((FORWARD, BACKWARD), RING_KINDS.values()) if kind in parts)]
-    more, less = (exposed_by_site(each for each in host if each.part in parts) for host in (own, peer))
-    # A peer that is ahead spends as long at a line with no idle time.
-    own_ns, peer_ns = (work_by_site(each for each in host if each.part in parts) for host in (own, peer))
-    longer_ns = {site: own_ns.get(site, 0) - peer_ns.get(site, 0) for site in more}
-    return costliest({site: min(ns, longer_ns[site]) for site, ns in excess_by_site(more, less).items()}, excess_ns / 2)
+    more, less = ([each for each in host if each.part in parts] for host in (own, peer))
+    return line_that_adds(more, less, excess_ns / 2)
 
 
 def most_saved_ns(slow: HostTime, peer: HostTime, excess_ns: float) -> float:

@@ -1,4 +1,4 @@
-"""A link, a pipeline stage or a router that holds the job up in only some stretches of the run."""
+"""A cause, such as a link, a pipeline stage or a router, that holds the job up in only some stretches of the run."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.findings import expert_imbalance, slow_link, slow_stage
-from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEAN_COST, Candidate, Words
+from rankprof.analysis.findings import device_sync, expert_imbalance, extra_communication, slow_link, slow_stage
+from rankprof.analysis.findings.candidate import LEAST_SLOWDOWN, MEAN_COST, Candidate, Words, at_least
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.stretches import Period, period_between_samples, period_in, plainly_slower
 
@@ -41,6 +41,10 @@ class Onset(Candidate):
     def weight(self) -> float:
         return (self.slowdown or 1) if self.period is None else self.period.weight_of(self.slowdown or 1)
 
+    @property
+    def is_a_lower_bound(self) -> bool:
+        return self.cause.is_a_lower_bound
+
     def may_cause(self, other: Candidate) -> bool:
         return self.cause.may_cause(other)
 
@@ -62,7 +66,8 @@ class Onset(Candidate):
         problem = f"{said.problem} That {'shows' if self.is_only_then else 'is worst'} {self.when}."
         if self.period is None:
             return said._replace(problem=problem, cost=MEAN_COST)
-        return said._replace(problem=problem, evidence=[*self.period.evidence, *said.evidence], cost=self.period.cost)
+        cost = at_least(self.period.cost) if self.is_a_lower_bound else self.period.cost
+        return said._replace(problem=problem, evidence=[*self.period.evidence, *said.evidence], cost=cost)
 
 
 def _saved_ns(candidate: Candidate, case: Case) -> float:
@@ -76,9 +81,28 @@ def _saved_in_ns(find: Callable[[Case], Iterable[object]], case: Case, cause: Ca
 
 
 def find(case: Case) -> Iterator[Candidate]:
-    found = list(_in_slower_iterations(case))
+    found = list(_in_slower_iterations(case)) if len(case.everyone.ranks) > 1 else []
     known = [(each.kind, each.ranks) for each in found]
     yield from (*found, *(each for each in _stages_in_turn(case) if (each.kind, each.ranks) not in known))
+    yield from _added_to_the_loop(case)
+
+
+def _added_to_the_loop(case: Case) -> Iterator[Onset]:
+    """Reads or reductions that the job makes only in its slower stretch. One that it always makes explains no rise."""
+    if case.slower is None:
+        return
+    stretch, within = case.slower
+    outside, rise_ns = functools.cache(lambda: case.outside(stretch.rows)), stretch.time_ns - stretch.usual_ns
+    for finder in (device_sync, extra_communication):
+        for cause in (each for each in finder.find(within) if _saved_ns(each, within) > rise_ns / 2):
+            if not (outside().sampled_hosts if finder is device_sync else outside().work):
+                continue  # the rest of the run was not seen well enough
+            usual = list(finder.find(outside()))
+            added_ns = _saved_ns(cause, within) - sum(_saved_ns(each, outside()) for each in usual)
+            if added_ns > rise_ns / 2 and all(each.words().location != cause.words().location for each in usual):
+                whole_ns, period = cause.whole_ns(within), period_in(case.everyone, stretch.rows)
+                slowdown = whole_ns / max(whole_ns - min(added_ns, rise_ns), 1)
+                yield Onset(cause.ranks, slowdown, cause, period, period.text, whole_ns, True)
 
 
 def _stages_in_turn(case: Case) -> Iterator[Onset]:
@@ -101,7 +125,7 @@ def _in_slower_iterations(case: Case) -> Iterator[Onset]:
     rows = np.flatnonzero(plainly_slower(series.slowest_ns))
     in_stretch = 0 if stretch is None else np.sum((stretch.rows.start <= rows) & (rows < stretch.rows.stop))
     is_the_stretch = within is not None and _MUCH_MORE * in_stretch >= max(len(rows), len(within.everyone))
-    if len(series.ranks) > 1 and len(rows) and not is_the_stretch:
+    if len(rows) and not is_the_stretch:
         for cause, saved_ns, usual_ns in _causes(case, case.within(rows), rows):
             slowdown = case.slowdown_by(usual_ns + (saved_ns - usual_ns) * len(rows) / len(series))
             when = f"in {len(rows)} of {len(series)} iterations"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.figures.host_time import Spent, costliest, excess_by_site, exposed_by_site
+from rankprof.analysis.figures.host_time import Spent, line_that_adds
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.prefetching import may_only_be_last, others_wait_for_room_too
 from rankprof.analysis.report import Function
@@ -71,7 +71,7 @@ def _grown_line(case: Case, quick: slice | Array, slow: slice | Array, rise_ns: 
             [each for each in case.hosts.of(record, series.numbers[rows]) if each.part not in hidden]
             for rows in (quick, slow)
         ]
-        if before and (own := costliest(excess_by_site(exposed_by_site(after), exposed_by_site(before)), rise_ns / 2)):
+        if before and (own := line_that_adds(after, before, rise_ns / 2)):
             lines.append((own, record.rank))
     if not lines:
         return None

@@ -40,7 +40,8 @@ _MUCH_MORE = 1.3  # times the cost of one stretch
 
 
 def find(case: Case) -> Iterator[Candidate]:
-    series = case.everyone
+    if len((series := case.everyone).ranks) == 1:
+        return
     is_judged = len(series) >= FEWEST_ITERATIONS and (case.work is not None or case.replay is None)
     throughout = judge(case, case, None) if is_judged else None
     stretch, within = case.slower or (None, None)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.figures.host_time import costliest, excess_by_site, exposed_by_site
+from rankprof.analysis.figures.host_time import line_that_adds
 from rankprof.analysis.findings.candidate import (
     HOST,
     LEAST_SLOWDOWN,
@@ -24,6 +24,7 @@ from rankprof.analysis.findings.candidate import (
 )
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.data_loading import MORE_WORKERS
+from rankprof.analysis.findings.device_sync import are_the_same_reads
 from rankprof.analysis.findings.inside import look_inside
 from rankprof.analysis.findings.pauses import (
     FEWEST_SPIKES,
@@ -109,7 +110,7 @@ class Spike(Candidate):
     def replaces(self, other: Candidate) -> bool:
         """Collections or checkpoints that grow longer are in its cost already."""
         is_theirs = other.kind == "drift" and self.cause in OCCASIONAL and self.cause in other.explains
-        return is_theirs and self.weight > other.weight
+        return (is_theirs and self.weight > other.weight) or are_the_same_reads(other, self.site, self.weight)
 
     def as_a_doubt(self) -> Doubt:
         said = self.words()
@@ -306,8 +307,8 @@ def _pausing_site(case: Case, cause: _Cause, lost_ns: Array, long: Array) -> Sit
         # On the CPU, a rank that waits for another inside the model would seem to work there.
         parts = {cause.name} if cause.name else {OTHER, *case.parts_without_waits} if record.device == "cpu" else KINDS
         hosts = case.hosts.of(record, series.numbers[long], whole=False), case.hosts.of(record, series.numbers[~long])
-        more, less = (exposed_by_site(each for each in host if each.part in parts) for host in hosts)
-        found.append(costliest(excess_by_site(more, less), float(np.median(lost_ns[long])) / 4))
+        more, less = ([each for each in host if each.part in parts] for host in hosts)
+        found.append(line_that_adds(more, less, float(np.median(lost_ns[long])) / 4))
     worst = max(filter(None, found), key=lambda each: each.ns, default=None)
     return worst and worst.site
 

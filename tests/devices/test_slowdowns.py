@@ -439,3 +439,41 @@ def test_a_job_that_turns_slow_in_its_transfers_is_told_so():
     (found,) = campaign.report(job.folder / "reduces_more_later")["findings"]
     assert (found["kind"], found["iteration"]) == ("drift", 61)
     assert "All ranks wait longer for communication" in found["message"]
+
+
+def findings_and_slowdown(fault, ranks=2):
+    """Those about time, in 60 iterations. Peaks differ by chance, as `harness.same_peak` explains."""
+    cases = [{**case_of(fault, cured), "iterations": 60, "time_scale": 2, "tries": 2} for cured in (False, True)]
+    job = run([*torchrun(ranks), JOBS / "slowdowns.py", json.dumps(cases)])
+    findings = [each for each in campaign.report(job.folder / fault)["findings"] if each["kind"] != "memory_imbalance"]
+    return findings, job.facts[0][fault] / job.facts[0][f"{fault} cured"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "kind"),
+    [("reads_now_and_then", "spike"), ("reads_ever_more", "drift"), ("reads_on_one_rank", "slow_rank")],
+)
+@needs_simulator
+@slow
+@timing
+def test_an_added_read_is_named_once_and_not_the_line_at_which_the_device_then_idles(fault, kind):
+    (found,), real = findings_and_slowdown(fault)
+    assert (found["kind"], found["location"]["line"]) == (kind, campaign.culprit("reads_at_times")[1])
+    assert found["slowdown"] == pytest.approx(real, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "ranks", "kind", "first", "count"),
+    [
+        ("reads_later", 1, "device_sync", 30, 30),
+        ("reads_for_a_while", 2, "device_sync", 15, 25),
+        ("no_sync_missing_later", 2, "extra_communication", 30, 30),
+    ],
+)
+@needs_simulator
+@slow
+@timing
+def test_reads_or_reductions_of_one_stretch_are_one_finding_with_their_cost_there(fault, ranks, kind, first, count):
+    (found,), real = findings_and_slowdown(fault, ranks)
+    assert (found["kind"], found["iteration"]) == (kind, pytest.approx(first, abs=1))
+    assert found["slowdown"] == pytest.approx(1 + (real - 1) * 58 / count, rel=0.1)

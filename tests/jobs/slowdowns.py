@@ -172,6 +172,41 @@ def reads_back(case):
     train(case, torch.nn.Sequential(*(Checked(2.5 * case.size, 1) for _ in range(12))))
 
 
+def reads_at_times(case, is_due):
+    """The device idles while the host spins, but only after a read. `is_due` gets the iteration and the layer."""
+
+    class Checked(planted.Block):
+        def forward(self, x):
+            spin(1.5)
+            x = super().forward(x)
+            if not case.cured and is_due(len(ends), layers.index(self)):
+                x.sum().item()  # culprit
+            return x
+
+    layers = [Checked(2, 0.2) for _ in range(12)]
+    train(case, torch.nn.Sequential(*layers))
+
+
+def reads_later(case):
+    reads_at_times(case, lambda number, _: number >= case.iterations // 2)
+
+
+def reads_for_a_while(case):
+    reads_at_times(case, lambda number, _: 15 <= number < 40)
+
+
+def reads_now_and_then(case):
+    reads_at_times(case, lambda number, _: number % 4 == 0)
+
+
+def reads_ever_more(case):
+    reads_at_times(case, lambda number, layer: layer < 12 * number / case.iterations)
+
+
+def reads_on_one_rank(case):
+    reads_at_times(case, lambda *_: rank == case.rank)
+
+
 def tests_a_tensor(case):
     """The host takes longer than the device, so removing the read gains only the device's time."""
 
@@ -216,19 +251,23 @@ def recompiles(case):
         update(loss_of(model(batch.repeat(2 + index // max(1, round(2 / case.size)), 1))), optimizer)
 
 
-def no_sync_missing(case):
+def no_sync_missing(case, first=0):
     module = planted.Block(2, 4)
     module.table = torch.nn.Parameter(torch.zeros(round(case.size * 2**21)))
     module.register_forward_hook(lambda owner, _, out: out + owner.table[0])
     model, optimizer = replicated(module)
     for batch in batches(case):
         for micro in range(4):
-            with model.no_sync() if case.cured and micro < 3 else contextlib.nullcontext():
+            with model.no_sync() if (case.cured or len(ends) < first) and micro < 3 else contextlib.nullcontext():
                 loss = model(batch).sum()
                 loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         close(loss)
+
+
+def no_sync_missing_later(case):
+    no_sync_missing(case._replace(size=4), case.iterations // 2)
 
 
 def scatters_each_microbatch(case):
