@@ -125,11 +125,13 @@ class HostTime:
             cause = READ if sample.stack[-1:] in self._reading else PYTHON
         if cause == TRANSFER and not self._places.launching_lines.isdisjoint(sample.stack):
             cause = PYTHON
+        elif cause == TRANSFER and sample.idle_ns == 0 and _is_in(sample, "barrier"):
+            cause = READ  # it also waits for all the work that is queued
         # In backward, the training thread sleeps while autograd's thread works, or waits for the GIL.
         is_asleep = site in asleep and (self.on_cpu or busy_threads or sample.part not in (BACKWARD, RECOMPUTE))
         if cause not in (COMPILATION, PROFILER, TRANSFER, GC) and sample.part in (DATA, GC, CHECKPOINT):
             cause = IO if sample.part == CHECKPOINT else sample.part
-        elif cause == READ and sample.idle_ns and sample.part in self._places.parts and _synchronizes(sample):
+        elif cause == READ and sample.idle_ns and sample.part in self._places.parts and _is_in(sample, "synchronize"):
             cause = TRANSFER  # the compute stream is empty, so it waits for another
         elif (cause == PYTHON or (cause == READ and (self.on_cpu or sample.idle_ns))) and is_asleep:
             cause, waits_for_gil = LOCK if busy_threads else IO, busy_threads
@@ -244,8 +246,8 @@ def _among(numbers: Array, wanted: Iterable[int]) -> Array:
     return found
 
 
-def _synchronizes(sample: StackSample) -> bool:
-    return any(frame.function == "synchronize" for frame in sample.stack[-1:])
+def _is_in(sample: StackSample, function: str) -> bool:
+    return any(frame.function == function for frame in sample.stack[-1:])
 
 
 def _scales(weights: Array, iterations: list[Stacks]) -> dict[str, float]:

@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import collections
 import itertools
+from collections.abc import Container
 from typing import NamedTuple
+
+import numpy as np
 
 from rankprof.analysis.figures.host_time import HostTime, Spent
 from rankprof.analysis.report import Site
@@ -76,6 +79,8 @@ def _reads_of(host: HostTime, reading: dict[tuple[Frame, ...], Site]) -> Reads:
                 idle_ns[each.part, each.site] += each.exposed_ns
                 following_ns[each.part, each.site] += each.exposed_ns * follows_a_read
     lost_ns: dict[str, float] = collections.defaultdict(float)
+    for part in [part for part, count in repeats.items() if count >= _REPEATED]:
+        repeats[part] = max(repeats[part], _repeats_by_first_read(host, part, blocked_ns))
     for (part, site), ns in following_ns.items():
         # Samples miss many reads. Where a line reads again and again, only what precedes its first is spared.
         lost_ns[part] += max(ns, idle_ns[part, site] * (1 - 1 / repeats[part])) if ns else 0
@@ -83,6 +88,21 @@ def _reads_of(host: HostTime, reading: dict[tuple[Frame, ...], Site]) -> Reads:
     returning_ns = sum(each.exposed_ns for each in host if each.cause in HOST_CAUSES and each.stack[-1:] in reading)
     share = min(1, (sum(blocked_ns.values()) + returning_ns) / max(sum(lost_ns.values()), 1))
     return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()}, _idle_after(host, reading), reading)
+
+
+def _repeats_by_first_read(host: HostTime, part: str, sites: Container[Site]) -> float:
+    """Sparse samples show few of many reads. If the first comes after a tenth of the idle time, there are about ten.
+
+    Samples often miss the first read, so this goes by the iterations in which they show it early.
+    """
+    shares, part_ns, idle_ns = [], 0.0, 0.0
+    for samples in host.iterations:
+        own = [each for each in samples if each.part == part]
+        firsts = (at for at, each in enumerate(own) if each.cause == READ and each.site in sites)
+        shares += [(at + 0.5) / len(own) for at in itertools.islice(firsts, 1)]
+        part_ns += sum(each.ns for each in own)
+        idle_ns += sum(each.exposed_ns for each in own)
+    return idle_ns / max(float(np.quantile(shares, 0.25)) * part_ns, 1)
 
 
 def without_token_reads(host: HostTime) -> list[Spent]:

@@ -12,8 +12,14 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import counted, site_text, time_text, up_to
+from rankprof.schema import TRANSFER
 
 _LEAST_NS = 2e6
+_IF_READ = "Keep those values on the device, and read them once per iteration or less often."
+_IF_UNCOUNTED = (
+    "If that line reads values back, keep them on the device. "
+    "If it copies values to the device, make that tensor once, or copy it with non_blocking=True."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,12 +44,17 @@ class DeviceSync(Candidate):
         ]
         if self.count is not None and self.count_in_all != self.count:
             evidence.append(f"The job made {self.count_in_all} such reads in all, in the iteration that was counted.")
-        return Words(
-            f"The host waits for the device{often} to read a value back, at {site_text(*self.worst.site)}.",
-            evidence,
-            "Keep those values on the device, and read them once per iteration or less often.",
-            location=self.worst.site.location,
-        )
+        site, why, advice = self.worst.site, " to read a value back", _IF_READ
+        if _calls(site, "synchronize") or _calls(site, "barrier"):
+            why, advice = "", "Remove that call, or make it once per iteration or less often."
+        elif self.count is None:
+            why, advice = "", _IF_UNCOUNTED
+        problem = f"The host waits for the device{often}{why}, at {site_text(*site)}."
+        return Words(problem, evidence, advice, location=site.location)
+
+
+def _calls(site: Site, function: str) -> bool:
+    return site.inside is not None and site.inside.function == function
 
 
 def are_the_same_reads(other: Candidate, site: Site | None, slowdown: float) -> bool:
@@ -69,6 +80,12 @@ def find(case: Case) -> Iterator[Candidate]:
     worst = worst._replace(ns=sum(ns for site, ns in blocked_ns.items() if site.location == worst.site.location))
     counted_on = max((case.sampled_hosts[rank] for rank in losing), key=lambda host: host.reads_at(worst.site))
     count, count_in_all = counted_on.reads_at(worst.site) or None, counted_on.reads_in_all
+    if _calls(worst.site, "barrier"):  # even the last rank to come waits for the collective, with its device idle
+        waits = (
+            (each for each in host if each.cause == TRANSFER and each.site == worst.site)
+            for host in case.sampled_hosts.values()
+        )
+        saved_ns += min(sum(each.exposed_ns for each in own) for own in waits)
     named = losing if case.hosts.has_all_ranks else []
     is_bound = may_miss_kernels(case.sampled_hosts.values(), case.mean_ns)
     yield DeviceSync(named, case.slowdown_by(saved_ns), worst, lost_ns, count, count_in_all, is_bound)

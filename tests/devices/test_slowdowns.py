@@ -477,3 +477,16 @@ def test_reads_or_reductions_of_one_stretch_are_one_finding_with_their_cost_ther
     (found,), real = findings_and_slowdown(fault, ranks)
     assert (found["kind"], found["iteration"]) == (kind, pytest.approx(first, abs=1))
     assert found["slowdown"] == pytest.approx(1 + (real - 1) * 58 / count, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "advice"), [("meets_in_each_layer", "Remove that call"), ("copies_in_each_layer", "non_blocking=True")]
+)
+@needs_simulator
+@slow
+@timing
+def test_a_barrier_or_a_copy_that_stops_the_host_is_named_and_not_called_a_read(fault, advice):
+    (found,), real = findings_and_slowdown(fault)
+    assert (found["kind"], found["location"]["line"]) == ("device_sync", campaign.culprit(fault)[1])
+    assert advice in found["message"] and "to read a value" not in found["message"]
+    assert found["slowdown"] == pytest.approx(real, rel=0.1)

@@ -233,6 +233,25 @@ def times_its_layers(case):
     train(case, torch.nn.Sequential(*(Timed(3.5 * case.size, 4) for _ in range(6))))
 
 
+def waits_in_each_layer(case, wait):
+    class Waiting(planted.Block):
+        def forward(self, x):
+            spin(1.5)
+            x = super().forward(x)
+            case.cured or wait()
+            return x
+
+    train(case, torch.nn.Sequential(*(Waiting(2, 0.2) for _ in range(12))))
+
+
+def meets_in_each_layer(case):
+    waits_in_each_layer(case, lambda: dist.barrier())  # culprit
+
+
+def copies_in_each_layer(case):
+    waits_in_each_layer(case, lambda: torch.ones(4).to(device))  # culprit
+
+
 def waits_unevenly(case):
     """The ranks take turns at the longer wait, so the job loses half as much again as any one of them."""
 
