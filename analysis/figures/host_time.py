@@ -375,6 +375,8 @@ def line_that_adds(more: list[Spent], less: list[Spent], least_ns: float) -> Fun
     )
     if line := costliest({site: min(ns, work_ns.get(site, 0)) for site, ns in idle_ns.items()}, least_ns):
         return line
+    if sum(idle_ns.values()) > least_ns and (line := costliest(work_ns, least_ns)):
+        return line._replace(ns=min(line.ns, sum(idle_ns.values())))  # queued work hides some of its own time
     unexplained_ns = sum(idle_ns.values()) - max(0, sum(work_ns.values()))
     read = costliest(blocked_ns, least_ns) if unexplained_ns > least_ns else None
     return read and read._replace(ns=min(read.ns, unexplained_ns))

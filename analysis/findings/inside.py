@@ -9,11 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.figures.host_time import (
-    HostTime,
-    differences_ns,
-    line_that_adds,
-)
+from rankprof.analysis.figures.host_time import HostTime, differences_ns, line_that_adds
 from rankprof.analysis.replay.tracks import RING_KINDS
 from rankprof.analysis.report import Function
 from rankprof.analysis.runs.series import Series

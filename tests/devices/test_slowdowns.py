@@ -490,3 +490,12 @@ def test_a_barrier_or_a_copy_that_stops_the_host_is_named_and_not_called_a_read(
     assert (found["kind"], found["location"]["line"]) == ("device_sync", campaign.culprit(fault)[1])
     assert advice in found["message"] and "to read a value" not in found["message"]
     assert found["slowdown"] == pytest.approx(real, rel=0.1)
+
+
+@needs_simulator
+@slow
+@timing
+def test_a_line_that_takes_longer_is_named_though_the_device_idles_at_the_next():
+    fault = "sleeps_behind_its_work_on_one_rank"
+    (found,), _ = findings_and_slowdown(fault)
+    assert (found["ranks"], found["location"]["line"]) == ([1], campaign.culprit(fault)[1])

@@ -244,6 +244,11 @@ def waits_in_each_layer(case, wait):
     train(case, torch.nn.Sequential(*(Waiting(2, 0.2) for _ in range(12))))
 
 
+def sleeps_behind_its_work_on_one_rank(case):
+    """The device hides the sleep, and is then idle while the host spins."""
+    waits_in_each_layer(case, lambda: time.sleep(0.002 * case.time_scale * (rank == case.rank)))  # culprit
+
+
 def meets_in_each_layer(case):
     waits_in_each_layer(case, lambda: dist.barrier())  # culprit
 
