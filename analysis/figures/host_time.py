@@ -328,17 +328,21 @@ def longer_at_shared_lines_ns(host: HostTime, peer: HostTime, most_ratio: float)
 
 def work_by_site(spent: Iterable[Spent]) -> dict[Site, float]:
     """A host's time without its waits for the device and for transfers, whether or not the device hides it."""
-    sums_ns: dict[Site, float] = collections.defaultdict(float)
-    for each in (each for each in spent if each.cause not in (READ, TRANSFER)):
-        sums_ns[each.site] += each.ns
-    return sums_ns
+    return _summed((each.site, each.ns) for each in spent if each.cause not in (READ, TRANSFER))
 
 
 def exposed_by_site(spent: Iterable[Spent], ranks: int = 1) -> dict[Site, float]:
+    return _summed((each.site, each.exposed_ns / ranks) for each in spent if each.cause not in (TRANSFER, PROFILER))
+
+
+def _blocked_by_site(spent: Iterable[Spent]) -> dict[Site, float]:
+    return _summed((each.site, each.ns) for each in spent if each.cause == READ)
+
+
+def _summed(times_ns: Iterable[tuple[Site, float]]) -> dict[Site, float]:
     sums_ns: dict[Site, float] = collections.defaultdict(float)
-    for each in spent:
-        if each.cause not in (TRANSFER, PROFILER):
-            sums_ns[each.site] += each.exposed_ns / ranks
+    for site, ns in times_ns:
+        sums_ns[site] += ns
     return sums_ns
 
 
@@ -380,13 +384,6 @@ def line_that_adds(more: list[Spent], less: list[Spent], least_ns: float) -> Fun
     unexplained_ns = sum(idle_ns.values()) - max(0, sum(work_ns.values()))
     read = costliest(blocked_ns, least_ns) if unexplained_ns > least_ns else None
     return read and read._replace(ns=min(read.ns, unexplained_ns))
-
-
-def _blocked_by_site(spent: Iterable[Spent]) -> dict[Site, float]:
-    sums_ns: dict[Site, float] = collections.defaultdict(float)
-    for each in (each for each in spent if each.cause == READ):
-        sums_ns[each.site] += each.ns
-    return sums_ns
 
 
 def _excess_by_site(more: dict[Site, float], less: dict[Site, float]) -> dict[Site, float]:

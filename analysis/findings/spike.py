@@ -108,7 +108,7 @@ class Spike(Candidate):
         return self.cause == GC and self.site is None and is_once and self.pause_ns < _LONGEST_FIRST_COLLECTION_NS
 
     def replaces(self, other: Candidate) -> bool:
-        """Collections or checkpoints that grow longer are in its cost already."""
+        """Collections or checkpoints that grow longer are in its cost already, and so are reads at its line."""
         is_theirs = other.kind == "drift" and self.cause in OCCASIONAL and self.cause in other.explains
         return (is_theirs and self.weight > other.weight) or are_the_same_reads(other, self.site, self.weight)
 

@@ -172,19 +172,24 @@ def reads_back(case):
     train(case, torch.nn.Sequential(*(Checked(2.5 * case.size, 1) for _ in range(12))))
 
 
-def reads_at_times(case, is_due):
-    """The device idles while the host spins, but only after a read. `is_due` gets the iteration and the layer."""
+def waits_in_each_layer(case, wait):
+    """The device idles while the host spins, but only after a wait. `wait` gets a layer's output and its number."""
 
-    class Checked(planted.Block):
+    class Waiting(planted.Block):
         def forward(self, x):
             spin(1.5)
             x = super().forward(x)
-            if not case.cured and is_due(len(ends), layers.index(self)):
-                x.sum().item()  # culprit
+            if not case.cured:
+                wait(x, layers.index(self))
             return x
 
-    layers = [Checked(2, 0.2) for _ in range(12)]
+    layers = [Waiting(2, 0.2) for _ in range(12)]
     train(case, torch.nn.Sequential(*layers))
+
+
+def reads_at_times(case, is_due):
+    """`is_due` gets the iteration and the layer."""
+    waits_in_each_layer(case, lambda x, layer: is_due(len(ends), layer) and x.sum().item())  # culprit
 
 
 def reads_later(case):
@@ -233,28 +238,17 @@ def times_its_layers(case):
     train(case, torch.nn.Sequential(*(Timed(3.5 * case.size, 4) for _ in range(6))))
 
 
-def waits_in_each_layer(case, wait):
-    class Waiting(planted.Block):
-        def forward(self, x):
-            spin(1.5)
-            x = super().forward(x)
-            case.cured or wait()
-            return x
-
-    train(case, torch.nn.Sequential(*(Waiting(2, 0.2) for _ in range(12))))
-
-
 def sleeps_behind_its_work_on_one_rank(case):
     """The device hides the sleep, and is then idle while the host spins."""
-    waits_in_each_layer(case, lambda: time.sleep(0.002 * case.time_scale * (rank == case.rank)))  # culprit
+    waits_in_each_layer(case, lambda *_: time.sleep(0.002 * case.time_scale * (rank == case.rank)))  # culprit
 
 
 def meets_in_each_layer(case):
-    waits_in_each_layer(case, lambda: dist.barrier())  # culprit
+    waits_in_each_layer(case, lambda *_: dist.barrier())  # culprit
 
 
 def copies_in_each_layer(case):
-    waits_in_each_layer(case, lambda: torch.ones(4).to(device))  # culprit
+    waits_in_each_layer(case, lambda *_: torch.ones(4).to(device))  # culprit
 
 
 def waits_unevenly(case):
