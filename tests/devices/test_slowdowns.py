@@ -6,7 +6,6 @@ import re
 import campaign
 import pytest
 from harness import (
-    DEVICES,
     JOBS,
     KIND,
     SIMULATED,
@@ -57,8 +56,6 @@ def case_of(fault, cured=False):
 
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
-    if KIND != "cpu" and DEVICES < campaign.SHARED_RANKS:
-        pytest.skip("needs 2 devices")
     cases = [case_of(fault, cured) for fault in FAULTS for cured in (False, True)]
     cases += map(case_of, ("hidden_work", "closure"))
     cases += [{**case_of(each), "iterations": 30} for each in KERNELS if KIND != "cpu"]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import statistics
@@ -97,7 +98,14 @@ def finish(process, folder, check=True, timeout=900 if SLOW else 240):
     return Job(process.returncode, stdout, stderr, Path(folder))
 
 
+def _skip_without_enough_devices(command, env):
+    ranks = re.search(r"--nproc-per-node[= ](\d+)", " ".join(map(str, command)))
+    if ranks and KIND != "cpu" and int(ranks[1]) > DEVICES and not (env or {}).items() >= ON_CPU.items():
+        pytest.skip(f"needs {ranks[1]} devices")
+
+
 def run(command, folder=".", env=None, check=True):
+    _skip_without_enough_devices(command, env)
     return finish(start(command, folder, env), folder, check)
 
 
@@ -125,9 +133,8 @@ def torchrun_command(ranks, *options, port=0):
 
 
 def torchrun(ranks, source, *arguments, folder=".", env=None, check=True, options=()):
-    if KIND != "cpu" and ranks > DEVICES and not (env or {}).items() >= ON_CPU.items():
-        pytest.skip(f"needs {ranks} devices")
     command = [*torchrun_command(ranks, *options), script(source, folder), *arguments]
+    _skip_without_enough_devices(command, env)
     return finish(ForkedLauncher(command, folder, _variables(env)), folder, check)
 
 
