@@ -15,8 +15,8 @@ from rankprof.analysis.figures.host_time import Hosts, HostTime, longer_at_share
 from rankprof.analysis.figures.reads import Reads, reads_by_rank
 from rankprof.analysis.figures.totals import PhaseTotals
 from rankprof.analysis.figures.weights import weights_of
-from rankprof.analysis.findings.pauses import excess_ns, unmarked_collections_ns, without_pauses_ns
-from rankprof.analysis.findings.steal import stolen_pauses
+from rankprof.analysis.findings.pauses import excess_ns, unmarked_collections_ns
+from rankprof.analysis.findings.steal import stolen_ns
 from rankprof.analysis.findings.stretches import Stretch, slower_stretch
 from rankprof.analysis.mapping import Mapper
 from rankprof.analysis.replay.sample import Sample, spread_out
@@ -45,7 +45,8 @@ class Case:
         fewest: int = FEWEST_ITERATIONS,
     ) -> None:
         self.everyone, self.totals, self._mapper = everyone, totals, mapper
-        self.sample = sample = Sample(everyone, mapper)
+        self.stolen_ns = stolen_ns(everyone)  # by iteration
+        self.sample = sample = Sample(everyone, mapper, self.stolen_ns > 0)
         self.series = sample.series  # of the ranks that are replayed, which are all but in a very large job
         self.replay: Replay | None = None
         self.work: Work | None = None  # only if the replay can be trusted
@@ -187,9 +188,7 @@ class Case:
         collects garbage. So such iterations are left out.
         """
         series, hosts = self.everyone, self.hosts
-        is_stalled = self.unmarked_collections_ns.any(axis=1)
-        if any(record.steals for record in series.records):
-            is_stalled |= stolen_pauses(series, excess_ns(without_pauses_ns(series)))[0]
+        is_stalled = self.unmarked_collections_ns.any(axis=1) | (self.stolen_ns > 0)
         if is_stalled.any():
             hosts = Hosts(
                 Series(series.run, series.phase, series.records, series.numbers[~is_stalled]), self._last_ranks
@@ -205,6 +204,12 @@ class Case:
     def mean_ns(self) -> float:
         """The largest of the ranks' mean times."""
         return float(self.everyone.time_ns.mean(axis=0).max())
+
+    @property
+    def stretch_by_steal(self) -> float:
+        """The run's time over what the hypervisor left of it. A fix saves its share of the stolen time too."""
+        total_ns = float(self.everyone.slowest_ns.sum())
+        return max(1, total_ns / max(total_ns - float(self.stolen_ns.sum()), 1))
 
     def slowdown_by(self, saved_ns: float) -> float:
         return self.mean_ns / max(self.mean_ns - saved_ns, 1)

@@ -164,7 +164,7 @@ class _Waits(NamedTuple):
 
 def _in_loaders(case: Case) -> _Waits:
     if case.work is None:  # without a replay, only what like ranks all lose is known to hold up the job
-        means_ns = np.nan_to_num(case.everyone.part_ns(DATA)).mean(axis=0).tolist()
+        means_ns = np.nan_to_num(case.everyone.part_ns(DATA))[case.stolen_ns == 0].mean(axis=0).tolist()
         data_ns, saved_ns = shared_loss(case, {rank: {DATA: ns} for rank, ns in zip(case.everyone.ranks, means_ns)})
         return _Waits(saved_ns, data_ns)
     return _replayed(case, case.work, DATA, 0)

@@ -17,7 +17,8 @@ _LEAST_SHARE = 0.2  # of a part
 def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float, float]:
     """Given what some ranks lose in each part, gives what they lose alike, and the time that the job would save.
 
-    What one rank loses beyond the rest of its stage is a slow rank's to explain.
+    What one rank loses beyond the rest of its stage is a slow rank's to explain. The losses must be those of iterations
+    that no hypervisor paused.
     """
     stage_of = case.stage_by_rank
     own_ns = np.array([[own.get(kind, 0) for kind in KINDS] for own in lost_ns.values()])
@@ -29,10 +30,11 @@ def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float
         shared_ns[stage] = (own_ns[members] * kept[members, None]).mean(axis=0)
     mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
     if case.work is None or not mean_ns:
-        return mean_ns, mean_ns
+        return mean_ns, mean_ns * case.stretch_by_steal
     if len(shared_ns) == 1:
         # At worst, no two ranks lose their time at once.
-        return mean_ns, mean_ns * min(len(case.everyone.ranks), _with_waiting(case, case.work, *shared_ns.values()))
+        with_waiting = min(len(case.everyone.ranks), _with_waiting(case, case.work, *shared_ns.values()))
+        return mean_ns, mean_ns * with_waiting * case.stretch_by_steal
     # In a pipeline, one stage's loss may be hidden, or be passed on to all the others.
     of_rank_ns = dict(zip(lost_ns, own_ns * kept[:, None]))
     replayed = zip(case.series.ranks, case.sample.stages.tolist())
@@ -107,12 +109,13 @@ def _with_hosts_ahead(case: Case, work: Work) -> float:
     """Like hosts also wait for whichever takes longest. No rank can go faster than the busiest device, though."""
     sample, hosts = case.sample, case.undisturbed_hosts
     at = [position for position, rank in enumerate(case.series.ranks) if rank in hosts]
-    ranks, scale = [case.series.ranks[position] for position in at], case.mean_ns / case.measured_ns
+    ranks, mean_ns = [case.series.ranks[position] for position in at], case.mean_ns / case.stretch_by_steal
+    scale = mean_ns / case.measured_ns
     own_ns, waiting_ns = (
         scale * np.average(each, 0, sample.weights)[at] for each in (work.own_ns.sum(axis=2), sample.waiting_ns)
     )
     busiest_ns = (own_ns - [hosts[rank].idle_ns for rank in ranks]).max()
-    most_ns = max(0, case.mean_ns - busiest_ns - min(waiting_ns.min(), sample.mean_wire_ns))
+    most_ns = max(0, mean_ns - busiest_ns - min(waiting_ns.min(), sample.mean_wire_ns))
     lost_ns = np.array([case.sampled_hosts[rank].idle_ns for rank in ranks])
     typical_ns = lower_median(lost_ns, axis=0)
     shared_ns, loses = np.minimum(lost_ns, SHARED * typical_ns), SHARED * lost_ns >= typical_ns

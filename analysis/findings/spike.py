@@ -325,7 +325,8 @@ def _threads_that_pause_it(case: Case, long: Array) -> list[str]:
 
 def _spike(case: Case, cause: _Cause, lost_ns: Array) -> Spike:
     series = case.everyone
-    total_ns, long = float(series.slowest_ns.sum()), lost_ns > np.median(lost_ns[lost_ns > 0]) / 4
+    total_ns = float(series.slowest_ns.sum() - case.stolen_ns[lost_ns == 0].sum())
+    long = lost_ns > np.median(lost_ns[lost_ns > 0]) / 4
     period = period_of(series.numbers[long])
     # Ranks are named only if they are the same ones again and again, or if the job itself chose them.
     usual, count = collections.Counter(cause.paused or [()]).most_common(1)[0]

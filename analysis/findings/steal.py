@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.findings.pauses import period_of
+from rankprof.analysis.findings.pauses import excess_ns, period_of, without_pauses_ns
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.wording import listed
 
@@ -32,6 +32,14 @@ def stolen_pauses(series: Series, lost_ns: Array) -> tuple[Array, list[str]]:
                 left_ns[during] *= max(0, 1 - lost_ns[row] / stolen_ns)
                 is_stolen[row], hosts[host] = True, None
     return is_stolen, list(hosts)
+
+
+def stolen_ns(series: Series) -> Array:
+    """By iteration: the length of its pause, if that was stolen."""
+    if not any(record.steals for record in series.records):
+        return np.zeros(len(series))
+    lost_ns = excess_ns(without_pauses_ns(series))
+    return np.where(stolen_pauses(series, lost_ns)[0], lost_ns, 0)
 
 
 def stealing_text(hosts: list[str]) -> str:

@@ -85,12 +85,16 @@ class _Rebuilt(NamedTuple):
     ring_places: dict[int, tuple[Hashable, int]]
 
 
-def _undisturbed(series: Series) -> list[int]:
-    """Those with detail, less any in which ranks may wait for another's evaluation. The replay has no such work."""
+def _undisturbed(series: Series, is_stalled: Array) -> list[int]:
+    """Those with detail, less any that stalled, or in which ranks may wait for another's evaluation.
+
+    The replay has no such work.
+    """
     disturbed = np.zeros(len(series), bool)
     for phase in set(series.run.phases) - {series.phase} if series.detailed else ():
         disturbed |= np.ptp(series.time_in_ns(phase), axis=1) > 0.05 * np.median(series.slowest_ns)
     left_out = {number + later for number in series.numbers[disturbed].tolist() for later in (0, 1)}
+    left_out.update(series.numbers[is_stalled].tolist())
     kept = [number for number in series.detailed if number not in left_out]
     return kept if len(kept) >= FEWEST_ITERATIONS else series.detailed
 
@@ -109,10 +113,11 @@ def spread_out(available: list[int], numbers: Array, count: int) -> list[int]:
 class Sample:
     """Ranks are given by their position in the series. Activities and transfers are numbered over all iterations."""
 
-    def __init__(self, series: Series, mapper: Mapper) -> None:
+    def __init__(self, series: Series, mapper: Mapper, is_stalled: Array) -> None:
+        """`is_stalled` says of each iteration whether something outside the job held it up."""
         self._survey: Survey | None = None
         self._unheard = set(series.run.unheard_in(series.phase))
-        self.series, chosen = self._choose(series, mapper)
+        self.series, chosen = self._choose(series, _undisturbed(series, is_stalled), mapper)
         self.has_all_ranks = len(self.series.records) == len(series.records)
         self._hosts = {record.rank: record.header.host for record in self.series.records}
         self._clocks = clocks_of(self.series.records)
@@ -141,8 +146,8 @@ class Sample:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def _choose(self, series: Series, mapper: Mapper) -> tuple[Series, list[int]]:
-        available, records = _undisturbed(series), series.records
+    def _choose(self, series: Series, available: list[int], mapper: Mapper) -> tuple[Series, list[int]]:
+        records = series.records
         details = (
             each
             for record in records[:: len(records) // 4 + 1]

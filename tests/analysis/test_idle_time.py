@@ -5,7 +5,7 @@ from campaign import report
 from records import write_rank
 
 from rankprof.cli import main
-from rankprof.schema import FORWARD, PARTS, PYTHON, READ, Fact, Frame, Iteration, Stacks, StackSample
+from rankprof.schema import FORWARD, PARTS, PYTHON, READ, Fact, Frame, Iteration, Stacks, StackSample, Steal
 
 MS = 1_000_000
 TOP = Frame("/job/train.py", 9, "main")
@@ -68,3 +68,22 @@ def test_reads_that_only_one_ranks_samples_show_explain_the_same_idle_time_on_it
     (finding,) = report(path.parent)["findings"]
     assert (finding["kind"], finding["location"]["line"]) == ("device_sync", 40)
     assert finding["slowdown"] == pytest.approx(100 / 60, rel=0.02)
+
+
+def test_pauses_that_a_hypervisor_made_do_not_lower_a_gain():
+    """Without them, the device is idle for 40 of each 100 ms."""
+    lines, at_ns = [], 0
+    for number in range(30):
+        stolen_ns = 100 * MS * (number in (4, 7, 13, 21, 25))
+        samples = [StackSample(in_layer(80, 40), FORWARD, PYTHON, 10 * MS, 10 * MS, 10 * MS)] * 4
+        samples += [StackSample((TOP,), FORWARD, PYTHON, 10 * MS, 0, 10 * MS)] * 6
+        if stolen_ns:
+            samples.append(StackSample((TOP,), FORWARD, PYTHON, stolen_ns, stolen_ns, 0))
+            lines.append(Steal(at_ns, 200 * MS, stolen_ns))
+        ns = 100 * MS + stolen_ns
+        parts_ns = tuple(ns * (part == FORWARD) for part in PARTS)
+        lines.append(Iteration("train", number, at_ns, ns, ns, 0, 1, 1, 1, parts_ns))
+        lines.append(Stacks("train", number, True, samples, {FORWARD: ns}))
+        at_ns += ns
+    (finding,) = report(write_rank("runs", lines).parent)["findings"]
+    assert (finding["location"]["line"], finding["slowdown"]) == (40, pytest.approx(100 / 60, rel=0.001))

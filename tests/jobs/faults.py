@@ -16,6 +16,7 @@ import time
 from typing import NamedTuple, Optional
 
 import planted
+import stopwatch
 import torch
 import torch.distributed as dist
 
@@ -237,15 +238,16 @@ def ring(case):
 
 
 def run(case):
-    planted.time_scale = case.time_scale
+    planted.time_scale, clock = case.time_scale, stopwatch.Iterations()
     gc.collect()
     dist.barrier()
     if planted.accelerator is not None:
         planted.accelerator.reset_peak_memory_stats()
     train = {"ddp": ddp, "pipeline": pipeline, "hybrid": pipeline, "ring": ring, "lone ring": ring}[case.layout]
     with contextlib.nullcontext() if "RANKPROF" in os.environ else rankprof.profile(case.name, barrier=case.barrier):
-        ends = [time.perf_counter() for _ in train(case)]
-    planted.tell(**{case.name: (ends[-1] - ends[1]) / (len(ends) - 2) * 1e3})
+        for _ in train(case):
+            clock.end()
+    planted.tell(**{case.name: clock.mean_ms()})
     if case.has("link") and planted.accelerator is None:
         pace_link(case, -1)
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 import planted
 import psutil
+import stopwatch
 import torch
 import torch.distributed as dist
 from torch.distributed.nn.functional import all_to_all_single
@@ -69,7 +70,7 @@ def update(loss, optimizer):
 
 def close(loss):
     loss.item()
-    ends.append(time.perf_counter())
+    clock.end()
 
 
 def train(case, module=None, after=lambda index: None):
@@ -189,7 +190,7 @@ def waits_in_each_layer(case, wait):
 
 def reads_at_times(case, is_due):
     """`is_due` gets the iteration and the layer."""
-    waits_in_each_layer(case, lambda x, layer: is_due(len(ends), layer) and x.sum().item())  # culprit
+    waits_in_each_layer(case, lambda x, layer: is_due(len(clock), layer) and x.sum().item())  # culprit
 
 
 def reads_later(case):
@@ -276,7 +277,7 @@ def no_sync_missing(case, first=0):
     model, optimizer = replicated(module)
     for batch in batches(case):
         for micro in range(4):
-            with model.no_sync() if (case.cured or len(ends) < first) and micro < 3 else contextlib.nullcontext():
+            with model.no_sync() if (case.cured or len(clock) < first) and micro < 3 else contextlib.nullcontext():
                 loss = model(batch).sum()
                 loss.backward()
         optimizer.step()
@@ -343,8 +344,8 @@ def hot_expert(case, skew=lambda number: 0.5, hot=None):
 
     class Experts(planted.Block):
         def forward(self, x):
-            fullest = case.rank if hot is None else hot(len(ends))
-            cold = round(tokens / world * (1 - case.ms(skew(len(ends)))))
+            fullest = case.rank if hot is None else hot(len(clock))
+            cold = round(tokens / world * (1 - case.ms(skew(len(clock)))))
             sent = [tokens - cold * (world - 1) if peer == fullest else cold for peer in range(world)]
             received = [sent[rank]] * world
             mine = all_to_all_single(x.new_empty(sum(received), 16), self.linear(x), received, sent)
@@ -377,7 +378,7 @@ def batches_vary_in_size(case):
 
     class Varying(planted.Block):
         def forward(self, x):
-            mib = 8 + 20 * (len(ends) == 6 + rank) + 120 * (len(ends) == 15 and rank == 1)
+            mib = 8 + 20 * (len(clock) == 6 + rank) + 120 * (len(clock) == 15 and rank == 1)
             return (super().forward(x).sum() * torch.ones(mib << 18, device=device)).sum()
 
     train(case, Varying(2, 4))
@@ -516,7 +517,7 @@ def own_generator(case):
 def few_microbatches(case, after=lambda: None):
     """All forwards and then all backwards. Its times are for each micro-batch."""
     block, count = planted.Block(4, 8).to(device), 8 * world if case.cured else max(1, round(world / 2 / case.size))
-    optimizer = torch.optim.SGD(block.parameters(), lr=0.01)
+    optimizer, clock.divisor = torch.optim.SGD(block.parameters(), lr=0.01), count
     for _ in range(6 if case.cured else case.iterations):
         pairs = []
         for _ in range(count):
@@ -537,7 +538,7 @@ def few_microbatches(case, after=lambda: None):
         optimizer.step()
         optimizer.zero_grad()
         block.linear.bias.sum().item()
-        ends.append(time.perf_counter() / count)
+        clock.end()
 
 
 def few_microbatches_and_a_reduction(case):
@@ -705,9 +706,9 @@ def checks_each_gradient(case):
         for gradient in [model.module.linear.bias.grad] * round(case.ms(150)):
             gradient.isnan().any().item()  # culprit
         optimizer.step()
-        ends.append(time.perf_counter())
+        clock.end()
     planted.synchronize()
-    ends[-1] = time.perf_counter()
+    clock.move_last_end()
 
 
 def reads_first_and_in_each_layer(case):
@@ -840,9 +841,9 @@ def in_pairs(case, host_ms, device_ms, after=None):
         dist.all_reduce(buffer, group=across)
         optimizer.step()
         (after or loss.item)()
-        ends.append(time.perf_counter())
+        clock.end()
     planted.synchronize()
-    ends[-1] = time.perf_counter()
+    clock.move_last_end()
 
 
 def a_pair_launches_slowly(case):
@@ -898,9 +899,9 @@ def never_waits(case, batches, after=lambda: None, module=None):
         model(batch.to(device, non_blocking=True)).sum().backward()
         optimizer.step()
         after()
-        ends.append(time.perf_counter())
+        clock.end()
     planted.synchronize()
-    ends[-1] = time.perf_counter()
+    clock.move_last_end()
 
 
 def one_host_falls_behind(case):
@@ -928,9 +929,9 @@ def one_loader_falls_behind(case):
 
 
 def run(case):
-    planted.time_scale = case.time_scale
+    global clock
+    planted.time_scale, clock = case.time_scale, stopwatch.Iterations()
     job = globals()[case.fault]
-    ends.clear()
     gc.collect()
     if planted.accelerator is not None:
         planted.accelerator.empty_cache()
@@ -938,7 +939,7 @@ def run(case):
     dist.barrier()
     with contextlib.nullcontext() if "RANKPROF" in os.environ else rankprof.profile(case.name):
         job(case)
-    return (ends[-1] - ends[1]) / (len(ends) - 2) * 1e3
+    return clock.mean_ms()
 
 
 def run_undisturbed(case):
@@ -952,7 +953,7 @@ def run_undisturbed(case):
 
 
 device = planted.start()
-rank, world, ends = dist.get_rank(), dist.get_world_size(), []
+rank, world = dist.get_rank(), dist.get_world_size()
 hosts = dist.new_group(backend="gloo")
 for fields in json.loads(sys.argv[1]):
     run_undisturbed(Case(**fields))
