@@ -365,6 +365,7 @@ class Goodput(NamedTuple):
     recurring_hosts: dict[str, int]  # how many attempts each of them ended
     advice: CheckpointAdvice | None
     notes: list[str]
+    is_upper_bound: bool  # some of what counts as training may be lost work
 
 
 class RunEntry(NamedTuple):

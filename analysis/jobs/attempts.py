@@ -120,7 +120,14 @@ class RunTimes:
 
     def source_by_file_ns(self, loads: Loads) -> float | None:
         """The same, from the newest loaded file that was written after it began to train, and before it ended."""
-        for file_ns in (ns - self.start_ns for ns in loads.files_ns):
+        return self._source_of_ns(loads.files_ns)
+
+    def source_by_weights_ns(self, loads: Loads) -> float | None:
+        """The same, for a run that restored no optimizer. One that did may have loaded its best model besides."""
+        return None if loads.has_optimizer else self._source_of_ns(loads.weights_ns)
+
+    def _source_of_ns(self, files_ns: list[int]) -> float | None:
+        for file_ns in (ns - self.start_ns for ns in files_ns):
             if self.first_ns <= file_ns <= self.wall_ns + CLOCKS_DIFFER_NS:
                 return self.saved.with_optimizer().begun_for_ns(file_ns) or file_ns
         return None
@@ -130,7 +137,7 @@ class RunTimes:
         return self.run_id.partition(".")[0] == other._launch
 
     def was_resumed_by(self, later: RunTimes) -> bool:
-        return (self.source_by_count_ns(later.loads) or self.source_by_file_ns(later.loads)) is not None
+        return any(source_ns(self, later.loads) is not None for source_ns in WAYS_TO_A_SOURCE)
 
     @property
     def saves_its_optimizer(self) -> bool:
@@ -169,6 +176,10 @@ class RunTimes:
             times_ns["training"] -= undone_ns
             times_ns["lost_work"] += undone_ns
         return {name: max(0, ns) for name, ns in times_ns.items()}
+
+
+# The surest comes first.
+WAYS_TO_A_SOURCE = RunTimes.source_by_count_ns, RunTimes.source_by_file_ns, RunTimes.source_by_weights_ns
 
 
 def _is_alike(first: tuple[object, ...], second: tuple[object, ...]) -> bool:

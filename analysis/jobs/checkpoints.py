@@ -20,6 +20,7 @@ class Loads(NamedTuple):
     """What a run loaded before it trained."""
 
     files_ns: list[int]  # when they were written, in Unix time, newest first
+    weights_ns: list[int]  # the same, for files that can hold no optimizer's state
     is_whole: bool
     has_optimizer: bool
     updates: int | None  # that the optimizer had had, by its own count
@@ -28,8 +29,13 @@ class Loads(NamedTuple):
 def loads_of(run: Run) -> Loads:
     records = run.records
     counts = {each.fact("restored_updates", int) for each in records} - {None}
+    files_ns, weights_ns = (
+        sorted({ns for each in records for ns in each.fact_as(name, list[int]) or ()}, reverse=True)
+        for name in ("loaded_files_ns", "mapped_files_ns")
+    )
     return Loads(
-        sorted({ns for each in records for ns in each.fact_as("loaded_files_ns", list[int]) or ()}, reverse=True),
+        files_ns,
+        weights_ns,
         not run.missing_ranks and all(each.fact("saw_all_loads", bool) for each in records),
         any(each.fact("restored_optimizer", bool) for each in records),
         counts.pop() if len(counts) == 1 else None,

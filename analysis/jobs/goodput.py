@@ -9,7 +9,7 @@ import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankprof.analysis.jobs.attempts import RunTimes, attempts_up_to, blocking_ns, trains
+from rankprof.analysis.jobs.attempts import WAYS_TO_A_SOURCE, RunTimes, attempts_up_to, blocking_ns, trains
 from rankprof.analysis.jobs.checkpoints import Checkpoints
 from rankprof.analysis.jobs.listing import listed_in
 from rankprof.analysis.mapping import Mapper
@@ -49,7 +49,7 @@ def _began_again(attempts: list[RunTimes], place: int) -> bool:
 
 def _source(attempts: list[RunTimes], place: int) -> tuple[int, float] | None:
     """The earlier attempt from which that one went on, and the time in it, if what it loaded shows them."""
-    for source_ns in (RunTimes.source_by_count_ns, RunTimes.source_by_file_ns):
+    for source_ns in WAYS_TO_A_SOURCE:
         for source in reversed(range(place)):
             if (ns := source_ns(attempts[source], attempts[place].loads)) is not None:
                 return source, ns
@@ -78,20 +78,29 @@ def _kept_until_ns(attempts: list[RunTimes], saved: list[Checkpoints]) -> list[f
     return kept_ns
 
 
-def _notes_on_lost_work(attempts: list[RunTimes], saved: list[Checkpoints], kept_ns: list[float]) -> Iterator[str]:
+def _doubts(attempts: list[RunTimes], saved: list[Checkpoints]) -> Iterator[str]:
+    """Each is a reason why more work may have been lost than is shown."""
     for place in (place for place in range(len(attempts)) if _source(attempts, place) is None):
         if _resumed_unseen(attempts, saved, place):
             yield (
                 f"Attempt {place + 1} resumed from a checkpoint that rankprof did not see being saved. "
                 "So the work that was lost before it is not known, and counts as training."
             )
-        elif _began_again(attempts, place):
-            yield f"Attempt {place + 1} loaded none of the job's checkpoints, so the work before it was lost."
-        elif place and attempts[place].iterations and any(each.saves for each in saved[:place]):
+        elif (
+            attempts[place].iterations
+            and any(each.saves for each in saved[:place])
+            and not _began_again(attempts, place)
+        ):
             yield (
                 f"rankprof did not see which checkpoint attempt {place + 1} loaded, and takes it to be the last. "
                 "If it was an older one, more work was lost than is shown."
             )
+
+
+def _notes_on_lost_work(attempts: list[RunTimes], saved: list[Checkpoints], kept_ns: list[float]) -> Iterator[str]:
+    for place in (place for place in range(len(attempts)) if _source(attempts, place) is None):
+        if _began_again(attempts, place) and not _resumed_unseen(attempts, saved, place):
+            yield f"Attempt {place + 1} loaded none of the job's checkpoints, so the work before it was lost."
     for number, (each, own, ns) in enumerate(zip(attempts, saved, kept_ns), 1):
         if each.iterations and ns == -math.inf and not own.saves:
             yield f"Attempt {number} was not seen to save a checkpoint, so all its work counts as lost."
@@ -112,8 +121,9 @@ def _goodput(runs: list[RunTimes], notes: list[str]) -> Goodput:
     totals_ns["between_attempts"] = max(0, wall_ns - sum(totals_ns.values()))
     hosts = collections.Counter(host for each in attempts for host in each.hosts)
     recurring = {host: count for host, count in hosts.most_common() if count > 1}
-    notes += _notes_on_lost_work(runs, saved, kept_ns)
-    return Goodput(attempts, totals_ns, recurring, _advice(runs, saved, totals_ns), notes)
+    doubts = list(_doubts(runs, saved))
+    notes += *doubts, *_notes_on_lost_work(runs, saved, kept_ns)
+    return Goodput(attempts, totals_ns, recurring, _advice(runs, saved, totals_ns), notes, bool(doubts))
 
 
 def _advice(runs: list[RunTimes], saved: list[Checkpoints], times_ns: dict[str, float]) -> CheckpointAdvice | None:

@@ -115,6 +115,7 @@ def goodput_object(goodput: Goodput) -> jobs.Goodput:
         "version": VERSION,
         "attempts": list(map(_attempt, goodput.attempts)),
         **_wall(goodput.times_ns),
+        "is_upper_bound": goodput.is_upper_bound,
         "recurring_hosts": goodput.recurring_hosts,
         "checkpoint_s": _rounded(advice and advice.cost_ns, 1e9),
         "checkpoint_interval_s": _rounded(advice and advice.interval_ns, 1e9),

@@ -36,6 +36,9 @@ class Attempts(TypedDict):
 class Goodput(Attempts, WallTime):
     """What `rankprof goodput --json` prints."""
 
+    is_upper_bound: Annotated[
+        bool, about("Whether some `training` may be `lost_work`, as it is not known where an attempt resumed.")
+    ]
     recurring_hosts: Annotated[dict[str, int], about("How many attempts a host ended, for hosts that ended several.")]
     checkpoint_s: Annotated[Optional[float], about("The mean time of one checkpoint, in s.")]
     checkpoint_interval_s: Annotated[Optional[float], about("The usual time of training between checkpoints, in s.")]

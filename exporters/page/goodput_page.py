@@ -27,19 +27,21 @@ from rankprof.exporters.page.time_figures import wall, wall_colour
 def page_of(goodput: Goodput) -> Page:
     wall_ns, attempts = sum(goodput.times_ns.values()), goodput.attempts
     share = goodput.times_ns["training"] / (wall_ns or 1)
+    at_most = "at most " * goodput.is_upper_bound
     tiles = [
-        Tile("Goodput", f"{share:.0%}", "of the wall time", share),
+        Tile("Goodput", f"{share:.0%}", f"of the wall time {at_most}".strip(), share),
         Tile("Wall time", duration_text(wall_ns), "from the first start to the last end"),
         Tile("Attempts", f"{len(attempts):,}", f"{sum(each.ended_by is not None for each in attempts):,} failed"),
     ]
     if lost_ns := goodput.times_ns["lost_work"]:
-        tiles.append(Tile("Lost work", duration_text(lost_ns), "trained, and not kept by a checkpoint"))
+        what = "or more was " * goodput.is_upper_bound + "trained, and not kept by a checkpoint"
+        tiles.append(Tile("Lost work", duration_text(lost_ns), what))
     sections = [
         Section("Wall time", [wall(goodput.times_ns, "Where the job's time went")]),
         Section("Attempts", [_attempts(goodput), _endings(goodput)]),
     ]
-    kept = duration_text(goodput.times_ns["training"])
-    verdict = f"Goodput is {share:.0%}.", f"Of the job's {duration_text(wall_ns)}, {kept} was training that it kept."
+    kept = f"Of the job's {duration_text(wall_ns)}, {at_most}{duration_text(goodput.times_ns['training'])} was training"
+    verdict = f"Goodput is {at_most}{share:.0%}.", f"{kept} that it kept."
     about = f"{counted(len(attempts), 'attempt')} of one job, up to run {attempts[-1].run_id}"
     return Page(
         "goodput", about, "plain", "The whole job", *verdict, tiles, list(_cards(goodput)), sections, goodput.notes

@@ -27,10 +27,12 @@ def render_goodput(goodput: Goodput) -> list[str]:
 
 def _goodput(goodput: Goodput) -> Iterator[RenderableType]:
     attempts, wall_ns = goodput.attempts, sum(goodput.times_ns.values())
-    kept_ns = goodput.times_ns["training"]
+    kept_ns, at_most = goodput.times_ns["training"], "at most " * goodput.is_upper_bound
+    or_more = " or more" * goodput.is_upper_bound
     yield paragraph(
-        f"Goodput is {kept_ns / (wall_ns or 1):.0%}. The job took {duration_text(wall_ns)} over "
-        f"{counted(len(attempts), 'attempt')}, and {duration_text(kept_ns)} of that was training that it kept.",
+        f"Goodput is {at_most}{kept_ns / (wall_ns or 1):.0%}. The job took {duration_text(wall_ns)} over "
+        f"{counted(len(attempts), 'attempt')}, and {at_most}{duration_text(kept_ns)} of that "
+        "was training that it kept.",
         "bold",
     )
     rows = [[name, duration_text(ns), f"{share:.1%}"] for name, ns, share in sentences.wall_shares(goodput.times_ns)]
@@ -39,7 +41,8 @@ def _goodput(goodput: Goodput) -> Iterator[RenderableType]:
         at_least = "at least " * (each.status != FINISHED)  # a rank that is killed loses its last lines
         iterations = f" and {at_least}{counted(each.iterations, 'iteration')}" * (each.iterations > 0)
         ran = duration_text(sum(each.times_ns.values())) + iterations
-        lost = f", losing {duration_text(each.times_ns['lost_work'])} of work" * (each.times_ns["lost_work"] > 0)
+        lost_ns = each.times_ns["lost_work"]
+        lost = f", losing {duration_text(lost_ns)} of work{or_more}" * (lost_ns > 0)
         yield paragraph(f"Attempt {number} (run {each.run_id}): {each.status.replace('_', ' ')} after {ran}{lost}.")
         yield from [paragraph(each.ended_by, indent=2)] if each.ended_by else []
     for host, count in list(goodput.recurring_hosts.items())[:3]:
@@ -49,7 +52,7 @@ def _goodput(goodput: Goodput) -> Iterator[RenderableType]:
             f"A checkpoint takes {time_text(advice.cost_ns)}, and the job saved one every "
             f"{duration_text(advice.interval_ns)} of training. At this rate of failures, it is best to save every "
             f"{duration_text(advice.best_interval_ns)}. Saving and lost work would then take about "
-            f"{advice.least_lost_share:.0%} of the time on average. They took {advice.lost_share:.0%}."
+            f"{advice.least_lost_share:.0%} of the time on average. They took {advice.lost_share:.0%}{or_more}."
         )
     yield from (paragraph(f"note: {note}", "dim") for note in goodput.notes)
 

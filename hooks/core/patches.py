@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -84,7 +85,8 @@ class Patches:
         elif wrapper.__module__ == owner.__module__:
             wrapper.__qualname__ = f"{owner.__qualname__}.{name}"
         wrapper = _LikeABuiltin(wrapper) if owner in (sys, gc) else wrapper
-        self.replace(owner, name, staticmethod(wrapper) if isinstance(vars(owner).get(name), staticmethod) else wrapper)
+        is_static = isinstance(inspect.getattr_static(owner, name, None), staticmethod)
+        self.replace(owner, name, staticmethod(wrapper) if is_static else wrapper)
         return True
 
     def replace(self, owner: Any, name: str, value: object) -> None:

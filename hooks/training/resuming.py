@@ -36,10 +36,12 @@ class Resuming:
         self._recorder, self._tracker, self._patches = context.recorder, context.tracker, context.patches
         self._optimizers = context.optimizers
         self._written_ns: list[int] = []
+        self._mapped_ns: list[int] = []  # when the files that were mapped into memory were written
         self._latest_load: tuple[int, int] | None = None  # its iteration, and when its file was written
         self._rollbacks: list[tuple[int, int]] = []
         self._earlier_updates: set[int | None] = set()
         self._patches.wrap(torch, "load", wrap_call(self._loads))
+        self._patches.wrap(torch.UntypedStorage, "from_file", wrap_call(self._maps))
         self._patches.wrap(torch.optim.Optimizer, "state_dict", wrap_call(self._gives_its_state))
         restores = wrap_call(lambda optimizer, *args, **kwargs: optimizer, self._restored)
         self._patches.wrap(torch.optim.Optimizer, "load_state_dict", restores)
@@ -75,6 +77,14 @@ class Resuming:
             self._recorder.set_fact("loaded_files_ns", self._written_ns)
         else:
             self._recorder.set_fact("saw_all_loads", False)
+
+    @guarded
+    def _maps(self, filename: Any = None, *args: Any, **kwargs: Any) -> None:
+        """safetensors reads its files in this way. They hold weights, which need not be those of a checkpoint."""
+        if self._tracker.training_number < 1 and isinstance(filename, str):
+            with contextlib.suppress(OSError, ValueError):
+                self._mapped_ns = sorted({*self._mapped_ns, os.stat(filename).st_mtime_ns})[-_MOST_FILES:]
+                self._recorder.set_fact("mapped_files_ns", self._mapped_ns)
 
     @guarded
     def _gives_its_state(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:

@@ -7,6 +7,7 @@ import pickle
 import sys
 import types
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,6 +48,11 @@ def test_a_job_may_save_in_a_pool_of_processes(run):
     with concurrent.futures.ProcessPoolExecutor(1) as pool:
         pool.submit(torch.save, [7], "state.pt").result(60)
         assert pool.submit(torch.load, "state.pt").result(60) == [7]
+
+
+def test_an_inherited_static_method_gets_no_self(run):
+    Path("bytes").write_bytes(b"ab")
+    assert torch.UntypedStorage().from_file("bytes", False, 2).tolist() == list(b"ab")
 
 
 def test_a_class_may_keep_a_builtin(run):

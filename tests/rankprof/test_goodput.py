@@ -63,7 +63,7 @@ def test_work_after_the_last_checkpoint_is_lost_and_a_hang_is_told_apart():
     assert found["recurring_hosts"] == {"node7": 2}
     assert found["best_checkpoint_interval_s"] == pytest.approx((2 * 2 * 60) ** 0.5, abs=1e-3)
     assert found["checkpoint_interval_s"] == pytest.approx(20)
-    assert "They took 21%." in " ".join(printed("goodput", "runs").split())
+    assert "They took 21% or more." in " ".join(printed("goodput", "runs").split())
     assert "Host node7 failed first in 2 attempts" in printed("goodput", "runs")
     assert "This job had 2 earlier attempts (crashed, crashed)" in printed("report", "runs")
 
@@ -160,11 +160,22 @@ def test_the_file_that_was_loaded_says_which_checkpoint_the_job_resumed_from():
 
 
 @pytest.mark.parametrize(("loaded_s", "notes"), [(None, [True]), (52, [])])
-def test_a_note_says_when_the_last_checkpoint_is_only_assumed(loaded_s, notes):
+def test_goodput_is_an_upper_bound_if_the_last_checkpoint_is_only_assumed(loaded_s, notes, capsys):
     attempt("first", 0, 50, saves=(20, 40))
     attempt("second", 100, 10, status=FINISHED, loaded_s=loaded_s)
     assert seconds(found := goodput())["lost_work"] == 10
     assert ["which checkpoint attempt 2 loaded" in each for each in found["notes"]] == notes
+    assert main(["goodput", "runs", "--html", "page.html"]) == 0
+    said = ["Goodput is at most" in text for text in (capsys.readouterr().out, Path("page.html").read_text())]
+    assert [found["is_upper_bound"], *said] == [bool(notes)] * 3
+
+
+@pytest.mark.parametrize(("has_optimizer", "lost_s"), [(False, 30), (True, 10)])
+def test_weights_say_where_a_job_resumed_unless_it_also_restored_an_optimizer(has_optimizer, lost_s):
+    attempt("first", 0, 50, saves=(20, 40))
+    facts = {"mapped_files_ns": [10**18 + 32 * S], "restored_optimizer": has_optimizer}
+    attempt("second", 100, 10, status=FINISHED, facts=facts)
+    assert (seconds(goodput())["lost_work"], goodput()["is_upper_bound"]) == (lost_s, has_optimizer)
 
 
 def test_work_is_kept_up_to_the_start_of_a_save_whose_file_is_written_later():

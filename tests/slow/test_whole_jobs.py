@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from cpu_loops import counts
-from harness import JOBS, exported, median, rows, run_in, torchrun_command
+from harness import JOBS, environment, exported, finish, median, rows, run_in, script, start, torchrun_command
 from outputs import as_json, printed, report_json
 from tiny_gpt import flops_in_training
 
@@ -129,6 +129,30 @@ def test_a_ray_train_job_that_fails_and_resumes():
     assert (first["status"], second["status"], second["iterations"]) == ("crashed", "finished", 60)
     assert "Rank 1" in first["ended_by"] and "a bad batch" in first["ended_by"]
     assert first["shares"]["lost_work"] / first["shares"]["training"] == pytest.approx(50 / 20, rel=0.2)
+
+
+def test_a_job_that_resumes_from_older_weights_through_safetensors_loses_all_the_work_since():
+    source = """
+        import sys, time, torch
+        from safetensors.torch import load_file, save_file
+        model, is_first = torch.nn.Linear(4, 4), sys.argv[1] == "1"
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if not is_first:
+            model.load_state_dict(load_file("10"))
+        for number in range(1 if is_first else 11, 21):
+            model(torch.ones(4)).sum().backward()
+            time.sleep(0.1)
+            optimizer.step()
+            if number % 5 == 0:
+                save_file(model.state_dict(), str(number))
+        sys.exit(is_first)
+    """
+    for is_first in (1, 0):
+        command = [environment("frameworks") / "python", script(source), is_first]
+        finish(start(command, ".", {"RANKPROF": 1}), ".", check=not is_first)
+    found = as_json("goodput", "rankprof-runs")
+    assert found["shares"]["lost_work"] / found["shares"]["training"] == pytest.approx(0.5, abs=0.1)
+    assert not found["is_upper_bound"]
 
 
 def test_flops_are_within_three_percent_of_torchs_counter():
