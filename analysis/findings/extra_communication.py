@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import collections
 import dataclasses
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 
 import numpy as np
 
@@ -101,7 +101,7 @@ def _in_record(case: Case, record: Record, numbers: list[int]) -> Iterator[list[
                 yield from _repeats(detail, operation, _LEAST_SHARE * trainable_bytes)
 
 
-def _waits_ns(case: Case, record: Record, keys: set[Hashable]) -> list[int]:
+def _waits_ns(case: Case, record: Record, keys: Container[Hashable]) -> list[int]:
     """In each replayed iteration, the rank's waits for some transfers."""
     return [
         sum(

@@ -49,7 +49,7 @@ class Transfer(NamedTuple):
     blurred: bool
     complete: bool  # all its ends are known. Otherwise its time may be a wait for the others
     with_missing: bool  # one of its ends is on a rank whose record is missing
-    key: Hashable  # from `match_key`
+    key: tuple[Hashable, ...]  # from `match_key`. It begins with the group
     site: str | None  # at which one of its ranks issued it
 
     @property

@@ -83,7 +83,7 @@ class Transfer(NamedTuple):
     on_wire: Row | None
 
 
-def match_key(rank: int, row: Row) -> Hashable:
+def match_key(rank: int, row: Row) -> tuple[Hashable, ...]:
     """The same for every rank's half of one operation."""
     group = None if row.group is None else (row.group.name, row.group.ranks[:2])  # a large one is slow to hash
     if row.name.endswith(("send", "recv")):

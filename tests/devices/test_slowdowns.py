@@ -438,6 +438,17 @@ def test_a_job_that_turns_slow_in_its_transfers_is_told_so():
     assert "All ranks wait longer for communication" in found["message"]
 
 
+@needs_simulator
+@slow
+@timing
+def test_many_small_collectives_are_counted_and_outweigh_one_that_is_larger():
+    fault = "reduces_each_gradient"
+    job = run([*torchrun(2), JOBS / "slowdowns.py", json.dumps([case_of(fault)])], env={"DEVSIM_LINK_LATENCY_US": 800})
+    found = campaign.report(job.folder / fault)["findings"][0]
+    assert (found["kind"], found["location"]["line"]) == ("exposed_communication", campaign.culprit(fault)[1])
+    assert "issues 30 collectives" in found["evidence"][-1] and found["advice"].startswith("Combine")
+
+
 def findings_and_slowdown(fault, ranks=2):
     """Those about time, in 60 iterations. Peaks differ by chance, as `harness.same_peak` explains."""
     cases = [{**case_of(fault, cured), "iterations": 60, "time_scale": 2, "tries": 2} for cured in (False, True)]

@@ -125,6 +125,19 @@ def reduces_now_and_then(case, is_due=lambda index: index % 3 == 0):
     train(case, after=after)
 
 
+def reduces_each_gradient(case):
+    """Its gradients are of many sizes."""
+    gradients = [torch.zeros(1 + number, device=device) for number in range(30)]
+    statistics = torch.zeros(500_000, device=device)
+
+    def after(index):
+        dist.all_reduce(statistics)
+        for gradient in gradients:
+            dist.all_reduce(gradient)  # culprit
+
+    train(case, after=after)
+
+
 def reduces_more_later(case):
     reduces_now_and_then(case, lambda index: index >= 60)
 
