@@ -49,6 +49,7 @@ from rankprof.schema import (
     INCOMPLETE,
     OTHER,
     OUT_OF_MEMORY,
+    STOPPED,
     TRAIN,
     UNFINISHED,
     MemorySnapshot,
@@ -196,7 +197,7 @@ class Failure(Candidate):
         if not self.ranks:
             unheard = f" There is no whole record of {ranks(self.unheard)}." if self.unheard else ""
             problem = sentence(f"communication failed{where}{error}") + unheard
-            return problem, "Run again with NCCL_DEBUG=INFO, and test the network."
+            return problem, _THEIR_LOGS if self.unheard else "Run again with NCCL_DEBUG=INFO, and test the network."
         who = subject(self.ranks, self.host)
         if self.host_growth is not None and self.cause == HOST_MEMORY:
             killed = f"a DataLoader worker of {who} was killed" if self.error else f"{who} died with no error message"
@@ -275,7 +276,8 @@ def _for_memory(held: MemorySnapshot | None, change: Change | None) -> str:
 
 def find(run: Run) -> Iterator[Candidate]:
     outcome, every = run.outcome, [one for one in run.outcome.ranks if one.kind != INCOMPLETE]
-    if outcome.stalled_ns is None and outcome.status not in (CRASHED, OUT_OF_MEMORY):
+    gave_up_waiting = outcome.status == STOPPED and late_for_the_start(every)
+    if outcome.stalled_ns is None and outcome.status not in (CRASHED, OUT_OF_MEMORY) and not gave_up_waiting:
         return
     # A rank's own error comes first. Whatever the others then issue or wait for follows from it.
     own_errors = [one for one in every if one.kind in (CRASHED, OUT_OF_MEMORY) and "mismatch" not in (one.error or "")]
@@ -358,6 +360,10 @@ def _with_memory(run: Run, failure: Failure, culprits: list[RankStatus]) -> Fail
         return dataclasses.replace(
             failure, ranks=failure.ranks or [first.rank], cause=HOST_MEMORY, host_growth=growth, notes=notes
         )
+    if failure.kind == "crash" and was_killed and first.record.fact("starting", bool):
+        held = (size_text(each.own_bytes) for each in first.record.host_memory[-1:])
+        notes = [f"Rank {first.rank} was last seen to hold {size} of its host's memory." for size in held]
+        return dataclasses.replace(failure, notes=notes)
     return failure
 
 

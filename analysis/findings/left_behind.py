@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from rankprof.analysis.runs.rank_status import CUT_OFF, RankStatus
+from rankprof.analysis.runs.rank_status import CUT_OFF, TERMINATED, RankStatus
 from rankprof.analysis.tables.frames import frames_from
 from rankprof.schema import BACKWARD, CRASHED, FORWARD, MAX_STACK_FRAMES, OTHER, OUT_OF_MEMORY, WAITS_FOR_PEERS
 
@@ -56,4 +56,8 @@ def waiting_at_start(every: list[RankStatus]) -> list[RankStatus]:
 
 def late_for_the_start(every: list[RankStatus]) -> list[RankStatus]:
     waiting = {one.rank for one in waiting_at_start(every)}
-    return [one for one in every if waiting and one.rank not in waiting and one.record.fact("starting", bool)]
+    late = [one for one in every if waiting and one.rank not in waiting and one.record.fact("starting", bool)]
+    # A launcher stops the rest once a rank has been killed. If that was a late one, its peers' waiting ended nothing.
+    were_stopped = any(one.kind == TERMINATED for one in every if one.rank in waiting)
+    has_died = were_stopped and any(one.was_killed for one in late) and not any(one.timed_out for one in every)
+    return [] if has_died else late

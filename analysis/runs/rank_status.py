@@ -70,6 +70,11 @@ class RankStatus(NamedTuple):
         return self.kind == CUT_OFF and bool(re.search(_TIMED_OUT, self.error or ""))
 
     @property
+    def was_killed(self) -> bool:
+        """Whether it surely ended on a signal other than SIGTERM, which would have left a stack in that file."""
+        return self.kind == VANISHED and self.record.path.with_suffix(SIGTERM_SUFFIX).exists()
+
+    @property
     def position(self) -> Heartbeat | None:
         return None if self.kind == INCOMPLETE else self.record.heartbeat
 

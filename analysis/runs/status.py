@@ -20,7 +20,6 @@ from rankprof.schema import (
     OUT_OF_MEMORY,
     PROFILER_ERROR,
     RUNNING,
-    SIGTERM_SUFFIX,
     STOPPED,
     WARMUP,
 )
@@ -67,19 +66,20 @@ def _unless_cut_short(ranks: list[RankStatus]) -> list[RankStatus]:
 
     def is_cut(one: RankStatus) -> bool:
         in_doubt = one.kind == VANISHED and (FINISHED in kinds or one.record.torn)
-        return in_doubt and not one.record.path.with_suffix(SIGTERM_SUFFIX).exists()
+        return in_doubt and not one.was_killed
 
     return [one._replace(kind=INCOMPLETE) if is_cut(one) else one for one in ranks]
 
 
 def _unless_stopped_unseen(ranks: list[RankStatus]) -> list[RankStatus]:
-    """A rank that has yet to train leaves no note of SIGTERM, which its launcher sends once any rank has died."""
+    """A rank that has yet to train may have kept no note of SIGTERM, which a launcher sends once any has died."""
     if not any(one.kind == CUT_OFF and not one.timed_out for one in ranks):
         return ranks
-    return [
-        one._replace(kind=INCOMPLETE) if one.kind == VANISHED and one.record.fact("starting", bool) else one
-        for one in ranks
-    ]
+
+    def is_in_doubt(one: RankStatus) -> bool:
+        return one.kind == VANISHED and not one.was_killed and bool(one.record.fact("starting", bool))
+
+    return [one._replace(kind=INCOMPLETE) if is_in_doubt(one) else one for one in ranks]
 
 
 def _outcome(ranks: list[RankStatus]) -> Outcome:

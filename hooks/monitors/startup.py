@@ -1,8 +1,9 @@
 """Leaves a record of a job that hangs or crashes before it trains.
 
-A rank's record opens when it first trains. Until then a thread watches its main thread. A rank that crashes, or has
-waited long for its peers, makes a folder, which is named after the launch. Every rank that sees this folder keeps a
-short record there of where it is, and removes that once it trains, or ends well.
+A rank's record opens when it first trains. Until then a thread watches its main thread. A rank that crashes, has
+waited long for its peers, or takes so much memory that it may be killed, makes a folder, which is named after the
+launch. Every rank that sees this folder keeps a short record there of where it is, and removes that once it trains, or
+ends well.
 """
 
 from __future__ import annotations
@@ -15,6 +16,8 @@ import threading
 import time
 from pathlib import Path
 from typing import Any, Callable
+
+import psutil
 
 from rankprof.files import replace
 from rankprof.hooks.core.guard import guard, guarded, guarded_cleanup
@@ -29,11 +32,13 @@ from rankprof.hooks.record.run_folder import link_latest, name_for_launch
 from rankprof.schema import (
     CRASHED,
     FINISHED,
+    SIGTERM_SUFFIX,
     WAITS_FOR_PEERS,
     End,
     Fact,
     Header,
     Heartbeat,
+    HostMemory,
     Incident,
     Issued,
     Line,
@@ -44,6 +49,7 @@ from rankprof.schema import (
 
 _LOOK_EVERY_S = 1.0
 _LONG_WAIT_NS = 3_500_000_000
+_MUCH_MEMORY_BYTES = 4 << 30  # resident
 
 
 class StartupWatcher:
@@ -86,7 +92,7 @@ class StartupWatcher:
             before, stack = stack, stack_of_thread(threading.main_thread().ident)
             since_ns = since_ns if stack == before else recorder.now_ns()
             # The group may be made or destroyed meanwhile, and the disk may fail, for which the writer warns.
-            with contextlib.suppress(OSError, ValueError, RuntimeError):
+            with contextlib.suppress(OSError, ValueError, RuntimeError, psutil.Error):
                 self._look(stack, recorder.now_ns() - since_ns)
         if not self._ended.is_set():
             self._remove()
@@ -104,8 +110,9 @@ class StartupWatcher:
         header, folder = self._header, recorder.root / self._header.run_id
         waits = any(map(WAITS_FOR_PEERS.search, stack[-1:]))
         self._waited_ns = still_ns if waits else self._waited_ns
-        has_failed = has_crashed or (waits and still_ns >= _LONG_WAIT_NS)
-        if has_failed:
+        memory = HostMemory(recorder.now_ns(), psutil.Process().memory_info().rss, 0)
+        wants_a_record = has_crashed or (waits and still_ns >= _LONG_WAIT_NS) or memory.own_bytes > _MUCH_MEMORY_BYTES
+        if wants_a_record:
             folder.mkdir(parents=True, exist_ok=True)
         if recorder.header is not None:
             self._remove(with_folder=False)
@@ -118,10 +125,14 @@ class StartupWatcher:
                 "process_start_ns": None if recorder.opened_in_process else recorder.process_start_ns(),
             }
             position = Heartbeat(recorder.now_ns(), still_ns, [], operations=self.issued(64), stack=stack)
+            if self._written is None and not last_lines:
+                recorder.sigterm.keep_while_starting(folder / record_name(header.rank))
             self._written = folder / record_name(header.rank)
-            lines = header, *itertools.starmap(Fact, facts.items()), position, *last_lines
+            lines = header, *itertools.starmap(Fact, facts.items()), memory, position, *last_lines
             replace(self._written, map(Encoder().encode, lines))
-            if has_failed and not self._linked:
+            if last_lines:
+                self._written.with_suffix(SIGTERM_SUFFIX).unlink(missing_ok=True)
+            if wants_a_record and not self._linked:
                 self._link(folder, header.rank)
 
     def _link(self, folder: Path, rank: int) -> None:
@@ -135,6 +146,7 @@ class StartupWatcher:
         with contextlib.suppress(OSError):  # other ranks' records are still there
             if written is not None:
                 written.unlink(missing_ok=True)
+                written.with_suffix(SIGTERM_SUFFIX).unlink(missing_ok=True)
             if with_folder and self._header is not None:
                 (self._recorder.root / self._header.run_id).rmdir()
                 if os.readlink(link := latest_link(self._recorder.root)) == self._header.run_id:
@@ -152,5 +164,5 @@ class StartupWatcher:
         timed_out = any(re.search("[Tt]ime(d )?out", each.message) for each in incidents)
         has_crashed = status == CRASHED and not self._recorder.opened_in_process  # else its run would be hidden
         last_lines = *incidents, End(self._recorder.now_ns(), status, None)
-        with contextlib.suppress(OSError, ValueError, RuntimeError):
+        with contextlib.suppress(OSError, ValueError, RuntimeError, psutil.Error):
             self._look(stack_of_error(error), max(self._waited_ns, _LONG_WAIT_NS) * timed_out, last_lines, has_crashed)

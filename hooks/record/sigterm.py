@@ -43,6 +43,7 @@ class _Target:
 class SigtermNote:
     def __init__(self) -> None:
         self._registered: weakref.ref[_Target] | None = None
+        self._record: Path | None = None  # the rank's own, once it has opened
 
     def _target(self) -> _Target | None:
         return None if self._registered is None else self._registered()
@@ -58,13 +59,22 @@ class SigtermNote:
     @contextlib.contextmanager
     def kept_beside(self, record: Path) -> Iterator[None]:
         """Opens the stack's file beside the record. It runs on the writer's thread, so the job does not wait."""
-        path, target = record.with_suffix(SIGTERM_SUFFIX), self._target()
-        if target is not None:
-            with path.open("ab") as file:
-                os.dup2(file.fileno(), target.fileno(), inheritable=False)
-        del target
+        self._record = record
+        self._open_beside(record)
         yield
-        path.unlink(missing_ok=True)
+        record.with_suffix(SIGTERM_SUFFIX).unlink(missing_ok=True)
+
+    def keep_while_starting(self, short_record: Path) -> None:
+        """The rank's own record may open meanwhile on another thread, and that one must get the stack."""
+        self.start()
+        self._open_beside(short_record)
+        if self._record is not None:
+            self._open_beside(self._record)
+
+    def _open_beside(self, record: Path) -> None:
+        if (target := self._target()) is not None:
+            with record.with_suffix(SIGTERM_SUFFIX).open("ab") as file:
+                os.dup2(file.fileno(), target.fileno(), inheritable=False)
 
     def stop(self) -> None:
         # Unregistering sets the default action, over any handler that the job has set since.

@@ -122,6 +122,44 @@ def test_a_rank_that_crashes_before_it_trains_is_named_and_is_one_attempt(what):
     assert (failed["status"], finished["status"]) == ("crashed", "finished")
 
 
+DIES_EARLY = """
+import os, signal, sys, time, torch, torch.distributed as dist
+from pathlib import Path
+from rankprof.hooks.monitors import startup
+dist.init_process_group("gloo")
+def load():
+    if sys.argv[1] == "memory":
+        startup._MUCH_MEMORY_BYTES = 1
+    while len(list(Path("rankprof-runs").glob("launch-*/*.sigterm"))) < 2:
+        time.sleep(0.1)
+    time.sleep(1.2)
+    if dist.get_rank() == 1:
+        os.kill(os.getppid() if sys.argv[2] == "SIGTERM" else os.getpid(), getattr(signal, sys.argv[2]))
+    time.sleep(60)
+if sys.argv[1] == "memory" or dist.get_rank() == 1:
+    load()
+dist.barrier()
+"""
+
+
+@timing
+@pytest.mark.parametrize("why_recorded", ["memory", pytest.param("waiting", marks=slow)])
+def test_a_rank_that_is_killed_before_it_trains_is_named_with_its_memory(why_recorded):
+    torchrun(2, DIES_EARLY, why_recorded, "SIGKILL", env=ENV, check=False)
+    (finding,) = campaign.report("rankprof-runs")["findings"]
+    assert (finding["kind"], finding["ranks"], finding["stack"][-1].endswith("in load")) == ("crash", [1], True)
+    assert re.search(r"Rank 1 was last seen to hold [\d.]+ MiB", " ".join(finding["evidence"]))
+
+
+@slow
+@timing
+@pytest.mark.parametrize(("why_recorded", "found"), [("memory", []), ("waiting", [("late_start", [1])])])
+def test_a_job_that_is_stopped_before_it_trains_has_not_crashed(why_recorded, found):
+    torchrun(2, DIES_EARLY, why_recorded, "SIGTERM", env=ENV, check=False)
+    report = campaign.report("rankprof-runs")
+    assert (report["status"], [(each["cause"], each["ranks"]) for each in report["findings"]]) == ("stopped", found)
+
+
 @pytest.mark.parametrize("ends", [["weights", "nothing"], pytest.param(["weights", "batch", "nothing"], marks=slow)])
 def test_launches_with_the_same_variables_each_keep_their_record_of_a_crash_before_training(ends):
     """Kubernetes gives a restarted job the same ones, as does torchrun across hosts."""
