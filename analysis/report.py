@@ -103,6 +103,13 @@ class Function(NamedTuple):
     ns: float
 
 
+class OtherWork(NamedTuple):
+    """The part `other`, where the device computes much in it."""
+
+    gaps_ns: dict[tuple[str, str], float]  # by the parts before and after, longest first. They sum to the part's time
+    site: Site | None  # at which the host spends most of its time meanwhile
+
+
 class Breakdown(NamedTuple):
     """Where an iteration's time goes, as a mean over the iterations and the ranks."""
 
@@ -111,6 +118,7 @@ class Breakdown(NamedTuple):
     idle_causes_ns: dict[str, float]
     functions: list[Function]  # that fill the part `other`; on the CPU, all the time outside the model. Costliest first
     idle_is_upper_bound: bool  # short kernels may fill much of the idle time, and computing is then a lower bound
+    other_work: OtherWork | None
 
 
 class ExpertLayer(NamedTuple):

@@ -12,6 +12,7 @@ from rankprof.analysis.wording import (
     joined,
     memory_sentences,
     moment,
+    part_name,
     percent_text,
     ranks,
     site_text,
@@ -19,7 +20,7 @@ from rankprof.analysis.wording import (
     time_text,
     up_to,
 )
-from rankprof.schema import DENOISING, INFERENCE
+from rankprof.schema import DENOISING, INFERENCE, OTHER
 
 _MOST_RANKS = 8
 _RATES = {"tokens": "{:,.0f} tokens/s", "samples": "{:,.1f} samples/s"}
@@ -139,7 +140,7 @@ def waiting(phase: Phase) -> Iterator[str]:
 def breakdown(phase: Phase) -> Iterator[str]:
     if phase.breakdown is None:
         return
-    whole, _, causes_ns, functions, is_bound = phase.breakdown
+    whole, parts, causes_ns, functions, is_bound, other = phase.breakdown
     least_ns = _LEAST_SHOWN * (phase.step_ns or 0)
     if causes := [
         f"{time_text(ns)} from {CAUSE_NAMES.get(cause, cause)}" for cause, ns in causes_ns.items() if ns >= least_ns
@@ -150,6 +151,16 @@ def breakdown(phase: Phase) -> Iterator[str]:
     for each in functions[:_MOST_FUNCTIONS]:
         if each.ns >= least_ns:
             yield f"Outside the model, {time_text(each.ns)} per iteration goes to {site_text(*each.site)}."
+    if other is not None:
+        gaps = [
+            f"{time_text(ns)} after {part_name(before)} and before {part_name(after)}"
+            for (before, after), ns in list(other.gaps_ns.items())[:_MOST_FUNCTIONS]
+            if ns >= least_ns
+        ]
+        computing = time_text(parts[OTHER].computing_ns or 0)
+        where = f" That part takes {joined(gaps)}." * bool(gaps)
+        host = "" if other.site is None else f" Meanwhile the host is mostly at {site_text(*other.site)}."
+        yield f"The device computes for {computing} per iteration in the part other.{where}{host}"
 
 
 def experts(report: Report) -> Iterator[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 
 from rankprof.analysis.figures.host_time import Hosts, functions_of, may_miss_kernels
+from rankprof.analysis.figures.other_work import other_work
 from rankprof.analysis.figures.reads import HOST_CAUSES, reads_by_rank
 from rankprof.analysis.report import GAP_TO_SLOWEST, Account, Breakdown, Function, Phase, Site
 from rankprof.analysis.runs.run import Run
@@ -13,6 +14,7 @@ from rankprof.schema import CHECKPOINT, DATA, GC, IO, OPTIMIZER, OTHER, PROFILER
 FEWEST_SAMPLES = 40  # over all ranks
 _OF_THE_HOST = (DATA, GC, CHECKPOINT)  # parts in which the device is idle, unless samples show otherwise
 _MOST_FUNCTIONS = 10
+_LEAST_OTHER_WORK = 0.05  # of an iteration
 _FEWEST_FOR_A_FUNCTION = 3  # samples
 
 
@@ -54,8 +56,11 @@ def breakdown_of(phase: Phase, hosts: Hosts, on_cpu: bool, run: Run) -> Breakdow
     computing, waiting, idle = zip(*accounts.values())
     whole = Account(None, None, sum(idle)) if None in waiting else Account(sum(computing), sum(waiting), sum(idle))
     causes = {cause: ns for cause, ns in sorted(causes_ns.items(), key=lambda pair: -pair[1]) if ns > 0}
-    is_bound = may_miss_kernels(hosts.by_rank.values(), sum(part.ns for part in parts.values()))
-    return Breakdown(whole, accounts, causes, _functions(hosts, on_cpu) if is_sampled else [], is_bound)
+    iteration_ns = sum(part.ns for part in parts.values())
+    is_bound = may_miss_kernels(hosts.by_rank.values(), iteration_ns)
+    computes_in_other = not on_cpu and (accounts[OTHER].computing_ns or 0) > _LEAST_OTHER_WORK * iteration_ns
+    other = other_work(hosts, parts[OTHER].ns) if computes_in_other else None
+    return Breakdown(whole, accounts, causes, _functions(hosts, on_cpu) if is_sampled else [], is_bound, other)
 
 
 def _functions(hosts: Hosts, on_cpu: bool) -> list[Function]:

@@ -266,7 +266,7 @@ class Hosts:
 
     def __init__(self, series: Series, also: Iterable[int] = ()) -> None:
         """`also` are ranks to read besides that spread."""
-        self._series, records = series, series.records
+        self.series, records = series, series.records
         places = np.unique(np.linspace(0, len(records) - 1, min(len(records), _MOST_RANKS)).round().astype(int))
         places = np.union1d(places, np.flatnonzero(np.isin(series.ranks, list(also))))
         self._most = min(_MOST_ITERATIONS, max(1, _ITERATIONS_IN_ALL // len(places)))
@@ -279,14 +279,14 @@ class Hosts:
 
     def pauses_of(self, rank: int) -> list[Spent]:
         """The overdue ends of iterations that were not chosen for sampling. Each stands only for itself."""
-        record, series = self._series.records[self._series.ranks.index(rank)], self._series
+        record, series = self.series.records[self.series.ranks.index(rank)], self.series
         overdue = _among(series.numbers, record.overdue(series.phase))
         host = self.of(record, overdue, whole=False) if len(overdue) else ()
         share = len(overdue) / len(series)
         return [each._replace(ns=each.ns * share, exposed_ns=each.exposed_ns * share) for each in host]
 
     def of(self, record: Record, numbers: Array | None = None, whole: bool = True) -> HostTime:
-        series, rank = self._series, record.rank
+        series, rank = self.series, record.rank
         if rank not in self._places:
             self._places[rank] = transfer_places(record, series.phase)
         if numbers is not None:

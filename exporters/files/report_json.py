@@ -13,6 +13,7 @@ from rankprof.analysis.report import (
     Breakdown,
     Finding,
     Goodput,
+    OtherWork,
     Phase,
     Report,
     RingStep,
@@ -191,6 +192,7 @@ def _breakdown(breakdown: Breakdown | None) -> keys.Breakdown:
             "idle_is_upper_bound": None,
             "idle_by_cause_ms": None,
             "functions": None,
+            "other_gaps": None,
         }
     return {
         "account_ms": _account(breakdown.whole),
@@ -205,7 +207,12 @@ def _breakdown(breakdown: Breakdown | None) -> keys.Breakdown:
             }
             for each in breakdown.functions
         ],
+        "other_gaps": None if breakdown.other_work is None else _gaps(breakdown.other_work),
     }
+
+
+def _gaps(other: OtherWork) -> list[keys.Gap]:
+    return [{"after": after, "before": before, "ms": _ms(ns)} for (after, before), ns in other.gaps_ns.items()]
 
 
 def _phase(phase: Phase) -> keys.Phase:

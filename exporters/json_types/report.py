@@ -47,6 +47,14 @@ class Function(TypedDict):
     ms: Annotated[float, about("What it costs an iteration, in ms.")]
 
 
+class Gap(TypedDict):
+    """The time of the part `other` that lies between two parts."""
+
+    after: Annotated[str, about("The part that it follows.")]
+    before: Annotated[str, about("The part that follows it, which may be in the next iteration.")]
+    ms: Annotated[float, about("Its time in an iteration, in ms.")]
+
+
 class Breakdown(TypedDict):
     account_ms: Annotated[Optional[Account], about("What the device did in an iteration, in ms.")]
     account_by_part_ms: Annotated[Optional[dict[str, Account]], about("The same for each part, in ms.")]
@@ -55,6 +63,9 @@ class Breakdown(TypedDict):
     ]
     idle_by_cause_ms: Annotated[Optional[dict[str, float]], about("Idle time by cause, such as `data`, in ms.")]
     functions: Annotated[Optional[list[Function]], about("The functions that fill the part `other`, costliest first.")]
+    other_gaps: Annotated[
+        Optional[list[Gap]], about("Where the part `other` lies, longest first, if the device computes much in it.")
+    ]
 
 
 class PhaseTimes(TypedDict):

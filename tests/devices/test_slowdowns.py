@@ -17,6 +17,7 @@ from harness import (
     slow_but_on_cuda,
     timing,
 )
+from outputs import printed
 
 from rankprof.analysis.figures import host_time
 from rankprof.cli import main
@@ -57,7 +58,7 @@ def case_of(fault, cured=False):
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     cases = [case_of(fault, cured) for fault in FAULTS for cured in (False, True)]
-    cases += map(case_of, ("hidden_work", "closure"))
+    cases += map(case_of, ("hidden_work", "closure", "computes_outside_the_model"))
     cases += [{**case_of(each), "iterations": 30} for each in KERNELS if KIND != "cpu"]
     return run(campaign.command(cases), tmp_path_factory.mktemp("slow"))
 
@@ -336,6 +337,18 @@ def test_each_ranks_tokens_are_given_by_layer(job):
 def test_the_functions_that_fill_the_part_other_are_listed(job):
     first = report(job, "own_loader")["phases"]["train"]["functions"][0]
     assert (first["location"]["function"], first["ms"]) == ("get_batch", pytest.approx(90, rel=0.1))
+
+
+@needs_accelerator
+@timing
+def test_the_devices_work_in_the_part_other_is_placed_between_the_parts(job):
+    name = "computes_outside_the_model"
+    first, second, *_ = report(job, name)["phases"]["train"]["other_gaps"]
+    assert first == {"after": "optimizer", "before": "data", "ms": pytest.approx(12, abs=1.5)}
+    assert second == {"after": "forward", "before": "backward", "ms": pytest.approx(8, abs=1)}
+    said = " ".join(printed("report", job.folder / name).split())
+    assert "ms after forward and before backward" in said and "Meanwhile" not in said
+    assert report(job, "hidden_work")["phases"]["train"]["other_gaps"] is None
 
 
 @timing

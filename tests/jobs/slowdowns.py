@@ -154,6 +154,18 @@ def hidden_work(case):
     train(case, Hiding(40, 20))
 
 
+def computes_outside_the_model(case):
+    """The device works out a loss for 8 ms, and an average of the weights for 12."""
+    model, optimizer = replicated()
+    for batch in batches(case):
+        output = model(batch)
+        planted.work(8)
+        output.sum().backward()
+        optimizer.step()
+        planted.work(12)
+        close(output.sum())
+
+
 def slow_backward_hook(case):
     def inspect_gradient(gradient):
         time.sleep(case.ms(25) / 1e3)  # culprit
