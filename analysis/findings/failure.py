@@ -16,11 +16,13 @@ from rankprof.analysis.findings.held_memory import HOST_MEMORY, HostGrowth, host
 from rankprof.analysis.findings.left_behind import (
     LATE_START,
     LEFT_LOOP,
+    LONE_CALL,
     OUT_OF_DATA,
     late_for_the_start,
     left_the_loop,
     out_of_data,
-    waiting_at_start,
+    wait_for_missing_ranks,
+    waiting_after_training,
 )
 from rankprof.analysis.findings.stray_memory import stray_in
 from rankprof.analysis.predicting.smallest_change import Change, smallest_change
@@ -112,6 +114,8 @@ class Failure(Candidate):
     cause: str | None = None
     batches: int | None = None  # that its data gave before it ended
     iterations: int = 0  # that it trained for before it left its loop
+    callers: Sequence[int] = ()  # of a collective after training
+    finished: Sequence[int] = ()  # without calling that
     host_growth: HostGrowth | None = None
     memory_lines: Sequence[tuple[Site, int]] = ()
     notes: Sequence[str] = ()  # further evidence
@@ -165,6 +169,10 @@ class Failure(Candidate):
             why = "It may have run out of data, skipped a batch or stopped early"
             advice = f"{_SAME_COUNT}, and let all ranks agree on what to skip and when to stop."
             return f"the job hung: {left}, while others had more. {why}", advice
+        if self.cause == LONE_CALL:
+            at = "" if line is None else f" at {line_text(line)}"
+            called = f"{ranks(self.callers)} called a collective{at}, and {ranks(self.finished)} finished without it"
+            return f"the job hung after training: {called}", "Make that call on every rank, or on none."
         if self.cause == LATE_START:
             at = "" if line is None else f", and is still at {line_text(line)}"
             advice = "Make that code faster, or set a longer timeout." if line else _THEIR_LOGS
@@ -276,7 +284,7 @@ def _for_memory(held: MemorySnapshot | None, change: Change | None) -> str:
 
 def find(run: Run) -> Iterator[Candidate]:
     outcome, every = run.outcome, [one for one in run.outcome.ranks if one.kind != INCOMPLETE]
-    gave_up_waiting = outcome.status == STOPPED and late_for_the_start(every)
+    gave_up_waiting = outcome.status == STOPPED and (late_for_the_start(every) or wait_for_missing_ranks(every, run))
     if outcome.stalled_ns is None and outcome.status not in (CRASHED, OUT_OF_MEMORY) and not gave_up_waiting:
         return
     # A rank's own error comes first. Whatever the others then issue or wait for follows from it.
@@ -317,7 +325,8 @@ def _with_handled_error(found: Failure | CollectiveMismatch, every: list[RankSta
 
 
 def _first_line(error: str | None) -> str:
-    return "".join(f": {line[:_MOST_ERROR_CHARACTERS]}" for line in (error or "").strip().splitlines()[:1])
+    lines = (error or "").strip().splitlines()[:1]
+    return "".join(f": {line[:_MOST_ERROR_CHARACTERS]}{'...' * (len(line) > _MOST_ERROR_CHARACTERS)}" for line in lines)
 
 
 def _particular(run: Run, every: list[RankStatus]) -> Failure | CollectiveMismatch | None:
@@ -328,9 +337,13 @@ def _particular(run: Run, every: list[RankStatus]) -> Failure | CollectiveMismat
         return dataclasses.replace(_failure(run, every, short, True), cause=OUT_OF_DATA, batches=batches)
     if not is_killed and (left := left_the_loop(every)):
         return dataclasses.replace(_failure(run, every, left, True), cause=LEFT_LOOP, iterations=_trained(left[0]))
+    if (waiting := waiting_after_training(every)) and len(set(map(_trained, every))) == 1:
+        alone, finished = _failure(run, every, waiting, True), [one.rank for one in every if one.kind == FINISHED]
+        fewer = min(alone.ranks, finished, key=len)
+        return dataclasses.replace(alone, ranks=fewer, cause=LONE_CALL, callers=alone.ranks, finished=finished)
     if late := late_for_the_start(every):
         return dataclasses.replace(_failure(run, every, late, True), cause=LATE_START)
-    if run.missing_ranks and len(waiting_at_start(every)) == len(every) and every[0].record.fact("starting", bool):
+    if wait_for_missing_ranks(every, run):
         absent = dataclasses.replace(_failure(run, every, [], True), cause=LATE_START, stack=[])
         return dataclasses.replace(
             absent, ranks=run.missing_ranks, notes=[f"There is no record of {ranks(run.missing_ranks)}."]
@@ -418,6 +431,7 @@ def _place(one: RankStatus, others: list[RankStatus], exact: bool) -> Place | No
         return None
     if exact and position is not None:
         between = position.number is None and (last is None or not last.flags & UNFINISHED)
+        between |= position.data_ended and position.part == OTHER and position.batches == position.number != 0
         return Place(seen[0], seen[1] - between, True, None if between else position.part, position.open)
     # A killed rank loses its last lines, but those that waited for it got no further than it did.
     waiting = [each for other in others if other.position and (each := _seen_in(other)) and each[0] == seen[0]]

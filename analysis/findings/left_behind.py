@@ -1,12 +1,24 @@
-"""Common ways for one rank to leave its peers waiting: it stops training early, or it never gets to training."""
+"""Common ways for a rank to leave its peers waiting: it never trains, stops early, or skips their last collective."""
 
 from __future__ import annotations
 
 from rankprof.analysis.runs.rank_status import CUT_OFF, TERMINATED, RankStatus
+from rankprof.analysis.runs.run import Run
 from rankprof.analysis.tables.frames import frames_from
-from rankprof.schema import BACKWARD, CRASHED, FORWARD, MAX_STACK_FRAMES, OTHER, OUT_OF_MEMORY, WAITS_FOR_PEERS
+from rankprof.schema import (
+    BACKWARD,
+    CHECKPOINT,
+    CRASHED,
+    FINISHED,
+    FORWARD,
+    MAX_STACK_FRAMES,
+    OTHER,
+    OUT_OF_MEMORY,
+    WAITS_FOR_PEERS,
+)
 
-OUT_OF_DATA, LEFT_LOOP, LATE_START = "out_of_data", "left_loop", "late_start"  # a hang's `cause`
+# A hang's `cause`.
+OUT_OF_DATA, LEFT_LOOP, LATE_START, LONE_CALL = "out_of_data", "left_loop", "late_start", "lone_call"
 _LONG_WAIT_NS = 3 * 10**9
 
 
@@ -25,6 +37,17 @@ def left_the_loop(every: list[RankStatus]) -> list[RankStatus]:
     left = [one for one in every if _is_past_its_loop(one)]
     parts = [one.position and one.position.part for one in every if all(one is not each for each in left)]
     return left if parts and set(parts) <= {FORWARD, BACKWARD} else []
+
+
+def waiting_after_training(every: list[RankStatus]) -> list[RankStatus]:
+    """The ranks that have come to the end of their training and wait for peers, if all the others have finished."""
+    waiting = [one for one in every if one.kind != FINISHED]
+
+    def waits_at_the_end(one: RankStatus) -> bool:
+        has_no_data = one.position is not None and one.position.data_ended and one.position.part in (OTHER, CHECKPOINT)
+        return (has_no_data or _is_past_its_loop(one)) and any(map(WAITS_FOR_PEERS.search, one.stack[-1:]))
+
+    return waiting if len(waiting) < len(every) and all(map(waits_at_the_end, waiting)) else []
 
 
 def _is_past_its_loop(one: RankStatus) -> bool:
@@ -52,6 +75,12 @@ def waiting_at_start(every: list[RankStatus]) -> list[RankStatus]:
         if one.kind == CUT_OFF
         or (one.position and one.position.idle_ns >= _LONG_WAIT_NS and any(map(WAITS_FOR_PEERS.search, one.stack[-1:])))
     ]
+
+
+def wait_for_missing_ranks(every: list[RankStatus], run: Run) -> bool:
+    """Whether all the ranks that have a record wait at the start for others that have none."""
+    are_waiting = bool(every) and len(waiting_at_start(every)) == len(every)
+    return bool(run.missing_ranks and are_waiting and every[0].record.fact("starting", bool))
 
 
 def late_for_the_start(every: list[RankStatus]) -> list[RankStatus]:

@@ -15,7 +15,11 @@ class FindingDetails(TypedDict, total=False):
     ]
     held_up_by: Annotated[str, about("What holds a slow rank up.", "host", "device")]
     cause: Annotated[
-        str, about("A part, a phase, a cause of idle time, `out_of_data`, `left_loop`, `late_start` or `host_memory`.")
+        str,
+        about(
+            "A part, a phase, a cause of idle time, `out_of_data`, `left_loop`, `late_start`, `lone_call` or "
+            "`host_memory`."
+        ),
     ]
     iteration: Annotated[int, about("The iteration of a failure, or the first of a slow stretch.")]
     spans: Annotated[list[str], about("The spans that were open at a failure.")]

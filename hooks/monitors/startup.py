@@ -155,14 +155,15 @@ class StartupWatcher:
     def close(self, status: str, error: BaseException | None, incidents: list[Incident]) -> None:
         """Call this after the rank's own record has been opened, if it is to have one."""
         self._ended.set()
-        if self._thread is None:
-            return
-        self._thread.join(0.5)
+        if self._thread is not None:
+            self._thread.join(0.5)
         if error is None or status == FINISHED or self._recorder.header is not None:
             self._remove(with_folder=status == FINISHED or self._has_begun)
             return
         timed_out = any(re.search("[Tt]ime(d )?out", each.message) for each in incidents)
-        has_crashed = status == CRASHED and not self._recorder.opened_in_process  # else its run would be hidden
+        # A process that never began to join may be no rank, so it writes only where its peers already wait.
+        # One that has had a run would hide that with a new folder.
+        has_crashed = status == CRASHED and self._thread is not None and not self._recorder.opened_in_process
         last_lines = *incidents, End(self._recorder.now_ns(), status, None)
         with contextlib.suppress(OSError, ValueError, RuntimeError, psutil.Error):
             self._look(stack_of_error(error), max(self._waited_ns, _LONG_WAIT_NS) * timed_out, last_lines, has_crashed)

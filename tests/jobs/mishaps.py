@@ -57,6 +57,14 @@ def own_batches_end():
     dist.barrier(group)  # culprit
 
 
+def gathers_alone_at_the_end():
+    group = new_group()
+    train(replicated(group), loader())
+    if at_fault:
+        dist.all_gather([torch.ones(4)] * dist.get_world_size(), torch.ones(4), group)  # culprit
+    sys.exit()
+
+
 def never_starts():
     group = new_group()
     time.sleep(60 * at_fault)  # culprit

@@ -45,6 +45,7 @@ def report_of(fault, ranks, *arguments):
         ),
         pytest.param("uneven_batches_in_one_group", 2, "after 19 batches", marks=slow),
         pytest.param("own_batches_end", 2, "rank 1 left the training loop after 19 iterations", marks=slow),
+        ("gathers_alone_at_the_end", 3, r"rank 1 called a collective at mishaps.py.*ranks 0, 2 finished without it"),
         pytest.param("never_reduces", 3, "rank 1 never reached", marks=slow),
         pytest.param("other_size", 3, "4,096 float32", marks=slow),
         ("skips_a_batch", 2, r"3 float32 values at .*\. Rank 0 called all_reduce for DDP's gradients at .* in train\."),
@@ -158,6 +159,24 @@ def test_a_job_that_is_stopped_before_it_trains_has_not_crashed(why_recorded, fo
     torchrun(2, DIES_EARLY, why_recorded, "SIGTERM", env=ENV, check=False)
     report = campaign.report("rankprof-runs")
     assert (report["status"], [(each["cause"], each["ranks"]) for each in report["findings"]]) == ("stopped", found)
+
+
+@slow
+@timing
+@pytest.mark.parametrize(("failing", "found"), [("raise KeyError('HF_TOKEN')", "crash"), ("os._exit(1)", "hang")])
+def test_a_rank_that_fails_while_its_peers_wait_for_it_to_join_is_named(failing, found):
+    source = f"""
+        import os, time, torch.distributed as dist
+        from pathlib import Path
+        if os.environ["RANK"] == "1":
+            while not list(Path("rankprof-runs").glob("launch-*/*.jsonl")):
+                time.sleep(0.1)
+            {failing}
+        dist.init_process_group("gloo")
+    """
+    torchrun(2, source, env=ENV, check=False)
+    (finding,) = campaign.report("rankprof-runs")["findings"]
+    assert (finding["kind"], finding["ranks"]) == (found, [1])
 
 
 @pytest.mark.parametrize("ends", [["weights", "nothing"], pytest.param(["weights", "batch", "nothing"], marks=slow)])

@@ -56,6 +56,7 @@ MISHAPS = {
     "uneven_batches": {"kind": "hang", "cause": "out_of_data"},
     "own_batches_end": {"kind": "hang", "cause": "left_loop"},
     "uneven_batches_in_one_group": {"kind": "hang", "cause": "out_of_data"},
+    "gathers_alone_at_the_end": {"kind": "hang", "cause": "lone_call"},
     "never_starts": {"kind": "hang", "cause": "late_start"},
     "never_reduces": {"kind": "hang", "cause": "late_start"},
     "other_collective": {"kind": "collective_mismatch"},
