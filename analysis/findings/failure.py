@@ -171,8 +171,10 @@ class Failure(Candidate):
             return f"the job hung: {left}, while others had more. {why}", advice
         if self.cause == LONE_CALL:
             at = "" if line is None else f" at {line_text(line)}"
-            called = f"{ranks(self.callers)} called a collective{at}, and {ranks(self.finished)} finished without it"
-            return f"the job hung after training: {called}", "Make that call on every rank, or on none."
+            waited = (
+                f"{ranks(self.callers)} waited{at} for a collective, and {ranks(self.finished)} finished without it"
+            )
+            return f"the job hung after training: {waited}", "Call that collective on every rank, or on none."
         if self.cause == LATE_START:
             at = "" if line is None else f", and is still at {line_text(line)}"
             advice = "Make that code faster, or set a longer timeout." if line else _THEIR_LOGS

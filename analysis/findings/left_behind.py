@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rankprof.analysis.runs.blocked import blocked_ranks
 from rankprof.analysis.runs.rank_status import CUT_OFF, TERMINATED, RankStatus
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.tables.frames import frames_from
@@ -39,15 +40,21 @@ def left_the_loop(every: list[RankStatus]) -> list[RankStatus]:
     return left if parts and set(parts) <= {FORWARD, BACKWARD} else []
 
 
+def _waiting(every: list[RankStatus]) -> set[int]:
+    """On an accelerator a host goes on past a collective, and stops at any line that reads from its device."""
+    in_a_call = {one.rank for one in every if any(map(WAITS_FOR_PEERS.search, one.stack[-1:]))}
+    return in_a_call | {each.rank for each in blocked_ranks(every)}
+
+
 def waiting_after_training(every: list[RankStatus]) -> list[RankStatus]:
     """The ranks that have come to the end of their training and wait for peers, if all the others have finished."""
-    waiting = [one for one in every if one.kind != FINISHED]
+    rest, waiting = [one for one in every if one.kind != FINISHED], _waiting(every)
 
     def waits_at_the_end(one: RankStatus) -> bool:
         has_no_data = one.position is not None and one.position.data_ended and one.position.part in (OTHER, CHECKPOINT)
-        return (has_no_data or _is_past_its_loop(one)) and any(map(WAITS_FOR_PEERS.search, one.stack[-1:]))
+        return (has_no_data or _is_past_its_loop(one)) and one.rank in waiting
 
-    return waiting if len(waiting) < len(every) and all(map(waits_at_the_end, waiting)) else []
+    return rest if len(rest) < len(every) and all(map(waits_at_the_end, rest)) else []
 
 
 def _is_past_its_loop(one: RankStatus) -> bool:
@@ -69,11 +76,11 @@ def waiting_at_start(every: list[RankStatus]) -> list[RankStatus]:
         return []
     if any(one.kind == CUT_OFF for one in every) and not any(one.timed_out for one in every):
         return []  # a peer has died
+    waiting = _waiting(every)
     return [
         one
         for one in every
-        if one.kind == CUT_OFF
-        or (one.position and one.position.idle_ns >= _LONG_WAIT_NS and any(map(WAITS_FOR_PEERS.search, one.stack[-1:])))
+        if one.kind == CUT_OFF or (one.position and one.position.idle_ns >= _LONG_WAIT_NS and one.rank in waiting)
     ]
 
 

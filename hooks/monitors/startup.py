@@ -1,9 +1,9 @@
 """Leaves a record of a job that hangs or crashes before it trains.
 
 A rank's record opens when it first trains. Until then a thread watches its main thread. A rank that crashes, has
-waited long for its peers, or takes so much memory that it may be killed, makes a folder, which is named after the
-launch. Every rank that sees this folder keeps a short record there of where it is, and removes that once it trains, or
-ends well.
+waited long for its peers, is far behind them, or takes so much memory that it may be killed, makes a folder, which is
+named after the launch. Every rank that sees this folder keeps a short record there of where it is, and removes that
+once it trains, or ends well.
 """
 
 from __future__ import annotations
@@ -111,7 +111,10 @@ class StartupWatcher:
         waits = any(map(WAITS_FOR_PEERS.search, stack[-1:]))
         self._waited_ns = still_ns if waits else self._waited_ns
         memory = HostMemory(recorder.now_ns(), psutil.Process().memory_info().rss, 0)
-        wants_a_record = has_crashed or (waits and still_ns >= _LONG_WAIT_NS) or memory.own_bytes > _MUCH_MEMORY_BYTES
+        # On an accelerator, a rank that has begun to train may wait for its peers at any line.
+        is_held_up = still_ns >= _LONG_WAIT_NS and (waits or bool(self._tracker.open))
+        may_be_killed = memory.own_bytes > _MUCH_MEMORY_BYTES
+        wants_a_record = has_crashed or is_held_up or may_be_killed or self._is_late(header.rank)
         if wants_a_record:
             folder.mkdir(parents=True, exist_ok=True)
         if recorder.header is not None:
@@ -134,6 +137,14 @@ class StartupWatcher:
                 self._written.with_suffix(SIGTERM_SUFFIX).unlink(missing_ok=True)
             if wants_a_record and not self._linked:
                 self._link(folder, header.rank)
+
+    def _is_late(self, rank: int) -> bool:
+        """Whether peers have long been training without it. Their hosts may run ahead, and so never seem to wait."""
+        link = latest_link(self._recorder.root)
+        with contextlib.suppress(OSError):
+            is_due = self._began_s <= link.lstat().st_mtime < time.time() - _LONG_WAIT_NS / 1e9
+            return is_due and self._recorder.header is None and not (link / record_name(rank)).exists()
+        return False
 
     def _link(self, folder: Path, rank: int) -> None:
         """A link that was made since this process began leads to the ranks of this launch that already train."""

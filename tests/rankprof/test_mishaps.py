@@ -45,7 +45,7 @@ def report_of(fault, ranks, *arguments):
         ),
         pytest.param("uneven_batches_in_one_group", 2, "after 19 batches", marks=slow),
         pytest.param("own_batches_end", 2, "rank 1 left the training loop after 19 iterations", marks=slow),
-        ("gathers_alone_at_the_end", 3, r"rank 1 called a collective at mishaps.py.*ranks 0, 2 finished without it"),
+        ("gathers_alone_at_the_end", 3, r"rank 1 waited at mishaps.py.*ranks 0, 2 finished without it"),
         pytest.param("never_reduces", 3, "rank 1 never reached", marks=slow),
         pytest.param("other_size", 3, "4,096 float32", marks=slow),
         ("skips_a_batch", 2, r"3 float32 values at .*\. Rank 0 called all_reduce for DDP's gradients at .* in train\."),
