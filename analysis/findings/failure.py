@@ -215,7 +215,10 @@ class Failure(Candidate):
         if self.how == OUT_OF_MEMORY:
             request = None if self.memory is None else self.memory.request_bytes
             asked = "" if request is None else f", asking for {size_text(request)}"
-            return f"{who} ran out of memory{where}{asked}", _for_memory(self.memory, self.change)
+            is_early = self.place is None and self.memory is not None and self.memory.phase is None
+            is_early &= not any(frame.endswith("_call_impl") for frame in self.stack)
+            where = " before it ran the model" if is_early else where
+            return f"{who} ran out of memory{where}{asked}", _for_memory(self.memory, self.change, is_early)
         if self.how == VANISHED and self.was_waited_for:
             return f"{who} died with no error message, or froze{where}", f"Check that its host was up. {_KILLER}"
         if self.is_raised_late:
@@ -271,7 +274,7 @@ def _where(place: Place | None) -> str:
     return f" {'after' if place.part is None else 'in'} {iteration}{within}"
 
 
-def _for_memory(held: MemorySnapshot | None, change: Change | None) -> str:
+def _for_memory(held: MemorySnapshot | None, change: Change | None, is_before_the_model: bool) -> str:
     predicted = None if change is None else f"Try {change.what}, which is predicted to fit."
     if held is not None and held.allocated_bytes is not None and held.reserved_bytes is not None:
         if held.reserved_bytes - held.allocated_bytes > (held.request_bytes or held.reserved_bytes):
@@ -281,6 +284,8 @@ def _for_memory(held: MemorySnapshot | None, change: Change | None) -> str:
             return "Find the other process or library that holds most of the device's memory."
         if (held.optimizer_bytes or 0) + (held.parameter_bytes or 0) > held.allocated_bytes / 2:
             return predicted or "Shard the parameters and the optimizer's state."
+    if is_before_the_model:
+        return "Keep less on the device: shard the model before it moves there, and load checkpoints on the CPU."
     return predicted or "Use a smaller micro-batch, or recomputation."
 
 
