@@ -140,7 +140,7 @@ def waiting(phase: Phase) -> Iterator[str]:
 def breakdown(phase: Phase) -> Iterator[str]:
     if phase.breakdown is None:
         return
-    whole, parts, causes_ns, functions, is_bound, other = phase.breakdown
+    whole, _, causes_ns, functions, is_bound, _ = phase.breakdown
     least_ns = _LEAST_SHOWN * (phase.step_ns or 0)
     if causes := [
         f"{time_text(ns)} from {CAUSE_NAMES.get(cause, cause)}" for cause, ns in causes_ns.items() if ns >= least_ns
@@ -151,16 +151,21 @@ def breakdown(phase: Phase) -> Iterator[str]:
     for each in functions[:_MOST_FUNCTIONS]:
         if each.ns >= least_ns:
             yield f"Outside the model, {time_text(each.ns)} per iteration goes to {site_text(*each.site)}."
-    if other is not None:
-        gaps = [
-            f"{time_text(ns)} after {part_name(before)} and before {part_name(after)}"
-            for (before, after), ns in list(other.gaps_ns.items())[:_MOST_FUNCTIONS]
-            if ns >= least_ns
-        ]
-        computing = time_text(parts[OTHER].computing_ns or 0)
-        where = f" That part takes {joined(gaps)}." * bool(gaps)
-        host = "" if other.site is None else f" Meanwhile the host is mostly at {site_text(*other.site)}."
-        yield f"The device computes for {computing} per iteration in the part other.{where}{host}"
+    yield from other_work(phase)
+
+
+def other_work(phase: Phase) -> Iterator[str]:
+    if phase.breakdown is None or (other := phase.breakdown.other_work) is None:
+        return
+    gaps = [
+        f"{time_text(ns)} after {part_name(earlier)} and before {part_name(later)}"
+        for (earlier, later), ns in list(other.gaps_ns.items())[:_MOST_FUNCTIONS]
+        if ns >= _LEAST_SHOWN * (phase.step_ns or 0)
+    ]
+    computing = time_text(phase.breakdown.parts[OTHER].computing_ns or 0)
+    where = f" That part takes {joined(gaps)}." * bool(gaps)
+    host = "" if other.site is None else f" Meanwhile the host is mostly at {site_text(*other.site)}."
+    yield f"The device computes for {computing} per iteration in the part other.{where}{host}"
 
 
 def experts(report: Report) -> Iterator[str]:

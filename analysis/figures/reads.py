@@ -27,6 +27,7 @@ from rankprof.schema import (
     PYTHON,
     READ,
     RECOMPUTE,
+    TRANSFER,
     Frame,
 )
 
@@ -42,6 +43,7 @@ class Reads(NamedTuple):
     lost_ns: dict[str, float]  # by part
     idle_after_ns: dict[Site, float]  # until the next read that the samples show
     reading: dict[tuple[Frame, ...], Site]  # by innermost frame. The user's line may be the call of a whole model
+    in_collective_ns: dict[Site, float]  # where the read is a barrier, which then waits for its own transfer
 
 
 def reads_by_rank(hosts: dict[int, HostTime]) -> dict[int, Reads]:
@@ -87,7 +89,11 @@ def _reads_of(host: HostTime, reading: dict[tuple[Frame, ...], Site]) -> Reads:
     # A read returns some time after the device has run dry, and the host would be spared that too.
     returning_ns = sum(each.exposed_ns for each in host if each.cause in HOST_CAUSES and each.stack[-1:] in reading)
     share = min(1, (sum(blocked_ns.values()) + returning_ns) / max(sum(lost_ns.values()), 1))
-    return Reads(blocked_ns, {part: ns * share for part, ns in lost_ns.items()}, _idle_after(host, reading), reading)
+    in_collective_ns = dict.fromkeys(blocked_ns, 0.0)
+    for each in (each for each in host if each.cause == TRANSFER and each.site in blocked_ns):
+        in_collective_ns[each.site] += each.exposed_ns
+    lost_ns = {part: ns * share for part, ns in lost_ns.items()}
+    return Reads(blocked_ns, lost_ns, _idle_after(host, reading), reading, in_collective_ns)
 
 
 def _repeats_by_first_read(host: HostTime, part: str, sites: Container[Site]) -> float:

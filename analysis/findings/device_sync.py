@@ -12,7 +12,6 @@ from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.shared_loss import shared_loss
 from rankprof.analysis.report import Function, Site
 from rankprof.analysis.wording import counted, site_text, time_text, up_to
-from rankprof.schema import TRANSFER
 
 _LEAST_NS = 2e6
 _IF_READ = "Keep those values on the device, and read them once per iteration or less often."
@@ -80,12 +79,8 @@ def find(case: Case) -> Iterator[Candidate]:
     worst = worst._replace(ns=sum(ns for site, ns in blocked_ns.items() if site.location == worst.site.location))
     counted_on = max((case.sampled_hosts[rank] for rank in losing), key=lambda host: host.reads_at(worst.site))
     count, count_in_all = counted_on.reads_at(worst.site) or None, counted_on.reads_in_all
-    if _calls(worst.site, "barrier"):  # even the last rank to come waits for the collective, with its device idle
-        waits = (
-            (each for each in host if each.cause == TRANSFER and each.site == worst.site)
-            for host in case.sampled_hosts.values()
-        )
-        saved_ns += min(sum(each.exposed_ns for each in own) for own in waits)
+    # Even the last rank to come to a barrier waits for it.
+    saved_ns += min(each.in_collective_ns.get(worst.site, 0) for each in reads.values())
     named = losing if case.hosts.has_all_ranks else []
     is_bound = may_miss_kernels(case.sampled_hosts.values(), case.mean_ns)
     yield DeviceSync(named, case.slowdown_by(saved_ns), worst, lost_ns, count, count_in_all, is_bound)

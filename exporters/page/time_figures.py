@@ -62,6 +62,7 @@ def account(report: Report) -> Figure | None:
     caption = f"{sentences.step_time(main)}. The parts are means over the ranks, and add up to that."
     if main.breakdown is not None and main.breakdown.idle_is_upper_bound:
         caption += f" {sentences.IDLE_IS_A_BOUND}"
+    caption = " ".join([caption, *sentences.other_work(main)])
     titles = "Part", "ms", "", "Share", "Waiting, ms", "Idle, ms"
     return Figure("Where an iteration's time goes", caption, [table(titles, rows, shown=20)])
 
