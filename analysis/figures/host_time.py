@@ -79,7 +79,7 @@ class HostTime:
         """`numbers` are the iterations to stand for. Unless `whole`, those that were sampled only in part count too."""
         table, self.on_cpu = record.phases[phase], record.device == "cpu"
         self._places = places
-        chosen = _among(numbers, record.sampled.get(phase, ()))
+        chosen = among(numbers, record.sampled.get(phase, ()))
         chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, min(len(chosen), most)).round().astype(int))]
         read = {
             each.number: each
@@ -240,7 +240,7 @@ class HostTime:
         return StackProfile(rank, list(sums), times_ns, None if self.on_cpu else idle_ns)
 
 
-def _among(numbers: Array, wanted: Iterable[int]) -> Array:
+def among(numbers: Array, wanted: Iterable[int]) -> Array:
     """Unless it is told that they are unique, numpy takes long over a million numbers."""
     found: Array = np.intersect1d(numbers, np.array(list(set(wanted)), int), assume_unique=True)
     return found
@@ -280,7 +280,7 @@ class Hosts:
     def pauses_of(self, rank: int) -> list[Spent]:
         """The overdue ends of iterations that were not chosen for sampling. Each stands only for itself."""
         record, series = self.series.records[self.series.ranks.index(rank)], self.series
-        overdue = _among(series.numbers, record.overdue(series.phase))
+        overdue = among(series.numbers, record.overdue(series.phase))
         host = self.of(record, overdue, whole=False) if len(overdue) else ()
         share = len(overdue) / len(series)
         return [each._replace(ns=each.ns * share, exposed_ns=each.exposed_ns * share) for each in host]
@@ -328,18 +328,20 @@ def longer_at_shared_lines_ns(host: HostTime, peer: HostTime, most_ratio: float)
 
 def work_by_site(spent: Iterable[Spent]) -> dict[Site, float]:
     """A host's time without its waits for the device and for transfers, whether or not the device hides it."""
-    return _summed((each.site, each.ns) for each in spent if each.cause not in (READ, TRANSFER))
+    return summed_by_site((each.site, each.ns) for each in spent if each.cause not in (READ, TRANSFER))
 
 
 def exposed_by_site(spent: Iterable[Spent], ranks: int = 1) -> dict[Site, float]:
-    return _summed((each.site, each.exposed_ns / ranks) for each in spent if each.cause not in (TRANSFER, PROFILER))
+    return summed_by_site(
+        (each.site, each.exposed_ns / ranks) for each in spent if each.cause not in (TRANSFER, PROFILER)
+    )
 
 
 def _blocked_by_site(spent: Iterable[Spent]) -> dict[Site, float]:
-    return _summed((each.site, each.ns) for each in spent if each.cause == READ)
+    return summed_by_site((each.site, each.ns) for each in spent if each.cause == READ)
 
 
-def _summed(times_ns: Iterable[tuple[Site, float]]) -> dict[Site, float]:
+def summed_by_site(times_ns: Iterable[tuple[Site, float]]) -> dict[Site, float]:
     sums_ns: dict[Site, float] = collections.defaultdict(float)
     for site, ns in times_ns:
         sums_ns[site] += ns

@@ -8,10 +8,8 @@ from __future__ import annotations
 
 import collections
 
-import numpy as np
-
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.figures.host_time import Hosts, costliest, work_by_site
+from rankprof.analysis.figures.host_time import Hosts, among, costliest, work_by_site
 from rankprof.analysis.figures.weights import weights_of
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import OtherWork
@@ -40,8 +38,7 @@ def other_work(hosts: Hosts, other_ns: float) -> OtherWork | None:
 
 
 def _mean_gaps_ns(record: Record, phase: str, numbers: Array) -> _Gaps:
-    detailed = np.array(sorted(record.detailed.get(phase, ())), int)
-    detailed, table, means_ns = detailed[np.isin(detailed, numbers)], record.phases[phase], _Gaps()
+    detailed, table, means_ns = among(numbers, record.detailed.get(phase, ())), record.phases[phase], _Gaps()
     chosen = detailed[:: len(detailed) // _MOST_ITERATIONS + 1].tolist()
     details = sorted(record.details(phase, chosen), key=lambda pair: pair[0].number)
     places = numbers.searchsorted([iteration.number for iteration, _ in details]).tolist()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankprof.analysis.figures.host_time import HostTime, Spent
+from rankprof.analysis.figures.host_time import HostTime, Spent, summed_by_site
 from rankprof.analysis.report import Site
 from rankprof.schema import (
     ALLOCATOR,
@@ -89,9 +89,8 @@ def _reads_of(host: HostTime, reading: dict[tuple[Frame, ...], Site]) -> Reads:
     # A read returns some time after the device has run dry, and the host would be spared that too.
     returning_ns = sum(each.exposed_ns for each in host if each.cause in HOST_CAUSES and each.stack[-1:] in reading)
     share = min(1, (sum(blocked_ns.values()) + returning_ns) / max(sum(lost_ns.values()), 1))
-    in_collective_ns = dict.fromkeys(blocked_ns, 0.0)
-    for each in (each for each in host if each.cause == TRANSFER and each.site in blocked_ns):
-        in_collective_ns[each.site] += each.exposed_ns
+    in_barriers = (each for each in host if each.cause == TRANSFER and each.site in blocked_ns)
+    in_collective_ns = summed_by_site((each.site, each.exposed_ns) for each in in_barriers)
     lost_ns = {part: ns * share for part, ns in lost_ns.items()}
     return Reads(blocked_ns, lost_ns, _idle_after(host, reading), reading, in_collective_ns)
 

@@ -48,13 +48,16 @@ def _waiting(every: list[RankStatus]) -> set[int]:
 
 def waiting_after_training(every: list[RankStatus]) -> list[RankStatus]:
     """The ranks that have come to the end of their training and wait for peers, if all the others have finished."""
-    rest, waiting = [one for one in every if one.kind != FINISHED], _waiting(every)
+    rest = [one for one in every if one.kind != FINISHED]
+    if len(rest) == len(every):
+        return []
+    waiting = _waiting(every)
 
     def waits_at_the_end(one: RankStatus) -> bool:
         has_no_data = one.position is not None and one.position.data_ended and one.position.part in (OTHER, CHECKPOINT)
         return (has_no_data or _is_past_its_loop(one)) and one.rank in waiting
 
-    return rest if len(rest) < len(every) and all(map(waits_at_the_end, rest)) else []
+    return rest if all(map(waits_at_the_end, rest)) else []
 
 
 def _is_past_its_loop(one: RankStatus) -> bool:
