@@ -162,7 +162,8 @@ def other_work(phase: Phase) -> Iterator[str]:
         for (earlier, later), ns in list(other.gaps_ns.items())[:_MOST_FUNCTIONS]
         if ns >= _LEAST_SHOWN * (phase.step_ns or 0)
     ]
-    computing = time_text(phase.breakdown.parts[OTHER].computing_ns or 0)
+    at_least = "at least " * phase.breakdown.idle_is_upper_bound
+    computing = at_least + time_text(phase.breakdown.parts[OTHER].computing_ns or 0)
     where = f" That part takes {joined(gaps)}." * bool(gaps)
     host = "" if other.site is None else f" Meanwhile the host is mostly at {site_text(*other.site)}."
     yield f"The device computes for {computing} per iteration in the part other.{where}{host}"
