@@ -1,13 +1,12 @@
 #include "device.h"
 
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <condition_variable>
 #include <cstring>
-#include <fstream>
-#include <iterator>
 #include <mutex>
 #include <thread>
 #include <utility>
@@ -17,9 +16,6 @@ namespace sim {
 Counters counters;
 
 namespace {
-
-// Larger copies and transfers take their time but move no data.
-constexpr size_t kPayloadLimit = 1 << 20;
 
 struct Block {
   size_t bytes;
@@ -43,30 +39,6 @@ struct State {
 State& state() {
   static auto* s = new State;
   return *s;
-}
-
-// When, and on which device, a peer reached a transfer.
-struct Arrival {
-  Ns at;
-  int device;
-};
-
-std::string mailbox(const std::string& name) { return std::string(getenv("DEVSIM_DIR")) + "/" + name; }
-
-void post(const std::string& name, Arrival start, const Bytes& payload) {
-  auto path = mailbox(name);
-  std::ofstream(path + "~").write(reinterpret_cast<char*>(&start), sizeof start) << payload;
-  rename((path + "~").c_str(), path.c_str());
-}
-
-bool arrived(const std::string& name) { return access(mailbox(name).c_str(), F_OK) == 0; }
-
-Bytes collect(const std::string& name, Arrival* start) {
-  std::ifstream file(mailbox(name));
-  file.read(reinterpret_cast<char*>(start), sizeof *start);
-  Bytes payload(std::istreambuf_iterator<char>(file), {});
-  unlink(mailbox(name).c_str());
-  return payload;
 }
 
 double bytes_per_ns(const Exchange& exchange, int here, int peer) {
@@ -106,7 +78,7 @@ bool resolve(Stream& stream, Op& op) {
   if (!op.posted) {
     for (auto& exchange : op.exchanges) {
       exchange.prepare(exchange);
-      for (auto& [name, payload] : exchange.post) post(name, {start, stream.device}, payload);
+      for (auto& [address, payload] : exchange.post) post(address, {start, stream.device}, payload);
     }
     op.posted = true;
   }
@@ -119,8 +91,8 @@ bool resolve(Stream& stream, Op& op) {
     Ns all_ready = start;
     Arrival peer{};
     std::vector<Bytes> payloads;
-    for (auto& name : exchange.expect) {
-      payloads.push_back(collect(name, &peer));
+    for (auto& address : exchange.expect) {
+      payloads.push_back(collect(address, &peer));
       all_ready = std::max(all_ready, peer.at);
     }
     if (exchange.deliver) exchange.deliver(payloads);
@@ -133,22 +105,29 @@ bool resolve(Stream& stream, Op& op) {
   return true;
 }
 
-void advance() {
+// Resolves every op that can be, and says whether there was one.
+bool advance() {
   auto& busy = state().busy;
-  for (bool moved = true; moved;) {
+  bool any = false;
+  for (bool moved = true; moved; any |= moved) {
     moved = false;
     for (auto* stream : busy)
       for (; !stream->ops.empty() && resolve(*stream, stream->ops.front()); moved = true)
         stream->ops.pop_front();
   }
   std::erase_if(busy, [](Stream* stream) { return stream->ops.empty(); });
+  return any;
 }
 
+// In a row of transfers, each needs an answer from the peers. A slow answer would make the row end later than its events say.
+// So this polls quickly while they answer, and backs off once they stop.
 void poll_peers() {
-  for (;; usleep(200)) {
+  constexpr int kQuickUs = 5, kSlowUs = 200;
+  prctl(PR_SET_TIMERSLACK, 1000);
+  for (int pause_us = kSlowUs;; usleep(pause_us)) {
     std::unique_lock held(state().lock);
     state().stalled.wait(held, [] { return !state().busy.empty(); });
-    advance();
+    pause_us = advance() ? kQuickUs : std::min(2 * pause_us, kSlowUs);
   }
 }
 
@@ -158,9 +137,8 @@ Bytes payload_of(const void* from, size_t bytes) {
 
 void unpack(void* to, const Bytes& payload) { memcpy(to, payload.data(), payload.size()); }
 
-std::string address(Group* group, char kind, long sequence, int from, int to) {
-  using std::to_string;
-  return group->id + "." + kind + to_string(sequence) + "." + to_string(from) + "-" + to_string(to);
+Address address(Group* group, char kind, long sequence, int from, int to) {
+  return {group->id + "." + kind + std::to_string(from) + "-" + std::to_string(to), sequence};
 }
 
 // Every rank posts `part(peer)` to every rank, itself included; payloads arrive in rank order.

@@ -1,7 +1,7 @@
 // An accelerator that keeps time but does no arithmetic.
 //
 // Work queues on streams and finishes at a modelled time on the host's monotonic clock, so the
-// host runs ahead of the device as it does on hardware. Ranks meet through files in DEVSIM_DIR.
+// host runs ahead of the device as it does on hardware. Ranks meet through mailbox.h.
 #pragma once
 #include <atomic>
 #include <cstdint>
@@ -11,6 +11,8 @@
 #include <memory>
 #include <string>
 #include <vector>
+
+#include "mailbox.h"
 
 namespace sim {
 
@@ -29,8 +31,8 @@ using MarkPtr = std::shared_ptr<Mark>;
 
 // One rank's part in a transfer: it finishes once every message in `expect` has been posted.
 struct Exchange {
-  std::map<std::string, Bytes> post;
-  std::vector<std::string> expect;
+  std::map<Address, Bytes> post;
+  std::vector<Address> expect;
   std::function<void(Exchange&)> prepare;
   std::function<void(const std::vector<Bytes>&)> deliver;
   size_t wire_bytes = 0;
