@@ -94,6 +94,7 @@ FINDERS = (
 _MODEL = (*MODEL, *GENERATING)
 _LARGE_PHASE_SHARE = 0.25
 _FEWEST_LATEST, _PLAIN_SLOWDOWN = 20, 1.15
+_NOTABLE_DELAY = 0.02  # of the time
 _WINDOW_NS, _WINDOW_DETAILS = 30e9, 8
 # Detail takes long to read. Of a run that has more than a limit, a report reads only some ranks', of the last size.
 _MOST_BYTES, _MOST_FOR_CHARTS, _SOME_BYTES = 150e6, 400e6, 6e6
@@ -330,6 +331,13 @@ def _notes(case: Case, totals: Totals) -> Iterator[str]:
     series = case.everyone
     if not case.sample.has_all_ranks:
         yield f"The job is large, so only {len(case.series.ranks)} ranks were replayed: the busiest, and typical ones."
+    if (share := series.detail_delay_ns.sum() / max(series.slowest_ns.sum(), 1)) >= _NOTABLE_DELAY:
+        delays_ns = series.detail_delay_ns[series.detail_delay_ns > 0]
+        yield (
+            f"Measuring in detail slowed {counted(len(delays_ns), 'iteration')} by about "
+            f"{time_text(float(np.median(delays_ns)))}, which is {percent_text(share)} of the reported time. "
+            "That is rankprof's own cost, and its share falls as a run goes on."
+        )
     if series.is_another_call.any():
         yield (
             "The job calls several models or methods, and its times are over all those calls. "

@@ -43,6 +43,8 @@ class ModuleKey(NamedTuple):
 @dataclasses.dataclass
 class PhaseDetail:
     waiting_shares: Optional[list[float]] = None  # of each of `ALL_PARTS`
+    parts_ns: list[float] = dataclasses.field(default_factory=list)  # their means in the iterations with detail
+    rows: float = 0  # how many those have on average
     latest_work_ns: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # with the iteration's number
     with_rings: int = 0  # how many timed iterations have a ring pass in their detail
     spans: set[str] = dataclasses.field(default_factory=set)
@@ -95,7 +97,7 @@ class DetailReader:
             phase.samples[iteration.number] = dict(values)
             for each in module_times(detail.rows):  # with rows dropped, a module's sums would be too low
                 values[ModuleKey(each.name)] = np.array([np.nan if detail.dropped else ns or 0 for ns in each[2:5]])
-        values["count"] = np.ones(1)
+        values["count"], values["rows"] = np.ones(1), np.array([len(detail.rows)], float)
         self._sums[iteration.phase].sample(values)
 
     def _add_passes(self, values: dict[Hashable, Array], phase: PhaseDetail, detail: Detail) -> None:
@@ -116,6 +118,7 @@ class DetailReader:
             waiting_ns, parts_ns = sums[WAITING]
             shares = np.clip(waiting_ns / np.maximum(parts_ns, 1), 0, 1)
             phase.waiting_shares = None if np.isnan(shares).any() else shares.tolist()
+            phase.parts_ns, phase.rows = (parts_ns / sums["count"]).tolist(), (sums["rows"] / sums["count"]).item()
             phase.modules_ns = {
                 key.name: (ns / sums["count"]).tolist() for key, ns in sums.items() if isinstance(key, ModuleKey)
             }

@@ -25,6 +25,7 @@ from rankprof.analysis.report import (
     Steps,
     Straggler,
 )
+from rankprof.analysis.runs.detail_delay import most_delay_ns
 from rankprof.analysis.runs.detection import coordinates_of
 from rankprof.analysis.runs.run import Run
 from rankprof.schema import ALL_PARTS, COUNTS, DATA, DECODE, DENOISING, GENERATION, GRAPH, OTHER, PARTS, PREFILL
@@ -108,12 +109,21 @@ def _rank_times(
     unmeasured_ns = totals.without_parts_ns / totals.count
     parts_ns[OTHER] = time_ns - unmeasured_ns - sum(parts_ns.values())
     parts_ns.update({UNMEASURED: unmeasured_ns} if unmeasured_ns else {})
-    shares = dict(zip(ALL_PARTS, detail.waiting_shares)) if detail and detail.waiting_shares else None
+    shares = detail and _waiting_shares(detail, parts_ns)
     parts = {part: _part(ns, ns * shares.get(part, shares[OTHER]) if shares else None) for part, ns in parts_ns.items()}
     whole = _part(time_ns, sum(each.waiting_ns or 0 for each in parts.values()) if shares else None)
     has_parts = totals.lacking[f"{DATA}_us"] < totals.count
     counts, stepping_share = {name: totals.mean(name) for name in COUNTS}, 1 - totals.lacking["steps"] / totals.count
     return RankTimes(last, whole, parts if has_parts else {}, counts, stepping_share)
+
+
+def _waiting_shares(detail: PhaseDetail, parts_ns: dict[str, float]) -> dict[str, float]:
+    """Where detail has lengthened a part, the same waiting is a larger share of the part's usual time."""
+    shares = {}
+    for part, share, sampled_ns in zip(ALL_PARTS, detail.waiting_shares or (), detail.parts_ns):
+        delay_ns = min(max(sampled_ns - parts_ns.get(part, sampled_ns), 0), most_delay_ns(detail.rows))
+        shares[part] = min(1, share * sampled_ns / max(sampled_ns - delay_ns, 1)) if delay_ns else share
+    return shares
 
 
 def _mean_parts(ranks: list[RankTimes], step_ns: float) -> dict[str, Part]:

@@ -65,7 +65,7 @@ def longer_answers_ns(series: Series) -> Array:
 
 
 def without_marked_pauses_ns(series: Series) -> Array:
-    explained_ns = recompiling_ns(series) + epoch_start_ns(series) + longer_answers_ns(series)
+    explained_ns = recompiling_ns(series) + epoch_start_ns(series) + longer_answers_ns(series) + series.detail_delay_ns
     rest_ns: Array = np.maximum(series.slowest_ns - explained_ns, 0)
     return rest_ns
 

@@ -83,6 +83,8 @@ def find(case: Case) -> Iterator[Candidate | Doubt]:
             found = correlation(*(_varying(each[:, known], stages[known]) for each in (total_ns, counts)))
             follows, strength = (name, found) if found >= max(_WITH_COUNTS, strength + 0.01) else (follows, strength)
     if follows is None:
+        if case.everyone.detail_delay_ns.any():  # that delay itself varies from rank to rank
+            return
         halves = ((FORWARD, RING_KINDS["fwd"]), (BACKWARD, RING_KINDS["bwd"]))
         strength = correlation(
             *(_varying(work.paced_ns[:, :, numbers_of(half)].sum(axis=2), stages) for half in halves)

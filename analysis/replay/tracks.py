@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from typing import NamedTuple, Union
 
 from rankprof.analysis.replay.host_pace import Bound, Mark, bounds_of, may_fill_its_queue
-from rankprof.analysis.tables.transfers import path_of, waits_of
+from rankprof.analysis.tables.transfers import path_of, waits_and_hidden
 from rankprof.schema import (
     ALL_PARTS,
     ALL_TO_ALL,
@@ -88,12 +88,13 @@ class Track:
         self.events: list[Event] = []
         self.waited_ns: dict[str, int] = collections.defaultdict(int)  # by part
         rows = detail.rows
-        self._posts = _posts(rows)
+        waits, hidden_ns = waits_and_hidden(detail)
+        self._posts = _posts(rows, hidden_ns)
         self.posts = list(self._posts.values())
         # No mark is reached by the device before the host has made it.
         marks = (row.host_start_ns - row.device_start_ns for row in rows if row.kind == PART and row.device_start_ns)
         self.lag_ns = max(0, iteration.host_ns - (iteration.device_ns or 0), *marks)
-        waits = [row for row in waits_of(detail) if row.device_start_ns is not None and row.device_ns is not None]
+        waits = [row for row in waits if row.device_start_ns is not None and row.device_ns is not None]
         parts = [row for row in rows if row.kind == PART and row.device_start_ns is not None]
         moments = sorted(Mark(row.device_start_ns or 0, row.host_start_ns, row.kind != PART) for row in parts + waits)
         self._queued = _queued(moments, iteration)
@@ -169,12 +170,14 @@ class Track:
         self.events = events
 
 
-def _posts(rows: list[Row]) -> dict[int, Post]:
+def _posts(rows: list[Row], hidden_ns: dict[int, int]) -> dict[int, Post]:
     posts: dict[int, Post] = {}
     for position, row in enumerate(rows):
         if row.kind == TRANSFER and row.group is not None and row.device_start_ns is not None:
             in_ring = row.parent is not None and rows[row.parent].kind in (STEP, "ring")
             post = posts[position] = Post(row, row.device_start_ns, in_ring)
+            if position in hidden_ns and post.end_ns is not None:
+                post.start_ns = post.front_ns = max(post.start_ns, post.end_ns - hidden_ns[position])
             if row.transfer != position and row.transfer in posts:
                 post.batch = posts[row.transfer].batch
                 post.batch.append(post)

@@ -9,6 +9,7 @@ import numpy as np
 
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.readers.record import Record
+from rankprof.analysis.runs.detail_delay import detail_delay_ns
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.tables.iterations import Iterations
 from rankprof.schema import CALL_KIND_SHIFT, INFERENCE
@@ -103,6 +104,10 @@ class Series:
         common = set.intersection(*(set(record.detailed.get(self.phase, ())) for record in self.records))
         numbers: list[int] = _common(np.array(sorted(common), np.int64), self.numbers).tolist()
         return numbers
+
+    @functools.cached_property
+    def detail_delay_ns(self) -> Array:
+        return detail_delay_ns(self.records, self.phase, self.numbers, self.slowest_ns)
 
     def time_in_ns(self, phase: str) -> Array:
         """The time in another phase's iterations, from the start of each of these to the start of the next."""

@@ -25,7 +25,16 @@ def _between(row: Row, start_ns: int, end_ns: int) -> Row:
     return row._replace(device_start_ns=start_ns, device_ns=max(0, end_ns - start_ns))
 
 
+class Waits(NamedTuple):
+    rows: list[Row]
+    hidden_ns: dict[int, int]  # the true lengths of transfers that a launch hides, by the position of their rows
+
+
 def waits_of(detail: Detail) -> list[Row]:
+    return waits_and_hidden(detail).rows
+
+
+def waits_and_hidden(detail: Detail) -> Waits:
     """The compute stream's waits. One for another stream lasts only until the transfers issued before it are over."""
     waits, latest_end_ns, all_ended = [], None, True
     for row in detail.rows:
@@ -38,14 +47,20 @@ def waits_of(detail: Detail) -> list[Row]:
             if row.name == STREAM_WAIT and _timed(row) and all_ended and latest_end_ns is not None:
                 row = _between(row, row.device_start_ns or 0, min(_end_ns(row), latest_end_ns))
             waits.append(row)
-    return _without_launches(waits, detail)
+    launches = _launches(waits, detail)
+    hidden_ns = _hidden_ns(waits, launches, detail) if launches else {}
+    for at in launches:
+        row = waits[at]
+        held_ns = 0 if row.transfer is None else hidden_ns.get(row.transfer, 0)
+        waits[at] = _between(row, _end_ns(row) - held_ns, _end_ns(row))
+    return Waits(waits, hidden_ns)
 
 
-def _without_launches(waits: list[Row], detail: Detail) -> list[Row]:
+def _launches(waits: list[Row], detail: Detail) -> set[int]:
     """An idle device passes a wait's two events as the host queues them. That is the time to launch it, and no wait."""
     queued = {index for index, row in enumerate(detail.rows) if row.lane is not None}  # the host waits for the rest
     if not queued:
-        return waits
+        return set()
     on_stream = (row for row in detail.rows if row.stream == detail.stream and row.device_start_ns is not None)
     least_lag_ns = min(((row.device_start_ns or 0) - row.host_start_ns for row in on_stream), default=0)
 
@@ -56,7 +71,29 @@ def _without_launches(waits: list[Row], detail: Detail) -> list[Row]:
             return False
         return _end_ns(row) - (row.host_start_ns + row.host_ns) < least_lag_ns + _IDLE_LAG_NS
 
-    return [_between(row, _end_ns(row), 0) if is_a_launch(row) else row for row in waits]
+    return {at for at, row in enumerate(waits) if is_a_launch(row)}
+
+
+def _hidden_ns(waits: list[Row], launches: set[int], detail: Detail) -> dict[int, int]:
+    """A launch hides a transfer that is quicker than itself. Like transfers show its length where the host was ahead.
+
+    That matters because detail slows the host, so a device may be idle here that otherwise waits all the time.
+    """
+    alike: dict[Hashable, list[tuple[int, bool, int]]] = collections.defaultdict(list)
+    for at, wait in enumerate(waits):
+        if wait.transfer is None or not _timed(wait):
+            continue
+        transfer = detail.rows[wait.transfer]
+        is_at_once = wait.host_start_ns - transfer.host_start_ns < LONGEST_LAUNCH_NS
+        if is_at_once and transfer.group is not None and transfer.device_start_ns is not None:
+            ns = _end_ns(wait) - transfer.device_start_ns if at in launches else wait.device_ns or 0
+            alike[transfer.group.name, transfer.name, transfer.size_bytes].append((ns, at in launches, wait.transfer))
+    hidden_ns = {}
+    for members in alike.values():
+        least_ns, is_a_launch, _ = min(members)
+        if least_ns and not is_a_launch:  # otherwise the rest were waits for a late peer
+            hidden_ns.update({position: least_ns for _, is_hidden, position in members if is_hidden})
+    return hidden_ns
 
 
 def waiting_ns(detail: Detail) -> int | None:

@@ -138,7 +138,7 @@ class Sampler:
         self._early_rate = 1.0 if harmless else _EARLY_TIME_BUDGET * iteration_ns / delay_ns
 
     def learn(self, rows: int, iteration_ns: int, with_events: bool, exposed_share: float = 1.0) -> None:
-        """`exposed_share` is the share of the iteration's events at which the device had nothing queued."""
+        """`exposed_share` is the share of the iteration's events at which the device was waiting for a host."""
         self._exposed_share, self._detailed_pace_ns = exposed_share, self._usual_ns
         self.estimate_distortion(rows, iteration_ns, with_events)
         if with_events and self._early_rate >= 1:

@@ -27,6 +27,8 @@ _MANY_EDGES = 512
 _MAX_TENTATIVE_EDGES = 4096
 # A device that reaches an event this soon, beyond the least delay of any event, had nothing queued.
 _IDLE_LAG_NS = 100_000
+# A device that passes so many events in this time keeps up with a host that makes them. Its lag is then a peer's doing.
+_CLOSE_EVENTS, _CLOSE_NS = 16, 1_200_000
 
 
 _graph_task = getattr(torch._C, "_current_graph_task_id", None)
@@ -47,7 +49,7 @@ class Timeline:
     sampled = False  # the thread's stack is sampled all through it
     dropped = part_changes = 0
     end: Mark | None = None
-    exposed_share = 1.0  # of the events, at which the device had nothing queued
+    exposed_share = 1.0  # of the events, at which the device was waiting for a host
     _before_issue: Mark | None = None  # with one work queue: the mark before transfers that no computation follows yet
     _issued_ns = 0  # when the last of those was issued
 
@@ -62,7 +64,7 @@ class Timeline:
         self.transfer_streams: set[int | None] = set()  # on which transfers have been issued
         self._unread: list[Mark] = []
         self._after_idle: list[Mark] = []  # marks that borrow an event which the device had passed already
-        self._lags_ns: list[int] = []  # with detail: for each event, the device's clock less the host's
+        self._passed: list[Mark] = []  # with detail, those whose events have been read
         self.start = self.mark()
         self.start.part = part
         self.parts = PartTimes(self.start)
@@ -229,15 +231,18 @@ class Timeline:
             release(mark.event)
             mark.event = None
         if self.detailed:
-            self._lags_ns += (
-                mark.device_ns - mark.host_ns for mark in self._unread[:count] if mark.device_ns is not None
-            )
+            self._passed += self._unread[:count]
         del self._unread[:count]
 
     def _use_lags(self) -> None:
         """An idle device starts work when the host queues it, so the event that lagged least ties the two clocks."""
-        least_ns = min(self._lags_ns)
-        self.exposed_share = sum(ns - least_ns < _IDLE_LAG_NS for ns in self._lags_ns) / len(self._lags_ns)
+        times_ns = [(each.device_ns, each.host_ns) for each in self._passed if each.device_ns is not None]
+        if not times_ns:
+            return
+        least_ns = min(device_ns - host_ns for device_ns, host_ns in times_ns)
+        idle = sum(device_ns - host_ns - least_ns < _IDLE_LAG_NS for device_ns, host_ns in times_ns)
+        close = sum(0 <= last[0] - first[0] < _CLOSE_NS for first, last in zip(times_ns, times_ns[_CLOSE_EVENTS:]))
+        self.exposed_share = max(idle, close) / len(times_ns)
         for mark in self._after_idle:
             if (borrowed_ns := mark.on_device()) is not None:
                 mark.device_ns = max(borrowed_ns, mark.host_ns + least_ns)
@@ -252,7 +257,7 @@ class Timeline:
             self._unread.clear()
             while self.held:
                 self.held.pop().clear()
-            if self._lags_ns:
+            if self._passed:
                 self._use_lags()
         self.parts.add_up(self.detailed, self.sampled or bool(self.samples))
 

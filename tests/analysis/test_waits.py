@@ -3,7 +3,7 @@
 import pytest
 
 from rankprof.analysis.tables.transfers import waiting_ns
-from rankprof.schema import PART, TRANSFER, WAIT, Detail, Row
+from rankprof.schema import PART, TRANSFER, WAIT, Detail, Group, Row
 
 US = 1000
 
@@ -29,3 +29,22 @@ def waited_us(host_us, device_us, lane):
 )
 def test_only_the_launch_of_a_wait_is_left_out(host_us, device_us, lane, expected_us):
     assert waited_us(host_us, device_us, lane) == expected_us
+
+
+def row_of_collectives(ends_us):
+    """The host takes 100 microseconds to launch each. The device ends them at these times."""
+    rows, group = [Row(PART, "other", None, 0, 0, 900 * US, 0, 900 * US)], Group("0", (0, 1))
+    for index, (before_us, end_us) in enumerate(zip([0, *ends_us], ends_us)):
+        start_us = max(before_us, 100 * index)
+        times = 100 * index * US, 100 * US, start_us * US, (end_us - start_us) * US
+        rows.append(Row(TRANSFER, "all_reduce", None, 0, *times, len(rows), group, size_bytes=32, lane=0))
+        rows.append(Row(WAIT, "", None, 0, *times, len(rows) - 1))
+    return Detail("train", 2, rows, stream=0)
+
+
+def test_a_launch_hides_a_transfer_that_is_as_long_as_those_which_were_queued_ahead():
+    assert waiting_ns(row_of_collectives([240, 300, 360, 420, 500, 600])) == (240 + 5 * 60) * US
+
+
+def test_a_wait_for_a_late_peer_does_not_give_the_length_of_hidden_transfers():
+    assert waiting_ns(row_of_collectives([100, 200, 420, 430])) == 220 * US

@@ -222,6 +222,7 @@ Stream* default_stream(int device) {
 void submit(Stream* stream, Op op) {
   auto& s = state();
   op.queued = now();
+  counters.work_ns += op.cost;
   std::lock_guard held(s.lock);
   join_work_queue(*stream, op);
   if (stream->ops.empty()) {
@@ -449,7 +450,7 @@ extern "C" const char* devsim_ranges() { return sim::state().range_log.c_str(); 
 extern "C" long devsim_counter(const char* name) {
 #define COUNTER(field) if (!strcmp(name, #field)) return sim::counters.field;
   COUNTER(host_syncs) COUNTER(events_live) COUNTER(events_created) COUNTER(event_records)
-  COUNTER(kernels) COUNTER(transfers) COUNTER(allocations) COUNTER(device_mask)
+  COUNTER(kernels) COUNTER(work_ns) COUNTER(transfers) COUNTER(allocations) COUNTER(device_mask)
   COUNTER(profiler_starts) COUNTER(profiler_stops)
   return -1;
 }

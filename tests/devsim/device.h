@@ -110,7 +110,7 @@ void end_range(uint64_t id);
 
 // Read from Python through devsim_counter(name).
 struct Counters {
-  std::atomic<long> host_syncs, events_live, events_created, event_records, kernels, transfers,
+  std::atomic<long> host_syncs, events_live, events_created, event_records, kernels, work_ns, transfers,
       allocations, device_mask, profiler_starts, profiler_stops;
 };
 extern Counters counters;

@@ -138,6 +138,17 @@ def reduces_each_gradient(case):
     train(case, after=after)
 
 
+def reduces_hundreds_of_times(case):
+    """Its host is ahead of the transfers, but only in iterations without detail."""
+    gradient = torch.zeros(8, device=device)
+
+    def after(index):
+        for _ in range(400):
+            dist.all_reduce(gradient)
+
+    train(case, after=after)
+
+
 def reduces_more_later(case):
     reduces_now_and_then(case, lambda index: index >= 60)
 
