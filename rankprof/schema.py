@@ -244,6 +244,7 @@ class Detail(NamedTuple):
     dropped: int = 0  # intervals and ring passes that there was no room for
     stream: int | None = None  # the compute stream
     spans: SpanLog | None = None
+    own_ns: int = 0  # the host's time in our hooks on transfers and waits
 
     @property
     def size(self) -> int:

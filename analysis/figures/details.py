@@ -15,8 +15,9 @@ from rankprof.analysis.figures.weights import WeightedSums
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import RingMean, StepTimes
 from rankprof.analysis.tables.modules import module_times
+from rankprof.analysis.tables.own_delay import OwnDelay
 from rankprof.analysis.tables.ring import passes_in
-from rankprof.analysis.tables.transfers import waiting_by_part_ns
+from rankprof.analysis.tables.transfers import by_part_ns, waiting_by_part_ns, waits_of
 from rankprof.schema import ALL_PARTS, FORWARD, PARTS, RING, SPAN, UNTIMED, Detail, Iteration, StepPlan
 
 _MOST_RINGS = 1000  # as many as a record keeps schedules
@@ -43,8 +44,10 @@ class ModuleKey(NamedTuple):
 @dataclasses.dataclass
 class PhaseDetail:
     waiting_shares: Optional[list[float]] = None  # of each of `ALL_PARTS`
-    parts_ns: list[float] = dataclasses.field(default_factory=list)  # their means in the iterations with detail
-    rows: float = 0  # how many those have on average
+    # These are means over the iterations with detail: by part, its time and our own delay in it; and our host time.
+    parts_ns: list[float] = dataclasses.field(default_factory=list)
+    delays_ns: list[float] = dataclasses.field(default_factory=list)
+    own_ns: float = 0
     latest_work_ns: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # with the iteration's number
     with_rings: int = 0  # how many timed iterations have a ring pass in their detail
     spans: set[str] = dataclasses.field(default_factory=set)
@@ -84,9 +87,11 @@ class DetailReader:
         phase = totals.phases.get(iteration.phase) or totals.phases.setdefault(iteration.phase, PhaseDetail())
         if len(phase.spans) < _MOST_SPANS:
             phase.spans.update([row.name for row in detail.rows if row.kind == SPAN])
-        waiting_ns, parts_ns = waiting_by_part_ns(detail), iteration.parts_ns or [0] * len(PARTS)
+        waits = waits_of(detail)
+        delay = OwnDelay(iteration, detail, waits)
+        waiting_ns, parts_ns = waiting_by_part_ns(detail, waits), iteration.parts_ns or [0] * len(PARTS)
         if waiting_ns is not None:
-            latest = iteration.number, iteration.device_ns - sum(waiting_ns)
+            latest = iteration.number, round(iteration.device_ns - sum(waiting_ns) - delay.total_ns)
             phase.latest_work_ns = [*phase.latest_work_ns[1 - _LATEST_KEPT :], latest]
             waiting_ns = waiting_ns if iteration.parts_ns else [*parts_ns, sum(waiting_ns)]
         rows = waiting_ns or np.full(len(ALL_PARTS), np.nan), [*parts_ns, iteration.device_ns - sum(parts_ns)]
@@ -97,7 +102,7 @@ class DetailReader:
             phase.samples[iteration.number] = dict(values)
             for each in module_times(detail.rows):  # with rows dropped, a module's sums would be too low
                 values[ModuleKey(each.name)] = np.array([np.nan if detail.dropped else ns or 0 for ns in each[2:5]])
-        values["count"], values["rows"] = np.ones(1), np.array([len(detail.rows)], float)
+        values["count"], values["delay"] = np.ones(1), np.array([*by_part_ns(detail, delay), delay.host_ns])
         self._sums[iteration.phase].sample(values)
 
     def _add_passes(self, values: dict[Hashable, Array], phase: PhaseDetail, detail: Detail) -> None:
@@ -118,7 +123,8 @@ class DetailReader:
             waiting_ns, parts_ns = sums[WAITING]
             shares = np.clip(waiting_ns / np.maximum(parts_ns, 1), 0, 1)
             phase.waiting_shares = None if np.isnan(shares).any() else shares.tolist()
-            phase.parts_ns, phase.rows = (parts_ns / sums["count"]).tolist(), (sums["rows"] / sums["count"]).item()
+            phase.parts_ns = (parts_ns / sums["count"]).tolist()
+            *phase.delays_ns, phase.own_ns = (sums["delay"] / sums["count"]).tolist()
             phase.modules_ns = {
                 key.name: (ns / sums["count"]).tolist() for key, ns in sums.items() if isinstance(key, ModuleKey)
             }

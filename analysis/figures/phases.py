@@ -25,7 +25,6 @@ from rankprof.analysis.report import (
     Steps,
     Straggler,
 )
-from rankprof.analysis.runs.detail_delay import most_delay_ns
 from rankprof.analysis.runs.detection import coordinates_of
 from rankprof.analysis.runs.run import Run
 from rankprof.schema import ALL_PARTS, COUNTS, DATA, DECODE, DENOISING, GENERATION, GRAPH, OTHER, PARTS, PREFILL
@@ -118,11 +117,12 @@ def _rank_times(
 
 
 def _waiting_shares(detail: PhaseDetail, parts_ns: dict[str, float]) -> dict[str, float]:
-    """Where detail has lengthened a part, the same waiting is a larger share of the part's usual time."""
-    shares = {}
-    for part, share, sampled_ns in zip(ALL_PARTS, detail.waiting_shares or (), detail.parts_ns):
-        delay_ns = min(max(sampled_ns - parts_ns.get(part, sampled_ns), 0), most_delay_ns(detail.rows))
-        shares[part] = min(1, share * sampled_ns / max(sampled_ns - delay_ns, 1)) if delay_ns else share
+    """Detail leaves a part's work as it is. What our own delay has not added to the part's time was waiting before."""
+    shares, sampled = {}, zip(ALL_PARTS, detail.waiting_shares or (), detail.parts_ns, detail.delays_ns)
+    for part, share, sampled_ns, delay_ns in sampled:
+        added_ns = min(max(sampled_ns - parts_ns.get(part, sampled_ns), 0), detail.own_ns)
+        undelayed = (share * sampled_ns + delay_ns - added_ns) / max(sampled_ns - added_ns, 1)
+        shares[part] = min(max(undelayed, 0), 1) if detail.own_ns else share
     return shares
 
 

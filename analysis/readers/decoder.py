@@ -228,7 +228,7 @@ class Definitions:
             rows.append(tuple.__new__(Row, (kind, names[each.name]) + cells[1:7] + rest))  # noqa: RUF005
         if line.spans is not None:
             self._add_spans(rows, line.spans)
-        return Detail(self.phases[line.p], line.i, rows, line.dropped, line.stream)
+        return Detail(self.phases[line.p], line.i, rows, line.dropped, line.stream, own_ns=line.own_ns)
 
     def _add_spans(self, rows: list[Row], log: lines.Spans) -> None:
         inside: list[int] = []

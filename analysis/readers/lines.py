@@ -246,6 +246,7 @@ def detail_decoder() -> tuple["json.Decoder[Any]", dict[type, str]]:
     rows: Any = tuple(own.get(kind) or defstruct("Row", [], bases=(Row,), tag=kind) for kind in range(_MOST_KINDS))
     listed: Any = list.__class_getitem__(Union[rows])
     fields: Any = ("rows", listed), ("dropped", Size), ("stream", Optional[int]), ("spans", Optional[Spans], None)
+    fields += (("own_ns", Size, 0),)
     kinds = dict(zip(rows, (*KINDS, *["unknown"] * _MOST_KINDS)))
     return json.Decoder(defstruct("Detail", fields, bases=(DetailPlace,))), kinds
 

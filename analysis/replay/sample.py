@@ -22,11 +22,10 @@ from rankprof.analysis.replay.tracks import RING_KINDS, Track
 from rankprof.analysis.report import FEWEST_ITERATIONS
 from rankprof.analysis.runs.series import Series
 from rankprof.analysis.tables.transfers import match_key
-from rankprof.schema import ALL_PARTS, BACKWARD, FORWARD, GATED, RECV, SEND
+from rankprof.schema import ALL_PARTS, GATED, RECV, SEND
 
 KINDS = (*ALL_PARTS, *RING_KINDS.values())
 _KIND_NUMBERS = {kind: number for number, kind in enumerate(KINDS)}
-_PART_OF_KIND = np.array([*range(len(ALL_PARTS)), _KIND_NUMBERS[FORWARD], _KIND_NUMBERS[BACKWARD]])
 _MOST_ITERATIONS = 64
 _USUAL_FEWEST = 6
 # A large job is given fewer iterations, so that its report takes seconds. Past the second limit it has fewer ranks too.
@@ -84,6 +83,7 @@ class _Rebuilt(NamedTuple):
     first_to_last_pass_ns: list[int]  # by rank
     stages: list[int]
     ring_places: dict[int, tuple[Hashable, int]]
+    own_delay_ns: float  # the most on any rank
 
 
 def _undisturbed(series: Series, is_stalled: Array) -> list[int]:
@@ -141,21 +141,10 @@ class Sample:
         self.first_to_last_pass_ns: Array = np.reshape([each.first_to_last_pass_ns for each in every], shape[:2])
         self.waiting_ns: Array = self.waited_ns.sum(axis=2)
         self.rows: Array = series.numbers.searchsorted(self.numbers)
-        self.time_ns: Array = self.series.time_ns[self.rows]
+        # The tracks leave our own delay out. Some of it may have taken the place of waiting, and added no time.
+        added_ns = np.minimum(series.detail_delay_ns[self.rows], [each.own_delay_ns for each in every])
+        self.time_ns: Array = self.series.time_ns[self.rows] - added_ns[:, None]
         self.weights = weights_of(series.slowest_ns - series.detail_delay_ns, self.rows.tolist())
-        if (delay_ns := series.detail_delay_ns[self.rows]).any():
-            self._take_off(delay_ns)
-
-    def _take_off(self, delay_ns: Array) -> None:
-        """Takes detail's delay off each rank's work. It arises at the transfers, which cut that work into pieces."""
-        counts = np.bincount(self.pieces().activity, minlength=len(self.work_ns))
-        in_all = np.zeros(self.time_ns.shape)
-        np.add.at(in_all, (self.iteration, self.rank), counts)
-        cut_ns = delay_ns[self.iteration] * counts / np.maximum(in_all[self.iteration, self.rank], 1)
-        self.work_ns = np.maximum(self.work_ns - cut_ns, 0)
-        np.subtract.at(self.host_ns, (self.iteration, self.rank, _PART_OF_KIND[self.kind]), cut_ns)
-        self.host_ns = np.maximum(self.host_ns, 0)
-        self.time_ns = self.time_ns - delay_ns[:, None]
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -211,7 +200,9 @@ class Sample:
         host_ns = [[each.host_ns.get(part, 0) for part in ALL_PARTS] for each in tracks]
         by_piece = nodes, activities, issued, shares, growth
         by_rank = waited_ns, host_ns, [each.first_to_last_pass_ns for each in tracks], stages, places
-        return _Rebuilt(graph, gated, *by_piece, described, transfers, *by_rank)
+        return _Rebuilt(
+            graph, gated, *by_piece, described, transfers, *by_rank, max(each.delay.host_ns for each in tracks)
+        )
 
     def _transfer(self, number: int, operation: Operation) -> Transfer:
         name, ends, wire_ns, seen, size_bytes, payload, link, blurred = operation

@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import NamedTuple, Union
 
 from rankprof.analysis.replay.host_pace import Bound, Mark, bounds_of, may_fill_its_queue
+from rankprof.analysis.tables.own_delay import OwnDelay
 from rankprof.analysis.tables.transfers import path_of, waits_and_hidden
 from rankprof.schema import (
     ALL_PARTS,
@@ -21,6 +22,7 @@ from rankprof.schema import (
     STEP,
     STREAM_WAIT,
     TRANSFER,
+    WAIT,
     Detail,
     Iteration,
     Row,
@@ -95,14 +97,29 @@ class Track:
         marks = (row.host_start_ns - row.device_start_ns for row in rows if row.kind == PART and row.device_start_ns)
         self.lag_ns = max(0, iteration.host_ns - (iteration.device_ns or 0), *marks)
         waits = [row for row in waits if row.device_start_ns is not None and row.device_ns is not None]
+        self.delay = OwnDelay(iteration, detail, waits)
         parts = [row for row in rows if row.kind == PART and row.device_start_ns is not None]
         moments = sorted(Mark(row.device_start_ns or 0, row.host_start_ns, row.kind != PART) for row in parts + waits)
         self._queued = _queued(moments, iteration)
         self.host_ns = {} if may_fill_its_queue(moments) else _host_ns(parts, iteration)  # by part
+        self._take_own_time_off(parts, [row for row in rows if row.kind in (TRANSFER, WAIT)])
         stretches = _stretches(rows, PART)
         passes = [each for each in stretches if each.activity.kind in (FORWARD, BACKWARD)]
         self.first_to_last_pass_ns = passes[-1].end_ns - passes[0].start_ns if passes else 0
         self._lay_out(stretches, _stretches(rows, STEP), self._waits(waits))
+
+    def _take_own_time_off(self, parts: list[Row], hooked: list[Row]) -> None:
+        """Our hooks take about as long for each transfer and wait."""
+        if not (self.host_ns and self.delay.host_ns and hooked):
+            return
+        starts_ns = sorted(row.host_start_ns for row in hooked)
+        counts = collections.Counter[str]()
+        for row in (row for row in parts if row.name != OTHER):
+            first, last = (bisect.bisect(starts_ns, row.host_start_ns + ns) for ns in (0, row.host_ns or 0))
+            counts[row.name] += last - first
+        counts[OTHER] = len(hooked) - sum(counts.values())
+        for part, ns in self.host_ns.items():
+            self.host_ns[part] = max(0, round(ns - self.delay.host_ns * counts[part] / len(hooked)))
 
     def _waits(self, timed: list[Row]) -> list[Wait]:
         waits: list[Wait] = []
@@ -149,7 +166,7 @@ class Track:
                 if stretch not in numbers:
                     numbers[stretch] = len(self.activities)
                     self.activities.append(Activity(OTHER) if stretch is None else stretch.activity)
-                self.events.append(Work(numbers[stretch], end_ns - start_ns))
+                self.events.append(Work(numbers[stretch], end_ns - start_ns - self.delay.within_ns(start_ns, end_ns)))
         self.events += [event for _, event in moments[passed:]]
         self._keep_room(steps, numbers)
 

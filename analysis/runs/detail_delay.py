@@ -1,4 +1,4 @@
-"""By how much rankprof's own detail lengthens an iteration. That shows where a host barely keeps ahead of its device."""
+"""By how much detail lengthens an iteration, as seen against its neighbours. It takes no reading of the detail."""
 
 from __future__ import annotations
 
@@ -7,15 +7,11 @@ import numpy as np
 from rankprof.analysis.arrays import Array, lower_median, running_median
 from rankprof.analysis.readers.record import Record
 
-_MOST_ROW_NS, _ROW_BYTES = 100_000, 64  # a row takes the host about half that time
-_FEWEST_ROWS = 200  # the delay from fewer cannot be told from noise
+_MOST_NS_PER_BYTE = 2000  # of a detail line. A row has about 64 bytes, and takes the host 40 to 80 microseconds
+_FEWEST_BYTES = 10_000  # the delay from less cannot be told from noise
 _NEIGHBOURS, _FURTHEST = 2, 3  # iterations without detail: how many on each side, and how far off the nearest may be
 _LEAST_SHARE = 0.05  # of an iteration
 _MOST_RANKS = 64
-
-
-def most_delay_ns(rows: float) -> float:
-    return rows * _MOST_ROW_NS if rows >= _FEWEST_ROWS else 0
 
 
 def detail_delay_ns(records: list[Record], phase: str, numbers: Array, times_ns: Array) -> Array:
@@ -27,7 +23,7 @@ def detail_delay_ns(records: list[Record], phase: str, numbers: Array, times_ns:
     for record in records[:: len(records) // _MOST_RANKS + 1]:
         for number, (_, size, _) in record.detailed.get(phase, {}).items():
             sizes[number] = max(size, sizes.get(number, 0))
-    most_ns = {number: ns for number, size in sizes.items() if (ns := most_delay_ns(size / _ROW_BYTES))}
+    most_ns = {number: size * _MOST_NS_PER_BYTE for number, size in sizes.items() if size >= _FEWEST_BYTES}
     if not most_ns:
         return delay_ns
     is_detailed = np.isin(numbers, list(most_ns))

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from rankprof.analysis.tables.intervals import Coverage, covered_apart_from_ns, covered_ns
+from rankprof.analysis.tables.own_delay import OwnDelay
 from rankprof.schema import PART, PARTS, STREAM_WAIT, TRANSFER, WAIT, Detail, Row
 
 LONGEST_LAUNCH_NS = 1_000_000  # a host that stays longer in such a call is blocked there
@@ -100,16 +101,17 @@ def waiting_ns(detail: Detail) -> int | None:
     return None if detail.dropped else covered_ns(waits_of(detail))
 
 
-def waiting_by_part_ns(detail: Detail) -> list[int] | None:
+def waiting_by_part_ns(detail: Detail, waits: list[Row]) -> list[float] | None:
     """The same, for each of `ALL_PARTS`."""
-    waits = waits_of(detail)
-    if detail.dropped or not all(map(_timed, waits)):
-        return None
-    waited, by_part = Coverage(waits), dict.fromkeys(PARTS, 0)
-    for row in detail.rows if waited.total_ns else ():
+    return None if detail.dropped or not all(map(_timed, waits)) else by_part_ns(detail, Coverage(waits))
+
+
+def by_part_ns(detail: Detail, covered: Coverage | OwnDelay) -> list[float]:
+    by_part = dict.fromkeys(PARTS, 0)
+    for row in detail.rows if covered.total_ns else ():
         if row.kind == PART and row.name in by_part and row.device_start_ns is not None and row.device_ns:
-            by_part[row.name] += waited.within_ns(row.device_start_ns, row.device_start_ns + row.device_ns)
-    return [*by_part.values(), waited.total_ns - sum(by_part.values())]
+            by_part[row.name] += covered.within_ns(row.device_start_ns, row.device_start_ns + row.device_ns)
+    return [*by_part.values(), max(0, covered.total_ns - sum(by_part.values()))]
 
 
 class Transfer(NamedTuple):

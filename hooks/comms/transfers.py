@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Hashable, Sequence
 from datetime import timedelta
@@ -14,7 +15,7 @@ from rankprof.hooks.comms.groups import Groups, backend_of
 from rankprof.hooks.comms.thread_state import CommThread
 from rankprof.hooks.comms.transfer_ends import TransferEnds
 from rankprof.hooks.comms.work import Operation, PendingWork
-from rankprof.hooks.core.guard import guarded, skip_dynamo
+from rankprof.hooks.core.guard import F, guarded, skip_dynamo
 from rankprof.hooks.devices.accelerator import Accelerator
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.marks import Interval, Mark
@@ -27,6 +28,19 @@ _ASIDE = "with CUDA_DEVICE_MAX_CONNECTIONS=1, waiting for collectives on other s
 def _runs_on_device(backend: Any) -> bool:
     """In a job on an accelerator, any backend but these is taken to queue its transfers on a stream."""
     return backend is not None and type(backend).__name__ not in ("ProcessGroupGloo", "ProcessGroupMPI")
+
+
+def _own_time(method: F) -> F:
+    """Adds up what these hooks cost the host, so that a report can tell that from the job's own work."""
+
+    @functools.wraps(method)
+    def timed(transfers: Transfers, *args: Any, **kwargs: Any) -> Any:
+        start_ns, result = perf_counter_ns(), method(transfers, *args, **kwargs)
+        if (timeline := transfers.tracker.detail) is not None:
+            timeline.own_ns += perf_counter_ns() - start_ns
+        return result
+
+    return cast(F, timed)
 
 
 class Waiting(NamedTuple):
@@ -70,6 +84,7 @@ class Transfers:
         issue, thread.batch = thread.batch, None
         return issue if issue is not None and issue.rows else None
 
+    @_own_time
     def before(
         self, group: Any, operations: list[Operation], batched: bool = False, synchronous: bool = False
     ) -> PendingWork | None:
@@ -143,6 +158,7 @@ class Transfers:
                     self._end_wait(timeline, row, earlier, by_the_job=False)
 
     @guarded
+    @_own_time
     def after(self, issue: PendingWork, work: Any, stands_for: Sequence[Any] = ()) -> None:
         """Follows operations to their end. `stands_for` has what the job will wait on, if that is not the Work."""
         timeline, thread = issue.timeline, self.thread
@@ -222,6 +238,7 @@ class Transfers:
         return result
 
     @guarded
+    @_own_time
     def before_wait(self, handle: Any, name: str = "") -> Waiting | None:
         issue = self.unwaited.pop(id(handle), None)
         timeline, thread = self.tracker.detail_here(), self.thread
@@ -278,6 +295,7 @@ class Transfers:
                     self.thread.found_call.add_event(row.end, row.end, issue)
 
     @guarded
+    @_own_time
     def after_wait(self, waiting: Waiting) -> None:
         timeline, row, issue = waiting
         if timeline is not None and row is not None:

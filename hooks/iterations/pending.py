@@ -86,9 +86,8 @@ class Pending:
             recorder.write(Stacks(phase.name, iteration.number, timeline.sampled, samples, timeline.parts.host_ns))
         if timeline.detailed:
             spans = SpanLog(timeline.start.host_ns, timeline.span_log) if timeline.span_log else None
-            detail = Detail(
-                phase.name, iteration.number, timeline.rows(), timeline.dropped, timeline.start.stream, spans
-            )
+            rows, stream = timeline.rows(), timeline.start.stream
+            detail = Detail(phase.name, iteration.number, rows, timeline.dropped, stream, spans, timeline.own_ns)
             phase.latest_detail = detail
             recorder.write(detail)
             phase.sampler.learn(detail.size, device_ns or host_ns, timeline.device.asynchronous, timeline.exposed_share)

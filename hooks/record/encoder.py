@@ -98,6 +98,7 @@ class Encoder:
                 "i": line.number,
                 "dropped": line.dropped,
                 "stream": line.stream,
+                "own_ns": line.own_ns,
                 "rows": rows,
                 **({} if line.spans is None else {"spans": self._spans(line.spans)}),
             }

@@ -48,6 +48,7 @@ class Timeline:
     detailed = full = False
     sampled = False  # the thread's stack is sampled all through it
     dropped = part_changes = 0
+    own_ns = 0  # see `Detail`
     end: Mark | None = None
     exposed_share = 1.0  # of the events, at which the device was waiting for a host
     _before_issue: Mark | None = None  # with one work queue: the mark before transfers that no computation follows yet

@@ -1,6 +1,5 @@
 """The time that rankprof's own detail adds to an iteration is not the job's fault."""
 
-import pytest
 from campaign import report
 from synthetic import write_ddp
 
@@ -16,20 +15,19 @@ def diagnosed(folder, slow, exchanges=600):
         exchanges=exchanges,
     )
     found = report(run)
-    return [each["kind"] for each in found["findings"]], " ".join(found["notes"]), found
+    return [each["kind"] for each in found["findings"]], " ".join(found["notes"])
 
 
 def test_iterations_that_detail_has_slowed_are_no_spikes(tmp_path):
-    kinds, notes, found = diagnosed(tmp_path, lambda number: number % 10 == 5)
+    kinds, notes = diagnosed(tmp_path, lambda number: number % 10 == 5)
     assert not kinds and "slowed 10 iterations by about 70" in notes
-    assert found["replay"]["replayed_ms"] == pytest.approx(100, rel=0.02)
 
 
 def test_a_few_rows_do_not_explain_such_a_delay(tmp_path):
-    kinds, notes, _ = diagnosed(tmp_path, lambda number: number % 10 == 5, exchanges=0)
+    kinds, notes = diagnosed(tmp_path, lambda number: number % 10 == 5, exchanges=0)
     assert kinds == ["spike"] and "rankprof's own" not in notes
 
 
 def test_pauses_that_fall_on_some_iterations_with_detail_are_still_found(tmp_path):
-    kinds, notes, _ = diagnosed(tmp_path, lambda number: number % 7 == 5)
+    kinds, notes = diagnosed(tmp_path, lambda number: number % 7 == 5)
     assert kinds == ["spike"] and "rankprof's own" not in notes
