@@ -22,7 +22,6 @@ from rankprof.schema import (
     STEP,
     STREAM_WAIT,
     TRANSFER,
-    WAIT,
     Detail,
     Iteration,
     Row,
@@ -101,25 +100,11 @@ class Track:
         parts = [row for row in rows if row.kind == PART and row.device_start_ns is not None]
         moments = sorted(Mark(row.device_start_ns or 0, row.host_start_ns, row.kind != PART) for row in parts + waits)
         self._queued = _queued(moments, iteration)
-        self.host_ns = {} if may_fill_its_queue(moments) else _host_ns(parts, iteration)  # by part
-        self._take_own_time_off(parts, [row for row in rows if row.kind in (TRANSFER, WAIT)])
+        self.host_ns = {} if may_fill_its_queue(moments) else _host_ns(parts, iteration, self.delay)  # by part
         stretches = _stretches(rows, PART)
         passes = [each for each in stretches if each.activity.kind in (FORWARD, BACKWARD)]
         self.first_to_last_pass_ns = passes[-1].end_ns - passes[0].start_ns if passes else 0
         self._lay_out(stretches, _stretches(rows, STEP), self._waits(waits))
-
-    def _take_own_time_off(self, parts: list[Row], hooked: list[Row]) -> None:
-        """Our hooks take about as long for each transfer and wait."""
-        if not (self.host_ns and self.delay.host_ns and hooked):
-            return
-        starts_ns = sorted(row.host_start_ns for row in hooked)
-        counts = collections.Counter[str]()
-        for row in (row for row in parts if row.name != OTHER):
-            first, last = (bisect.bisect(starts_ns, row.host_start_ns + ns) for ns in (0, row.host_ns or 0))
-            counts[row.name] += last - first
-        counts[OTHER] = len(hooked) - sum(counts.values())
-        for part, ns in self.host_ns.items():
-            self.host_ns[part] = max(0, round(ns - self.delay.host_ns * counts[part] / len(hooked)))
 
     def _waits(self, timed: list[Row]) -> list[Wait]:
         waits: list[Wait] = []
@@ -201,11 +186,12 @@ def _posts(rows: list[Row], hidden_ns: dict[int, int]) -> dict[int, Post]:
     return posts
 
 
-def _host_ns(parts: list[Row], iteration: Iteration) -> dict[str, int]:
+def _host_ns(parts: list[Row], iteration: Iteration, delay: OwnDelay) -> dict[str, int]:
     times_ns = collections.Counter[str]()
     for row in (row for row in parts if row.name not in (PAUSED, OTHER)):
-        times_ns[row.name] += row.host_ns or 0
-    return {**times_ns, OTHER: max(0, iteration.host_ns - sum(times_ns.values()))}
+        ns = row.host_ns or 0
+        times_ns[row.name] += max(0, ns - delay.on_host_ns(row.host_start_ns, row.host_start_ns + ns))
+    return {**times_ns, OTHER: max(0, iteration.host_ns - round(delay.host_ns) - sum(times_ns.values()))}
 
 
 def _queued(marks: list[Mark], iteration: Iteration) -> list[Queued]:

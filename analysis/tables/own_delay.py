@@ -6,6 +6,9 @@ meanwhile.
 
 from __future__ import annotations
 
+import bisect
+from collections.abc import Iterator
+
 from rankprof.analysis.tables.intervals import Coverage
 from rankprof.schema import GATED, PART, TRANSFER, WAIT, Detail, Iteration, Row
 
@@ -19,30 +22,40 @@ class OwnDelay:
     def __init__(self, iteration: Iteration, detail: Detail, waits: list[Row]) -> None:
         own_ns = _WITH_WRAPPERS * detail.own_ns
         # With barriers, every iteration has detail, so the job's time includes that.
-        is_rare = not iteration.flags & GATED
-        self.host_ns = own_ns if is_rare and own_ns > _LEAST_SHARE * (iteration.device_ns or 0) else 0
-        self._idle = Coverage(_idle_between_events(detail, waits) if self.host_ns else ())
+        counts = own_ns > _LEAST_SHARE * (iteration.device_ns or 0) and not iteration.flags & GATED
+        self.host_ns = own_ns if counts else 0
+        self._hooked_ns = sorted(row.host_start_ns for row in detail.rows if counts and row.kind in (TRANSFER, WAIT))
+        self._idle = Coverage(self._idle_stretches(detail, waits) if counts else ())
         self._share = min(1, self.host_ns / max(self._idle.total_ns, 1))
         self.total_ns = self._share * self._idle.total_ns
 
     def within_ns(self, start_ns: int, end_ns: int) -> int:
+        """Between two moments on the device."""
         return round(self._share * self._idle.within_ns(start_ns, end_ns)) if self.total_ns else 0
 
+    def on_host_ns(self, start_ns: int, end_ns: int) -> int:
+        """The hooks' time between two moments on the host. They take about as long for each transfer and wait."""
+        count = bisect.bisect_left(self._hooked_ns, end_ns) - bisect.bisect_left(self._hooked_ns, start_ns)
+        return round(self.host_ns * count / len(self._hooked_ns)) if count else 0
 
-def _idle_between_events(detail: Detail, waits: list[Row]) -> list[Row]:
-    """The short stretches outside waits that end in an event which the device passed as soon as it was queued."""
-    lags_ns: dict[int, int] = {}  # by the device's time
+    def _idle_stretches(self, detail: Detail, waits: list[Row]) -> Iterator[Row]:
+        """Each ends in an event that the device passed as soon as the host had queued it."""
+        events = _events(detail)
+        idle_lag_ns = min((device_ns - host_ns for device_ns, host_ns in events), default=0) + _IDLE_LAG_NS
+        waited = Coverage(row for row in waits if row.device_start_ns is not None and row.device_ns is not None)
+        for (start_ns, host_start_ns), (end_ns, host_end_ns) in zip(events, events[1:]):
+            if end_ns - host_end_ns < idle_lag_ns:
+                ns = end_ns - start_ns - waited.within_ns(start_ns, end_ns)
+                ns = ns if ns < _CLOSE_NS else min(ns, self.on_host_ns(host_start_ns, host_end_ns))
+                yield Row(PART, "", None, None, 0, None, start_ns, ns)
+
+
+def _events(detail: Detail) -> list[tuple[int, int]]:
+    """Those of the compute stream, in order: when the device passed each, and when the host queued it."""
+    events = set()
     for row in detail.rows:
         if row.stream == detail.stream and row.device_start_ns is not None and row.kind in (PART, TRANSFER, WAIT):
-            lags_ns[row.device_start_ns] = row.device_start_ns - row.host_start_ns
+            events.add((row.device_start_ns, row.host_start_ns))
             if row.kind != TRANSFER and row.device_ns is not None and row.host_ns is not None:
-                lags_ns[row.device_start_ns + row.device_ns] = (
-                    lags_ns[row.device_start_ns] + row.device_ns - row.host_ns
-                )
-    times_ns, idle_lag_ns = sorted(lags_ns), min(lags_ns.values(), default=0) + _IDLE_LAG_NS
-    waited = Coverage(row for row in waits if row.device_start_ns is not None and row.device_ns is not None)
-    return [
-        Row(PART, "", None, None, 0, None, start_ns, end_ns - start_ns - waited.within_ns(start_ns, end_ns))
-        for start_ns, end_ns in zip(times_ns, times_ns[1:])
-        if end_ns - start_ns < _CLOSE_NS and lags_ns[end_ns] < idle_lag_ns
-    ]
+                events.add((row.device_start_ns + row.device_ns, row.host_start_ns + row.host_ns))
+    return sorted(events)

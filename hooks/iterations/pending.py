@@ -90,4 +90,7 @@ class Pending:
             detail = Detail(phase.name, iteration.number, rows, timeline.dropped, stream, spans, timeline.own_ns)
             phase.latest_detail = detail
             recorder.write(detail)
-            phase.sampler.learn(detail.size, device_ns or host_ns, timeline.device.asynchronous, timeline.exposed_share)
+            own_ns = timeline.own_ns if iteration.number else 0  # the first iteration also sets everything up
+            phase.sampler.learn(
+                detail.size, device_ns or host_ns, timeline.device.asynchronous, timeline.exposed_share, own_ns
+            )

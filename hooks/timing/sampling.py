@@ -27,6 +27,7 @@ _RING_SAMPLES = 8
 # What one row costs, without events and with them: to mark on the training thread, and at most in all.
 _MARK_NS = {False: 10_000, True: 30_000}
 _ROW_NS = {False: 30_000, True: 50_000}
+_MOST_SLOWER = 3  # a host may take up to so many times as long to mark. Beyond that, something else has held it up
 _ROW_BYTES = 72
 _READINGS_NS = 500_000  # for the allocator's statistics, at the edges of one iteration's parts and modules
 _DETAIL_NS = 5_000_000  # for hooking DDP's reductions, and for running code that has long left the caches
@@ -58,7 +59,7 @@ class Sampler:
         self.has_ring = False
         self._small_delay_shows = False
         self._first_timed = warmup
-        self._exposed_share = 1.0
+        self._exposed_share = self._slower = 1.0
         self._delay_ns = 0.0  # that detail adds to an iteration
         self._burst_until = self._check_until = 0
         self._detailed_pace_ns = 0.0
@@ -133,12 +134,19 @@ class Sampler:
 
     def estimate_distortion(self, rows: int, iteration_ns: int, with_events: bool) -> None:
         """Sets the early rate. Marking delays an iteration only where the device is waiting for the host."""
-        delay_ns = self._delay_ns = rows * _MARK_NS[with_events] * self._exposed_share
+        delay_ns = self._delay_ns = rows * _MARK_NS[with_events] * self._slower * self._exposed_share
         harmless = delay_ns <= max(_HARMLESS_NS, _HARMLESS_SHARE * iteration_ns)
         self._early_rate = 1.0 if harmless else _EARLY_TIME_BUDGET * iteration_ns / delay_ns
 
-    def learn(self, rows: int, iteration_ns: int, with_events: bool, exposed_share: float = 1.0) -> None:
-        """`exposed_share` is the share of the iteration's events at which the device was waiting for a host."""
+    def learn(
+        self, rows: int, iteration_ns: int, with_events: bool, exposed_share: float = 1.0, own_ns: int = 0
+    ) -> None:
+        """`exposed_share` is the share of the iteration's events at which the device was waiting for a host.
+
+        `own_ns` is the time that the hooks on transfers were measured to take.
+        """
+        if with_events and rows:
+            self._slower = min(max(own_ns / (rows * _MARK_NS[True]), 1), _MOST_SLOWER)
         self._exposed_share, self._detailed_pace_ns = exposed_share, self._usual_ns
         self.estimate_distortion(rows, iteration_ns, with_events)
         if with_events and self._early_rate >= 1:

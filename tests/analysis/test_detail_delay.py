@@ -1,7 +1,13 @@
 """The time that rankprof's own detail adds to an iteration is not the job's fault."""
 
+import pytest
 from campaign import report
 from synthetic import write_ddp
+
+from rankprof.analysis.tables.own_delay import OwnDelay
+from rankprof.schema import GATED, PART, TRANSFER, Detail, Iteration, Row
+
+US = 1000
 
 
 def diagnosed(folder, slow, exchanges=600):
@@ -31,3 +37,21 @@ def test_a_few_rows_do_not_explain_such_a_delay(tmp_path):
 def test_pauses_that_fall_on_some_iterations_with_detail_are_still_found(tmp_path):
     kinds, notes = diagnosed(tmp_path, lambda number: number % 7 == 5)
     assert kinds == ["spike"] and "rankprof's own" not in notes
+
+
+@pytest.mark.parametrize(
+    ("lead_us", "own_us", "flags", "expected_us"),
+    [
+        pytest.param(0, 5000, 0, 7000, id="the device idles for as long as the hooks take"),
+        pytest.param(0, 50_000, 0, 19_800, id="it cannot idle for longer than the stretch"),
+        pytest.param(5000, 5000, 0, 0, id="the host is ahead"),
+        pytest.param(0, 5000, GATED, 0, id="every iteration has detail"),
+    ],
+)
+def test_the_hooks_delay_a_device_only_as_far_as_it_is_idle(lead_us, own_us, flags, expected_us):
+    """The host issues a transfer every 200 microseconds."""
+    rows = [Row(PART, "other", None, 0, 0, None, 0, None)]
+    rows += [Row(TRANSFER, "all_reduce", 0, 0, at * US, US, (at + lead_us) * US, US) for at in range(0, 20_000, 200)]
+    iteration = Iteration("train", 2, 0, 20_000 * US, 25_000 * US, flags)
+    delay = OwnDelay(iteration, Detail("train", 2, rows, stream=0, own_ns=own_us * US), [])
+    assert delay.total_ns / US == pytest.approx(expected_us)
