@@ -464,7 +464,10 @@ def test_many_small_collectives_are_counted_and_outweigh_one_that_is_larger():
 
 @pytest.mark.parametrize(
     ("fault", "latency_us"),
-    [("reduces_hundreds_of_times", 75), pytest.param("reduces_hundreds_at_once", 200, marks=slow)],
+    [
+        ("reduces_hundreds_of_times", 75 if KIND == "cuda" else 150),
+        pytest.param("reduces_hundreds_at_once", 200, marks=slow),
+    ],
 )
 @needs_simulator
 @timing
