@@ -22,12 +22,12 @@ from rankprof.analysis.findings import (
     expert_imbalance,
     exposed_communication,
     extra_communication,
-    failure,
     host_bound,
     memory_growth,
     memory_imbalance,
     onset,
     pipeline_bubble,
+    post_mortem,
     recompilation,
     ring_imbalance,
     slow_link,
@@ -136,7 +136,7 @@ def report_of(run: Run, mapper: Mapper = one_by_one, with_charts: bool = False) 
         if run.never_updated:
             doubts.insert(0, Doubt(NEVER_UPDATED))
         doubts += sorted((each for each in found if isinstance(each, Doubt)), key=lambda each: each.is_minor)
-    failures = [_finding(Cause(each), case) for each in failure.find(run)]
+    failures = [_finding(Cause(each), case) for each in post_mortem.find(run)]
     findings = [*failures, *(_finding(each, case) for each in causes)]
     blamed = [rank for each in findings for rank in each.ranks]
     totals = with_details(totals, affordable(run, blamed, with_charts), mapper, keeps_samples=with_charts)

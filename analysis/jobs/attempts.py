@@ -11,7 +11,7 @@ from typing import Callable
 import numpy as np
 
 from rankprof.analysis.arrays import Array
-from rankprof.analysis.findings import failure
+from rankprof.analysis.findings import post_mortem
 from rankprof.analysis.jobs.checkpoints import CLOCKS_DIFFER_NS, Checkpoints, Loads, loads_of
 from rankprof.analysis.jobs.device_times import DeviceTimes
 from rankprof.analysis.jobs.intervals import union_of, within_ns
@@ -53,7 +53,7 @@ class RunTimes:
         self.loads = loads_of(run)
         counts = {each.fact("earlier_updates", int) for each in run.records} - {None}
         self._earlier_updates = counts.pop() if len(counts) == 1 else None
-        first = next(iter(failure.find(run)), None)
+        first = next(iter(post_mortem.find(run)), None)
         self.ended_by = None if first is None else first.words().problem
         self.hosts = sorted({each.header.host for each in run.records if first and each.rank in first.ranks})
         has_hung = first is not None and first.kind == "hang"

@@ -6,8 +6,8 @@ import collections
 import contextlib
 import math
 import statistics
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from rankprof.analysis.jobs.attempts import WAYS_TO_A_SOURCE, RunTimes, attempts_up_to, blocking_ns, trains
 from rankprof.analysis.jobs.checkpoints import Checkpoints
@@ -39,78 +39,51 @@ def goodput_in(path: Path, mapper: Mapper) -> Goodput:
     raise RecordError(f"no run in {path} trained, so there is no goodput; rankprof list shows the runs")
 
 
-def _began_again(attempts: list[RunTimes], place: int) -> bool:
-    """Only `torch.load` reads an optimizer's state back. A file from before the job, such as a base model, has none."""
-    later, earlier = attempts[place], attempts[:place]
-    loaded_nothing = later.loads.is_whole and all(ns < attempts[0].start_ns for ns in later.loads.files_ns)
-    has_checkpoints = any(each.saves_its_optimizer for each in earlier)
-    return has_checkpoints and loaded_nothing and later.iterations > 0
+class _Start(NamedTuple):
+    """From where an attempt went on."""
+
+    source: int | None = None  # an earlier attempt, if it is known. The work of any between the two is lost
+    kept_ns: float = -math.inf  # so is the source's own work after this time
+    note: str | None = None
+    is_in_doubt: bool = False  # more work may have been lost than is shown
 
 
-def _source(attempts: list[RunTimes], place: int) -> tuple[int, float] | None:
-    """The earlier attempt from which that one went on, and the time in it, if what it loaded shows them."""
+def _start_of(attempts: list[RunTimes], saved: list[Checkpoints], place: int) -> _Start:
+    this, earlier, name = attempts[place], attempts[:place], f"Attempt {place + 1}"
     for source_ns in WAYS_TO_A_SOURCE:
         for source in reversed(range(place)):
-            if (ns := source_ns(attempts[source], attempts[place].loads)) is not None:
-                return source, ns
-    return None
+            if (ns := source_ns(attempts[source], this.loads)) is not None:
+                return _Start(source, ns)
+    has_resumed = earlier and earlier[-1].iterations and this.loads.has_optimizer and not earlier[0].loads.has_optimizer
+    if has_resumed and not any(each.saves for each in saved):
+        unknown = "So the work that was lost before it is not known, and counts as training."
+        note = f"{name} resumed from a checkpoint that rankprof did not see being saved. {unknown}"
+        return _Start(place - 1, math.inf, note, is_in_doubt=True)
+    if not this.iterations or not any(each.saves for each in saved[:place]):
+        return _Start()
+    # Only `torch.load` reads an optimizer's state back. A file from before the job, such as a base model, has none.
+    loaded_nothing = this.loads.is_whole and all(ns < attempts[0].start_ns for ns in this.loads.files_ns)
+    if loaded_nothing and any(each.saves_its_optimizer for each in earlier):
+        return _Start(0, -math.inf, f"{name} loaded none of the job's checkpoints, so the work before it was lost.")
+    unseen = f"rankprof did not see which checkpoint {name.lower()} loaded, and takes it to be the last."
+    return _Start(note=f"{unseen} If it was an older one, more work was lost than is shown.", is_in_doubt=True)
 
 
-def _resumed_unseen(attempts: list[RunTimes], saved: list[Checkpoints], place: int) -> bool:
-    """Whether that attempt restored an optimizer, though no checkpoint of the job was seen to be saved."""
-    loads = attempts[place].loads
-    if not place or not loads.has_optimizer or attempts[0].loads.has_optimizer or _source(attempts, place):
-        return False
-    return not any(each.saves for each in saved) and attempts[place - 1].iterations > 0
-
-
-def _kept_until_ns(attempts: list[RunTimes], saved: list[Checkpoints]) -> list[float]:
+def _kept_until_ns(attempts: list[RunTimes], saved: list[Checkpoints], starts: list[_Start]) -> list[float]:
     """Unless a later attempt shows where it resumed, that is taken to be the last checkpoint."""
     kept_ns = [own.last_ns if each.has_failed else math.inf for each, own in zip(attempts, saved)]
-    for place in range(len(attempts)):
-        if (resumed := _source(attempts, place)) is not None:
-            source, ns = resumed
-            kept_ns[source:place] = ns, *[-math.inf] * (place - source - 1)
-        elif _resumed_unseen(attempts, saved, place):
-            kept_ns[place - 1] = math.inf
-        elif _began_again(attempts, place):
-            kept_ns[:place] = [-math.inf] * place
+    for place, start in enumerate(starts):
+        if start.source is not None:
+            kept_ns[start.source : place] = start.kept_ns, *[-math.inf] * (place - start.source - 1)
     return kept_ns
-
-
-def _doubts(attempts: list[RunTimes], saved: list[Checkpoints]) -> Iterator[str]:
-    """Each is a reason why more work may have been lost than is shown."""
-    for place in (place for place in range(len(attempts)) if _source(attempts, place) is None):
-        if _resumed_unseen(attempts, saved, place):
-            yield (
-                f"Attempt {place + 1} resumed from a checkpoint that rankprof did not see being saved. "
-                "So the work that was lost before it is not known, and counts as training."
-            )
-        elif (
-            attempts[place].iterations
-            and any(each.saves for each in saved[:place])
-            and not _began_again(attempts, place)
-        ):
-            yield (
-                f"rankprof did not see which checkpoint attempt {place + 1} loaded, and takes it to be the last. "
-                "If it was an older one, more work was lost than is shown."
-            )
-
-
-def _notes_on_lost_work(attempts: list[RunTimes], saved: list[Checkpoints], kept_ns: list[float]) -> Iterator[str]:
-    for place in (place for place in range(len(attempts)) if _source(attempts, place) is None):
-        if _began_again(attempts, place) and not _resumed_unseen(attempts, saved, place):
-            yield f"Attempt {place + 1} loaded none of the job's checkpoints, so the work before it was lost."
-    for number, (each, own, ns) in enumerate(zip(attempts, saved, kept_ns), 1):
-        if each.iterations and ns == -math.inf and not own.saves:
-            yield f"Attempt {number} was not seen to save a checkpoint, so all its work counts as lost."
 
 
 def _goodput(runs: list[RunTimes], notes: list[str]) -> Goodput:
     # A job that saves its optimizer's state does not resume from weights alone, such as those of its best model.
     need_optimizer = any(each.saves_its_optimizer for each in runs)
     attempts, saved = [], [each.saved.with_optimizer() if need_optimizer else each.saved for each in runs]
-    kept_ns = _kept_until_ns(runs, saved)
+    starts = [_start_of(runs, saved, place) for place in range(len(runs))]
+    kept_ns = _kept_until_ns(runs, saved, starts)
     for each, until_ns, following in zip(runs, kept_ns, [*runs[1:], None]):
         times_ns = each.divided(until_ns, math.inf if following is None else following.start_ns - each.start_ns)
         attempts.append(
@@ -121,9 +94,14 @@ def _goodput(runs: list[RunTimes], notes: list[str]) -> Goodput:
     totals_ns["between_attempts"] = max(0, wall_ns - sum(totals_ns.values()))
     hosts = collections.Counter(host for each in attempts for host in each.hosts)
     recurring = {host: count for host, count in hosts.most_common() if count > 1}
-    doubts = list(_doubts(runs, saved))
-    notes += *doubts, *_notes_on_lost_work(runs, saved, kept_ns)
-    return Goodput(attempts, totals_ns, recurring, _advice(runs, saved, totals_ns), notes, bool(doubts))
+    notes += filter(None, (each.note for each in starts))
+    notes += (
+        f"Attempt {number} was not seen to save a checkpoint, so all its work counts as lost."
+        for number, (each, own, ns) in enumerate(zip(runs, saved, kept_ns), 1)
+        if each.iterations and ns == -math.inf and not own.saves
+    )
+    is_upper_bound = any(each.is_in_doubt for each in starts)
+    return Goodput(attempts, totals_ns, recurring, _advice(runs, saved, totals_ns), notes, is_upper_bound)
 
 
 def _advice(runs: list[RunTimes], saved: list[Checkpoints], times_ns: dict[str, float]) -> CheckpointAdvice | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 
-from rankprof.analysis.findings import failure
+from rankprof.analysis.findings import post_mortem
 from rankprof.analysis.jobs.attempts import RunTimes, attempts_up_to
 from rankprof.analysis.jobs.listing import Listed, beside, role_of, start_ns
 from rankprof.analysis.jobs.roles import Roles, roles_of
@@ -59,9 +59,9 @@ def _with_attempts(report: Report, run: Run, mapper: Mapper) -> Report:
 
 
 def _with_roles(diagnosis: Diagnosis, run: Run, runs: list[Run], roles: Roles) -> Diagnosis:
-    if any(True for _ in failure.find(run)):
+    if any(True for _ in post_mortem.find(run)):
         return diagnosis
-    failures = [(other, each.words().problem) for other in runs for each in failure.find(other)]
+    failures = [(other, each.words().problem) for other in runs for each in post_mortem.find(other)]
     for other, problem in failures:
         if other.id not in roles.replaced:
             verdict = f"Role {role_of(other)} failed, in run {other.id}. {problem}"

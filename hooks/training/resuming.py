@@ -31,12 +31,18 @@ def _updates(optimizer: Any) -> int | None:
     return int(count) if is_on_host or type(count) is int else None  # type: ignore[arg-type]
 
 
+def _written_ns(file: object) -> int | None:
+    if isinstance(file, (str, os.PathLike, io.BufferedReader)):
+        with contextlib.suppress(OSError, ValueError):
+            return os.stat(file.fileno() if isinstance(file, io.BufferedReader) else file).st_mtime_ns
+    return None
+
+
 class Resuming:
     def __init__(self, context: Context) -> None:
         self._recorder, self._tracker, self._patches = context.recorder, context.tracker, context.patches
         self._optimizers = context.optimizers
-        self._written_ns: list[int] = []
-        self._mapped_ns: list[int] = []  # when the files that were mapped into memory were written
+        self._files_ns: dict[str, list[int]] = {}  # by fact: when the files that the job began with were written
         self._latest_load: tuple[int, int] | None = None  # its iteration, and when its file was written
         self._rollbacks: list[tuple[int, int]] = []
         self._earlier_updates: set[int | None] = set()
@@ -67,24 +73,23 @@ class Resuming:
     @guarded
     def _loads(self, f: Any = None, *args: Any, **kwargs: Any) -> None:
         """A job may step its optimizer before it loads, to give it a state. So we go by iterations."""
-        number, written_ns = self._tracker.training_number, None
-        if isinstance(f, (str, os.PathLike, io.BufferedReader)):
-            with contextlib.suppress(OSError, ValueError):
-                written_ns = os.stat(f.fileno() if isinstance(f, io.BufferedReader) else f).st_mtime_ns
-                self._latest_load = number, written_ns
+        number, written_ns = self._tracker.training_number, _written_ns(f)
+        if written_ns is not None:
+            self._latest_load = number, written_ns
         if number < 1 and written_ns is not None:
-            self._written_ns = sorted({*self._written_ns, written_ns})[-_MOST_FILES:]
-            self._recorder.set_fact("loaded_files_ns", self._written_ns)
+            self._add_file("loaded_files_ns", written_ns)
         else:
             self._recorder.set_fact("saw_all_loads", False)
 
     @guarded
     def _maps(self, filename: Any = None, *args: Any, **kwargs: Any) -> None:
         """safetensors reads its files in this way. They hold weights, which need not be those of a checkpoint."""
-        if self._tracker.training_number < 1 and isinstance(filename, str):
-            with contextlib.suppress(OSError, ValueError):
-                self._mapped_ns = sorted({*self._mapped_ns, os.stat(filename).st_mtime_ns})[-_MOST_FILES:]
-                self._recorder.set_fact("mapped_files_ns", self._mapped_ns)
+        if self._tracker.training_number < 1 and (written_ns := _written_ns(filename)) is not None:
+            self._add_file("mapped_files_ns", written_ns)
+
+    def _add_file(self, fact: str, written_ns: int) -> None:
+        self._files_ns[fact] = sorted({*self._files_ns.get(fact, ()), written_ns})[-_MOST_FILES:]
+        self._recorder.set_fact(fact, self._files_ns[fact])
 
     @guarded
     def _gives_its_state(self, optimizer: Any, *args: Any, **kwargs: Any) -> None:
