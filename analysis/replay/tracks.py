@@ -179,7 +179,7 @@ def _posts(rows: list[Row], hidden_ns: dict[int, int]) -> dict[int, Post]:
             in_ring = row.parent is not None and rows[row.parent].kind in (STEP, "ring")
             post = posts[position] = Post(row, row.device_start_ns, in_ring)
             if position in hidden_ns and post.end_ns is not None:
-                post.start_ns = post.front_ns = max(post.start_ns, post.end_ns - hidden_ns[position])
+                post.start_ns = post.front_ns = post.end_ns - hidden_ns[position]
             if row.transfer != position and row.transfer in posts:
                 post.batch = posts[row.transfer].batch
                 post.batch.append(post)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from rankprof.analysis.tables.intervals import Coverage, covered_apart_from_ns, covered_ns
@@ -48,52 +48,55 @@ def waits_and_hidden(detail: Detail) -> Waits:
             if row.name == STREAM_WAIT and _timed(row) and all_ended and latest_end_ns is not None:
                 row = _between(row, row.device_start_ns or 0, min(_end_ns(row), latest_end_ns))
             waits.append(row)
-    launches = _launches(waits, detail)
-    hidden_ns = _hidden_ns(waits, launches, detail) if launches else {}
-    for at in launches:
-        row = waits[at]
-        held_ns = 0 if row.transfer is None else hidden_ns.get(row.transfer, 0)
-        waits[at] = _between(row, _end_ns(row) - held_ns, _end_ns(row))
-    return Waits(waits, hidden_ns)
+    if all(row.lane is None for row in detail.rows):  # the host itself waits for such transfers
+        return Waits(waits, {})
+    is_a_launch = _launch_test(detail)
+    hidden_ns = _hidden_ns(detail, is_a_launch)
+
+    def without_launch(wait: Row) -> Row:
+        held_ns = 0
+        if wait.transfer in hidden_ns and _ends_together(wait, detail.rows[wait.transfer]):
+            held_ns = hidden_ns[wait.transfer]
+        return _between(wait, _end_ns(wait) - held_ns, _end_ns(wait))
+
+    return Waits([without_launch(row) if is_a_launch(row) else row for row in waits], hidden_ns)
 
 
-def _launches(waits: list[Row], detail: Detail) -> set[int]:
-    """An idle device passes a wait's two events as the host queues them. That is the time to launch it, and no wait."""
-    queued = {index for index, row in enumerate(detail.rows) if row.lane is not None}  # the host waits for the rest
-    if not queued:
-        return set()
+def _ends_together(wait: Row, transfer: Row) -> bool:
+    """If so, the job waited for the transfer as soon as it had issued it."""
+    return _end_ns(wait) - _end_ns(transfer) < 2 * _IDLE_LAG_NS
+
+
+def _launch_test(detail: Detail) -> Callable[[Row], bool]:
+    """An idle device passes a row's two events as the host queues them, so the row shows only its launch."""
     on_stream = (row for row in detail.rows if row.stream == detail.stream and row.device_start_ns is not None)
     least_lag_ns = min(((row.device_start_ns or 0) - row.host_start_ns for row in on_stream), default=0)
 
     def is_a_launch(row: Row) -> bool:
         if not _timed(row) or not row.host_ns or row.host_ns > LONGEST_LAUNCH_NS:
             return False
-        if row.transfer is not None and row.transfer not in queued:
+        if row.transfer is not None and detail.rows[row.transfer].lane is None:
             return False
         return _end_ns(row) - (row.host_start_ns + row.host_ns) < least_lag_ns + _IDLE_LAG_NS
 
-    return {at for at, row in enumerate(waits) if is_a_launch(row)}
+    return is_a_launch
 
 
-def _hidden_ns(waits: list[Row], launches: set[int], detail: Detail) -> dict[int, int]:
+def _hidden_ns(detail: Detail, is_a_launch: Callable[[Row], bool]) -> dict[int, int]:
     """A launch hides a transfer that is quicker than itself. Like transfers show its length where the host was ahead.
 
     That matters because detail slows the host, so a device may be idle here that otherwise waits all the time.
     """
-    alike: dict[Hashable, list[tuple[int, bool, int]]] = collections.defaultdict(list)
-    for at, wait in enumerate(waits):
-        if wait.transfer is None or not _timed(wait):
-            continue
-        transfer = detail.rows[wait.transfer]
-        is_at_once = wait.host_start_ns - transfer.host_start_ns < LONGEST_LAUNCH_NS
-        if is_at_once and transfer.group is not None and transfer.device_start_ns is not None:
-            ns = _end_ns(wait) - transfer.device_start_ns if at in launches else wait.device_ns or 0
-            alike[transfer.group.name, transfer.name, transfer.size_bytes].append((ns, at in launches, wait.transfer))
+    launches = {at for at, row in enumerate(detail.rows) if row.kind == TRANSFER and is_a_launch(row)}
+    alike: dict[Hashable, list[tuple[int, int]]] = collections.defaultdict(list)  # each one's length and position
+    for position, row in _at_front(detail.rows) if launches else ():
+        if row.group is not None:
+            alike[row.group.name, row.name, row.peer, row.size_bytes].append((row.device_ns or 0, position))
     hidden_ns = {}
     for members in alike.values():
-        least_ns, is_a_launch, _ = min(members)
-        if least_ns and not is_a_launch:  # otherwise the rest were waits for a late peer
-            hidden_ns.update({position: least_ns for _, is_hidden, position in members if is_hidden})
+        least_ns, quickest = min(members)
+        if least_ns and quickest not in launches:  # otherwise the rest were waits for a late peer
+            hidden_ns.update({position: least_ns for _, position in members if position in launches})
     return hidden_ns
 
 
