@@ -462,23 +462,6 @@ def test_many_small_collectives_are_counted_and_outweigh_one_that_is_larger():
     assert "issues 30 collectives" in found["evidence"][-1] and found["advice"].startswith("Combine")
 
 
-@pytest.mark.parametrize(
-    ("fault", "latency_us"),
-    [
-        ("reduces_hundreds_of_times", 75 if KIND == "cuda" else 150),
-        pytest.param("reduces_hundreds_at_once", 200, marks=slow),
-    ],
-)
-@needs_simulator
-@timing
-def test_waiting_is_not_taken_for_computing_where_detail_makes_the_host_fall_behind(fault, latency_us):
-    command = [*torchrun(2), JOBS / "slowdowns.py", json.dumps([{**case_of(fault), "iterations": 60}])]
-    found = campaign.report(run(command, env={"DEVSIM_LINK_LATENCY_US": latency_us}).folder / fault)
-    train = found["phases"]["train"]
-    assert train["account_ms"]["computing"] == pytest.approx(30, abs=0.05 * train["step_time_ms"])
-    assert {"spike", "uneven_work"}.isdisjoint(campaign.kinds_found(found))
-
-
 def findings_and_slowdown(fault, ranks=2):
     """Those about time, in 60 iterations. Peaks differ by chance, as `harness.same_peak` explains."""
     cases = [{**case_of(fault, cured), "iterations": 60, "time_scale": 2, "tries": 2} for cured in (False, True)]

@@ -450,7 +450,8 @@ extern "C" const char* devsim_ranges() { return sim::state().range_log.c_str(); 
 extern "C" long devsim_counter(const char* name) {
 #define COUNTER(field) if (!strcmp(name, #field)) return sim::counters.field;
   COUNTER(host_syncs) COUNTER(events_live) COUNTER(events_created) COUNTER(event_records)
-  COUNTER(kernels) COUNTER(work_ns) COUNTER(transfers) COUNTER(allocations) COUNTER(device_mask)
+  COUNTER(kernels) COUNTER(transfers) COUNTER(allocations) COUNTER(device_mask)
   COUNTER(profiler_starts) COUNTER(profiler_stops)
+  if (!strcmp(name, "work_us")) return sim::counters.work_ns / 1000;  // ctypes takes the result for an int
   return -1;
 }

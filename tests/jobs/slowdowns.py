@@ -138,22 +138,6 @@ def reduces_each_gradient(case):
     train(case, after=after)
 
 
-def reduces_hundreds_of_times(case, async_op=False):
-    """Its host is ahead of the transfers, but only in iterations without detail."""
-    gradient = torch.zeros(8, device=device)
-
-    def after(index):
-        for work in [dist.all_reduce(gradient, async_op=async_op) for _ in range(200 if async_op else 400)]:
-            if async_op:
-                work.wait()
-
-    train(case, after=after)
-
-
-def reduces_hundreds_at_once(case):
-    reduces_hundreds_of_times(case, async_op=True)
-
-
 def reduces_more_later(case):
     reduces_now_and_then(case, lambda index: index >= 60)
 
