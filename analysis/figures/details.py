@@ -48,6 +48,7 @@ class PhaseDetail:
     parts_ns: list[float] = dataclasses.field(default_factory=list)
     delays_ns: list[float] = dataclasses.field(default_factory=list)
     own_ns: float = 0
+    sampled: int = 0  # how many timed iterations have detail
     latest_work_ns: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # with the iteration's number
     with_rings: int = 0  # how many timed iterations have a ring pass in their detail
     spans: set[str] = dataclasses.field(default_factory=set)
@@ -85,6 +86,7 @@ class DetailReader:
         if iteration.flags & UNTIMED or iteration.device_ns is None:
             return
         phase = totals.phases.get(iteration.phase) or totals.phases.setdefault(iteration.phase, PhaseDetail())
+        phase.sampled += 1
         if len(phase.spans) < _MOST_SPANS:
             phase.spans.update([row.name for row in detail.rows if row.kind == SPAN])
         waits = waits_of(detail)

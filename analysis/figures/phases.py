@@ -108,7 +108,7 @@ def _rank_times(
     unmeasured_ns = totals.without_parts_ns / totals.count
     parts_ns[OTHER] = time_ns - unmeasured_ns - sum(parts_ns.values())
     parts_ns.update({UNMEASURED: unmeasured_ns} if unmeasured_ns else {})
-    shares = detail and _waiting_shares(detail, parts_ns)
+    shares = detail and _waiting_shares(detail, parts_ns, totals.count)
     parts = {part: _part(ns, ns * shares.get(part, shares[OTHER]) if shares else None) for part, ns in parts_ns.items()}
     whole = _part(time_ns, sum(each.waiting_ns or 0 for each in parts.values()) if shares else None)
     has_parts = totals.lacking[f"{DATA}_us"] < totals.count
@@ -116,12 +116,13 @@ def _rank_times(
     return RankTimes(last, whole, parts if has_parts else {}, counts, stepping_share)
 
 
-def _waiting_shares(detail: PhaseDetail, parts_ns: dict[str, float]) -> dict[str, float]:
-    """Detail leaves a part's work as it is. What our own delay has not added to the part's time was waiting before."""
+def _waiting_shares(detail: PhaseDetail, parts_ns: dict[str, float], iterations: int) -> dict[str, float]:
+    """Detail leaves the job's work as it is. So where our delay adds no time, an iteration without detail waits."""
+    without_detail = max(0, 1 - detail.sampled / iterations)
     shares, sampled = {}, zip(ALL_PARTS, detail.waiting_shares or (), detail.parts_ns, detail.delays_ns)
     for part, share, sampled_ns, delay_ns in sampled:
         added_ns = min(max(sampled_ns - parts_ns.get(part, sampled_ns), 0), detail.own_ns)
-        undelayed = (share * sampled_ns + delay_ns - added_ns) / max(sampled_ns - added_ns, 1)
+        undelayed = (share * sampled_ns + without_detail * delay_ns - added_ns) / max(sampled_ns - added_ns, 1)
         shares[part] = min(max(undelayed, 0), 1) if detail.own_ns else share
     return shares
 

@@ -55,3 +55,13 @@ def test_the_hooks_delay_a_device_only_as_far_as_it_is_idle(lead_us, own_us, fla
     iteration = Iteration("train", 2, 0, 20_000 * US, 25_000 * US, flags)
     delay = OwnDelay(iteration, Detail("train", 2, rows, stream=0, own_ns=own_us * US), [])
     assert delay.total_ns / US == pytest.approx(expected_us)
+
+
+@pytest.mark.parametrize(("every", "expected_ms"), [(1, 0), (10, 0.9 * 7)])
+def test_a_delay_that_adds_no_time_stands_for_waiting_only_in_iterations_without_detail(tmp_path, every, expected_ms):
+    def waiting_ms(own_ns):
+        options = {"sampled": lambda number: number % every == 0, "exchanges": 600, "own_ns": own_ns}
+        run = write_ddp(tmp_path / str(own_ns), ranks=2, iterations=102, noise=0, **options)
+        return report(run)["phases"]["train"]["waiting_ms"]
+
+    assert waiting_ms(5000 * US) - waiting_ms(0) == pytest.approx(expected_ms, abs=0.1)

@@ -38,6 +38,7 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
     So are `clock(rank, ns)`, what a rank's clock reads at that time, and `like(rank)`, another rank whose times it
     has, which makes a large run quicker to write. `sampled` may be a function that says which iterations have
     detail, and `exchanges` adds so many short all-reduces to forward, `exchanges_after_ms` into it.
+    `own_ns` is what rankprof's hooks take in an iteration with detail.
     `loader_idle(rank)` gives every iteration stack samples, by which the rank's loader is idle for that share.
     `compiling_ms(number)` says how much of an iteration is a recompilation.
     """
@@ -81,7 +82,7 @@ def write_ddp(root, ranks=4, iterations=22, extra=None, seed=0, noise=0.005, sam
                 rows = _rows(times, group, number, issued_ns, over_ns, options.get("span", "loss"))
                 start_ns = times["data"] + times["gc"] + options.get("exchanges_after_ms", 0) * 10**6
                 _add_exchanges(rows, start_ns, other_group, number, options.get("exchanges", 0))
-                lines.append(Detail("train", number, rows, stream=0))
+                lines.append(Detail("train", number, rows, stream=0, own_ns=options.get("own_ns", 0)))
                 sampler.learn(len(rows), total_ns, True)
             at_ns += total_ns
         return lines, size
