@@ -174,7 +174,7 @@ class Sample:
             found = next(record.details(self.series.phase, (number,)), None)
             if found is None or found[1].dropped:
                 return None
-            tracks.append(Track(record.rank, *found))
+            tracks.append(Track(record.rank, *found, 1 - len(self.series.detailed) / len(self.series)))
             group = next((post.row.group for post in tracks[-1].posts if post.in_ring), None)
             if group is not None and record.rank in group.ranks:
                 places[index] = (group.name, group.ranks[0]), group.ranks.index(record.rank)

@@ -83,7 +83,8 @@ class Stretch(NamedTuple):
 
 
 class Track:
-    def __init__(self, rank: int, iteration: Iteration, detail: Detail) -> None:
+    def __init__(self, rank: int, iteration: Iteration, detail: Detail, without_detail: float = 0) -> None:
+        """`without_detail` is the share of the run's iterations that have none."""
         self.rank, self.iteration = rank, iteration
         self.activities: list[Activity] = []
         self.events: list[Event] = []
@@ -96,7 +97,7 @@ class Track:
         marks = (row.host_start_ns - row.device_start_ns for row in rows if row.kind == PART and row.device_start_ns)
         self.lag_ns = max(0, iteration.host_ns - (iteration.device_ns or 0), *marks)
         waits = [row for row in waits if row.device_start_ns is not None and row.device_ns is not None]
-        self.delay = OwnDelay(iteration, detail, waits)
+        self.delay = OwnDelay(iteration, detail, waits, without_detail)
         parts = [row for row in rows if row.kind == PART and row.device_start_ns is not None]
         moments = sorted(Mark(row.device_start_ns or 0, row.host_start_ns, row.kind != PART) for row in parts + waits)
         self._queued = _queued(moments, iteration)

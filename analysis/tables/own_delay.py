@@ -10,7 +10,7 @@ import bisect
 from collections.abc import Iterator
 
 from rankprof.analysis.tables.intervals import Coverage
-from rankprof.schema import GATED, PART, TRANSFER, WAIT, Detail, Iteration, Row
+from rankprof.schema import PART, TRANSFER, WAIT, Detail, Iteration, Row
 
 _WITH_WRAPPERS = 1.4  # times the hooks' measured time. The rest goes on our wrappers, and on what we evict from caches
 _LEAST_SHARE = 0.02  # of an iteration
@@ -19,14 +19,15 @@ _CLOSE_NS = 1_000_000  # between events that are further apart, the device may h
 
 
 class OwnDelay:
-    def __init__(self, iteration: Iteration, detail: Detail, waits: list[Row]) -> None:
+    def __init__(self, iteration: Iteration, detail: Detail, waits: list[Row], without_detail: float = 1) -> None:
+        """`without_detail` is the share of a run's iterations that are spared the delay. It scales the results."""
         own_ns = _WITH_WRAPPERS * detail.own_ns
-        # With barriers, every iteration has detail, so the job's time includes that.
-        counts = own_ns > _LEAST_SHARE * (iteration.device_ns or 0) and not iteration.flags & GATED
-        self.host_ns = own_ns if counts else 0
+        # On the CPU, the hooks' time also holds that in which they have let the job's other threads and ranks run.
+        counts = detail.stream is not None and own_ns > _LEAST_SHARE * (iteration.device_ns or 0)
+        self.host_ns = own_ns * without_detail if counts else 0
         self._hooked_ns = sorted(row.host_start_ns for row in detail.rows if counts and row.kind in (TRANSFER, WAIT))
         self._idle = Coverage(self._idle_stretches(detail, waits) if counts else ())
-        self._share = min(1, self.host_ns / max(self._idle.total_ns, 1))
+        self._share = min(without_detail, self.host_ns / max(self._idle.total_ns, 1))
         self.total_ns = self._share * self._idle.total_ns
 
     def within_ns(self, start_ns: int, end_ns: int) -> int:

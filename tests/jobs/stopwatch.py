@@ -34,8 +34,8 @@ class Iterations:
         self._ends.append((now_ms(), 1e3 * psutil.cpu_times().steal))
 
     def move_last_end(self):
-        self._ends.pop()
-        self.end()
+        """Call this after waiting for the work that is still queued. That long wait is no hypervisor's pause."""
+        self._ends[-1] = now_ms(), self._ends[-1][1]
 
     def mean_ms(self):
         """After warm-up. Linux may count stolen time a little late, so it also explains the iteration before."""
