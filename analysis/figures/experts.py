@@ -15,7 +15,7 @@ import numpy as np
 from rankprof.analysis.arrays import Array
 from rankprof.analysis.readers.record import Record
 from rankprof.analysis.report import ExpertLayer
-from rankprof.analysis.tables.intervals import Coverage
+from rankprof.analysis.tables.intervals import Coverage, is_timed
 from rankprof.analysis.tables.transfers import waits_of
 from rankprof.schema import FORWARDS, PART, RING, STEP, Detail, Row
 
@@ -57,7 +57,7 @@ def _ends(detail: Detail) -> Iterator[_End]:
     rows = [row for row in detail.rows if row.splits is not None and row.group is not None]
     if not rows or detail.dropped:
         return
-    waited = Coverage(row for row in waits_of(detail) if row.device_start_ns is not None and row.device_ns is not None)
+    waited = Coverage(filter(is_timed, waits_of(detail)))
     forwards = [row for row in detail.rows if row.kind == PART and row.name in FORWARDS]
     for row in rows:
         in_forward = any(0 <= row.host_start_ns - each.host_start_ns <= (each.host_ns or 0) for each in forwards)

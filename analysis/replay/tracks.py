@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import NamedTuple, Union
 
 from rankprof.analysis.replay.host_pace import Bound, Mark, bounds_of, may_fill_its_queue
+from rankprof.analysis.tables.intervals import is_timed
 from rankprof.analysis.tables.own_delay import OwnDelay
 from rankprof.analysis.tables.transfers import path_of, waits_and_hidden
 from rankprof.schema import (
@@ -96,7 +97,7 @@ class Track:
         # No mark is reached by the device before the host has made it.
         marks = (row.host_start_ns - row.device_start_ns for row in rows if row.kind == PART and row.device_start_ns)
         self.lag_ns = max(0, iteration.host_ns - (iteration.device_ns or 0), *marks)
-        waits = [row for row in waits if row.device_start_ns is not None and row.device_ns is not None]
+        waits = list(filter(is_timed, waits))
         self.delay = OwnDelay(iteration, detail, waits, without_detail)
         parts = [row for row in rows if row.kind == PART and row.device_start_ns is not None]
         moments = sorted(Mark(row.device_start_ns or 0, row.host_start_ns, row.kind != PART) for row in parts + waits)

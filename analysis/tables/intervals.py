@@ -9,6 +9,10 @@ from collections.abc import Iterable
 from rankprof.schema import Row
 
 
+def is_timed(row: Row) -> bool:
+    return row.device_start_ns is not None and row.device_ns is not None
+
+
 def _union(rows: Iterable[Row]) -> list[tuple[int, int]] | None:
     intervals = []
     for row in rows:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import bisect
 from collections.abc import Iterator
 
-from rankprof.analysis.tables.intervals import Coverage
+from rankprof.analysis.tables.intervals import Coverage, is_timed
 from rankprof.schema import PART, TRANSFER, WAIT, Detail, Iteration, Row
 
 _WITH_WRAPPERS = 1.4  # times the hooks' measured time. The rest goes on our wrappers, and on what we evict from caches
@@ -25,8 +25,9 @@ class OwnDelay:
         # On the CPU, the hooks' time also holds that in which they have let the job's other threads and ranks run.
         counts = detail.stream is not None and own_ns > _LEAST_SHARE * (iteration.device_ns or 0)
         self.host_ns = own_ns * without_detail if counts else 0
-        self._hooked_ns = sorted(row.host_start_ns for row in detail.rows if counts and row.kind in (TRANSFER, WAIT))
-        self._idle = Coverage(self._idle_stretches(detail, waits) if counts else ())
+        rows = detail.rows if self.host_ns else []
+        self._hooked_ns = sorted(row.host_start_ns for row in rows if row.kind in (TRANSFER, WAIT))
+        self._idle = Coverage(self._idle_stretches(detail, waits) if self.host_ns else ())
         self._share = min(without_detail, self.host_ns / max(self._idle.total_ns, 1))
         self.total_ns = self._share * self._idle.total_ns
 
@@ -43,7 +44,7 @@ class OwnDelay:
         """Each ends in an event that the device passed as soon as the host had queued it."""
         events = _events(detail)
         idle_lag_ns = min((device_ns - host_ns for device_ns, host_ns in events), default=0) + _IDLE_LAG_NS
-        waited = Coverage(row for row in waits if row.device_start_ns is not None and row.device_ns is not None)
+        waited = Coverage(filter(is_timed, waits))
         for (start_ns, host_start_ns), (end_ns, host_end_ns) in zip(events, events[1:]):
             if end_ns - host_end_ns < idle_lag_ns:
                 ns = end_ns - start_ns - waited.within_ns(start_ns, end_ns)

@@ -6,16 +6,12 @@ import collections
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from rankprof.analysis.tables.intervals import Coverage, covered_apart_from_ns, covered_ns
+from rankprof.analysis.tables.intervals import Coverage, covered_apart_from_ns, covered_ns, is_timed
 from rankprof.analysis.tables.own_delay import OwnDelay
 from rankprof.schema import PART, PARTS, STREAM_WAIT, TRANSFER, WAIT, Detail, Row
 
 LONGEST_LAUNCH_NS = 1_000_000  # a host that stays longer in such a call is blocked there
 _IDLE_LAG_NS = 50_000  # beyond the least delay of any event
-
-
-def _timed(row: Row) -> bool:
-    return row.device_start_ns is not None and row.device_ns is not None
 
 
 def _end_ns(row: Row) -> int:
@@ -45,7 +41,7 @@ def waits_and_hidden(detail: Detail) -> Waits:
             elif latest_end_ns is None or row.device_start_ns + row.device_ns > latest_end_ns:
                 latest_end_ns = row.device_start_ns + row.device_ns
         elif row.kind == WAIT and row.stream == detail.stream:
-            if row.name == STREAM_WAIT and _timed(row) and all_ended and latest_end_ns is not None:
+            if row.name == STREAM_WAIT and is_timed(row) and all_ended and latest_end_ns is not None:
                 row = _between(row, row.device_start_ns or 0, min(_end_ns(row), latest_end_ns))
             waits.append(row)
     if all(row.lane is None for row in detail.rows):  # the host itself waits for such transfers
@@ -73,7 +69,7 @@ def _launch_test(detail: Detail) -> Callable[[Row], bool]:
     least_lag_ns = min(((row.device_start_ns or 0) - row.host_start_ns for row in on_stream), default=0)
 
     def is_a_launch(row: Row) -> bool:
-        if not _timed(row) or not row.host_ns or row.host_ns > LONGEST_LAUNCH_NS:
+        if not is_timed(row) or not row.host_ns or row.host_ns > LONGEST_LAUNCH_NS:
             return False
         if row.transfer is not None and detail.rows[row.transfer].lane is None:
             return False
@@ -106,7 +102,7 @@ def waiting_ns(detail: Detail) -> int | None:
 
 def waiting_by_part_ns(detail: Detail, waits: list[Row]) -> list[float] | None:
     """The same, for each of `ALL_PARTS`."""
-    return None if detail.dropped or not all(map(_timed, waits)) else by_part_ns(detail, Coverage(waits))
+    return None if detail.dropped or not all(map(is_timed, waits)) else by_part_ns(detail, Coverage(waits))
 
 
 def by_part_ns(detail: Detail, covered: Coverage | OwnDelay) -> list[float]:
@@ -147,7 +143,7 @@ def _at_front(rows: list[Row]) -> Iterator[tuple[int, Row]]:
     free_at: dict[Hashable, int] = {}
     fronts_ns: dict[int | None, int] = {}  # by the first row of the batch
     for position, row in enumerate(rows):
-        if row.kind == TRANSFER and _timed(row):
+        if row.kind == TRANSFER and is_timed(row):
             path, start_ns, end_ns = path_of(row, alone=True), row.device_start_ns or 0, _end_ns(row)
             before_ns = free_at.get(path, start_ns)
             # gloo runs collectives side by side, so an earlier one may end later.
@@ -177,7 +173,7 @@ class Wire:
     def transfers(self, rank: int, detail: Detail) -> dict[int, Transfer]:
         """By the row's position."""
         fronts, waits = dict(_at_front(detail.rows)), waits_of(detail)
-        waited = Coverage(wait for wait in waits if _timed(wait))
+        waited = Coverage(wait for wait in waits if is_timed(wait))
         own: dict[int | None, list[Row]] = collections.defaultdict(list)
         for wait in waits:
             own[wait.transfer].append(wait)
