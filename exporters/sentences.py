@@ -33,6 +33,7 @@ CAUSE_NAMES = {
     "allocator": "the memory allocator",
     "io": "I/O or sleep",
     "lock": "waiting for locks",
+    "launching": "torch-npu's launching thread",
     "rankprof": "rankprof itself",
 }
 _WALL_NAMES = {"lost_work": "lost work", "startup": "start-up", "between_attempts": "between attempts"}

@@ -82,6 +82,7 @@ PROFILER = "rankprof"
 # A cause is written as its position here, so new causes go at the end.
 IN_PLACE = "in place"  # a call such as `x.mul_(y)`, whose kernel no allocation shows. Reports count it as `PYTHON`
 CAUSES = (PYTHON, READ, COMPILATION, DATA, GC, ALLOCATOR, LOCK, TRANSFER, PROFILER, IO, IN_PLACE)
+LAUNCHING = "launching"  # a cause of idle time that no stack shows: torch-npu's launching thread is behind
 MAX_FIRST_CALLS = 64  # that a record has for one group, and as many again of known calls in a new order
 MAX_ROLLBACKS = 32  # a job that restores its optimizer so often does that for some other purpose
 MAX_STACK_FRAMES = 48  # of a stack that is written as text. The outermost are dropped
@@ -266,6 +267,8 @@ class StackSample(NamedTuple):
     idle_ns: int | None  # how much of that the device had nothing queued. None on the CPU, or if it was not asked
     cpu_ns: int | None  # how much of that the training thread was running
     loader_idle_ns: int = 0  # how much of that the mean worker of its loader was seen to be idle
+    # The earlier part in which the device was idle meanwhile, because torch-npu's launching thread was behind.
+    starved_in: str | None = None
 
 
 class Stacks(NamedTuple):

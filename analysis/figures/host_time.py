@@ -25,10 +25,13 @@ from rankprof.schema import (
     CHECKPOINT,
     COMPILATION,
     DATA,
+    FORWARDS,
     GC,
     IN_PLACE,
     IO,
+    LAUNCHING,
     LOCK,
+    OPTIMIZER,
     OTHER,
     PROFILER,
     PYTHON,
@@ -44,10 +47,11 @@ _ASLEEP_SHARE = 0.25  # a thread that runs for less of its time at some line is 
 _LONG_SAMPLE = 2  # periods. A call that holds Python's GIL gets one such sample, at its end
 _STANDARD_ERRORS = 2.5
 # A sample stops the host for about this long before it sees the queue, so it misses that much of a kernel.
-_UNSEEN_NS = {"cuda": 100e3, "npu": 600e3}
+_UNSEEN_NS = 100e3
 _QUICKEST_LAUNCH_NS = 4e3
 _MOST_UNSEEN_SHARE = 0.05  # of an iteration
 _MOST_RANKS, _MOST_ITERATIONS, _ITERATIONS_IN_ALL = 64, 128, 1024
+_WITH_OPERATORS = (*FORWARDS, OPTIMIZER)
 _WAITING_FILES = "/threading.py", "/selectors.py", "/multiprocessing/connection.py"
 _OTHER_PROCESSES = re.compile(r"/(multiprocessing|ray|zmq|grpc|http|httpx|requests|urllib3)/|/socket\.py$")
 _Allocations = dict[str, Optional[dict[str, int]]]  # by phase and part
@@ -78,7 +82,7 @@ class HostTime:
     ) -> None:
         """`numbers` are the iterations to stand for. Unless `whole`, those that were sampled only in part count too."""
         table, self.on_cpu = record.phases[phase], record.device == "cpu"
-        self._places = places
+        self._places, self._on_ascend = places, record.device.startswith("npu")
         chosen = among(numbers, record.sampled.get(phase, ()))
         chosen = chosen[np.unique(np.linspace(0, len(chosen) - 1, min(len(chosen), most)).round().astype(int))]
         read = {
@@ -94,7 +98,7 @@ class HostTime:
         reads = record.fact_as("reads", CountedStacks)
         self._read_counts = collections.Counter[Site]() if reads is None else reads.by_site()  # in one iteration
         self._reading = {frames_from(each.stack[-1:]) for each in reads.stacks} if reads else set()  # innermost frames
-        self._unseen_ns = _UNSEEN_NS.get(record.device.partition(":")[0], 0)
+        self._unseen_ns = 0 if self.on_cpu else _UNSEEN_NS
         self._allocations = (record.fact_as("allocations", _Allocations) or {}).get(phase, {})
         self.reads_in_all = None if reads is None else reads.count
         self.count = sum(len(each.samples) for each in read.values())
@@ -104,6 +108,9 @@ class HostTime:
         self.iterations = list(self._described(bool(record.texts("busy_threads"))))
 
     def _described(self, has_busy_threads: bool) -> Iterator[list[Spent]]:
+        # A host that is still gaining on its launching thread has shorter iterations than the device.
+        host_ns = sum(weight * each.ns for weight, each in self._weighted_samples())
+        stretch = max(1, sum(self.parts_ns.values()) / max(host_ns, 1)) if self._scales else 1
         sites: dict[int, Site] = {}  # by the id of a stack
         running: dict[Site, Array] = collections.defaultdict(lambda: np.zeros(2))
         for _, samples in self._samples:
@@ -117,7 +124,22 @@ class HostTime:
                     running[site] += each.cpu_ns, each.ns
         asleep = {site for site, (cpu_ns, ns) in running.items() if cpu_ns < _ASLEEP_SHARE * ns}
         for weight, samples in self._samples:
-            yield [self._spent(each, sites[id(each.stack)], weight, asleep, has_busy_threads) for each in samples]
+            spent, launching = [], []
+            for each in samples:
+                site = sites[id(each.stack)]
+                if self._waits_for_launches(each, site, asleep, has_busy_threads):
+                    each = each._replace(idle_ns=0, starved_in=each.part)
+                spent.append(own := self._spent(each, site, weight, asleep, has_busy_threads))
+                if each.starved_in is not None:
+                    ns = stretch * own.ns
+                    launching.append(Spent(each.starved_in, LAUNCHING, Site(None, None), ns, ns, (), False))
+            yield spent + launching
+
+    def _waits_for_launches(self, sample: StackSample, site: Site, asleep: set[Site], busy_threads: bool) -> bool:
+        """On Ascend, a read waits until the task queue is empty, and an operator until it has room."""
+        in_an_operator = sample.cause in (PYTHON, IN_PLACE) and sample.part in _WITH_OPERATORS and is_in_torch(site)
+        is_waiting = (sample.cause == READ or in_an_operator) and site in asleep and not busy_threads
+        return self._on_ascend and is_waiting and bool(sample.idle_ns)
 
     def _spent(self, sample: StackSample, site: Site, weight: float, asleep: set[Site], busy_threads: bool) -> Spent:
         cause, waits_for_gil = sample.cause, False
@@ -159,6 +181,11 @@ class HostTime:
         """For how long it leaves its device idle, other than by waiting for a transfer."""
         return sum(each.exposed_ns for each in self if each.cause != TRANSFER)
 
+    @property
+    def launching_ns(self) -> float:
+        """For how much of that its device waits for torch-npu's launching thread."""
+        return sum(each.exposed_ns for each in self if each.cause == LAUNCHING)
+
     def idle_share_of_variation(self, part: str) -> float:
         """Where the part takes longer than usual, how much of that is idle time."""
         times_ns = np.nan_to_num(self._sampled.part_ns(part))
@@ -194,7 +221,7 @@ class HostTime:
         """How much of its idle time could be filled by kernels that were over before a sample saw them."""
         idle_ns, kernels = (collections.defaultdict[str, float](float) for _ in range(2))  # by part
         for each in self:
-            idle_ns[each.part] += each.exposed_ns * (each.cause in (PYTHON, PROFILER))
+            idle_ns[each.part] += each.exposed_ns * (each.cause in (PYTHON, PROFILER, LAUNCHING))
         if self._allocations is None:
             return sum(idle_ns.values())
         kernels.update(self._allocations)

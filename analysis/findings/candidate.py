@@ -16,6 +16,7 @@ TRANSFERS, MEMORY, HOST = "transfers", "memory", "host"
 STEADY_COST = "This costs {share} of the time: {lost} of each {whole} iteration."
 MEAN_COST = "This costs {share} of the time: on average, {lost} of each {whole} iteration."
 SHORT_KERNELS = "The job launches many kernels. Samples miss short ones, so the device may be busier than it seems."
+OWN_CORE = "give torch-npu's launching thread a core of its own, as CPU_AFFINITY_CONF=2 does."
 _HOSTS_MAY_LAG = (
     "The gain is smaller if the hosts cannot keep up. "
     "Their own pace is not known, as a host that waits for room in its launch queue seems to work."

@@ -19,7 +19,7 @@ from rankprof.analysis.figures.host_time import (
     may_miss_kernels,
 )
 from rankprof.analysis.figures.reads import HOST_CAUSES, without_token_reads
-from rankprof.analysis.findings.candidate import HOST, SHORT_KERNELS, Candidate, Doubt, Words, move_threads
+from rankprof.analysis.findings.candidate import HOST, OWN_CORE, SHORT_KERNELS, Candidate, Doubt, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.prefetching import waits_for_room
 from rankprof.analysis.findings.shared_loss import shared_loss
@@ -33,6 +33,7 @@ from rankprof.schema import (
     FORWARDS,
     GC,
     IO,
+    LAUNCHING,
     LOCK,
     OTHER,
     PROFILER,
@@ -50,12 +51,19 @@ _MOST_IDLE_SHARE = 0.9  # past this, samples are too coarse to say how much the 
 _MOST_LINES, _LEAST_LISTED = 3, 0.08  # of the idle time
 _FEWEST_IDLE = 6  # samples
 _STEADY_SHARE = 0.75  # of the sampled iterations
-_DOING = {PYTHON: "runs Python", IO: "sleeps or waits for I/O", LOCK: "waits for a lock", ALLOCATOR: "frees memory"}
+_DOING = {
+    PYTHON: "runs Python",
+    IO: "sleeps or waits for I/O",
+    LOCK: "waits for a lock",
+    ALLOCATOR: "frees memory",
+    LAUNCHING: "launches kernels on torch-npu's own thread",
+}
 _ADVICE = {
     PYTHON: "Make that code faster, or run it after the device has been given its work.",
     IO: "Move that call to another thread, or make it less often.",
     LOCK: "Find the thread that it waits for, and move that thread's work to another process.",
     ALLOCATOR: "Remove the call of empty_cache(), which waits for the device and makes it allocate everything again.",
+    LAUNCHING: f"Launch fewer kernels, with larger batches or fused operators, and {OWN_CORE}",
 }
 _IF_REMOTE = "Make the process that it waits for faster, or go on with other work while that runs."
 _IF_SPREAD = "Use larger batches, or launch fewer kernels with torch.compile, a fused optimizer or captured graphs."
@@ -159,7 +167,7 @@ def _counts(spent: Spent, on_cpu: bool) -> bool:
     if on_cpu:
         return spent.part == OTHER and spent.cause in (IO, LOCK) and not is_in_torch(spent.site)
     # Full collections are a part of their own. The frequent, short ones are a cost of the line that makes the garbage.
-    return spent.cause in (*HOST_CAUSES, GC) and spent.part not in (CHECKPOINT, GC)
+    return spent.cause in (*HOST_CAUSES, GC, LAUNCHING) and spent.part not in (CHECKPOINT, GC)
 
 
 def _long_read(hosts: list[HostTime], idle_ns: float) -> Function | None:
@@ -225,6 +233,11 @@ def _at_other_lines(case: Case, lines: set[Frame | None]) -> HostBound | None:
     is_spread |= worst is not None and _launches_kernels(worst.site)
     if functions and any(frame and frame.function == "forward" for frame in functions[0].site):
         is_spread |= _in_one_module_ns(each for rank in typical for each in spent[rank]) < len(typical) * idle_ns / 3
+    causes_ns = collections.Counter[str]()
+    for each in (each for rank in typical for each in spent[rank]):
+        causes_ns[PYTHON if each.cause == GC else each.cause] += round(each.exposed_ns)
+    if (cause := causes_ns.most_common(1)[0][0]) == LAUNCHING:  # that thread runs none of the user's lines
+        worst, functions, is_spread = None, [], True
     # A thread waits for the GIL at whichever line it is on. One that sleeps at a single line is doing I/O there.
     gil_ns = sum(each.exposed_ns for rank in typical for each in spent[rank] if each.waits_for_gil) / len(typical)
     if waits_for_gil := (is_spread or worst is None or worst.ns < 0.75 * idle_ns) and gil_ns > idle_ns / 2:
@@ -234,10 +247,6 @@ def _at_other_lines(case: Case, lines: set[Frame | None]) -> HostBound | None:
     if not is_spread:  # the little that any job idles between its parts would stay
         named_ns = sum(each.ns for each in functions)
         saved_ns *= min(1, named_ns / sum(by_site.values()))
-    causes_ns = collections.Counter[str]()
-    for each in (each for rank in typical for each in spent[rank]):
-        causes_ns[PYTHON if each.cause == GC else each.cause] += round(each.exposed_ns)
-    cause = causes_ns.most_common(1)[0][0]
     is_by_chance = part_of_turns is not None or waits_for_room(worst)  # which ranks are behind
     losing = [rank for rank in hosts if sum(lost_ns[rank].values()) > idle_ns / 3]
     return HostBound(
@@ -255,6 +264,6 @@ def _at_other_lines(case: Case, lines: set[Frame | None]) -> HostBound | None:
         worst is not None and _is_steady([hosts[rank] for rank in typical], worst.site),
         waits_for_gil,
         sorted(case.hosts_ahead),
-        cause == PYTHON and may_miss_kernels(hosts.values(), case.mean_ns),
+        cause in (PYTHON, LAUNCHING) and may_miss_kernels(hosts.values(), case.mean_ns),
         part_of_turns,
     )

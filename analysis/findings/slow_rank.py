@@ -15,6 +15,7 @@ from rankprof.analysis.findings.candidate import (
     LEAST_SLOWDOWN,
     MEAN_COST,
     MEMORY,
+    OWN_CORE,
     STEADY_COST,
     Candidate,
     Words,
@@ -78,6 +79,7 @@ class SlowRank(Candidate):
     held_up_by: str | None
     line: Function | None  # at which its host spends that much more than a peer's
     busy_threads: list[str]  # that keep Python's GIL from its training thread
+    launching_ns: float  # how much longer than a peer's its device waits for a launching thread, if that is to blame
     next_in_line: list[int]
     elsewhere: dict[str, list[int]]  # those of its ranks that are slow in other parts than the worst one is
     trend_ns: tuple[float, float]  # its excess in the first and in the last third of the iterations
@@ -167,6 +169,8 @@ class SlowRank(Candidate):
             advice = f"Look at {site_text(*self.line.site)}."
         if self.busy_threads and self.kind == "slow_rank":
             advice = move_threads(self.busy_threads)
+        if self.launching_ns and self.kind == "slow_rank":
+            advice = f"Look for other load or CPU limits on its host, and {OWN_CORE}"
         location = None if self.line is None or self.kind == "uneven_work" else self.line.site.location
         if self.elsewhere:
             cost += " That counts the other slow ranks too."
@@ -188,6 +192,8 @@ class SlowRank(Candidate):
             yield f"Most of the extra time is in {self.inside}."
         if self.line is not None:
             yield f"Its host spends {time_text(self.line.ns)} more than a peer's at {site_text(*self.line.site)}."
+        if self.launching_ns:
+            yield f"Its device waits {time_text(self.launching_ns)} more than a peer's for the launching thread."
         if self.loaders is not None:
             yield f"A peer's loader is idle for {percent_text(self.loaders.peers_idle_share)} of the time."
         if self.busy_threads:
@@ -244,7 +250,9 @@ def _described(case: Case, found: Excesses, gain: Gain, own_host: HostTime, peer
         if loaders.as_slow:
             return None
         slowdown = slowdown and min(slowdown, loaders.most_slowdown)
-    line = line_of_excess(own_host, peer_host, parts, slow[position])
+    launching_ns = own_host.launching_ns - peer_host.launching_ns
+    launching_ns = launching_ns if launching_ns > slow[position] / 2 else 0
+    line = None if launching_ns else line_of_excess(own_host, peer_host, parts, slow[position])
     elsewhere = collections.defaultdict(list)
     for each in blamed:
         if (part := KINDS[int(np.median(by_kind[:, each], axis=0).argmax())]) not in parts:
@@ -263,9 +271,10 @@ def _described(case: Case, found: Excesses, gain: Gain, own_host: HostTime, peer
         host=_whole_host(case.everyone, [series.records[each].header.host for each in blamed]),
         stage=int(stages[position]) if stages.any() else None,
         inside=inside.name,
-        held_up_by="host" if line is not None and own_record.device != "cpu" else inside.held_up_by,
+        held_up_by="host" if (line or launching_ns) and own_record.device != "cpu" else inside.held_up_by,
         line=None if busy_threads else line,  # a thread waits for the GIL at whichever line it is on
         busy_threads=busy_threads,
+        launching_ns=launching_ns,
         next_in_line=[series.ranks[each] for each in slow if each not in blamed],
         elsewhere=dict(elsewhere),
         trend_ns=_trend_ns(excess_ns[:, position], comparison.numbers),

@@ -186,6 +186,7 @@ class Definitions:
                 each.idle_us and min(each.idle_us, each.us) * 1000,
                 each.cpu_us and each.cpu_us * 1000,
                 min(each.loader_idle_us, each.us) * 1000,
+                None if each.starved_in is None else self._tables["name"][each.starved_in],
             )
             for each in line.samples
         ]

@@ -90,6 +90,7 @@ class StackSample(Struct, array_like=True, gc=False):
     idle_us: Optional[Count]
     cpu_us: Optional[Count]
     loader_idle_us: Count = 0
+    starved_in: Optional[int] = None
 
 
 class Stacks(StacksPlace, tag="stacks"):

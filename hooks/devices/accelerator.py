@@ -167,9 +167,13 @@ class Accelerator(Device):
         stream_id = self._stream_ids(self.index)[0]
         known = self._streams.get(stream_id)
         if known is None:
-            known = self._streams[stream_id] = self._api.current_stream(self.index), len(self._streams)
+            known = self._streams[stream_id] = self._new_stream_object(), len(self._streams)
             self.note_stream(stream_id)
         return known
+
+    def _new_stream_object(self) -> Any:
+        """For the calling thread's stream, which we have not met before."""
+        return self._api.current_stream(self.index)
 
     def _slow_stream_ids(self, index: int) -> list[int]:
         return [self._api.current_stream(index).stream_id]

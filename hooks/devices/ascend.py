@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import sys
-import time
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,7 +12,30 @@ import torch
 
 from rankprof.hooks.devices.accelerator import Accelerator
 
-_EMPTY_QUEUE_LAG_S = 200e-6  # an idle device passes an event within this
+_IS_IDLE = {0: True, 1: False}  # by a stream's status: ACL_STREAM_STATUS_COMPLETE or ACL_STREAM_STATUS_NOT_READY
+
+
+@functools.cache
+def _runtime() -> Any:
+    """CANN's, which torch-npu has loaded. None of our calls waits, so they keep Python's lock."""
+    return ctypes.PyDLL("libascendcl.so")
+
+
+def _elapsed_ms(start: Any, end: Any) -> float:
+    """Both events must have been passed. torch-npu's own method would first wait until its task queue was empty.
+
+    That would take away the host's lead in every iteration, and slow a job that needs the lead to hide its loading.
+    """
+    runtime, ms = _runtime(), ctypes.c_float()
+    handles = ctypes.c_void_p(start.npu_event), ctypes.c_void_p(end.npu_event)
+    # CANN fetches an event's time only when it is synchronised.
+    if error := (
+        runtime.aclrtSynchronizeEvent(handles[0])
+        or runtime.aclrtSynchronizeEvent(handles[1])
+        or runtime.aclrtEventElapsedTime(ctypes.byref(ms), *handles)
+    ):
+        raise RuntimeError(f"CANN could not read an event (error {error})")
+    return ms.value
 
 
 class Ascend(Accelerator):
@@ -21,7 +45,6 @@ class Ascend(Accelerator):
     native_event = "_NPUEventBase"
     # A device has about 65,535, shared with the job, and at that limit recording stalls.
     max_events = 24_576
-    _probe: tuple[Any, Any] | None = None  # a stream, and an event of `is_idle` that it had not passed
 
     @staticmethod
     def api() -> Any:
@@ -30,6 +53,12 @@ class Ascend(Accelerator):
     @staticmethod
     def native() -> Any:
         return getattr(sys.modules.get("torch_npu"), "_C", None)
+
+    def __init__(self, index: int) -> None:
+        super().__init__(index)
+        self._event_class = type("Event", (self._event_class,), {"__slots__": (), "elapsed_time": _elapsed_ms})
+        # CANN's handles, by the streams' ids. Reading one drains the task queue, so the job's thread does it once.
+        self._handles: dict[int, int] = {}
 
     # We make no stream here. HCCL draws its own from the same pool, which may hold only eight.
 
@@ -54,22 +83,24 @@ class Ascend(Accelerator):
             self._streams.setdefault(stream_id, (stream, len(self._streams)))
         return self._streams[stream_id][1]
 
-    def is_idle(self, stream: Any) -> bool:
-        """Asking the stream would drain the host's task queue. So we see how far an event lags behind its recording."""
-        if self._probe is not None:
-            if not self._probe[1].query() and self._probe[0] is stream:
-                return False
-            self.release(self._probe[1])
-        if (event := self.record(stream)) is None:
-            self._probe = None
-            return False
-        self._probe = stream, event
-        time.sleep(_EMPTY_QUEUE_LAG_S)
-        return bool(event.query())
+    def _new_stream_object(self) -> Any:
+        stream = super()._new_stream_object()
+        self._handles[stream.stream_id] = stream.npu_stream
+        return stream
 
-    def drop_events(self) -> None:
-        self._probe = None
-        super().drop_events()
+    def renew_handles(self) -> None:
+        """Call it once torch-npu has replaced its streams, as it does to recover from a fault."""
+        self._handles = {stream_id: self._streams[stream_id][0].npu_stream for stream_id in list(self._handles)}
+
+    def is_idle(self, stream: Any) -> bool | None:
+        """It asks CANN itself, which only reads the two ends of the device's queue.
+
+        `Stream.query` would first drain the host's task queue. An event would lag behind that queue, and so make an
+        idle device seem busy while torch-npu's launching thread is behind.
+        """
+        handle, status = self._handles.get(stream.stream_id), ctypes.c_int(-1)
+        failed = handle is None or _runtime().aclrtStreamQuery(ctypes.c_void_p(handle), ctypes.byref(status))
+        return None if failed else _IS_IDLE.get(status.value)
 
     def range_start(self, name: str, payload: int | None) -> Any:
         mstx = getattr(self._api, "mstx", None)

@@ -34,6 +34,10 @@ class Pending:
             sampler.estimate_distortion(rows, timeline.host_ns, timeline.device.asynchronous)
         self._iterations.append(iteration)
 
+    def copy(self) -> list[OpenIteration]:
+        """The oldest comes first. Any thread may ask."""
+        return list(self._iterations)
+
     def collect(self, only_quick: bool = False) -> None:
         """Writes what the device has finished. While an iteration's clock runs, pass `only_quick`."""
         iterations = self._iterations

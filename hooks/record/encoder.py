@@ -152,7 +152,7 @@ class Encoder:
         innermost: dict[int, int | None] = {}  # by the id of the stack
         frames: list[tuple[int | None, int, int]] = []
         samples = []
-        for stack, part, cause, *times_ns in line.samples:
+        for stack, part, cause, *times_ns, starved_in in line.samples:
             if id(stack) not in innermost:
                 node: int | None = None
                 for frame in stack:
@@ -162,7 +162,8 @@ class Encoder:
                     node = nodes[node, id(frame)]
                 innermost[id(stack)] = node
             times_us = [ns and ns // 1000 for ns in times_ns]
-            samples.append((innermost[id(stack)], self._name(part), _CAUSE_NUMBERS[cause], *times_us))
+            rare = () if starved_in is None else (self._name(starved_in),)
+            samples.append((innermost[id(stack)], self._name(part), _CAUSE_NUMBERS[cause], *times_us, *rare))
         place = {"p": self._number("phase", line.phase, _text), "i": line.number, "whole": line.whole}
         host_us = [(self._name(part), max(0, ns) // 1000) for part, ns in line.host_ns.items()]
         return {"type": "stacks", **place, "host": host_us, "frames": frames, "samples": samples}

@@ -19,10 +19,12 @@ from rankprof.hooks.core.patches import Patches, wrap_call
 from rankprof.hooks.core.stacks import frame_reader, frames_of_thread, threads_of_autograd
 from rankprof.hooks.core.upstream import loaded
 from rankprof.hooks.devices.accelerator import Accelerator
+from rankprof.hooks.devices.ascend import Ascend
 from rankprof.hooks.devices.base import Device
 from rankprof.hooks.iterations.context import Context
 from rankprof.hooks.stacks.budget import Budget
 from rankprof.hooks.stacks.causes import Causes
+from rankprof.hooks.stacks.launching import LaunchingThread
 from rankprof.hooks.stacks.switch_interval import SwitchInterval
 from rankprof.hooks.timing.marks import Mark
 from rankprof.hooks.timing.stack_samples import TakenSample
@@ -60,7 +62,8 @@ class _Look(NamedTuple):
     at_ns: int
     timelines: list[Timeline]  # that want the sample
     edges: list[Mark]  # at which the part that each is in began
-    is_idle: bool | None
+    is_idle: bool | None  # for want of work from the job's threads
+    starved_at: Mark | None
     cpu_ns: int | None
     loader_idle_share: float
 
@@ -70,7 +73,7 @@ class StackSampler:
 
     def __init__(self, context: Context) -> None:
         self._tracker, self._causes = context.tracker, Causes(context.models)
-        self._loaders = context.loaders
+        self._loaders, self._launching = context.loaders, LaunchingThread(context)
         self.switch_interval = SwitchInterval(context.patches)
         self._chance, self._budget = random.Random().random, Budget()
         self._thread: threading.Thread | None = None
@@ -213,9 +216,9 @@ class StackSampler:
             if not wanted:
                 break
             edges, cpu_ns = [each.parts.edges[-1] for each in wanted], self._cpu_ns()
-            is_idle = self._is_idle(wanted[-1], edges[-1])
+            is_idle, starved_at = self._ask_device(wanted[-1], edges[-1])
             loader_idle_share = self._loaders.idle_share(self.switch_interval.other_threads)
-            looks.append(_Look(fields, at_ns, wanted, edges, is_idle, cpu_ns, loader_idle_share))
+            looks.append(_Look(fields, at_ns, wanted, edges, is_idle, starved_at, cpu_ns, loader_idle_share))
         return looks
 
     def _add_sample(self, look: _Look, periods: int, period_ns: int, running_share: float | None) -> None:
@@ -225,11 +228,8 @@ class StackSampler:
             fields, used_ns = sum(map(frames_of_thread, threads_of_autograd()[:1]), ()) + fields, None
         stack, cause, _ = self._causes.describe(fields, part, is_late=periods > 1)
         for timeline, edge in zip(look.timelines, look.edges):
-            timeline.samples.append(
-                TakenSample(
-                    look.at_ns, ns, periods > 1, edge, stack, cause, look.is_idle, used_ns, look.loader_idle_share
-                )
-            )
+            seen = look.is_idle, used_ns, look.loader_idle_share, look.starved_at
+            timeline.samples.append(TakenSample(look.at_ns, ns, periods > 1, edge, stack, cause, *seen))
 
     def _periods_passed(self, elapsed_ns: int, period_ns: int) -> tuple[int, float]:
         """A sample stands for each period whose moment has passed. The next one's moment is a share of the period."""
@@ -254,15 +254,19 @@ class StackSampler:
             return None if self._cpu_clock is None else time.clock_gettime_ns(self._cpu_clock)
         return None
 
-    def _is_idle(self, timeline: Timeline, edge: Mark) -> bool | None:
+    def _ask_device(self, timeline: Timeline, edge: Mark) -> tuple[bool | None, Mark | None]:
+        """Whether it is idle for want of work from the job; or else the edge at which a launching thread leaves it."""
         device, number = timeline.device, timeline.start.stream if edge.stream is None else edge.stream
         if not isinstance(device, Accelerator) or device.companions or number is None:
-            return None
+            return None, None
         with self._asking, contextlib.suppress(RuntimeError):  # the job will meet its device's error itself
             if self._graph_captures or self._tracker.waits_for_a_thread:
-                return None
+                return None, None
             if self._prepared is not device:
                 device.prepare_thread()
                 self._prepared = device
-            return device.is_idle(device.numbered_stream(number)[0])
-        return None
+            stream = device.numbered_stream(number)[0]
+            if isinstance(device, Ascend):
+                return self._launching.look(device, stream, timeline, edge)
+            return device.is_idle(stream), None
+        return None, None

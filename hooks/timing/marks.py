@@ -26,6 +26,11 @@ class Mark:
         source = self.borrowed or self
         return source.event is None or source.device_ns is not None
 
+    def is_passed(self) -> bool:
+        """Whether the device has come this far. Any thread may ask, but never during a graph capture."""
+        event = (self.borrowed or self).event
+        return event is None or bool(event.query())
+
     def on_device(self) -> int | None:
         return self.borrowed.device_ns if self.device_ns is None and self.borrowed is not None else self.device_ns
 

@@ -20,6 +20,7 @@ class TakenSample(NamedTuple):
     is_idle: bool | None
     cpu_ns: int | None
     loader_idle_share: float
+    starved_at: Mark | None = None  # the last edge that an idle device had passed, if it had yet to be given `edge`
 
 
 def finished(samples: list[TakenSample], least_lag_ns: int | None) -> list[StackSample]:
@@ -33,6 +34,7 @@ def finished(samples: list[TakenSample], least_lag_ns: int | None) -> list[Stack
             _idle_ns(each, least_lag_ns),
             each.cpu_ns,
             round(each.loader_idle_share * each.ns),
+            None if each.starved_at is None or each.starved_at.part is PAUSED else each.starved_at.part,
         )
         for each in list(samples)
         if each.edge.part is not PAUSED

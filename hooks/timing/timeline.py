@@ -212,7 +212,7 @@ class Timeline:
         return not self._unread
 
     def _read_events(self) -> None:
-        # On Ascend each reading drains the host's task queue, so an ended iteration is read in one burst.
+        # An ended iteration is read at once, so that one query answers for all the events on its stream.
         end, passed_stream = self.end, None
         if end is not None and end.event is not None:
             if not end.event.query():

@@ -1,4 +1,6 @@
-"""However a job communicates, its computing share is what the simulator counted, though detail slows its host."""
+"""However a job communicates, its account is what the simulator counted, though detail slows its host."""
+
+import statistics
 
 import campaign
 import pytest
@@ -12,9 +14,11 @@ SLOW_WAYS = "all_at_once", "on_a_side_stream", "from_hooks", "tensor_parallel", 
 
 
 @pytest.mark.parametrize("way", ["tiny_ones", *(pytest.param(each, marks=slow) for each in SLOW_WAYS)])
-def test_the_computing_share_is_within_five_points(way):
+def test_the_computing_and_idle_shares_are_within_five_points(way):
     job = torchrun(2, "account.py", way, env=DEVICE)
     report = campaign.report(job.folder / way)
     train = report["phases"]["train"]
-    assert train["account_ms"]["computing"] == pytest.approx(job.facts[0][way], abs=0.05 * train["step_time_ms"])
+    counted_ms = [statistics.fmean(each) for each in zip(*(job.facts[rank][way] for rank in range(2)))]
+    reported_ms = [train["account_ms"][state] for state in ("computing", "idle")]
+    assert reported_ms == pytest.approx(counted_ms, abs=0.05 * train["step_time_ms"])
     assert {"spike", "uneven_work"}.isdisjoint(campaign.kinds_found(report))

@@ -101,6 +101,8 @@ bool resolve(Stream& stream, Op& op) {
   }
   if (op.action) op.action();
   if (op.mark) op.mark->at = finish;
+  if (stream.free_at) stream.idle_ns += std::max<Ns>(0, op.queued - stream.free_at);
+  stream.work_ns += op.cost;
   stream.free_at = finish;
   return true;
 }
@@ -240,6 +242,8 @@ void run_for(Stream* stream, Ns cost, std::function<void()> action) {
 
 void launch(Stream* stream, Ns cost, std::function<void()> action) {
   static const size_t depth = setting("DEVSIM_LAUNCH_QUEUE", default_launch_queue);
+  static const Ns on_host = setting("DEVSIM_LAUNCH_US", 0) * 1e3;
+  for (Ns until = on_host ? now() + on_host : 0; until && now() < until;) {}
   counters.kernels++;
   MarkPtr end, oldest;
   if (depth) {
@@ -443,6 +447,13 @@ void end_range(uint64_t id) {
   state().range_log += "-" + state().range_names.at(id - 1) + "\n";
 }
 
+// For how long the stream that has done most work had nothing queued.
+Ns idle_ns() {
+  std::lock_guard held(state().lock);
+  auto& streams = state().streams;
+  return streams.empty() ? 0 : (*std::ranges::max_element(streams, {}, &Stream::work_ns))->idle_ns;
+}
+
 }  // namespace sim
 
 extern "C" const char* devsim_ranges() { return sim::state().range_log.c_str(); }
@@ -453,5 +464,6 @@ extern "C" long devsim_counter(const char* name) {
   COUNTER(kernels) COUNTER(transfers) COUNTER(allocations) COUNTER(device_mask)
   COUNTER(profiler_starts) COUNTER(profiler_stops)
   if (!strcmp(name, "work_us")) return sim::counters.work_ns / 1000;  // ctypes takes the result for an int
+  if (!strcmp(name, "idle_us")) return sim::idle_ns() / 1000;
   return -1;
 }

@@ -50,7 +50,7 @@ struct Op {
 
 struct Stream {
   int device = 0;
-  Ns free_at = 0;
+  Ns free_at = 0, work_ns = 0, idle_ns = 0;
   std::deque<Op> ops;
   int queue = -1;
   std::deque<MarkPtr> launched;  // the ends of its latest kernels, if the launch queue has a limit

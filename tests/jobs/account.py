@@ -1,4 +1,4 @@
-"""Ways of communicating round real kernels. Each tells the device's work in an iteration, by the simulator's own count.
+"""Ways of communicating round real kernels. Each tells the device's work and idle time, by the simulator's count.
 
 Its arguments name the ways. Each gets a profile of its own, named after it.
 """
@@ -15,6 +15,7 @@ from torch.distributed.nn.functional import all_to_all_single
 import rankprof
 
 WIDTH, LAYERS, ITERATIONS, WARMUP = 512, 24, 70, 2
+COUNTERS = "work_us", "idle_us"
 
 
 class Reduce(torch.autograd.Function):
@@ -48,14 +49,14 @@ def train(model, after_backward=lambda gradients: None):
     optimizer, x = torch.optim.SGD(model.parameters(), lr=0.01), torch.ones(256, WIDTH, device=device)
     for index in range(ITERATIONS):
         if index == WARMUP:
-            before_us = planted.counter("work_us")
+            before_us = [planted.counter(name) for name in COUNTERS]
         loss = model(x).sum()
         loss.backward()
         after_backward([each.grad for each in model.parameters()])
         optimizer.step()
         optimizer.zero_grad()
         loss.item()
-    return (planted.counter("work_us") - before_us) / 1000 / (ITERATIONS - WARMUP)
+    return [(planted.counter(name) - us) / 1000 / (ITERATIONS - WARMUP) for name, us in zip(COUNTERS, before_us)]
 
 
 def reduce_in_turn(tensors):
