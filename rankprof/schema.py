@@ -337,6 +337,7 @@ class Heartbeat(NamedTuple):
     stack: tuple[str, ...] = ()  # `file:line in function`, outermost first. It is written only when it changes
     batches: int | None = None  # that the training data has given: in this pass or, if that was longer, in the last
     data_ended: bool = False  # the latest fetch found no batch left, and `batches` is then of that pass
+    device_idle: bool = False  # a sample in this stall found nothing queued. A device that waits for a peer is not idle
 
 
 class Health(NamedTuple):

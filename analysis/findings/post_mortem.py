@@ -28,7 +28,7 @@ from rankprof.analysis.findings.stray_memory import stray_in
 from rankprof.analysis.predicting.smallest_change import smallest_change
 from rankprof.analysis.readers.facts import DebugSwitch
 from rankprof.analysis.runs.blocked import blocked_ranks, holding_up, wait_for_each_other
-from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, VANISHED, RankStatus
+from rankprof.analysis.runs.rank_status import ALIVE, CUT_OFF, TERMINATED, VANISHED, RankStatus
 from rankprof.analysis.runs.run import Run
 from rankprof.analysis.tables.frames import location_in
 from rankprof.analysis.wording import (
@@ -44,6 +44,7 @@ from rankprof.schema import (
     STOPPED,
     TRAIN,
     UNFINISHED,
+    WAITS_FOR_PEERS,
 )
 
 _SILENT_NS = 10 * 10**9  # longer than the others
@@ -68,16 +69,30 @@ def find(run: Run) -> Iterator[Candidate]:
         if len(culprits) == len(every) > 1 and culprits[0].kind == VANISHED:
             culprits = []
     else:
-        latest_ns = min(one.silent_ns for one in every)
-        silent = [one for one in every if one.kind != FINISHED and one.silent_ns > latest_ns + _SILENT_NS]
-        # A rank that ended with another's error, such as a timeout, was waiting.
-        silent = [
-            one for one in silent if one.kind != CUT_OFF and (not one.position or one.position.idle_ns < _SILENT_NS)
-        ]
-        culprits = silent or holding_up(every, blocked_ranks(every)) or _away_from_the_store(every)
+        # A rank also falls silent if it waits for room in a full queue while it holds Python's lock, as on Ascend.
+        silent = _fallen_silent(every)
+        culprits = (_stuck_on_their_hosts(every) or silent) if silent else holding_up(every, blocked_ranks(every))
+        culprits = culprits or _away_from_the_store(every)
         culprits = culprits or every[: int(run.world_size == 1)]
         is_hang = outcome.stalled_ns is not None or any(one.timed_out for one in every)
     yield _with_handled_error(_with_memory(run, _failure(run, every, culprits, is_hang), culprits), every)
+
+
+def _fallen_silent(every: list[RankStatus]) -> list[RankStatus]:
+    """A rank that ended with another's error, such as a timeout, was waiting."""
+    latest_ns = min(one.unheard_ns for one in every)
+    return [
+        one
+        for one in every
+        if one.kind not in (FINISHED, CUT_OFF) and one.unheard_ns > latest_ns + _SILENT_NS
+        if not one.position or one.position.idle_ns < _SILENT_NS
+    ]
+
+
+def _stuck_on_their_hosts(every: list[RankStatus]) -> list[RankStatus]:
+    """The ranks that wait for no peer, neither on their devices nor in a call."""
+    idle = (one for one in every if one.position and one.position.device_idle and one.kind != CUT_OFF)
+    return [one for one in idle if not any(map(WAITS_FOR_PEERS.search, one.stack[-1:]))]
 
 
 def _away_from_the_store(every: list[RankStatus]) -> list[RankStatus]:
@@ -153,7 +168,7 @@ def _failure(run: Run, every: list[RankStatus], culprits: list[RankStatus], is_h
     whole_host = (
         len(culprits) > 1 == len(hosts) and others and all(one.record.header.host not in hosts for one in others)
     )
-    silent = first.kind == ALIVE and first.silent_ns > min(one.silent_ns for one in every) + _SILENT_NS
+    silent = first.kind in (ALIVE, TERMINATED) and first.unheard_ns > min(one.unheard_ns for one in every) + _SILENT_NS
     is_fresh = first.position is not None and (first.record.end is not None or first.position.idle_ns > 10**9)
     exact = is_fresh and not silent and first.kind != VANISHED
     return Failure(

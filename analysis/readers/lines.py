@@ -166,6 +166,7 @@ class Heartbeat(Struct, tag="heartbeat"):
     stack: tuple[str, ...] = ()
     batches: Optional[Size] = None
     data_ended: bool = False
+    device_idle: bool = False
 
 
 class Health(Struct, tag="health"):

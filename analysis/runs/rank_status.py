@@ -60,10 +60,16 @@ class RankStatus(NamedTuple):
     stack: tuple[str, ...]
     error: str | None
     handling: str | None = None  # an error of its own, in whose handler it waited for its peers
+    frozen_ns: int = 0  # from its last line until SIGTERM, which a rank notes even if it cannot run Python
 
     @property
     def rank(self) -> int:
         return self.record.rank
+
+    @property
+    def unheard_ns(self) -> int:
+        """Since it last wrote to its record."""
+        return self.silent_ns + self.frozen_ns
 
     @property
     def timed_out(self) -> bool:
@@ -106,7 +112,10 @@ def statuses_of(records: list[Record]) -> list[RankStatus]:
         return ranks
     ranks, signal_ns = [_status_of(record, now_ns, ns) for record, ns in zip(records, wrote_ns)], max(wrote_ns) + 1
     # Only the files' times told in which order the ranks got SIGTERM.
-    return [one._replace(silent_ns=now_ns - signal_ns) if one.kind == TERMINATED else one for one in ranks]
+    return [
+        one._replace(silent_ns=now_ns - signal_ns, frozen_ns=signal_ns - ns) if one.kind == TERMINATED else one
+        for one, ns in zip(ranks, wrote_ns)
+    ]
 
 
 def _status_of(record: Record, now_ns: int, wrote_ns: int) -> RankStatus:
@@ -119,7 +128,7 @@ def _status_of(record: Record, now_ns: int, wrote_ns: int) -> RankStatus:
     if record.unreadable is not None or record.exit_status is not None:  # its end is there, or once was
         return RankStatus(record, INCOMPLETE, silent_ns, (), None)
     if (note := _sigterm_note(record)) is not None:
-        return RankStatus(record, TERMINATED, now_ns - note[0], note[1], None)
+        return RankStatus(record, TERMINATED, now_ns - note[0], note[1], None, frozen_ns=note[0] - wrote_ns)
     if _alive(record, silent_ns):
         return RankStatus(record, ALIVE, silent_ns, stack, None)
     return RankStatus(record, OUT_OF_MEMORY if _had_just_run_out(record) else VANISHED, silent_ns, stack, None)

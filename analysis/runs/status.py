@@ -146,10 +146,10 @@ def _failed_before_the_signal(ranks: list[RankStatus]) -> bool:
 def _stall(ranks: list[RankStatus]) -> tuple[int, int] | tuple[()]:
     """For how long no rank had advanced when the last of them wrote, and the threshold, if it was past that."""
     unfinished = [one for one in ranks if one.kind != FINISHED]
-    latest_ns = min(one.silent_ns for one in unfinished)
-    idle_ns = min(one.silent_ns - latest_ns + _idle_ns(one) for one in unfinished)
-    if all(one.kind == ALIVE for one in unfinished) and latest_ns > SILENT_NS:
-        idle_ns += latest_ns
+    latest_ns = min(one.unheard_ns for one in unfinished)
+    idle_ns = min(one.unheard_ns - latest_ns + _idle_ns(one) for one in unfinished)
+    all_frozen_ns = min(one.silent_ns if one.kind == ALIVE else one.frozen_ns for one in unfinished)
+    idle_ns += all_frozen_ns if all_frozen_ns > SILENT_NS else 0
     # A rank whose recording has stopped may be training on.
     if idle_ns <= _LEAST_HANG_NS or any(each.kind == PROFILER_ERROR for one in ranks for each in one.record.incidents):
         return ()

@@ -63,7 +63,13 @@ class HeartbeatMonitor:
         idle_ns = now_ns - self._moved_ns
         if idle_ns < EVERY_NS:
             return position._replace(idle_ns=idle_ns)
-        return position._replace(idle_ns=idle_ns, operations=self.issued(_ALL_NAMES), stack=self._new_stack(now_ns))
+        operations, stack = self.issued(_ALL_NAMES), self._new_stack(now_ns)
+        return position._replace(idle_ns=idle_ns, operations=operations, stack=stack, device_idle=self._is_idle())
+
+    def _is_idle(self) -> bool:
+        """The stack sampler follows an overdue iteration, and asks the device."""
+        timeline, moved_ns = self._tracker.newest, self._tracker.recorder.origin_ns + self._moved_ns
+        return timeline is not None and any(each.is_idle and each.at_ns > moved_ns for each in timeline.samples[-1:])
 
     def _new_stack(self, now_ns: int) -> tuple[str, ...]:
         if self._stack and now_ns - self._stack_ns < _STACK_EVERY_NS:

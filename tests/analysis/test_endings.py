@@ -191,3 +191,31 @@ def test_a_process_id_says_nothing_of_a_rank_in_another_container_with_this_host
     lines = [Fact("pid_namespace", namespace), *iterations([5] * 9)]
     write_rank("runs", lines, status=None, host=socket.gethostname(), pid=2**22 + 1, wall_ns=time.time_ns())
     assert rankprof.load("runs").status == status
+
+
+def terminated_after(*stalls):
+    """Each rank stalled for 90 s before SIGTERM. A stall gives fields of its heartbeat, or is None if it wrote none."""
+    now = time.time()
+    for rank, stall in enumerate(stalls):
+        beats = [] if stall is None else [Heartbeat(91 * 10**9, 90 * 10**9, [], "train", 9, "other", **stall)]
+        header = {"rank": rank, "world_size": len(stalls), "wall_ns": time.time_ns() - 92 * 10**9}
+        path = write_rank("runs", [*iterations([5] * 9), *beats], status=None, **header)
+        os.utime(path, (now - 90 * (stall is None),) * 2)
+        note = path.with_suffix(schema.SIGTERM_SUFFIX)
+        file, function = ("torch/distributed/distributed_c10d.py", "barrier") if rank == 2 else ("train.py", "step")
+        note.write_text(f'Stack:\n  File "{file}", line 3 in {function}\n')
+        os.utime(note, (now, now))
+    return report(path.parent)["findings"]
+
+
+@pytest.mark.parametrize(
+    ("stalls", "blamed"),
+    [
+        (({}, None), [1]),
+        (({"device_idle": True}, None), [0]),
+        (({}, None, {"device_idle": True}), [1]),  # rank 2 waits on its host, for a peer
+        ((None, None), []),
+    ],
+)
+def test_a_hang_shows_though_ranks_could_write_nothing_until_they_were_stopped(stalls, blamed):
+    assert [(each["kind"], each["ranks"]) for each in terminated_after(*stalls)] == [("hang", blamed)]

@@ -2,7 +2,7 @@
 
 import campaign
 import pytest
-from harness import needs_accelerator, slow, timing, torchrun
+from harness import needs_accelerator, needs_ascend, needs_simulator, slow, timing, torchrun
 
 pytestmark = [needs_accelerator, slow, timing]
 
@@ -51,3 +51,36 @@ def test_a_rank_that_never_gets_its_first_batch_is_named_wherever_its_peer_stops
 
 def test_a_collective_that_one_rank_calls_after_training_is_named():
     assert first_finding("alone", "after the step") == ("lone_call", [1], "log_alone")
+
+
+FILLS_ITS_QUEUE = """
+import os, signal, threading, time, planted, torch, torch.distributed as dist
+device = planted.start()
+model, x = planted.Block(5, 5).to(device), torch.ones(4, 16, device=device)
+optimizer, event = torch.optim.SGD(model.parameters(), lr=0.1), torch.npu.Event()
+
+def next_batch(number):
+    if number == 20 and dist.get_rank() == 1:
+        threading.Timer(28, os.kill, (os.getppid(), signal.SIGTERM)).start()
+        time.sleep(60)
+
+for number in range(30):
+    next_batch(number)
+    model(x).sum().backward()
+    dist.all_reduce(x)
+    for _ in range(9):
+        x.add_(1)
+    for _ in range(5000 * (number == 20)):
+        event.record()
+    optimizer.step()
+    x.sum().item()
+"""
+
+
+@needs_ascend
+@needs_simulator
+def test_a_rank_that_falls_silent_in_a_full_task_queue_is_not_blamed():
+    """torch-npu holds Python's lock while an event waits for room there, so the rank can write no heartbeat."""
+    torchrun(2, FILLS_ITS_QUEUE, env={"RANKPROF": 1, "DEVSIM_LAUNCH_QUEUE": 8}, check=False)
+    found = campaign.report("rankprof-runs")["findings"][0]
+    assert (found["kind"], found["ranks"], found["location"]["function"]) == ("hang", [1], "next_batch")
