@@ -174,7 +174,10 @@ int aclrtDestroyEvent(Event* event) {
   if (destroyed->size() > 4096) destroyed->pop_front();
   return counters.events_live--, 0;
 }
-int aclrtRecordEvent(Event* event, void* stream) { return counters.event_records++, event->point = mark(stream_of(stream)), 0; }
+int aclrtRecordEvent(Event* event, void* stream) {
+  keep_thread_busy(0.25);
+  return counters.event_records++, event->point = mark(stream_of(stream)), 0;
+}
 int aclrtQueryEventStatus(Event* event, int* complete) { return *complete = !event->point || reached(event->point), 0; }
 int aclrtQueryEventWaitStatus(Event* event, int* waiting) { return *waiting = event->point && !reached(event->point), 0; }
 // torch-npu waits on both events of every interval; only a wait that blocks counts as a sync.

@@ -240,10 +240,14 @@ void run_for(Stream* stream, Ns cost, std::function<void()> action) {
   submit(stream, {.cost = cost, .action = std::move(action)});
 }
 
+void keep_thread_busy(double launches) {
+  static const Ns each = setting("DEVSIM_LAUNCH_US", 0) * 1e3;
+  for (Ns until = each ? now() + launches * each : 0; until && now() < until;) {}
+}
+
 void launch(Stream* stream, Ns cost, std::function<void()> action) {
   static const size_t depth = setting("DEVSIM_LAUNCH_QUEUE", default_launch_queue);
-  static const Ns on_host = setting("DEVSIM_LAUNCH_US", 0) * 1e3;
-  for (Ns until = on_host ? now() + on_host : 0; until && now() < until;) {}
+  keep_thread_busy(1);
   counters.kernels++;
   MarkPtr end, oldest;
   if (depth) {
@@ -432,6 +436,7 @@ Exchange reduce_scatter(Group* group, const void* from, void* to, size_t count, 
 }
 
 void transfer(Stream* stream, std::vector<Exchange> exchanges) {
+  keep_thread_busy(1);
   counters.transfers++;
   submit(stream, {.exchanges = std::move(exchanges)});
 }

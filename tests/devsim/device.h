@@ -66,6 +66,7 @@ Stream* new_stream(int device);
 Stream* default_stream(int device);
 void submit(Stream*, Op);
 void run_for(Stream*, Ns cost, std::function<void()> action = nullptr);
+void keep_thread_busy(double launches);  // for as long as that many launches take the host
 void launch(Stream*, Ns cost, std::function<void()> action = nullptr);
 void await_launch(Stream*);  // until the launch that has met its full queue, if any, has returned
 Ns kernel_cost();
