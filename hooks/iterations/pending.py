@@ -28,10 +28,10 @@ class Pending:
         if iteration.detailed:  # the sampler must decide on the next iteration before the device has finished this one
             timeline, sampler = iteration.timeline, iteration.phase.sampler
             sampler.has_ring |= any(interval.kind == RING for interval in timeline.intervals)
-            # Marking delays nothing while the device is a whole iteration behind.
+            sampler.count_samples(len(timeline.samples), sum(each.starved_at is not None for each in timeline.samples))
             is_behind = any(each.timeline.is_running for each in list(self._iterations)[-1:])
-            rows = 0 if is_behind else len(timeline.intervals)
-            sampler.estimate_distortion(rows, timeline.host_ns, timeline.device.asynchronous)
+            rows = len(timeline.intervals)
+            sampler.estimate_distortion(rows, timeline.host_ns, timeline.device.asynchronous, is_behind)
         self._iterations.append(iteration)
 
     def copy(self) -> list[OpenIteration]:

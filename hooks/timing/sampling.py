@@ -6,6 +6,7 @@ _ALWAYS_DETAILED = 2  # by default these are the warm-up, which is left out of t
 EARLY_ITERATIONS = 32  # a short run is timed on these alone, so they get detail only as far as that is harmless
 _HARMLESS_NS, _HARMLESS_SHARE = 1_000_000, 0.01
 _SHOWING_SHARE = 0.05  # in an accelerator's iteration of a few ms, even a delay under `_HARMLESS_NS` shows
+_STARVED_SHARE = 0.1  # of the stack samples. From this share on, torch-npu's launching thread sets the pace
 _SPARSE_RATE = 1 / 8  # of the early iterations, where that is so or the job has a ring
 _EARLY_TIME_BUDGET = 0.002  # of the early iterations' time, if detail in all of them would not be harmless
 _FIRST_FEW, _AFTER_THE_FIRST_FEW = 10, 5  # from then on one sample weighs less, so that budget is multiplied
@@ -60,6 +61,7 @@ class Sampler:
         self._small_delay_shows = False
         self._first_timed = warmup
         self._exposed_share = self._slower = 1.0
+        self._samples = self._starved_samples = 0
         self._delay_ns = 0.0  # that detail adds to an iteration
         self._burst_until = self._check_until = 0
         self._detailed_pace_ns = 0.0
@@ -132,9 +134,20 @@ class Sampler:
             self._bursts -= _CHECK_SHARE
             self._check_until = next_number + 2 * _CHECK_EVERY
 
-    def estimate_distortion(self, rows: int, iteration_ns: int, with_events: bool) -> None:
-        """Sets the early rate. Marking delays an iteration only where the device is waiting for the host."""
-        delay_ns = self._delay_ns = rows * _MARK_NS[with_events] * self._slower * self._exposed_share
+    def count_samples(self, count: int, starved: int) -> None:
+        """In `starved` of them, the device was waiting for torch-npu's launching thread."""
+        self._samples += count
+        self._starved_samples += starved
+
+    def estimate_distortion(self, rows: int, iteration_ns: int, with_events: bool, is_behind: bool = False) -> None:
+        """Sets the early rate. Marking delays an iteration only where the device is waiting for the host.
+
+        It delays nothing if the device `is_behind` by a whole iteration. But if a launching thread is what lags, each
+        of our events adds to that thread's work.
+        """
+        launching_lags = self._starved_samples > _STARVED_SHARE * self._samples
+        exposed_share = 1 if launching_lags else 0 if is_behind else self._exposed_share
+        delay_ns = self._delay_ns = rows * _MARK_NS[with_events] * self._slower * exposed_share
         harmless = delay_ns <= max(_HARMLESS_NS, _HARMLESS_SHARE * iteration_ns)
         self._early_rate = 1.0 if harmless else _EARLY_TIME_BUDGET * iteration_ns / delay_ns
 

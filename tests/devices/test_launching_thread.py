@@ -14,7 +14,8 @@ WAYS = "restarted", "reading", "running_ahead"  # the simulator counts on the st
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("launching")
-    return torchrun(1, "launching.py", *WAYS, "keeping_its_lead", folder=folder, env={"SLOW_RANKS": "0"})
+    others = "keeping_its_lead", "many_collectives"
+    return torchrun(1, "launching.py", *WAYS, *others, folder=folder, env={"SLOW_RANKS": "0"})
 
 
 def test_reading_events_does_not_wait_for_the_task_queue(job):
@@ -32,6 +33,11 @@ def test_the_idle_time_is_found_and_put_down_to_that_thread(job, way):
     idle_share = train["account_ms"]["idle"] / train["step_time_ms"]
     assert idle_share == pytest.approx(job.facts[0][way], abs=0.05 + paused_share)
     assert (finding["kind"], finding["cause"], finding.get("location")) == ("host_bound", "launching", None)
+
+
+def test_a_short_run_is_mostly_timed_without_the_detail_that_would_slow_that_thread(job):
+    detailed = rankprof.load(job.folder / "many_collectives").records[0].detailed["train"]
+    assert sum(2 <= number < 32 for number in detailed) <= 10
 
 
 def test_a_rank_whose_launching_thread_is_slow_is_no_slow_device():

@@ -210,11 +210,15 @@ def test_with_one_work_queue_comm_is_given_only_where_the_job_waited(one_queue):
 @needs_accelerator
 @slow_on_ascend
 @timing
-def test_with_blocking_waits_computation_keeps_its_overlap_and_comm_is_left_out(tmp_path_factory):
+def test_with_blocking_waits_computation_keeps_its_overlap_and_comm_is_right_or_left_out(tmp_path_factory):
     job = ring_job(tmp_path_factory, 2, "hidden", TORCH_NCCL_BLOCKING_WAIT=1, HCCL_BLOCKING_WAIT=1)
     run, scale = rankprof.load(job.folder / "hidden"), job.facts[0]["hidden"]["scale"]
     for name in ("compute_ms", "total_ms"):
         assert median(run, "ring_steps", name, rank=0, direction="bwd", step=0) == planted(40 * scale)
+    if KIND == "npu":  # HCCL says which stream carries a transfer, so we need no wait to see its end
+        comm_ms = median(run, "ring_steps", "comm_ms", direction="fwd", step=0)
+        assert comm_ms == pytest.approx(8 * scale, rel=0.25)  # hosts that block post a transfer a little apart
+        return
     assert {row["comm_ms"] for row in rows(run, "ring_steps", direction="fwd", step=0)} == {None}
     assert "with blocking waits, the end of a transfer cannot be seen" in job.stderr
 

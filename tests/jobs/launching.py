@@ -47,6 +47,11 @@ def running_ahead():
     return train(120, lambda loss: None)
 
 
+def many_collectives():
+    """The events round each collective would add to the launching thread's work."""
+    train(32, lambda loss: [dist.all_reduce(loss.detach()) for _ in range(48)])
+
+
 def restarted():
     """It recovers from a fault with new streams."""
     steps = iter(range(60))
