@@ -245,6 +245,8 @@ def _between_calls(case: Case | None, findings: list[Finding]) -> str:
     """An inference job's calls may be healthy, and yet wait long for their inputs. This is of the busiest rank."""
     if findings or case is None or case.everyone.phase != INFERENCE or len(series := case.everyone) < FEWEST_ITERATIONS:
         return ""
+    if series.calls_overlap:
+        return ""
     share = float((series.between_ns() / np.maximum(series.cycle_ns(), 1)).min())
     # Only the host's clock runs between calls, and a host that never waits for its device may be ever further ahead.
     amount = "at least " * bool(series.column("host_ns").sum() < series.time_ns.sum() / 2) + f"{share:.0%}"

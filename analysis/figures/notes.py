@@ -152,6 +152,11 @@ def _about_phase(phase: Phase, timed: dict[int, int]) -> Iterator[str]:
 
 def _about_counts(run: Run, phase: Phase) -> Iterator[str]:
     records = [record for record in run.records if record.rank in phase.ranks]
+    if overlapping := [record.rank for record in records if record.calls_overlap(phase.name)]:
+        yield (
+            f"on {ranks(overlapping)}, several threads called models at once. Only the calls that found no other "
+            "running are recorded, so the job's throughput is left out"
+        )
     has_tokens = any(own.counts["tokens"] or own.counts["steps"] for own in phase.ranks.values())
     if run.has_embedding and not has_tokens and phase.name in (TRAIN, INFERENCE):
         yield f"tokens are not known for {phase.name}. Call rankprof.count(tokens=...) in each iteration to give them"

@@ -54,7 +54,8 @@ def phase_of(run: Run, name: str, measured: Measured, details: dict[int, PhaseDe
     counts = {each: job_count(run, each, {rank: own.counts[each] for rank, own in ranks.items()}) for each in COUNTS}
     if any(own.counts["hardware_flops"] is not None for own in ranks.values()) and not counts["hardware_flops"]:
         counts["flops"] = counts["hardware_flops"] = None  # some rank's are unknown, or nothing was multiplied
-    rates = {each: None if total is None or not step_ns else total / step_ns * 1e9 for each, total in counts.items()}
+    whole_ns = None if any(each.calls_overlap(name) for each in run.records) else step_ns  # of all the work
+    rates = {each: None if total is None or not whole_ns else total / whole_ns * 1e9 for each, total in counts.items()}
     peak = peak_flops_per_s(map(records.__getitem__, ranks), name, run.peak_tflops) if rates["flops"] else None
     mfu, hfu = (peak and rate and rate / peak for rate in (rates["flops"], rates["hardware_flops"]))
     waiting_ns = np.array([own.whole.waiting_ns for own in ranks.values()], float)

@@ -133,7 +133,7 @@ def _between_calls(series: Series) -> Iterator[LoadingBetweenCalls]:
     fetches = [record.fact_as("fetches_between_calls", Fetches) for record in series.records]
     between_ns, cycles_ns = series.between_ns(), series.cycle_ns()
     lost_ns = np.minimum([0 if each is None else each.mean_ns for each in fetches], between_ns)
-    if (worst := fetches[int(lost_ns.argmax())]) is not None:
+    if (worst := fetches[int(lost_ns.argmax())]) is not None and not series.calls_overlap:
         waiting = [rank for rank, ns in zip(series.ranks, lost_ns) if ns > lost_ns.max() / 3]
         yield LoadingBetweenCalls(
             waiting if len(waiting) < len(series.ranks) else [],

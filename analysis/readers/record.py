@@ -354,6 +354,10 @@ class Record:
         """Whether the phase's batches came through a loader or `iterate`. If not, its data time was not measured."""
         return bool(self.phase_facts(phase).get("loads_data") or (self.phases[phase]["data_us"] > 0).any())
 
+    def calls_overlap(self, phase: str) -> bool:
+        """Whether calls of inference were left out, since other threads' calls were running."""
+        return bool(self.phase_facts(phase).get("calls_overlap"))
+
     def phase_facts(self, phase: str) -> dict[str, Any]:
         facts = (self.fact("phases", dict) or {}).get(phase)
         return facts if isinstance(facts, dict) else {}

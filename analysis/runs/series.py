@@ -84,6 +84,11 @@ class Series:
         cycle_ns: Array = np.maximum(starts_ns[-1] - starts_ns[0], self.time_ns[:-1].sum(axis=0)) / (len(self) - 1)
         return cycle_ns
 
+    @property
+    def calls_overlap(self) -> bool:
+        """If so, calls that were left out may fill the time between those that were recorded."""
+        return any(record.calls_overlap(self.phase) for record in self.records)
+
     def between_ns(self) -> Array:
         """By rank: how much of `cycle_ns` is in no iteration."""
         between_ns: Array = np.maximum(self.cycle_ns() - self.time_ns[:-1].mean(axis=0), 0)

@@ -24,7 +24,6 @@ from rankprof.schema import CALL_KIND_SHIFT, INFERENCE, MAX_CALL_KIND
 
 _SURE_AFTER_NS, _SURE_AFTER_NS_IF_IT_MAY_TRAIN = 2 * 10**9, 120 * 10**9
 _MOST_WAITING_LINES = 20_000
-_AT_ONCE = "several threads called models at once, and only the calls that found no other running are recorded"
 
 
 class Inference:
@@ -67,8 +66,12 @@ class Inference:
             return
         if (settings.barrier or settings.capture) and self.may_train:  # those are meant for its training
             return
-        if not self._running.acquire(blocking=False):
-            self._recorder.note_unmeasured(_AT_ONCE)
+        frame, thread = calls.outermost, tracker.threads.mine()
+        call = None if frame is None else on_return(frame, self._frame_returned)
+        # The rest of a call that was left out must not pass for a whole one, once the other thread's has ended.
+        if (call is not None and call == thread.left_out_call) or not self._running.acquire(blocking=False):
+            thread.left_out_call = call
+            self._note_overlap()
             return
         if self._recorder.header is None and self._recorder.unopened is None:
             self._recorder.unopened, self._began_ns = [], self._recorder.now_ns()
@@ -77,12 +80,16 @@ class Inference:
                 action()
         if settings.barrier:
             self._recorder.open()
-        frame = calls.outermost
-        self._frame = None if frame is None else on_return(frame, self._frame_returned)
-        self._code, self._ends_with = frame and frame.f_code, owner if self._frame is None else None
+        self._frame, self._code, self._ends_with = call, frame and frame.f_code, owner if call is None else None
         self.fetches.call_begins()
         self._has_kind = False
         tracker.begin(self, tracker.phases.get(INFERENCE))
+
+    def _note_overlap(self) -> None:
+        phase = self._tracker.phases.by_name.get(INFERENCE)
+        if phase is not None and not phase.calls_overlap:
+            phase.calls_overlap = True
+            self._tracker.phases.set_fact(INFERENCE, "calls_overlap", True)
 
     def note_kind(self, kind: Hashable) -> None:
         """A job may call several models, whose times cannot be compared. A call's first forward says which it is."""

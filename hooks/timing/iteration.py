@@ -18,6 +18,7 @@ class Phase:
         self.count = 0
         self.is_discarded = False  # none of its iterations is to be written
         self.loads_data = False  # until a batch has been fetched in it, its data time is unknown
+        self.calls_overlap = False  # in inference, a call was left out because another thread's was running
         self.sampler = Sampler(warmup)
         self.latest: Summary | None = None  # the last iteration that the device has finished
         self.latest_detail: Detail | None = None

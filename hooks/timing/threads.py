@@ -35,6 +35,7 @@ class ThreadState:
         self.too_deep = 0  # open spans that were not recorded, as too many were open already
         self.parts: list[tuple[object, str]] = []  # each with its owner
         self.background: list[OpenIteration] = []  # its own iterations, if another thread is the training thread
+        self.left_out_call: object = None  # stands for its latest inference call that found another one running
 
     @property
     def part(self) -> str:

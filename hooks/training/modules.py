@@ -56,7 +56,8 @@ class Modules:
         thread, backward = self._tracker.threads.mine(), in_backward()
         # An optimizer's step may hold the whole forward, in its closure.
         outermost = not backward and (not thread.parts or all(part == OPTIMIZER for _, part in thread.parts))
-        outermost = outermost or (not backward and self.outermost is None and self._context.generation.is_running_here)
+        if not (outermost or backward) and self._context.generation.is_running_here:
+            outermost = not self._is_in_outermost_call()
         info = self.calls.infos.get(id(module))
         if self._tracker.waits_for_a_thread:
             self._tracker.note_progress()
@@ -86,7 +87,8 @@ class Modules:
         if entered.call is not None:
             self._backward.after_forward(entered.call, output)
         if entered.outermost:
-            self.outermost = None
+            if self._is_in_outermost_call():
+                self.outermost = None
             context.parts.pop(info)
             if info.in_a_model:
                 context.detection.evaluation.forward_ended()
@@ -143,8 +145,14 @@ class Modules:
             self._forwards.begin_other(info, model, module, args, kwargs)
         if info.model is not None and not is_generating:
             self._look_for_dtype(info.model, module)
-        self.outermost = get_ident(), info.name
+        # Of threads that call models at once, the one whose iteration is open keeps the place.
+        own, timeline = (get_ident(), info.name), self._tracker.timeline
+        if (timeline is not None and timeline.thread == own[0]) or self.outermost is None:
+            self.outermost = own
         return None
+
+    def _is_in_outermost_call(self) -> bool:
+        return (running := self.outermost) is not None and running[0] == get_ident()
 
     def _is_only_counted(self, info: ModuleInfo) -> bool:
         """Whether nothing in this iteration needs the start or the end of the module's calls."""

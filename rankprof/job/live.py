@@ -52,7 +52,8 @@ class LiveMetrics:
         if detail is not None and detail.number != number:
             waited_ns = waiting_ns(detail)
             self._waiting[phase.name] = detail.number, waited_ns
-        return figures_of(Iteration._make(latest), waited_ns, phase.loads_data)
+        figures = figures_of(Iteration._make(latest), waited_ns, phase.loads_data)
+        return {name: each for name, each in figures.items() if not (phase.calls_overlap and name.endswith("_per_s"))}
 
     @guarded_cleanup
     def _publish(self, folder: Path) -> None:

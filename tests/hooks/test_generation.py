@@ -162,6 +162,25 @@ def test_calls_on_new_threads_and_calls_that_fail_are_recorded():
     assert kept.value and [row["finished"] for row in rows(run, "iterations")] == [True] * 3 + [False, True]
 
 
+@pytest.mark.parametrize("shared", [True, False])
+@timing
+def test_calls_that_overlap_are_whole_or_left_out_and_give_no_throughput(shared):
+    """As in a server with a thread for each request. The second begins later, and goes on after the first has ended."""
+    first = Gpt(prompt_ms=5, token_ms=5)
+    second = first if shared else Gpt(prompt_ms=5, token_ms=5)
+    with rankprof.profile() as run:
+        second.generate(PROMPTS, 20)
+        for _ in range(4):
+            (thread := threading.Timer(0.03, second.generate, args=(PROMPTS, 30))).start()
+            first.generate(PROMPTS, 20)
+            thread.join()
+        assert "iteration_ms" in rankprof.metrics() and "tokens_per_s" not in rankprof.metrics()
+    assert [(row["steps"], row["tokens"]) for row in rows(run, "iterations")] == [(20, 60)] * 5
+    report = report_json(run.folder)
+    assert report["phases"]["inference"]["tokens_per_s"] is None and "between calls" not in report["verdict"]
+    assert any("several threads called models at once" in note for note in report["notes"])
+
+
 @pytest.mark.parametrize("marks", [False, True])
 def test_calls_before_training_or_before_a_marked_iteration_are_taken_back(marks):
     model = Sleepy()
