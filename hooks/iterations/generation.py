@@ -81,7 +81,7 @@ class Generation:
         self.on_change: Callable[[bool], None] = lambda is_generating: None
         self._call: GenerateCall | None = None
         self._loop: _Loop | None = None
-        detection.inference.before_end = self.end_call
+        detection.inference.before_end = self._end_on_any_thread
 
     def _own_iteration(self) -> OpenIteration | None:
         opened = self._tracker.open
@@ -140,6 +140,10 @@ class Generation:
     def end_call(self, failed: bool = False) -> None:
         if self._call is not None and self.is_running_here:
             self.call_ended(self._call, failed)
+
+    def _end_on_any_thread(self) -> None:
+        if self._call is not None and self._call.iteration is not None:
+            self.call_ended(self._call, failed=False)
 
     def goes_on_with(self, module: object) -> bool:
         """Call this for an outermost forward while a call is running here. False if the forward is no part of it."""

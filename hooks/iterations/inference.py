@@ -6,6 +6,7 @@ and are taken back if the process turns out to be either.
 
 from __future__ import annotations
 
+import inspect
 import threading
 import weakref
 from collections.abc import Hashable
@@ -24,6 +25,7 @@ from rankprof.schema import CALL_KIND_SHIFT, INFERENCE, MAX_CALL_KIND
 
 _SURE_AFTER_NS, _SURE_AFTER_NS_IF_IT_MAY_TRAIN = 2 * 10**9, 120 * 10**9
 _MOST_WAITING_LINES = 20_000
+_MAY_YIELD = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Inference:
@@ -39,6 +41,8 @@ class Inference:
         self._ends_with: object = None  # the owner of the forward or the generation that is the whole call, if any
         self._frame: weakref.ref[object] | None = None  # otherwise the call ends when this frame does
         self._code: CodeType | None = None
+        self.may_yield = False  # the call that is running is a generator or a coroutine
+        self._thread = tracker.threads.mine()  # on which that call began
         self._began_ns, self._forwards = 0, 0
         self._kinds: dict[Hashable, int] = {}
         self._has_kind = False  # the call that is running
@@ -81,9 +85,23 @@ class Inference:
         if settings.barrier:
             self._recorder.open()
         self._frame, self._code, self._ends_with = call, frame and frame.f_code, owner if call is None else None
+        self._thread, self.may_yield = thread, bool(call and frame and frame.f_code.co_flags & _MAY_YIELD)
         self.fetches.call_begins()
         self._has_kind = False
         tracker.begin(self, tracker.phases.get(INFERENCE))
+
+    def check_whose_forward(self) -> None:
+        """Call this at an outermost forward on any thread, while the call `may_yield`.
+
+        A server may run another such call on the same thread meanwhile, or resume this one on another thread. From
+        then on, each forward of that function is an iteration.
+        """
+        frame, call = self._calls.on_the_stack().outermost, self._frame
+        if frame is None or call is None or frame.f_code is not self._code:
+            return
+        if (frame.f_trace is call()) != self.is_open_here:
+            self._calls.is_interleaved(frame.f_code)
+            self._end(finished=False, keep=False)
 
     def _note_overlap(self) -> None:
         phase = self._tracker.phases.by_name.get(INFERENCE)
@@ -126,7 +144,10 @@ class Inference:
 
     def _end(self, finished: bool, keep: bool = True) -> None:
         self._frame = self._code = self._ends_with = None
+        self.may_yield = False
         self.before_end()
+        if not self.is_open_here:
+            self._thread.parts.clear()
         self._tracker.end(self, finished, keep)
         self._running.release()
         if keep and self.has_calls_to_record and self._is_sure():

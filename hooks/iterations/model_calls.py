@@ -16,7 +16,7 @@ from rankprof.hooks.core.stacks import calling_frames, is_ours
 from rankprof.hooks.core.upstream import loaded
 from rankprof.schema import DECODE, DENOISING, FORWARD
 
-_METHOD, _PIPELINE, _NEITHER = range(3)
+_METHOD, _PIPELINE, _NEITHER, _INTERLEAVED = range(4)
 _MOST_KNOWN = 5000
 _MOST_DECORATORS = 4
 
@@ -44,6 +44,8 @@ class ModelCalls:
             kind = self._kinds.get(id(code))
             if kind is None:
                 kind = self._learn(code, frame.f_globals)
+            if kind == _INTERLEAVED:
+                continue
             if generate is None and code.co_name == "generate":
                 outermost = generate = frame
             if kind != _NEITHER:
@@ -61,6 +63,10 @@ class ModelCalls:
     def is_a_loop(self, code: CodeType) -> None:
         """A method that fetches batches is the job's loop, and no single call."""
         self._remember(code, _NEITHER)
+
+    def is_interleaved(self, code: CodeType) -> None:
+        """Calls of a generator or a coroutine that take turns, or move between threads, have no time of their own."""
+        self._remember(code, _INTERLEAVED)
 
     def _learn(self, code: CodeType, scope: dict[str, Any]) -> int:
         kind = _NEITHER

@@ -122,6 +122,8 @@ class Modules:
             self._adopt(info, module)
         model = info.model or self.calls.owners.get(id(module))
         info.called_directly, info.in_a_model = True, model is not None
+        if context.detection.inference.may_yield:
+            context.detection.inference.check_whose_forward()
         is_generating = context.generation.is_running_here and context.generation.goes_on_with(module)
         info.decodes_in = context.generation.decoding_call if is_generating and self._is_only_counted(info) else None
         if model is None or is_generating or context.recorder.device.capturing():
@@ -157,7 +159,8 @@ class Modules:
     def _is_only_counted(self, info: ModuleInfo) -> bool:
         """Whether nothing in this iteration needs the start or the end of the module's calls."""
         needs_edges = self._tracker.detail is not None or self._context.peaks.following or capture_ranges.on
-        return not (needs_edges or self._context.recorder.settings.markers or info.observer)
+        may_yield = self._context.detection.inference.may_yield
+        return not (needs_edges or may_yield or self._context.recorder.settings.markers or info.observer)
 
     def _adopt(self, info: ModuleInfo, module: nn.Module) -> None:
         if not has_weights(module):

@@ -1,8 +1,10 @@
 """Inference with no markers, and generation inside training."""
 
+import asyncio
 import itertools
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -179,6 +181,50 @@ def test_calls_that_overlap_are_whole_or_left_out_and_give_no_throughput(shared)
     report = report_json(run.folder)
     assert report["phases"]["inference"]["tokens_per_s"] is None and "between calls" not in report["verdict"]
     assert any("several threads called models at once" in note for note in report["notes"])
+
+
+class Streaming(Gpt):
+    @torch.no_grad()
+    def generate(self, idx, count):
+        for _ in range(count):
+            yield (idx := self(idx)[:, -1:].argmax(-1))
+
+
+class Asynchronous(Gpt):
+    async def generate(self, idx, count):
+        for _ in range(count):
+            with torch.no_grad():
+                idx = self(idx)[:, -1:].argmax(-1)
+            await asyncio.sleep(0)
+
+
+def test_a_generator_that_runs_alone_is_one_call():
+    model = Streaming()
+    with rankprof.profile() as run:
+        for _ in range(3):
+            list(model.generate(PROMPTS, 6))
+    assert [(row["steps"], row["tokens"]) for row in rows(run, "iterations")] == [(6, 18)] * 3
+
+
+@pytest.mark.parametrize("way", ["generators", "coroutines", "threads"])
+def test_calls_that_take_turns_or_change_their_thread_have_an_iteration_for_each_forward(way):
+    model = Asynchronous() if way == "coroutines" else Streaming()
+
+    async def together(calls):
+        await asyncio.gather(*calls)
+
+    with rankprof.profile() as run, ThreadPoolExecutor(1) as even, ThreadPoolExecutor(1) as odd:
+        for _ in range(3):
+            calls = [model.generate(PROMPTS, 6) for _ in range(2)]
+            if way == "generators":
+                list(zip(*calls))
+            elif way == "coroutines":
+                asyncio.run(together(calls))
+            else:
+                for call, thread in itertools.product(calls, [even, odd] * 3):
+                    thread.submit(next, call).result()
+    # The first forward was taken for the start of a whole call.
+    assert [(row["finished"], row["steps"]) for row in rows(run, "iterations")] == [(True, None)] * 35
 
 
 @pytest.mark.parametrize("marks", [False, True])
