@@ -123,6 +123,9 @@ class Generation:
 
     @guarded
     def call_ended(self, call: GenerateCall, failed: bool, generated_tokens: int | None = None) -> None:
+        self._detection.inference.lock.run(self._end, call, failed, generated_tokens)
+
+    def _end(self, call: GenerateCall, failed: bool, generated_tokens: int | None) -> None:
         if call is not self._call:
             return
         self._call, iteration, call.has_ended = None, call.iteration, True

@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Callable
 
 from rankprof.hooks.core.guard import guarded
+from rankprof.hooks.core.locks import BoundedLock
 from rankprof.hooks.core.optimizers import Optimizers
 from rankprof.hooks.core.stacks import on_return
 from rankprof.hooks.iterations.between_calls import FetchesBetweenCalls
@@ -38,6 +39,8 @@ class Inference:
         self.on_first_call: list[Callable[[], None]] = []
         self.fetches = FetchesBetweenCalls(self._recorder)
         self._running = threading.Lock()  # held during a call
+        # Hooks hold this while they work on a call, since another thread may begin to train, and take that call back.
+        self.lock = BoundedLock()
         self._ends_with: object = None  # the owner of the forward or the generation that is the whole call, if any
         self._frame: weakref.ref[object] | None = None  # otherwise the call ends when this frame does
         self._code: CodeType | None = None
@@ -121,9 +124,8 @@ class Inference:
         if self.enabled and not self._tracker.threads.mine().parts:
             calls = self._calls.on_the_stack()  # a function of the job's that is named `generate` may make many calls
             is_plain = calls.generate is not None and not self._calls.is_a_method(calls.generate.f_code)
-            self.call_begins(
-                calls._replace(outermost=None) if is_plain and calls.outermost is calls.generate else calls, owner
-            )
+            calls = calls._replace(outermost=None) if is_plain and calls.outermost is calls.generate else calls
+            self.lock.run(self.call_begins, calls, owner)
 
     def part_ended(self, owner: object, failed: bool) -> None:
         """Call this at the end of whatever `call_begins` was called for. A traceback would keep the frame alive."""
@@ -139,7 +141,10 @@ class Inference:
 
     @guarded
     def _frame_returned(self, reference: object) -> None:
-        if reference is self._frame and self._tracker.open:
+        self.lock.run(self._end_if_of, reference)
+
+    def _end_if_of(self, frame: object) -> None:
+        if frame is self._frame and self._tracker.open:
             self._end(finished=self.is_open_here)
 
     def _end(self, finished: bool, keep: bool = True) -> None:
@@ -164,8 +169,11 @@ class Inference:
     def stop(self) -> None:
         """Call this when the process turns out to train, to mark its own iterations, or to launch others."""
         if self.enabled:
-            self.enabled = False
-            self.start_again()
+            self.lock.run(self._stop)
+
+    def _stop(self) -> None:
+        self.start_again()
+        self.enabled = False
 
     def start_again(self) -> None:
         if self._tracker.open and self._tracker.open[-1].owner is self:

@@ -40,7 +40,7 @@ class Modules:
         self.before_any_record: Callable[[], None] = lambda: None  # at each forward of a model that is not trained
         self.on_new_run: Callable[[], ModuleCallWrapper | None] = lambda: None
         self.outermost: tuple[int, str | None] | None = None
-        self._context, self._tracker = context, context.tracker
+        self._context, self._tracker, self._inference = context, context.tracker, context.detection.inference
         self.calls = ModuleCallWrapper(self, context.errors, context.patches)
         self.watching = Watching(context.recorder, self.calls)
         self._forwards = Forwards(context, self.calls, flops)
@@ -51,6 +51,20 @@ class Modules:
 
     @guarded
     def enter(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Entered | ModuleCallWrapper | None:
+        if self._inference.enabled:
+            return self._inference.lock.run(self._enter, module, args, kwargs)
+        return self._enter(module, args, kwargs)
+
+    @guarded
+    def leave(self, entered: Entered, output: Any, error: BaseException | None) -> None:
+        if self._inference.enabled:
+            self._inference.lock.run(self._leave, entered, output, error)
+        else:
+            self._leave(entered, output, error)
+
+    def _enter(
         self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Entered | ModuleCallWrapper | None:
         thread, backward = self._tracker.threads.mine(), in_backward()
@@ -77,8 +91,7 @@ class Modules:
         self._context.spans.push(info, kind, name)
         return Entered(info, outermost, True, self._backward.before_forward(name, (args, kwargs)))
 
-    @guarded
-    def leave(self, entered: Entered, output: Any, error: BaseException | None) -> None:
+    def _leave(self, entered: Entered, output: Any, error: BaseException | None) -> None:
         context, info = self._context, entered.info
         if error is not None:
             context.errors.saw(error)
@@ -95,7 +108,7 @@ class Modules:
             context.generation.forward_ended(output)
             if error is not None:
                 context.generation.end_call(failed=True)
-            context.detection.inference.part_ended(info, error is not None)
+            self._inference.part_ended(info, error is not None)
             if info.model is not None and info.model.output_on_cpu is None and error is None:
                 info.model.output_on_cpu = {tensor.device.type for tensor in tensors_in(output)} == {"cpu"}
 
@@ -122,8 +135,8 @@ class Modules:
             self._adopt(info, module)
         model = info.model or self.calls.owners.get(id(module))
         info.called_directly, info.in_a_model = True, model is not None
-        if context.detection.inference.may_yield:
-            context.detection.inference.check_whose_forward()
+        if self._inference.may_yield:
+            self._inference.check_whose_forward()
         is_generating = context.generation.is_running_here and context.generation.goes_on_with(module)
         info.decodes_in = context.generation.decoding_call if is_generating and self._is_only_counted(info) else None
         if model is None or is_generating or context.recorder.device.capturing():
@@ -147,9 +160,9 @@ class Modules:
             self._forwards.begin_other(info, model, module, args, kwargs)
         if info.model is not None and not is_generating:
             self._look_for_dtype(info.model, module)
-        # Of threads that call models at once, the one whose iteration is open keeps the place.
+        # Modules that we have not met go unseen while this is set, so it is left to the thread of the open iteration.
         own, timeline = (get_ident(), info.name), self._tracker.timeline
-        if (timeline is not None and timeline.thread == own[0]) or self.outermost is None:
+        if self.outermost is None if timeline is None else timeline.thread == own[0]:
             self.outermost = own
         return None
 
@@ -159,7 +172,7 @@ class Modules:
     def _is_only_counted(self, info: ModuleInfo) -> bool:
         """Whether nothing in this iteration needs the start or the end of the module's calls."""
         needs_edges = self._tracker.detail is not None or self._context.peaks.following or capture_ranges.on
-        may_yield = self._context.detection.inference.may_yield
+        may_yield = self._inference.may_yield
         return not (needs_edges or may_yield or self._context.recorder.settings.markers or info.observer)
 
     def _adopt(self, info: ModuleInfo, module: nn.Module) -> None:

@@ -183,6 +183,28 @@ def test_calls_that_overlap_are_whole_or_left_out_and_give_no_throughput(shared)
     assert any("several threads called models at once" in note for note in report["notes"])
 
 
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_thread_that_generates_from_the_start_does_not_change_the_training_iterations(shared):
+    """The two threads race for the first iteration, so the job runs several times."""
+
+    def generate_until(model, done):
+        while not done.is_set():
+            model.generate(PROMPTS, 10)
+
+    for _ in range(8):
+        model, done = Gpt(prompt_ms=5, token_ms=2), threading.Event()
+        actor, optimizer = model if shared else Gpt(prompt_ms=5, token_ms=2), sgd(model)
+        with rankprof.profile() as run:
+            (thread := threading.Thread(target=generate_until, args=(actor, done))).start()
+            for _ in range(6):
+                model(PROMPTS, PROMPTS).backward()
+                optimizer.step()
+            done.set()
+            thread.join()
+        assert [(row["phase"], row["finished"]) for row in rows(run, "iterations")] == [("train", True)] * 6
+        assert [row["tokens"] for row in rows(run, "iterations", warmup=False)] == [21] * 4
+
+
 class Streaming(Gpt):
     @torch.no_grad()
     def generate(self, idx, count):
