@@ -15,6 +15,7 @@ from rankprof.hooks.iterations.evaluation import Evaluation
 from rankprof.hooks.iterations.inference import Inference
 from rankprof.hooks.iterations.model_calls import Calls, ModelCalls
 from rankprof.hooks.iterations.model_copies import ModelCopies
+from rankprof.hooks.iterations.moving_training import MovingTraining
 from rankprof.hooks.iterations.rollouts import Rollouts
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.iterations.training_loop import training_loop
@@ -32,7 +33,7 @@ class Detection:
         self.batches = Batches()
         self.evaluation = Evaluation(tracker, self.batches)
         self.calls, self._rollouts = ModelCalls(), Rollouts(optimizers, self.batches)
-        self._copies = ModelCopies(models)
+        self._copies, self._moving = ModelCopies(models), MovingTraining(tracker)
         self.inference = Inference(tracker, optimizers, self.calls)
         self._repeats_left = 0  # steps that an optimizer may repeat on the latest batch, while another's is due
         self._backwards_before_a_step = 0
@@ -85,6 +86,8 @@ class Detection:
 
     def training_forward_begins(self, model: Model, is_new: bool) -> None:
         tracker, model.trains_in_eval_mode = self._tracker, model.in_eval_mode
+        if self._own_iteration() is None:
+            self._moving.follow_forward(model)
         if is_new and tracker.boundary is not None and tracker.open[0].number == 0:
             tracker.expect_another_step()  # the first iteration may have a second model to train
         was_scored = len(tracker.open) > 1 and self.evaluation.scored_a_training_batch
@@ -95,6 +98,8 @@ class Detection:
             self._repeats_left = _MOST_REPEATS
         self.other_work_begins()
         self.training_begins()
+        if self._own_iteration() is not None:
+            self._moving.note_member(model)
         self._rollouts.note_training()
         if is_new and model.step_count_at_first_use == self._optimizers.step_count == 0:
             self.batches.forget_an_early_evaluation()
@@ -188,6 +193,13 @@ class Detection:
     def step_ended(self, optimizer: object, end: Mark | None = None) -> None:
         """`optimizer` is None for steps inside a backward or a replayed graph. `end` is the step's last mark."""
         tracker, optimizers = self._tracker, self._optimizers
+        if self._own_iteration() is not None:
+            self._moving.note_member(optimizer)
+        elif self._moving.follow_step(optimizer):  # the work that led to this step may have gone unseen
+            self.other_work_begins()
+            self.training_begins()
+            tracker.drop_detail()
+            tracker.open[-1].counts.forget_inputs()
         if len(tracker.open) > 1 and self._own_iteration() is not None:
             if self.evaluation.had_gradients:
                 self.batches.used(in_training=True)
@@ -196,6 +208,8 @@ class Detection:
         if not tracker.open:
             return
         boundary, iteration = tracker.boundary, tracker.open[-1]
+        if iteration.detected and not iteration.timeline.on_own_thread():
+            return
         if boundary and boundary.work_followed and optimizers.has_stepped(optimizer, iteration.number):
             self._repeats_left -= 1
             if self._repeats_left < 0:

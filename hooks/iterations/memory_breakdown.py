@@ -15,6 +15,7 @@ from rankprof.hooks.core.models import Models, parameters, submodules
 from rankprof.hooks.core.optimizers import Optimizers
 from rankprof.hooks.core.tensors import is_fake, tensors_in
 from rankprof.hooks.core.upstream import loaded
+from rankprof.hooks.iterations.gradients import Gradients
 
 _WORTH_SEARCHING_BYTES = 4 << 20
 
@@ -28,7 +29,7 @@ class MemoryBreakdown(NamedTuple):
 Copies = list["weakref.ref[torch.Tensor]"]
 
 
-def find_copies(models: Models, known: Optimizers, device: str) -> Copies:
+def find_copies(models: Models, known: Optimizers, gradients: Gradients, device: str) -> Copies:
     """Finds tensors that mirror the trained parameters, as a moving average does.
 
     The job never calls such a copy, so only a search of its objects shows it. That takes tens of milliseconds.
@@ -36,7 +37,7 @@ def find_copies(models: Models, known: Optimizers, device: str) -> Copies:
     trained = {id(each): each for model, module in models.alive() if model.trained for each in parameters(module)}
     shapes = Counter(each.shape for each in trained.values() if each.requires_grad and not is_lazy(each))
     counted: set[int] = set()
-    if measure_breakdown(models, known, [], device, counted).parameter_bytes < _WORTH_SEARCHING_BYTES:
+    if measure_breakdown(models, known, gradients, [], device, counted).parameter_bytes < _WORTH_SEARCHING_BYTES:
         return []
     kinds = {torch.Tensor, torch.nn.Parameter, loaded("torch.distributed.tensor", "DTensor")}
     tensors = [each for each in gc.get_objects() if type(each) in kinds]
@@ -47,7 +48,7 @@ def find_copies(models: Models, known: Optimizers, device: str) -> Copies:
 
 
 def measure_breakdown(
-    models: Models, known: Optimizers, copies: Copies, device: str, seen: set[int]
+    models: Models, known: Optimizers, gradients: Gradients, copies: Copies, device: str, seen: set[int]
 ) -> MemoryBreakdown:
     """Counts each storage once, since frameworks keep many tensors in one flat buffer."""
     parts = [part for _, module in models.alive() for part in submodules(module)]
@@ -59,9 +60,9 @@ def measure_breakdown(
     states = (each for state in known.states() for each in tensors_in(state))
     buffers = (each for part in parts for each in part._buffers.values())
     shards = (vars(each).get("ds_tensor") for each in own.values())
-    gradients = [each.grad for each in (*own.values(), *masters) if each.is_leaf]
+    grads = gradients.of([*own.values(), *masters])
     parameter_bytes = _bytes([*own.values(), *shards, *buffers, *([] if parts else masters)], device, seen)
-    gradient_bytes = _bytes([*gradients, *(vars(each).get("main_grad") for each in own.values())], device, seen)
+    gradient_bytes = _bytes([*grads, *(vars(each).get("main_grad") for each in own.values())], device, seen)
     optimizer_bytes = _bytes([*masters, *states], device, seen)
     parameter_bytes += _bytes((reference() for reference in copies), device, seen)
     return MemoryBreakdown(parameter_bytes, gradient_bytes, optimizer_bytes)

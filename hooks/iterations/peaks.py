@@ -17,6 +17,7 @@ from rankprof.hooks.core.models import Models
 from rankprof.hooks.core.optimizers import Optimizers
 from rankprof.hooks.devices.base import Device, Memory
 from rankprof.hooks.iterations.allocations import Allocations
+from rankprof.hooks.iterations.gradients import Gradients
 from rankprof.hooks.iterations.memory_breakdown import Copies, MemoryBreakdown, find_copies, measure_breakdown
 from rankprof.hooks.iterations.tracker import IterationTracker
 from rankprof.hooks.timing.iteration import OpenIteration
@@ -52,6 +53,7 @@ def _on_failed_request(index: int, request_bytes: int, *_: int) -> None:
 class Peaks:
     def __init__(self, tracker: IterationTracker, models: Models, optimizers: Optimizers, errors: JobErrors) -> None:
         self._tracker, self._recorder, self._models, self._optimizers = tracker, tracker.recorder, models, optimizers
+        self.gradients = Gradients(tracker)
         self.backward_module: str | None = None  # the innermost module whose backward is running
         self.following = False  # the counter is read at the edges of this iteration's parts and modules
         # Each is from the start of an iteration or of its nth backward, with the bytes allocated at that start.
@@ -123,7 +125,7 @@ class Peaks:
         if self._copies is not None:
             return
         without_bytes = self._breakdown().parameter_bytes
-        self._copies = find_copies(self._models, self._optimizers, self._device.label)
+        self._copies = find_copies(self._models, self._optimizers, self.gradients, self._device.label)
         self._breakdowns.clear()
         # Until now they were counted as other memory.
         moved_bytes = min(self._resting_bytes, self._breakdown().parameter_bytes - without_bytes)
@@ -144,10 +146,10 @@ class Peaks:
 
     def leave_part(self, part: str, following: str) -> None:
         """Call this only while `following`."""
-        if not self._tracker.open:
+        if not (innermost := self._tracker.open[-1:]):
             return
         reading = self._read_at_edge(part)
-        self._allocations.part_ended(self._tracker.open[-1], part, reading.allocations)
+        self._allocations.part_ended(innermost[0], part, reading.allocations)
         allocated_bytes, before = reading.allocated_bytes or 0, self._before_backward
         if self._incomplete:
             # Gradients grow all through a backward. The peak is nearer to whichever end of it held more.
@@ -162,7 +164,8 @@ class Peaks:
 
     def _read_at_edge(self, part: str) -> Memory:
         reading = self._recorder.memory.read(self._recorder.device, fresh=True)
-        self._note(reading, self._tracker.open[-1], part, self._module())
+        for iteration in self._tracker.open[-1:]:  # another thread's backward may come between two iterations
+            self._note(reading, iteration, part, self._module())
         return reading
 
     def _iteration_ended(self, iteration: OpenIteration) -> None:
@@ -191,7 +194,7 @@ class Peaks:
 
     def _breakdown(self, device: Device | None = None) -> MemoryBreakdown:
         return measure_breakdown(
-            self._models, self._optimizers, self._copies or [], (device or self._device).label, set()
+            self._models, self._optimizers, self.gradients, self._copies or [], (device or self._device).label, set()
         )
 
     def _usual_breakdown(self) -> MemoryBreakdown:
@@ -236,6 +239,8 @@ class Peaks:
         self._incomplete = False
 
     def _divided(self, snapshot: MemorySnapshot, breakdown: MemoryBreakdown, mapped_bytes: int) -> MemorySnapshot:
+        if self.gradients.were_unreadable:  # another thread trains too, and its share of the rest is not known
+            return snapshot
         rest = max(0, (snapshot.allocated_bytes or 0) - sum(breakdown))
         # Activations reuse memory that the allocator had cached, and by the end of backward it is cached again.
         cached_bytes = self._cached_before_backward if snapshot.part == BACKWARD else self._device.cached_bytes()

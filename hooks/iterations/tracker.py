@@ -33,6 +33,7 @@ class IterationTracker:
         self.pending, self.barrier = Pending(recorder, self.phases), Barrier(recorder)
         self.on_begin: list[Callable[[OpenIteration], None]] = []  # they run before its clock starts
         self.on_end: list[Callable[[OpenIteration], None]] = []
+        self.on_move: list[Callable[[], None]] = []  # they run on the thread that the iterations have moved to
         self.on_sampling: Callable[[], None] = lambda: None  # it runs when `sampled` stops being empty
         self.open: list[OpenIteration] = []  # outermost first
         self.boundary: TentativeBoundary | None = None  # of the innermost
@@ -116,6 +117,20 @@ class IterationTracker:
         following = Timeline(iteration.timeline.device, self._thread.part, tentative=True)
         following.sampled = iteration.timeline.sampled or self._wants_stacks(iteration.phase, iteration.number + 1)
         self.boundary = TentativeBoundary(end, following, memory, step_is_due, iteration.counts.were_given)
+        self._publish()
+
+    @property
+    def can_move(self) -> bool:
+        """Whether the open iterations were detected, and their thread is between two parts."""
+        return bool(self.open) and all(each.detected for each in self.open) and not self._thread.parts
+
+    def move_to_this_thread(self) -> None:
+        self._thread, self._trainer = self.threads.mine(), threading.current_thread()
+        for timeline in (*(each.timeline for each in self.open), self.newest):
+            if timeline is not None:
+                timeline.thread = threading.get_ident()
+        for action in self.on_move:
+            action()
         self._publish()
 
     def discard(self, phase_name: str) -> None:

@@ -90,6 +90,7 @@ class StackSampler:
         self._follow_graph_captures()
         context.recorder.on_device.append(self._follow_graph_captures)
         context.tracker.on_sampling = self._wake
+        context.tracker.on_move.append(self._follow_this_thread)
         context.tracker.on_begin.append(self._iteration_begins)
 
     # On the job's threads
@@ -98,13 +99,16 @@ class StackSampler:
         """Threads that compete for Python's lock must be known before the first sample."""
         if self._thread is None:
             self.switch_interval.look_at_threads(threading.get_ident())
+        self._follow_this_thread()
+
+    def _follow_this_thread(self) -> None:
+        if hasattr(time, "pthread_getcpuclockid"):
+            self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
 
     def _wake(self) -> None:
         if not self._is_waiting or self._stopped:
             return
         self._woken_ns = perf_counter_ns()
-        if hasattr(time, "pthread_getcpuclockid"):
-            self._cpu_clock = time.pthread_getcpuclockid(threading.get_ident())
         self.switch_interval.shorten()
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="rankprof-stacks", daemon=True)
@@ -196,7 +200,7 @@ class StackSampler:
             for look in looks:
                 periods, moment = self._periods_passed(look.at_ns - start_ns, period_ns)
                 running = None
-                if look.cpu_ns is not None and cpu_ns is not None:
+                if look.cpu_ns is not None and cpu_ns is not None and look.cpu_ns >= cpu_ns:  # or the thread is another
                     running = (look.cpu_ns - cpu_ns) / (look.at_ns - now_ns)
                 self._add_sample(look, periods, period_ns, running)
                 start_ns, now_ns, cpu_ns = start_ns + periods * period_ns, look.at_ns, look.cpu_ns

@@ -191,6 +191,7 @@ class TrainingHooks:
         self._context.counter.backward_begins()
         self.on_backward()
         self.before_backward()
+        self._context.peaks.gradients.backward_begins()
         return self._begin_part(BACKWARD)
 
     @guarded
