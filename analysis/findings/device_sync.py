@@ -17,7 +17,8 @@ _LEAST_NS = 2e6
 _IF_READ = "Keep those values on the device, and read them once per iteration or less often."
 _IF_UNCOUNTED = (
     "If that line reads values back, keep them on the device. "
-    "If it copies values to the device, make that tensor once, or copy it with non_blocking=True."
+    "If it copies values to the device, make that tensor once, or copy it with non_blocking=True. "
+    "If it only works on the host's tensors, make it faster."
 )
 
 

@@ -6,7 +6,7 @@ import collections
 import dis
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType
 
 _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
@@ -15,7 +15,8 @@ _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _INDEXES = ("BINARY_SUBSCR", "STORE_SUBSCR")
 _AUGMENTED_OPERATORS = range(13, 26)  # as the argument of `BINARY_OP`
 _FILLS = ("append", "extend", "copy_")
-_CASTS = {"float", "int", "bool"}
+_CASTS, _CONSTRUCTORS = {"float", "int", "bool"}, {"tensor", "as_tensor"}
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
 _A_DTYPE, _A_DEVICE = re.compile(r"dtype|^(b?float|u?int)\d*$|^(half|long|bool)$"), re.compile(r"device|cpu|cuda|^npu")
 _MOST_HOPS = 4  # assignments between a value and its use
 
@@ -38,14 +39,37 @@ def names_of(instruction: dis.Instruction) -> tuple[str, ...]:
 def names_before(code: CodeType, line: int, offset: int) -> frozenset[str]:
     """The names that a line has used by the instruction at that offset. One of them is what that instruction calls.
 
-    Casts of a tensor, such as `x.float()` and `x.to(dtype)`, are left out. They are named like calls that read one.
+    Numpy's functions are left out, and so are casts such as `x.float()` and `x.to(dtype)`. They are only named like
+    calls that wait for a device. A `torch.tensor` that is given a device copies to it, so it also counts as `to`.
     """
     used = [each for own, each in by_line(code) if own == line and each.offset <= offset]
-    names = {name for each in used if each.opcode in dis.hasname for name in names_of(each)}
+    names = {name for each in _without_numpy(used) if each.opcode in dis.hasname for name in names_of(each)}
     words = [each.argval for each in used if type(each.argval) is str]
     names -= _CASTS - {each.argval for each in used if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+    if names & _CONSTRUCTORS and _may_give_a_device(code, used[0].offset, offset):
+        return frozenset(names | {"to"})
     is_a_cast = any(map(_A_DTYPE.search, words)) and not any(map(_A_DEVICE.search, words))
     return frozenset(names - {"to"} if is_a_cast else names)
+
+
+def _without_numpy(instructions: list[dis.Instruction]) -> Iterator[dis.Instruction]:
+    in_numpy = False
+    for each in instructions:
+        in_numpy = in_numpy if each.opname in _ATTRIBUTES else each.argval in ("np", "numpy")
+        if not in_numpy:
+            yield each
+
+
+def _may_give_a_device(code: CodeType, first_offset: int, last_offset: int) -> bool:
+    """Whether those instructions have `device=` or `**keywords`. They may be on several lines."""
+    between = [each for each in dis.get_instructions(code) if first_offset <= each.offset <= last_offset]
+    return _has_keyword(code, between, "device") or any(each.opname == "CALL_FUNCTION_EX" for each in between)
+
+
+def _has_keyword(code: CodeType, instructions: Iterable[dis.Instruction], keyword: str) -> bool:
+    """A call's keywords are kept as a tuple of their names."""
+    tuples = {at for at, each in enumerate(code.co_consts) if type(each) is tuple and keyword in each}
+    return bool(tuples) and any(each.opcode in dis.hasconst and each.arg in tuples for each in instructions)
 
 
 def tests_or_indexes(code: CodeType, offset: int) -> bool:
@@ -59,17 +83,10 @@ def works_in_place(code: CodeType, line: int, offset: int) -> bool:
     name, argument = dis.opname[code.co_code[offset]], code.co_code[offset + 1]
     if name.startswith("INPLACE") or (name == "BINARY_OP" and argument in _AUGMENTED_OPERATORS):
         return True
-    if any(map(_names_out, code.co_consts)):
-        used = (each for own, each in by_line(code) if own == line and each.offset <= offset)
-        if any(_names_out(code.co_consts[each.arg or 0]) for each in used if each.opcode in dis.hasconst):
-            return True
+    if _has_keyword(code, (each for own, each in by_line(code) if own == line and each.offset <= offset), "out"):
+        return True
     methods = {each for each in code.co_names if each.endswith("_") and not each.endswith("__")}
     return bool(methods and methods & names_before(code, line, offset))
-
-
-def _names_out(constant: object) -> bool:
-    """A call's keywords are kept as a tuple of their names."""
-    return type(constant) is tuple and "out" in constant
 
 
 @functools.lru_cache(maxsize=1024)

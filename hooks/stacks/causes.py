@@ -32,17 +32,21 @@ _MAX_DEPTH = 256
 _MAX_KNOWN = 5000
 _COMPILERS = re.compile(r"torch\._dynamo\.convert_frame|torch\._inductor\.compile_fx|triton\.compiler")
 _TRANSFERS = re.compile(r"rankprof\.hooks\.comms|torch\.distributed\.distributed_c10d")
+_HOST_ONLY = re.compile(r"(numpy|scipy|sklearn|pandas|PIL)\b")  # packages whose arrays are never on a device
 _LOCKS = {"threading", "queue", "multiprocessing.synchronize", "multiprocessing.queues", "multiprocessing.connection"}
 # Calls that may wait for the device. The analysis counts one only as far as the device was busy during it.
 _READS = {
-    *("item", "tolist", "cpu", "numpy", "float", "int", "bool", "to", "cuda", "npu", "tensor", "as_tensor", "copy_"),
+    *("item", "tolist", "cpu", "numpy", "float", "int", "bool", "to", "cuda", "npu", "copy_"),
     *("nonzero", "argwhere", "unique", "_unique2", "masked_select", "equal", "allclose", "repeat_interleave"),
     *("bincount", "synchronize", "_cuda_synchronize", "_npu_synchronize", "_accelerator_synchronizeDevice"),
     *("new_tensor", "unique_consecutive", "is_nonzero", "nms", "inverse", "cholesky", "eigh", "svd"),
     *("where", "one_hot", "arange", "ctc_loss", "histc", "inv", "solve", "lstsq", "eigvalsh"),
 }
-# Python's own functions, which read a tensor if they are given one. Only counting the reads can tell.
-_MAY_READ = {"max", "min", "sorted", "any", "all", "range", "round", "isnan", "isinf", "isfinite", "exp", "log", "sqrt"}
+# Functions of plain numbers, which read a tensor if they are given one instead. Only counting the reads can tell.
+_MAY_READ = {
+    *("max", "min", "sorted", "any", "all", "range", "round", "isnan", "isinf", "isfinite", "exp", "log", "sqrt"),
+    *("tensor", "as_tensor"),
+}
 _EMPTYING = {"_cuda_emptyCache", "_npu_emptyCache", "_accelerator_emptyCache"}
 _WAITS = {"wait", "barrier", "monitored_barrier"}
 _BY_NAME = {ALLOCATOR: _EMPTYING, IO: {"sleep"}, READ: _READS, LOCK: {"acquire", "wait"}, MAY_READ: _MAY_READ}
@@ -140,6 +144,8 @@ def _by_innermost(frame: _Raw) -> str:
     if _TRANSFERS.match(module):
         is_issuing = is_our_module(frame.module) or _WAITS & names_before(code, frame.line, frame.offset)
         return TRANSFER if is_issuing else PYTHON
+    if _HOST_ONLY.match(module):
+        return PYTHON
     if tests_or_indexes(code, frame.offset):
         return READ
     if not _KNOWN_NAMES.isdisjoint(code.co_names):

@@ -115,7 +115,7 @@ def test_a_rank_that_waits_for_a_prefetch_is_named_only_if_its_peers_loader_is_q
 @timing
 def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly", "holds_the_gil"
-    of_the_host += ("searches_a_list", "warms_up_apart")
+    of_the_host += ("searches_a_list", "warms_up_apart", "builds_a_mask", "masks_with_numpy")
     others = "reads_its_loss", "restarts_its_loader", "shares_the_gil", "all_share_the_gil", "reads_in_a_builtin"
     others += (
         "reads_a_subclass",

@@ -73,15 +73,23 @@ def test_only_the_models_own_arguments_count(source, feeds):
         ("float(x)", {"float"}),
         ("x.to(device)", {"to"}),
         ("x.to('cpu', torch.float32)", {"to"}),
-        ("x.to(where)", {"to"}),
+        ("x.to(there)", {"to"}),
         ("x.float().item()", {"item"}),
         ("x.to(torch.bfloat16)", set()),
         ("x.to(input_dtype) * y.bool()", set()),
+        ("torch.tensor(rows, dtype=torch.long)", set()),
+        ("torch.tensor(rows, dtype=torch.long, device=there)", {"to"}),
+        ("torch.as_tensor(\n rows,\n device=there,\n)", {"to"}),
+        ("torch.tensor(rows, **placement)", {"to"}),
+        ("torch.where(x)", {"where"}),
+        ("np.where(x)", set()),
+        ("numpy.linalg.solve(x, y.numpy())", {"numpy"}),
     ],
 )
-def test_a_cast_is_no_read(source, reads):
+def test_a_call_that_is_only_named_like_a_read_is_none(source, reads):
     code = compile(source, "job.py", "exec")
-    assert names_before(code, 1, len(code.co_code)) & {"float", "bool", "to", "item"} == reads
+    waiting = {"float", "bool", "to", "item", "where", "solve", "numpy"}
+    assert names_before(code, 1, len(code.co_code)) & waiting == reads
 
 
 @pytest.mark.parametrize("head", ["for epoch in epochs", "while epochs", "while True"])

@@ -18,6 +18,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import planted
 import psutil
 import stopwatch
@@ -275,6 +276,17 @@ def meets_in_each_layer(case):
 
 def copies_in_each_layer(case):
     waits_in_each_layer(case, lambda *_: torch.ones(4).to(device))  # culprit
+
+
+def builds_a_mask(case):
+    """The call is named like a copy to the device, and the device is still busy when it begins."""
+    rows = [[1.0] * 250] * 250
+    waits_in_each_layer(case, lambda *_: torch.tensor(rows))  # culprit
+
+
+def masks_with_numpy(case):
+    values = np.random.default_rng(0).random(1_000_000)
+    waits_in_each_layer(case, lambda *_: np.where(values > 0.5, values, 0))  # culprit
 
 
 def waits_unevenly(case):
