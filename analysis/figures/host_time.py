@@ -44,6 +44,8 @@ from rankprof.schema import (
 )
 
 _ASLEEP_SHARE = 0.25  # a thread that runs for less of its time at some line is waiting there
+# On Ascend, each of many small reads sleeps until the launching thread answers. One that meets a backlog sleeps more.
+_ASLEEP_SHARE_IN_ASCEND_READS = 0.1
 _LONG_SAMPLE = 2  # periods. A call that holds Python's GIL gets one such sample, at its end
 _STANDARD_ERRORS = 2.5
 # A sample stops the host for about this long before it sees the queue, so it misses that much of a kernel.
@@ -113,6 +115,7 @@ class HostTime:
         stretch = max(1, sum(self.parts_ns.values()) / max(host_ns, 1)) if self._scales else 1
         sites: dict[int, Site] = {}  # by the id of a stack
         running: dict[Site, Array] = collections.defaultdict(lambda: np.zeros(2))
+        asleep_shares = collections.defaultdict[Site, float](lambda: _ASLEEP_SHARE)
         for _, samples in self._samples:
             before: Site | None = None
             long_ns = _LONG_SAMPLE * min((each.ns for each in samples), default=0)
@@ -122,7 +125,9 @@ class HostTime:
                 is_repeat, before = site == before, None if each.idle_ns == 0 else site
                 if each.cpu_ns is not None and (is_repeat or each.ns >= long_ns) and each.idle_ns != 0:
                     running[site] += each.cpu_ns, each.ns
-        asleep = {site for site, (cpu_ns, ns) in running.items() if cpu_ns < _ASLEEP_SHARE * ns}
+                if self._on_ascend and each.cause == READ:
+                    asleep_shares[site] = _ASLEEP_SHARE_IN_ASCEND_READS
+        asleep = {site for site, (cpu_ns, ns) in running.items() if cpu_ns < asleep_shares[site] * ns}
         for weight, samples in self._samples:
             spent, launching = [], []
             for each in samples:

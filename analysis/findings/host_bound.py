@@ -22,7 +22,7 @@ from rankprof.analysis.figures.reads import HOST_CAUSES, without_token_reads
 from rankprof.analysis.findings.candidate import HOST, OWN_CORE, SHORT_KERNELS, Candidate, Doubt, Words, move_threads
 from rankprof.analysis.findings.case import Case
 from rankprof.analysis.findings.prefetching import waits_for_room
-from rankprof.analysis.findings.shared_loss import shared_loss
+from rankprof.analysis.findings.shared_loss import lost_alike, shared_loss
 from rankprof.analysis.findings.spike import Spike
 from rankprof.analysis.findings.turns import loss_in_turns
 from rankprof.analysis.report import Function, Site
@@ -211,10 +211,9 @@ def _at_other_lines(case: Case, lines: set[Frame | None]) -> HostBound | None:
         rank: [each for each in without_token_reads(host) if _counts(each, on_cpu) and each.site.location not in lines]
         for rank, host in hosts.items()
     }
-    for rank in hosts:
-        lost_ns[rank] = collections.defaultdict[str, float](
-            float, {part: -ns for part, ns in case.reads[rank].lost_ns.items()}
-        )
+    # `device_sync` explains only what the ranks lose alike. Their samples may give the same idle time different causes.
+    for rank, to_reads_ns in lost_alike(case, {rank: case.reads[rank].lost_ns for rank in hosts}).items():
+        lost_ns[rank] = collections.defaultdict[str, float](float, {part: -ns for part, ns in to_reads_ns.items()})
         for each in spent[rank]:
             lost_ns[rank][each.part] += each.exposed_ns
     idle_ns, saved_ns = shared_loss(case, dict(lost_ns))

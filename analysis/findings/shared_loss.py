@@ -20,14 +20,9 @@ def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float
     What one rank loses beyond the rest of its stage is a slow rank's to explain. The losses must be those of iterations
     that no hypervisor paused.
     """
-    stage_of = case.stage_by_rank
-    own_ns = np.array([[own.get(kind, 0) for kind in KINDS] for own in lost_ns.values()])
-    stages, kept, shared_ns = np.array([stage_of[rank] for rank in lost_ns]), np.ones(len(lost_ns)), {}
-    for stage in np.unique(stages).tolist():
-        members = stages == stage
-        totals_ns = own_ns[members].sum(axis=1)
-        kept[members] = _shared_ns(totals_ns) / np.maximum(totals_ns, 1)
-        shared_ns[stage] = (own_ns[members] * kept[members, None]).mean(axis=0)
+    own_ns = np.array([[own.get(kind, 0) for kind in KINDS] for own in lost_alike(case, lost_ns).values()])
+    stages = np.array([case.stage_by_rank[rank] for rank in lost_ns])
+    shared_ns = {stage: own_ns[stages == stage].mean(axis=0) for stage in np.unique(stages).tolist()}
     mean_ns = float(np.mean([each.sum() for each in shared_ns.values()]))
     if case.work is None or not mean_ns:
         return mean_ns, mean_ns * case.stretch_by_steal
@@ -36,12 +31,25 @@ def shared_loss(case: Case, lost_ns: dict[int, dict[str, float]]) -> tuple[float
         with_waiting = min(len(case.everyone.ranks), _with_waiting(case, case.work, *shared_ns.values()))
         return mean_ns, mean_ns * with_waiting * case.stretch_by_steal
     # In a pipeline, one stage's loss may be hidden, or be passed on to all the others.
-    of_rank_ns = dict(zip(lost_ns, own_ns * kept[:, None]))
+    of_rank_ns = dict(zip(lost_ns, own_ns))
     replayed = zip(case.series.ranks, case.sample.stages.tolist())
     by_rank_ns = np.array([of_rank_ns.get(rank, shared_ns.get(stage, 0 * own_ns[0])) for rank, stage in replayed])
     shares = np.clip(by_rank_ns / np.maximum(np.average(case.work.own_ns, 0, case.sample.weights), 1), 0, 1)
     slowdown = case.slowdown(case.work.scaled_to(case.work.own_ns * (1 - shares)), faster_hosts=range(len(shares)))
     return mean_ns, case.mean_ns * (1 - 1 / slowdown)
+
+
+def lost_alike(case: Case, lost_ns: dict[int, dict[str, float]]) -> dict[int, dict[str, float]]:
+    """Each rank's losses by part, less what it loses beyond the rest of its stage."""
+    stages = np.array([case.stage_by_rank[rank] for rank in lost_ns])
+    totals_ns = np.array([sum(own.get(kind, 0) for kind in KINDS) for own in lost_ns.values()])
+    kept = np.ones(len(lost_ns))
+    for members in (stages == stage for stage in np.unique(stages)):
+        kept[members] = _shared_ns(totals_ns[members]) / np.maximum(totals_ns[members], 1)
+    return {
+        rank: {part: ns * share for part, ns in own.items()}
+        for (rank, own), share in zip(lost_ns.items(), kept.tolist())
+    }
 
 
 def waits_in_ns(case: Case, part: str, rest_ns: float) -> Array:

@@ -5,7 +5,7 @@ from campaign import report
 from records import write_rank
 
 from rankprof.cli import main
-from rankprof.schema import FORWARD, PARTS, PYTHON, READ, Fact, Frame, Iteration, Stacks, StackSample, Steal
+from rankprof.schema import FORWARD, IO, PARTS, PYTHON, READ, Fact, Frame, Iteration, Stacks, StackSample, Steal
 
 MS = 1_000_000
 TOP = Frame("/job/train.py", 9, "main")
@@ -68,6 +68,35 @@ def test_reads_that_only_one_ranks_samples_show_explain_the_same_idle_time_on_it
     (finding,) = report(path.parent)["findings"]
     assert (finding["kind"], finding["location"]["line"]) == ("device_sync", 40)
     assert finding["slowdown"] == pytest.approx(100 / 60, rel=0.02)
+
+
+def write_reading_ranks(causes, running_share=1, **header):
+    """At the line of its cause, each rank's device is busy for 10 of each 100 ms, and then idle for 40."""
+    parts_ns = tuple(100 * MS * (part == FORWARD) for part in PARTS)
+    for rank, cause in enumerate(causes):
+        stack = in_layer(80, 40 if cause == READ else 41)
+        samples = [StackSample(stack, FORWARD, cause, 10 * MS, 0, 10 * MS)]
+        samples += [StackSample(stack, FORWARD, cause, 10 * MS, 10 * MS, round(running_share * 10 * MS))] * 4
+        samples += [StackSample((TOP,), FORWARD, PYTHON, 10 * MS, 0, 10 * MS)] * 5
+        lines = []
+        for number in range(12):
+            lines.append(Iteration("train", number, number * 100 * MS, 100 * MS, 100 * MS, 0, 1, 1, 1, parts_ns))
+            lines.append(Stacks("train", number, True, samples, {FORWARD: 100 * MS}))
+        path = write_rank("runs", lines, rank=rank, world_size=len(causes), **header)
+    return path.parent
+
+
+def test_idle_time_that_ranks_lose_alike_is_found_though_their_causes_differ():
+    (finding,) = report(write_reading_ranks([READ, IO]))["findings"]
+    assert (finding["kind"], finding["slowdown"]) == ("host_bound", pytest.approx(100 / 60, rel=0.02))
+
+
+@pytest.mark.parametrize(
+    ("running_share", "found"), [(0.2, ("device_sync", None)), (0.01, ("host_bound", "launching"))]
+)
+def test_many_small_reads_on_ascend_are_no_backlog_of_launches(running_share, found):
+    (finding,) = report(write_reading_ranks([READ, READ], running_share, device="npu:0"))["findings"]
+    assert (finding["kind"], finding.get("cause")) == found
 
 
 def test_pauses_that_a_hypervisor_made_do_not_lower_a_gain():
