@@ -33,19 +33,23 @@ class HostGrowth(NamedTuple):
     per_iteration_bytes: float | None
     latest_bytes: int
     is_in_workers: bool
+    is_after_the_loop: bool  # most of it came after the last iteration that ended, so it is no leak of each
 
     def text(self, rank: int) -> str:
         whose = f"rank {rank}'s DataLoader workers" if self.is_in_workers else f"rank {rank}"
         each = "" if self.per_iteration_bytes is None else f"{size_text(self.per_iteration_bytes)} per iteration, or "
+        when = ", mostly while no iteration ended" * self.is_after_the_loop
         return (
             f"The host memory of {whose} grew to {size_text(self.latest_bytes)}, "
-            f"by {each}{size_text(self.per_s_bytes)} a second."
+            f"by {each}{size_text(self.per_s_bytes)} a second{when}."
         )
 
     @property
     def advice(self) -> str:
         if self.is_in_workers:
             return "Look for what the dataset keeps or caches. A large Python list is copied as a worker reads it."
+        if self.is_after_the_loop:
+            return "Look for what the job was building at the end, such as one very large list or array."
         return "Look for what the loop keeps on the host, such as a list of outputs or a cache."
 
 
@@ -63,6 +67,8 @@ def host_growth(record: Record) -> HostGrowth | None:
         growth = float(sizes[-1] - sizes[0])
         if rises.min() > growth / 8 and growth > max(_LEAST_GROWTH_BYTES, _LEAST_GROWTH_SHARE * sizes[0]):
             per_ns, last = growth / (at_ns[-1] - at_ns[0]), len(starts_ns) - 1
-            per_iteration = per_ns * (starts_ns[-1] - starts_ns[0]) / last if last else None
-            found.append(HostGrowth(per_ns * 1e9, per_iteration, int(sizes[-1]), column == 2))
+            iteration_ns = (starts_ns[-1] - starts_ns[0]) / max(last, 1)
+            is_after = bool(last and np.interp(starts_ns[-1] + iteration_ns, at_ns, sizes) - sizes[0] < growth / 2)
+            per_iteration = per_ns * iteration_ns if last and not is_after else None
+            found.append(HostGrowth(per_ns * 1e9, per_iteration, int(sizes[-1]), column == 2, is_after))
     return max(found, key=lambda each: each.per_s_bytes, default=None)

@@ -13,7 +13,7 @@ _NAMED = {*dis.hasname, *dis.haslocal, *dis.hasfree}
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _TESTS_A_VALUE = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 _INDEXES = ("BINARY_SUBSCR", "STORE_SUBSCR")
-_AUGMENTED_OPERATORS = range(13, 26)  # as the argument of `BINARY_OP`
+_REMAINDER, _AUGMENTED_OPERATORS = 6, range(13, 26)  # as the argument of `BINARY_OP`
 _FILLS = ("append", "extend", "copy_")
 _CASTS, _CONSTRUCTORS = {"float", "int", "bool"}, {"tensor", "as_tensor"}
 _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD")
@@ -76,6 +76,17 @@ def tests_or_indexes(code: CodeType, offset: int) -> bool:
     """Whether the instruction is like `if x` or `x[y]`. Python changes threads there only if C code lets it."""
     name = dis.opname[code.co_code[offset]]
     return name in _INDEXES or (name.startswith(_TESTS_A_VALUE) and "BACKWARD" not in name and "NONE" not in name)
+
+
+def formats_or_searches(code: CodeType, offset: int) -> bool:
+    """Whether the instruction is `x % y` or `x in y`, which may turn a tensor into a number."""
+    name, argument = dis.opname[code.co_code[offset]], code.co_code[offset + 1]
+    return name in ("BINARY_MODULO", "CONTAINS_OP") or (name == "BINARY_OP" and argument == _REMAINDER)
+
+
+def enters_a_block(code: CodeType, offset: int) -> bool:
+    """Whether the instruction is `with x`. Python changes threads there only if C code lets it, as a lock does."""
+    return dis.opname[code.co_code[offset]] in ("SETUP_WITH", "BEFORE_WITH")
 
 
 def works_in_place(code: CodeType, line: int, offset: int) -> bool:

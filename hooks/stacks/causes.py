@@ -6,7 +6,7 @@ import re
 from types import CodeType
 from typing import Any, NamedTuple
 
-from rankprof.hooks.core.bytecode import flows, line_before, names_before, tests_or_indexes, works_in_place
+from rankprof.hooks.core import bytecode
 from rankprof.hooks.core.guard import GUARD_CODE
 from rankprof.hooks.core.models import Models
 from rankprof.hooks.core.stacks import FRAME_FIELDS, is_our_module, shared_depth
@@ -45,7 +45,7 @@ _READS = {
 # Functions of plain numbers, which read a tensor if they are given one instead. Only counting the reads can tell.
 _MAY_READ = {
     *("max", "min", "sorted", "any", "all", "range", "round", "isnan", "isinf", "isfinite", "exp", "log", "sqrt"),
-    *("tensor", "as_tensor"),
+    *("math", "tensor", "as_tensor"),
 }
 _EMPTYING = {"_cuda_emptyCache", "_npu_emptyCache", "_accelerator_emptyCache"}
 _WAITS = {"wait", "barrier", "monitored_barrier"}
@@ -80,7 +80,10 @@ class Causes:
             if len(self._stacks) + len(self._frames) > _MAX_KNOWN:
                 self._stacks, self._frames = {}, {}
             frames = list(map(_Raw._make, zip(*[iter(fields)] * len(FRAME_FIELDS))))[::-1]
-            frames = [each if each.line else each._replace(line=line_before(each.code, each.offset)) for each in frames]
+            frames = [
+                each if each.line else each._replace(line=bytecode.line_before(each.code, each.offset))
+                for each in frames
+            ]
             self._stacks[key] = Described(*self._describe(frames, part, is_late), codes)
         return self._stacks[key]
 
@@ -98,7 +101,7 @@ class Causes:
         if cause is None:
             # A wrapper of ours may stand between the job's line and the C function that it calls.
             innermost = next((each for each in reversed(frames) if not _is_a_wrapper(each)), None)
-            cause = PYTHON if innermost is None or holder else _by_innermost(innermost)
+            cause = PYTHON if innermost is None or holder else _by_innermost(innermost, innermost is not frames[-1])
             if part == OTHER and cause != TRANSFER and self._feeds_the_model(frames):
                 cause = DATA
         return tuple(stack[-_MAX_DEPTH:]), cause
@@ -120,7 +123,7 @@ class Causes:
         raw, (_, line, offset) = frames[depth - 1], callers[depth - 1]
         callee = frames[depth].code if depth < len(frames) else None
         is_an_argument = raw.offset < offset and raw.line >= line
-        return is_an_argument or (raw.line != line and flows(raw.code, raw.line, callee, line, offset))
+        return is_an_argument or (raw.line != line and bytecode.flows(raw.code, raw.line, callee, line, offset))
 
 
 def _at_earlier_step(frames: list[_Raw], is_late: bool) -> list[_Raw] | None:
@@ -137,19 +140,21 @@ def _is_a_wrapper(frame: _Raw) -> bool:
     return is_our_module(frame.module) and not _TRANSFERS.match(frame.module)
 
 
-def _by_innermost(frame: _Raw) -> str:
+def _by_innermost(frame: _Raw, is_in_a_wrapper: bool) -> str:
     code, module = frame.code, frame.module
-    if module in _LOCKS:
+    if module in _LOCKS or (not is_in_a_wrapper and bytecode.enters_a_block(code, frame.offset)):
         return LOCK
     if _TRANSFERS.match(module):
-        is_issuing = is_our_module(frame.module) or _WAITS & names_before(code, frame.line, frame.offset)
+        is_issuing = is_our_module(frame.module) or _WAITS & bytecode.names_before(code, frame.line, frame.offset)
         return TRANSFER if is_issuing else PYTHON
     if _HOST_ONLY.match(module):
         return PYTHON
-    if tests_or_indexes(code, frame.offset):
+    if bytecode.tests_or_indexes(code, frame.offset):
         return READ
+    if bytecode.formats_or_searches(code, frame.offset):
+        return MAY_READ
     if not _KNOWN_NAMES.isdisjoint(code.co_names):
-        names = names_before(code, frame.line, frame.offset)
+        names = bytecode.names_before(code, frame.line, frame.offset)
         if cause := next((cause for cause, known in _BY_NAME.items() if names & known), None):
             return cause
-    return IN_PLACE if works_in_place(code, frame.line, frame.offset) else PYTHON
+    return IN_PLACE if bytecode.works_in_place(code, frame.line, frame.offset) else PYTHON

@@ -115,9 +115,10 @@ def test_a_rank_that_waits_for_a_prefetch_is_named_only_if_its_peers_loader_is_q
 @timing
 def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     of_the_host = "gathers_objects", "pauses_at_its_slow_line", "ends_its_loop_slowly", "holds_the_gil"
-    of_the_host += ("searches_a_list", "warms_up_apart", "builds_a_mask", "masks_with_numpy")
+    of_the_host += ("searches_a_list", "warms_up_apart", "builds_a_mask", "masks_with_numpy", "waits_for_a_lock")
     others = "reads_its_loss", "restarts_its_loader", "shares_the_gil", "all_share_the_gil", "reads_in_a_builtin"
     others += (
+        "reads_in_a_format",
         "reads_a_subclass",
         "reads_once_in_a_busy_model",
         "checks_each_gradient",
@@ -141,8 +142,10 @@ def test_faults_that_look_like_others_get_one_finding_and_their_own_line():
     assert (found["kind"], found.get("location")) == ("host_bound", None)
     assert found["advice"].endswith("to another process: tokenizer.")
     assert campaign.report(folder / "holds_the_gil")["findings"][0]["cause"] == "python"
-    found = campaign.report(folder / "reads_in_a_builtin")["findings"][0]
-    assert (found["location"]["line"], found["count"]) == (campaign.culprit("reads_in_a_builtin")[1], 12)
+    assert campaign.report(folder / "waits_for_a_lock")["findings"][0]["cause"] == "lock"
+    for fault in ("reads_in_a_builtin", "reads_in_a_format"):
+        found = campaign.report(folder / fault)["findings"][0]
+        assert (found["location"]["line"], found["count"]) == (campaign.culprit(fault)[1], 12)
     found = campaign.report(folder / "reads_once_in_a_busy_model")["findings"]
     assert found[0]["kind"] == "host_bound"
     assert all(each["slowdown"] < 1.15 for each in found[1:])

@@ -684,6 +684,22 @@ def reads_in_a_builtin(case):
     train(case, torch.nn.Sequential(*(Checked(2.5, 1) for _ in range(12))))
 
 
+def reads_in_a_format(case):
+    waits_in_each_layer(case, lambda x, _: "%f" % x.sum())  # noqa: UP031  # culprit
+
+
+def waits_for_a_lock(case):
+    lock = threading.Lock()
+
+    def after(index):
+        lock.acquire()
+        threading.Timer(0.02, lock.release).start()
+        with lock:  # culprit
+            pass
+
+    train(case, after=after)
+
+
 def reads_a_subclass(case):
     """It knows torch's functions by a table, as sharded and quantised tensors do."""
     handlers = {torch.Tensor.item: lambda: 1.0}
