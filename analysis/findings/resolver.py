@@ -86,8 +86,11 @@ def _without_overlaps(case: Case, candidates: list[Candidate]) -> list[Cause]:
         elif each.slowdown is None:
             kept += [Cause(each)] * bool(set(each.ranks).difference(*(other.ranks for other in narrower)))
         elif (1 - explained) * each.slowdown >= each.least_slowdown:  # it would still stand once those were fixed
+            slowdown = 1 / (1 / each.slowdown + explained)
             rest = each.apart_from(case, {other.words().location for other in narrower})
-            kept.append(Cause(dataclasses.replace(rest, slowdown=1 / (1 / each.slowdown + explained)), True))
+            if 1 - 1 / rest.weight < (1 - 1 / slowdown) / 2:  # their lines hold most of the rest too
+                rest = each
+            kept.append(Cause(dataclasses.replace(rest, slowdown=slowdown), True))
     return kept
 
 

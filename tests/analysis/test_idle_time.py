@@ -99,6 +99,24 @@ def test_many_small_reads_on_ascend_are_no_backlog_of_launches(running_share, fo
     assert (finding["kind"], finding.get("cause")) == found
 
 
+@pytest.mark.parametrize(("at_the_growing_line", "line"), [(0, 41), (10, 40)])
+def test_idle_time_that_a_drift_leaves_is_put_at_the_line_that_holds_it(at_the_growing_line, line):
+    """From iteration 20 on, line 40 takes 60 ms longer. Line 41 always takes 40 ms."""
+    lines, at_ns = [], 0
+    for number in range(40):
+        counts = {40: at_the_growing_line + 6 * (number >= 20), 41: 4}
+        stacks = [in_layer(80, at) for at, count in counts.items() for _ in range(count)]
+        samples = [StackSample(stack, FORWARD, PYTHON, 10 * MS, 10 * MS, 10 * MS) for stack in stacks]
+        samples += [StackSample((TOP,), FORWARD, PYTHON, 10 * MS, 0, 10 * MS)] * 3
+        ns = 10 * MS * len(samples)
+        parts_ns = tuple(ns * (part == FORWARD) for part in PARTS)
+        lines.append(Iteration("train", number, at_ns, ns, ns, 0, 1, 1, 1, parts_ns))
+        lines.append(Stacks("train", number, True, samples, {FORWARD: ns}))
+        at_ns += ns
+    found = {each["kind"]: each["location"]["line"] for each in report(write_rank("runs", lines).parent)["findings"]}
+    assert found == {"drift": 40, "host_bound": line}
+
+
 def test_pauses_that_a_hypervisor_made_do_not_lower_a_gain():
     """Without them, the device is idle for 40 of each 100 ms."""
     lines, at_ns = [], 0

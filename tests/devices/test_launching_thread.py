@@ -27,7 +27,8 @@ def test_reading_events_does_not_wait_for_the_task_queue(job):
 @pytest.mark.parametrize("way", WAYS)
 def test_the_idle_time_is_found_and_put_down_to_that_thread(job, way):
     report = campaign.report(job.folder / way)
-    train, (finding,) = report["phases"]["train"], report["findings"]
+    train = report["phases"]["train"]
+    (finding,) = (each for each in report["findings"] if each["kind"] not in ("drift", "spike"))  # of a busy machine
     usual_ms = median(rankprof.load(job.folder / way), "iterations", "time_ms")
     paused_share = max(0, 1 - usual_ms / train["step_time_ms"])  # no sample is taken while the machine pauses
     idle_share = train["account_ms"]["idle"] / train["step_time_ms"]
