@@ -2,7 +2,7 @@
 
     $(scripts/environment cpu)/python scripts/bench_faults.py [--seed N] [cpu] [cuda] [ascend]
 
-It takes about eight minutes for each device, and needs the machine to itself. Seeds up to 25 have been used. The
+It takes about eight minutes for each device, and needs the machine to itself. Seeds up to 26 have been used. The
 exit status is 1 if a target is missed.
 """
 
@@ -144,7 +144,7 @@ def run_on(device: str, seed: int, keep: Path) -> list[dict[str, Any]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("devices", nargs="*", metavar="DEVICE", default=DEVICES)
-    parser.add_argument("--seed", type=int, default=26)
+    parser.add_argument("--seed", type=int, default=27)
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the runs here")
     parser.add_argument("--here", action="store_true", help="use this Python and its device, and print JSON")
     options = parser.parse_args()
